@@ -1,0 +1,161 @@
+"""Checkpoints: written whole or not at all, verified before use, and the same whatever wrote them.
+
+Format 1 is a folder checkpoints/step-N/ with
+    state.json           the format, the step, the loss scale, the settings and what identifies the run
+    part-K.safetensors   model/<parameter> and optimizer/<parameter>/<slot>, for what trains
+    SHA256SUMS           of the others, as `sha256sum -c` reads it
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+import console
+import storage
+from control import Ranks
+from errors import UserError
+
+FORMAT = 1
+KEEP = 2  # the newest, and one to fall back on
+PART_BYTES = 2**27  # a part is gathered in host memory, so this bounds what a save needs
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A whole checkpoint. Only rank 0 has its files."""
+
+    path: str
+    state: dict[str, Any]
+
+
+def state(model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Tensor]]:
+    for name, p in model.named_parameters():
+        if p.requires_grad:
+            yield f"model/{name}", p.detach()
+            for slot, value in optimizer.state.get(p, {}).items():
+                yield f"optimizer/{name}/{slot}", value
+
+
+def load_state(model: nn.Module, optimizer: torch.optim.Optimizer, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    params = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    missing = set(params)
+    for key, value in tensors:
+        kind, name, *slot = key.split("/")
+        if name not in params or (kind == "model" and value.shape != params[name].shape):
+            raise UserError(f"the checkpoint's {name} does not fit the model; use the versions in its state.json")
+        if kind == "model":
+            params[name].detach().copy_(value)
+            missing.remove(name)
+        else:
+            optimizer.state[params[name]][slot[0]] = value.to(params[name].device, copy=True)
+    if missing:
+        raise UserError(f"the checkpoint has no {min(missing)}; use the library versions in its state.json")
+
+
+def listed(folder: Path) -> list[Path]:
+    """The checkpoints of a run, newest first."""
+    found = [path for path in folder.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def parts(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    part: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if not all(bound.isfinite() for bound in tensor.aminmax()):
+            raise UserError(f"training diverged: {name} is not finite, so it was not saved; lower --lr and run again")
+        part[name] = tensor.cpu().contiguous()
+        if (size := size + tensor.nbytes) >= PART_BYTES:
+            yield part
+            part, size = {}, 0
+    if part:
+        yield part
+
+
+def write(folder: Path, facts: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    final = folder / "checkpoints" / f"step-{facts['step']}"
+    with storage.folder_aside(final) as aside:
+        for number, part in enumerate(parts(tensors)):
+            save_file(part, aside / f"part-{number}.safetensors")
+        (aside / "state.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=1), encoding="utf-8")
+        sums = "".join(f"{storage.sha256(path)}  {path.name}\n" for path in sorted(aside.iterdir()))
+        (aside / "SHA256SUMS").write_text(sums, encoding="utf-8")
+        storage.publish(aside, final)
+    for old in listed(folder)[KEEP:]:
+        remove(old)
+
+
+def remove(path: Path) -> None:
+    """Rename first, so that a kill halfway does not leave what looks like a damaged checkpoint."""
+    doomed = storage.aside(path)
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(path.rename(doomed))
+
+
+def verify(path: Path) -> Saved:
+    """Raises ValueError with the damage, if there is any."""
+    try:
+        facts = json.loads((path / "state.json").read_text(encoding="utf-8"))
+        if facts["format"] > FORMAT:
+            raise UserError(
+                f"{path} has checkpoint format {facts['format']}, and this hometrain reads up to {FORMAT}; upgrade it"
+            )
+        lines = (path / "SHA256SUMS").read_text(encoding="utf-8").splitlines()
+        sums = {name: digest for digest, name in map(str.split, lines)}
+        for name in sorted({"state.json", *sums, *(part.name for part in path.glob("part-*.safetensors"))}):
+            if storage.sha256(path / name) != sums.get(name):
+                raise ValueError(f"{name} fails its checksum")
+    except PermissionError:
+        raise
+    except (OSError, KeyError, TypeError) as error:
+        raise ValueError(f"{type(error).__name__}: {error}") from None
+    return Saved(str(path), facts)
+
+
+def newest_whole(folder: Path) -> Saved | None:
+    found = listed(folder)
+    for path in found:
+        try:
+            return verify(path)
+        except ValueError as damage:
+            console.warn(f"{path} is damaged ({damage}), and is passed over")
+    if found:
+        raise UserError(f"no checkpoint in {found[0].parent} is whole; restore one, or start anew with --overwrite")
+    return None
+
+
+def set_aside_after(folder: Path, step: int) -> None:
+    """Newer checkpoints than the one resumed are damaged. They stay, under a name that nothing reads."""
+    for path in listed(folder):
+        if int(path.name.removeprefix("step-")) > step:
+            damaged = path.with_suffix(".damaged")
+            shutil.rmtree(damaged, ignore_errors=True)
+            path.rename(damaged)
+
+
+def read(path: Path) -> Iterator[tuple[str, Tensor]]:
+    for part in sorted(path.glob("part-*.safetensors")):
+        with safe_open(part, "pt") as file:
+            yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+
+
+def broadcast(saved: Saved, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
+    """Rank 0 reads and every rank receives, a tensor at a time, so that the PCs need no shared disk."""
+    path = Path(saved.path)
+    index = ranks.peers.from_rank_0(lambda: [(name, t.shape, str(t.dtype)[6:]) for name, t in read(path)])
+    tensors = read(path)
+    for name, shape, dtype in index:
+        tensor = next(tensors)[1] if ranks.rank == 0 else torch.empty(shape, dtype=getattr(torch, dtype))
+        for piece in tensor.view(-1).split(2**20):  # each must cross a slow link within --timeout
+            dist.broadcast(piece, src=0, group=ranks.control)
+        yield name, tensor

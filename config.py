@@ -1,0 +1,220 @@
+"""Every flag: one frozen dataclass, checked once. None means "work it out", and prepare.py does."""
+
+import argparse
+import codecs
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from errors import UserError
+
+
+def number(kind: type, wanted: str, valid: Callable[[float], bool]) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            value = kind(text)
+            if math.isfinite(value) and valid(value):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}")
+
+    return convert
+
+
+COUNT = number(int, "a whole number above 0", lambda x: 0 < x < 2**53)
+WHOLE = number(int, "a whole number from 0 to 4294967295", lambda x: 0 <= x < 2**32)
+POSITIVE = number(float, "a number above 0", lambda x: x > 0)
+NON_NEGATIVE = number(float, "a number, 0 or more", lambda x: x >= 0)
+FRACTION = number(float, "a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
+SECONDS = number(float, "a number of seconds from 1 to 1000000", lambda x: 1 <= x <= 1e6)
+
+
+def count_or_auto(text: str) -> int | None:
+    return None if text == "auto" else int(COUNT(text))
+
+
+def flag(group: str, default: Any, text: str, **options: Any) -> Any:
+    return field(default=default, metadata={"group": group, "help": text, **options})
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    model: str = flag("model", "gpt2", "a Hugging Face causal language model", metavar="NAME|DIR")
+    from_scratch: bool = flag("model", False, "take that model's architecture, with random weights")
+    layers: int | None = flag("model", None, "with --from-scratch (default: the model's)", type=COUNT)
+    heads: int | None = flag("model", None, "with --from-scratch (default: the model's, or --width / 64)", type=COUNT)
+    width: int | None = flag("model", None, "with --from-scratch (default: the model's)", type=COUNT)
+    tokenizer: str | None = flag("model", None, "char and bpe:N are trained on your text (default: the model's)",
+                                 metavar="NAME|DIR|char|bpe:N")
+    dropout: float = flag("model", 0.0, "its masks depend on how a batch is split", type=FRACTION, metavar="P")
+    lora: int | None = flag("model", None, "train only low-rank adapters (default: off)", type=COUNT, metavar="RANK")
+    quantize: str | None = flag("model", None, "shrink the weights that --lora freezes (default: off)",
+                                choices=["4bit"])
+    trust_remote_code: bool = flag("model", False, "let the model run its own Python code")
+
+    data: tuple[str, ...] = flag("data", (), "files, folders, globs or hf:OWNER/NAME (default: a short demo)",
+                                 nargs="+", metavar="PATH")
+    val_data: tuple[str, ...] = flag("data", (), "validation data (default: held out from --data)",
+                                     nargs="+", metavar="PATH")
+    val_fraction: float | None = flag("data", None, "the share held out, 0 for none "
+                                      "(default: 0.05, and at most 32,768 tokens)", type=FRACTION, metavar="F")
+    text_field: str | None = flag("data", None, "the key or column that holds the text (default: detected)",
+                                  metavar="NAME")
+    encoding: str | None = flag("data", None, "such as cp932 (default: detected)", metavar="NAME")
+    seq_len: int = flag("data", 0, "tokens in a row (default: the model's context, at most 1024)", type=COUNT)
+
+    batch_size: int = flag("training", 8, "rows in a step, over all ranks together", type=COUNT)
+    max_steps: int = flag("training", 0, "length of the run in steps (default: from --epochs)", type=COUNT)
+    epochs: float | None = flag("training", None, "length of the run in passes over the data (default: 1)",
+                                type=POSITIVE, metavar="E")
+    optimizer: str = flag("training", "adamw", "muon suits --from-scratch", choices=["adamw", "muon"])
+    lr: float = flag("training", 0.0, "peak learning rate (default: chosen for fine-tuning, LoRA or from scratch)",
+                     type=POSITIVE, metavar="RATE")
+    min_lr: float | None = flag("training", None, "where the cosine ends (default: --lr / 10)",
+                                type=NON_NEGATIVE, metavar="RATE")
+    warmup_steps: int | None = flag("training", None, "steps of linear warm-up (default: a tenth of the run, "
+                                    "at most 100)", type=WHOLE)
+    betas: tuple[float, float] = flag("training", (0.9, 0.95), "AdamW's", type=FRACTION, nargs=2, metavar=("B1", "B2"))
+    weight_decay: float = flag("training", 0.1, "on matrices, not on vectors", type=NON_NEGATIVE, metavar="D")
+    grad_clip: float = flag("training", 1.0, "largest gradient norm, 0 for off", type=NON_NEGATIVE, metavar="NORM")
+    seed: int = flag("training", 0, "for the order of rows, new weights and dropout", type=WHOLE)
+
+    device: str = flag("hardware", "auto", "what to compute on", choices=["auto", "cuda", "mps", "cpu"])
+    precision: str = flag("hardware", "auto", "of the arithmetic; trainable weights stay fp32",
+                          choices=["auto", "fp32", "bf16", "fp16"])
+    micro_batch_size: int | None = flag("hardware", None, "rows that a rank computes at once (default: auto)",
+                                        type=count_or_auto, metavar="auto|N")
+    shares: str = flag("hardware", "auto", "how each batch is divided between the ranks", metavar="auto|equal|3,1")
+    memory_gb: float | None = flag("hardware", None, "memory that one rank may use, in GiB (default: what is free)",
+                                   type=POSITIVE, metavar="GB")
+    activation_checkpointing: bool = flag("hardware", False, "recompute activations: less memory, a third more work")
+    compile: bool = flag("hardware", False, "run the model's blocks through torch.compile")
+    timeout: float = flag("hardware", 300.0, "how long a rank may be silent", type=SECONDS, metavar="SECONDS")
+
+    backend: str = flag("communication", "auto", "what carries the gradients; auto is NCCL with a GPU for each rank",
+                        choices=["auto", "gloo"])
+    bucket_mb: float = flag("communication", 25.0, "gradients travel in buckets of this size",
+                            type=POSITIVE, metavar="MB")
+
+    out: str = flag("the run", "", "the run's folder (default: runs/<model>-<data>)", metavar="DIR")
+    log_every: int | None = flag("the run", None, "steps between log rows (default: every step in metrics.jsonl, "
+                                 "every 10 s in plain output)", type=COUNT)
+    eval_every: int | None = flag("the run", None, "steps between evaluations (default: a tenth of the run, "
+                                  "at least 50)", type=COUNT)
+    save_every: int | None = flag("the run", None, "steps between checkpoints (default: every 5 minutes)", type=COUNT)
+    stop_after: int | None = flag("the run", None, "save and pause after this step (default: never)",
+                                  type=COUNT, metavar="STEP")
+    overwrite: bool = flag("the run", False, "delete the run in --out and start anew")
+    eval_only: bool = flag("the run", False, "only measure the validation loss: of the run in --out, or of --model")
+    dry_run: bool = flag("the run", False, "only print the plan: data, memory, disk, traffic and time")
+    tensorboard: bool = flag("the run", False, "also log to OUT/tensorboard")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        check(self)
+
+    @property
+    def trains_tokenizer(self) -> bool:
+        return self.tokenizer == "char" or (self.tokenizer or "").startswith("bpe:")
+
+    @property
+    def last_step(self) -> int:
+        """The step after which this command ends."""
+        return 0 if self.eval_only else min(self.max_steps, self.stop_after or self.max_steps)
+
+    @property
+    def folder(self) -> Path:
+        if self.out:
+            return Path(self.out).expanduser()
+        model = Path(os.path.abspath(self.model)).name
+        data = Path(os.path.abspath(self.data[0])).name.split(".")[0] if self.data else "demo"
+        return Path("runs") / re.sub(r"[^\w.-]+", "_", f"{model}-{data or 'data'}")
+
+
+def spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def fixed_shares(text: str) -> list[float] | None:
+    """The numbers in `--shares 3,1`; None for auto and equal."""
+    if text in ("auto", "equal"):
+        return None
+    try:
+        shares = [float(NON_NEGATIVE(part)) for part in text.split(",")]
+    except argparse.ArgumentTypeError:
+        shares = []
+    if not any(shares):
+        raise UserError(f"--shares needs auto, equal or a number for each rank such as 3,1, not {text!r}")
+    return shares
+
+
+def check(cfg: Config) -> None:
+    """Refuse flags that contradict each other."""
+    bpe = re.fullmatch(r"bpe:(.*)", cfg.tokenizer or "")
+    sized = cfg.layers or cfg.heads or cfg.width
+    # fmt: off
+    for wrong, message in [
+        (sized and not cfg.from_scratch, "--layers, --heads and --width size a new model; add --from-scratch"),
+        (cfg.trains_tokenizer and not cfg.from_scratch,
+         f"pretrained weights do not fit a new tokenizer; add --from-scratch or drop --tokenizer {cfg.tokenizer}"),
+        (bpe and not (bpe[1].isdecimal() and 257 <= int(bpe[1]) <= 1_000_000),
+         "--tokenizer bpe:N needs N from 257 (the bytes and the end token) to 1000000; try bpe:8000"),
+        (cfg.lora and cfg.from_scratch, "--lora would freeze random weights; drop --lora or --from-scratch"),
+        (cfg.quantize and not cfg.lora, "4-bit weights cannot be trained themselves; add --lora 16"),
+        (cfg.val_data and cfg.val_fraction is not None, "--val-data and --val-fraction exclude each other; give one"),
+        (cfg.max_steps and cfg.epochs, "--max-steps and --epochs both set the run's length; give one"),
+        (cfg.lr and (cfg.min_lr or 0) > cfg.lr, f"--min-lr is above the learning rate {cfg.lr:g}; lower it"),
+        (cfg.eval_only and cfg.overwrite, "--eval-only would delete the run that it evaluates; drop --overwrite"),
+        (cfg.eval_only and cfg.val_fraction == 0, "--eval-only needs validation data; drop --val-fraction 0"),
+    ]:
+        # fmt: on
+        if wrong:
+            raise UserError(message)
+    fixed_shares(cfg.shares)
+    try:
+        "".encode(codecs.lookup(cfg.encoding or "utf-8").name)
+    except LookupError:
+        raise UserError(f"--encoding {cfg.encoding} is not a text encoding; try utf-8, cp932 or euc-jp") from None
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(re.sub(r"^argument (--[a-z-]+):", r"\1", message) + "; see --help")
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        usage="%(prog)s [flags]", description="Train a language model on the GPUs you have.", allow_abbrev=False
+    )
+    groups: dict[str, Any] = {}
+    for item in fields(Config):
+        options = dict(item.metadata)
+        title = options.pop("group")
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        if item.default is False:
+            options.update(action="store_true", help=options["help"] + " (default: off)")
+        elif "(default:" not in options["help"]:
+            shown = " ".join(map(str, item.default)) if isinstance(item.default, tuple) else item.default
+            options["help"] += f" (default: {shown})"
+        if options.get("type") in (COUNT, WHOLE):
+            options.setdefault("metavar", "N")
+        groups[title].add_argument(spelling(item.name), default=item.default, **options)
+    return parser
+
+
+def hyphenate(argv: Sequence[str]) -> list[str]:
+    """--batch_size becomes --batch-size; values keep their underscores."""
+    return [re.sub(r"^--[a-z_-]+", lambda name: name[0].replace("_", "-"), word) for word in argv]
+
+
+def parse(argv: Sequence[str]) -> Config:
+    values = vars(make_parser().parse_args(hyphenate(argv)))
+    lists = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    return Config(**values | lists)

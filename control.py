@@ -1,0 +1,235 @@
+"""What the ranks must agree on: who is there, when to stop, and which error ended the run.
+
+Two channels carry it, and neither touches a GPU. Once a step the ranks exchange a few numbers over
+a gloo group. Everything rarer is JSON in torchrun's key-value store, where a rank may wait for as
+long as the others are alive: a watcher thread in each rank keeps a heartbeat going.
+"""
+
+import json
+import os
+import re
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+import console
+import network
+from errors import Stopped, UserError, first_line
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+BEAT = 0.25  # seconds
+RESUME = "the same command goes on from the last checkpoint"
+
+
+def leave(status: int) -> NoReturn:
+    """Exit now. An ordinary exit would wait for collectives that a lost rank will never join."""
+    sys.stdout.flush()
+    os._exit(status)
+
+
+class Peers:
+    """This rank's line to the others, from before the process groups exist until the process ends."""
+
+    def __init__(self, rank: int, local_rank: int, size: int, timeout: float) -> None:
+        self.rank, self.local_rank, self.size, self.timeout = rank, local_rank, size, timeout
+        self.node = int(os.environ.get("GROUP_RANK", "0"))
+        self.stop = threading.Event()
+        self.has_work_to_save = False  # until it has, a stop simply ends the process
+        self.gathers = 0
+        self.store = self.open_store()
+        self.heard = dict.fromkeys(range(size), time.monotonic())
+        self.failing = threading.Lock()
+        # Python runs a signal handler only when the main thread is between two bytecodes. This socket
+        # tells the watcher at once, even in the middle of a long backward pass.
+        self.signals, self.wakeup = socket.socketpair()
+        self.wakeup.setblocking(False)
+        signal.set_wakeup_fd(self.wakeup.fileno(), warn_on_full_buffer=False)
+        for number in STOP_SIGNALS:
+            # Under nohup, a lone process stays deaf to SIGHUP. torchrun passes it on regardless, then kills.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN or "RANK" in os.environ:
+                signal.signal(number, lambda *_: self.stop.set())
+        self.parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self.closed = threading.Event()
+        self.threads = [threading.Thread(target=job, daemon=True) for job in (self.watch, self.listen)]
+        for thread in self.threads:
+            thread.start()
+        network.choose_interface(self.node, self.gather)
+
+    def open_store(self) -> dist.Store:
+        if "RANK" not in os.environ:
+            return dist.HashStore()
+        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(self.timeout, 60))))
+        # torchrun keeps its store across restarts, with the dead workers' addresses still in it.
+        return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+
+    def close(self) -> None:
+        self.has_work_to_save = True  # a late signal must not be reported as an early one
+        self.gather()
+        self.closed.set()
+        for thread in self.threads:
+            thread.join(5)  # a thread that is inside torch while Python shuts down aborts the process
+
+    def gather(self, value: Any = None) -> list[Any]:
+        """Every rank's JSON value, by rank. Also a barrier, which waits for as long as the others live."""
+        self.gathers += 1
+        keys = [f"gather/{self.gathers}/{rank}" for rank in range(self.size)]
+        self.store.set(keys[self.rank], json.dumps(value))
+        while not self.store.check(keys):
+            time.sleep(0.005)
+        values = [json.loads(self.store.get(key)) for key in keys]
+        self.store.delete_key(f"gather/{self.gathers - 1}/{self.rank}")  # all have come here, so all have read it
+        return values
+
+    def from_rank_0(self, work: Callable[[], Any]) -> Any:
+        return self.gather(work() if self.rank == 0 else None)[0]
+
+    @contextmanager
+    def one_per_pc_first(self) -> Iterator[None]:
+        """One rank on each PC runs the block and fills a cache; then the others run it and find it filled."""
+        if self.local_rank != 0:
+            self.gather()
+        yield
+        if self.local_rank == 0:
+            self.gather()
+        self.gather()
+
+    def listen(self) -> None:
+        """Send our heartbeat and stop request, and read the others'. Blocks if the network is gone."""
+        beats = dict.fromkeys(range(self.size), 0)
+        try:
+            while not self.closed.is_set():
+                for rank in beats:
+                    count = self.store.add(f"beat/{rank}", int(rank == self.rank))
+                    if count != beats[rank]:
+                        beats[rank], self.heard[rank] = count, time.monotonic()
+                if self.store.add("stop", int(self.stop.is_set())):
+                    self.stop.set()
+                if self.store.check(["error"]):
+                    self.fail("")
+                if self.store.add("abandon", int(self.stop.is_set() and not self.has_work_to_save)):
+                    console.say("stopped before training began")
+                    time.sleep(2 * BEAT)  # the store may end with us, and the others must read this first
+                    leave(0)
+                self.closed.wait(BEAT)
+        except RuntimeError:
+            pass  # the store is gone, so the heartbeats stop and watch() or the main thread says so
+
+    def watch(self) -> None:
+        """Never talks to the network, so that nothing can keep it from ending the process."""
+        looked = time.monotonic()
+        while not self.closed.is_set():
+            if select.select([self.signals], [], [], BEAT)[0] and set(self.signals.recv(64)) & set(STOP_SIGNALS):
+                self.stop.set()
+            if self.parent is not None and os.getppid() != self.parent:
+                leave(1)  # torchrun was killed, and an orphan would hold the GPU and the run's lock
+            now = time.monotonic()
+            if now - looked > 4 * BEAT:  # we were suspended, which says nothing about the others
+                self.heard = dict.fromkeys(self.heard, now)
+            looked = now
+            silent = [rank for rank, when in self.heard.items() if now - when > self.timeout and rank != self.rank]
+            if silent:
+                self.fail(
+                    f"rank {silent[0]} has been silent for {self.timeout:g} s (--timeout): it hangs, or its PC or "
+                    f"the network is down; {RESUME}"
+                )
+
+    def fail(self, message: str, details: str = "") -> NoReturn:
+        """End every rank, with the first error that any of them met printed once on each PC."""
+        self.failing.acquire()  # never released: a second failing thread waits here for the exit
+        verdict = {"message": message, "print": self.local_rank == 0}
+
+        def agree() -> None:
+            with suppress(RuntimeError):
+                verdict["message"] = self.store.compare_set("error", "", message).decode()
+                verdict["print"] = self.store.add(f"printer/{self.node}", 1) == 1
+
+        asking = threading.Thread(target=agree, daemon=True)
+        asking.start()
+        asking.join(1)
+        if verdict["message"] == message:
+            sys.stderr.write(details)
+        if verdict["print"]:
+            console.show_error(str(verdict["message"]))
+        if self.size > 1:
+            time.sleep(3 * BEAT)  # let the others read the cause before our exit breaks their connections
+        leave(1)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Who we are, and the two process groups."""
+
+    rank: int
+    size: int
+    device: torch.device
+    gradients: dist.ProcessGroup  # NCCL on GPUs
+    control: dist.ProcessGroup  # always gloo
+    peers: Peers
+
+    def exchange(self, values: Sequence[float]) -> list[list[float]]:
+        """For each of a few numbers, every rank's value. Raises Stopped on all ranks if any was asked to stop."""
+        table = torch.zeros(len(values) + 1, self.size, dtype=torch.float64)
+        table[:, self.rank] = torch.tensor([*values, self.peers.stop.is_set()], dtype=torch.float64)
+        dist.all_reduce(table, group=self.control)
+        *columns, stops = table.numpy().tolist()
+        if any(stops):
+            raise Stopped
+        return columns
+
+
+def explain(error: BaseException) -> str | None:
+    """One line for a failure that is not a bug; None for one that is."""
+    text = str(error)
+    if isinstance(error, UserError):
+        return text
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search("out of memory|can't allocate mem", text):
+        return (
+            f"rank {os.environ.get('RANK', '0')} ran out of memory; lower --micro-batch-size or --memory-gb, or add "
+            "--activation-checkpointing: the run goes on from its last checkpoint with any of them"
+        )
+    if re.search("No space left on device|Disk quota exceeded", text):
+        return f"the disk is full ({first_line(error)}); free some space and {RESUME}, which is whole"
+    if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text.lower()):
+        return f"lost contact with another rank: it died, or its PC or the network is down; {RESUME}"
+    if isinstance(error, OSError) and error.filename:
+        return f"cannot use {error.filename}: {error.strerror}; check the path and its permissions"
+    return None
+
+
+@contextmanager
+def errors_end_all_ranks(peers: Peers) -> Iterator[None]:
+    try:
+        yield
+        peers.close()
+    except Exception as error:
+        message = explain(error)
+        details = traceback.format_exc() if message is None or os.environ.get("HOMETRAIN_TRACEBACK") else ""
+        peers.fail(message or f"rank {peers.rank} failed with {type(error).__name__}: {first_line(error)}", details)
+
+
+@contextmanager
+def flag_errors_printed_once() -> Iterator[None]:
+    """For mistakes that every rank finds alone, before it can talk to the others."""
+    console.make_safe()
+    if not console.speaks() and {"-h", "--help"} & set(sys.argv):
+        leave(0)
+    try:
+        yield
+    except UserError as error:
+        if console.speaks():
+            console.show_error(str(error))
+        else:
+            time.sleep(20)  # our exit would make torchrun kill the speaker; its exit ends this sleep
+        leave(2)

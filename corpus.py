@@ -1,0 +1,232 @@
+"""The user's files as documents and conversations, streamed. No torch here."""
+
+import glob
+import hashlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import decoding
+import fields
+import records
+import storage
+from errors import UserError, first_line, import_extra
+from fields import Chat
+
+KINDS = {".txt": "text", ".md": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
+KINDS |= {".csv": "table", ".tsv": "table", ".parquet": "parquet"}
+RUN_MARKER = "run.json"
+DEMO = "the Python language reference"
+Document = Iterable[str] | Chat  # a text comes in pieces, since one file may be larger than memory
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    kind: str  # one of KINDS' values, "hub" or "demo"
+
+    @property
+    def size(self) -> int:
+        return 0 if self.kind in ("hub", "demo") else os.path.getsize(self.name)
+
+    def digest(self) -> str:
+        if self.kind == "demo":
+            return hashlib.sha256(demo_text().encode()).hexdigest()
+        return str(load_dataset(self)._fingerprint) if self.kind == "hub" else storage.sha256(Path(self.name))
+
+
+def kind_of(path: Path) -> str | None:
+    return KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def find(names: Sequence[str]) -> tuple[list[Source], list[str]]:
+    """The sources behind --data, in an order that is the same on every PC, and what was passed over."""
+    found: dict[str, Source] = {}
+    skipped: list[str] = []
+    for name in names:
+        path = Path(name).expanduser()
+        if name and path.is_file():
+            if not path.stat().st_size:
+                raise UserError(f"{name} is empty; give a file with text in it")
+            sources = [Source(str(path), kind_of(path) or "text")]
+        elif name and path.exists() and not path.is_dir():
+            raise UserError(f"{name} is a pipe or a device, which cannot be read twice; save it to a file")
+        elif matches := name and ([path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))):
+            sources = [source for match in matches for source in walk(match, skipped)]
+            if not sources:
+                raise UserError(f"{name} has no {', '.join(KINDS)} file with text in it; name your files themselves")
+        elif name.startswith("hf:") or (re.fullmatch(r"[\w-]+/[\w-]+", name) and not path.parent.exists()):
+            sources = [Source(name, "hub")]
+        else:
+            raise UserError(f"there is no file or folder {name!r}; check the path")
+        for source in sources:
+            found.setdefault(os.path.realpath(source.name), source)
+    return list(found.values()), list(dict.fromkeys(skipped))
+
+
+def walk(path: Path, skipped: list[str], above: frozenset[Path] = frozenset()) -> Iterator[Source]:
+    # Hidden files are other programs' litter, and a run's output must not become its data.
+    if path.is_dir() and path.resolve() not in above and not (above and (path / RUN_MARKER).exists()):
+        for child in sorted(path.iterdir()):
+            if child.name.startswith("."):
+                skipped.append(str(child))
+            else:
+                yield from walk(child, skipped, above | {path.resolve()})
+    elif path.is_file() and (kind := kind_of(path)) and path.stat().st_size:
+        yield Source(str(path), kind)
+    else:
+        skipped.append(str(path))
+
+
+def demo_text() -> str:
+    from pydoc_data.topics import topics
+
+    # Topics repeat each other's paragraphs, which would put validation text into training.
+    paragraphs: dict[str, str] = {}
+    for name in sorted(topics):
+        for paragraph in re.split(r"\n\s*\n", topics[name]):
+            paragraphs.setdefault(" ".join(paragraph.split()), paragraph.strip("\n"))
+    return "\n\n".join(text for words, text in paragraphs.items() if words)
+
+
+@cache
+def load_dataset(source: Source) -> Any:
+    """A Hub data set, as [hf:]OWNER/NAME[:CONFIG[:SPLIT]]."""
+    datasets = import_extra("datasets", f"{source.name} is not a file or folder, and reading it from the Hub")
+    name, subset, split, *_ = [*source.name.removeprefix("hf:").split(":"), "", ""]
+    try:
+        return datasets.load_dataset(name, subset or None, split=split or "train")
+    except Exception as error:  # the library has many kinds
+        raise UserError(
+            f"{source.name} is neither a file nor a Hub data set that loads ({first_line(error)}); "
+            "check the path, or write hf:OWNER/NAME:CONFIG:SPLIT"
+        ) from None
+
+
+def parquet_rows(source: Source) -> Iterator[Any]:
+    datasets = import_extra("datasets", f"reading {source.name}")
+    try:
+        yield from datasets.IterableDataset.from_parquet(glob.escape(os.path.abspath(source.name)))
+    except (ValueError, OSError) as error:
+        raise UserError(f"cannot read {source.name} as Parquet ({first_line(error)}); export it again") from None
+
+
+@dataclass
+class Corpus:
+    """Reads the sources, and keeps what the banner says about them."""
+
+    sources: list[Source]
+    text_field: str | None = None
+    encoding: str | None = None
+    encodings: set[str] = field(default_factory=set)
+    field_names: set[str] = field(default_factory=set)
+    notes: Counter[str] = field(default_factory=Counter)  # what was left out, and how often
+
+    @property
+    def size(self) -> int:
+        return sum(source.size for source in self.sources)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the content and of how it is read, not of names or dates."""
+        facts = [self.text_field, self.encoding, [(source.kind, source.digest()) for source in self.sources]]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    def documents(self, advance: Callable[[int], None] = lambda count: None) -> Iterator[tuple[str, Document]]:
+        """Each document, with its place for error messages. Read a text to its end before taking the next."""
+        self.notes.clear()
+        first: tuple[str, bool] | None = None
+        for source in self.sources:
+            for place, document in self.read(source, advance):
+                first = first or (place, isinstance(document, Chat))
+                if isinstance(document, Chat) != first[1]:
+                    chat, text = (first[0], place) if first[1] else (place, first[0])
+                    raise UserError(f"{chat} is a conversation but {text} is plain text; give --data one kind only")
+                yield place, document
+        if first is None:
+            raise UserError(f"there is no text in {self.sources[0].name}; give a file with text in it")
+
+    def read(self, source: Source, advance: Callable[[int], None]) -> Iterator[tuple[str, Document]]:
+        if source.kind == "demo":
+            yield source.name, [demo_text()]
+        elif source.kind in ("hub", "parquet"):
+            rows = load_dataset(source) if source.kind == "hub" else parquet_rows(source)
+            yield from self.interpret(f"{source.name}, row", enumerate(rows, 1))
+            advance(source.size)
+        else:
+            yield from self.read_file(Path(source.name), source.kind, advance)
+
+    def read_file(self, path: Path, kind: str, advance: Callable[[int], None]) -> Iterator[tuple[str, Document]]:
+        encoding = decoding.detect(path, self.encoding)
+        self.encodings.add(encoding.removesuffix("-sig"))
+        blocks = decoding.text_blocks(path, encoding, advance)
+        if kind == "json":
+            yield from self.interpret(f"{path}, line", records.json_records(path, blocks, self.notes))
+        elif kind == "table":
+            given = [self.text_field, *self.text_field.split(",")] if self.text_field else []
+            known = fields.KNOWN_NAMES | set(map(records.column_name, given))
+            yield from self.interpret(f"{path}, line", records.table_records(path, blocks, known, self.notes))
+        elif (start := list(islice(blocks, 2))) and (len(start) > 1 or start[0].strip()):
+            yield str(path), chain(start, blocks)
+        else:
+            self.notes["blank files"] += 1
+
+    def interpret(self, where: str, numbered: records.Records) -> Iterator[tuple[str, Document]]:
+        number = 1
+        try:
+            rows = self.as_dicts(where, numbered)
+            sample, size = [], 0
+            for row in rows:  # the first record alone may be all nulls
+                sample.append(row)
+                if len(sample) == 100 or (size := size + len(str(row))) > decoding.BLOCK:
+                    break
+            if not sample:
+                return
+            number = sample[0][0]
+            chosen = fields.choose_fields([record for _, record in sample], self.text_field)
+            for number, record in chain(sample, rows):
+                names = chosen if self.text_field else fields.chat_fields(record) or chosen
+                document = fields.understand(record, names)
+                if document is None:
+                    self.notes["null or blank texts"] += 1
+                    continue
+                self.field_names.add(" + ".join(names))
+                json.dumps(vars(document) if isinstance(document, Chat) else document, ensure_ascii=False).encode()
+                yield f"{where} {number}", document if isinstance(document, Chat) else [document]
+        except UnicodeEncodeError:
+            raise UserError(f"{where} {number}: half of a surrogate pair, such as \\ud83d; repair it") from None
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{where} {number}: {error}") from None
+
+    def as_dicts(self, where: str, numbered: records.Records) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Bring bare strings, bare conversations and {"data": [records]} into the one shape."""
+        for number, value in numbered:
+            if value is None:
+                self.notes["null or blank texts"] += 1
+            elif isinstance(value, str | list):
+                yield number, {"text" if isinstance(value, str) else "messages": value}
+            elif not isinstance(value, dict):
+                raise UserError(f'{where} {number}: {value!r} is not a record; write one like {{"text": "..."}}')
+            elif inner := self.wrapped_records(value):
+                yield from self.as_dicts(where, ((number, item) for item in inner))
+            else:
+                try:
+                    yield number, fields.normalise(value)
+                except ValueError as error:
+                    raise UserError(f"{where} {number}: {error}") from None
+
+    def wrapped_records(self, value: dict[str, Any]) -> list[Any]:
+        names = {records.column_name(key): item for key, item in value.items()}
+        lists = [item for item in names.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        if len(lists) != 1 or records.is_message(lists[0][0]):
+            return []
+        inner = set(map(records.column_name, lists[0][0]))
+        wanted = set(map(records.column_name, self.text_field.split(","))) if self.text_field else fields.KNOWN_NAMES
+        return lists[0] if inner & wanted and not names.keys() & wanted - set(fields.CHAT_NAMES) else []

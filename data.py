@@ -1,0 +1,253 @@
+"""From cached tokens to micro-batches: the rows, their order, and this rank's part of each step.
+
+Which rows make up step s depends on the data, --seed, --batch-size and s, and on nothing else.
+The hardware only decides who computes which of them, and how many at once.
+"""
+
+import heapq
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, DistributedSampler
+
+from config import Config
+from control import Ranks
+from errors import UserError
+from shares import Shares, divide
+from tokens import Tokens
+
+VAL_FRACTION, VAL_TOKENS = 0.05, 32_768  # held out by default: the smaller of the two
+MAX_PADDING = 0.05  # of a micro-batch of conversations
+
+Row = tuple[np.ndarray, np.ndarray]  # n + 1 tokens, and for each of the last n whether it is a target
+
+
+class TextRows(Dataset[Row]):
+    """One stream of tokens, cut every seq_len. Row i reads stream[iT : iT+T] and predicts the next token of each."""
+
+    def __init__(self, stream: np.ndarray, seq_len: int) -> None:
+        self.stream, self.seq_len = stream, seq_len
+        self.lengths = np.full(math.ceil(max(0, len(stream) - 1) / seq_len), seq_len, dtype=np.int32)
+        self.lengths[-1:] = (len(stream) - 2) % seq_len + 1
+        self.targets = self.lengths
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Row:
+        ids = self.stream[index * self.seq_len : (index + 1) * self.seq_len + 1]
+        return ids, np.ones(len(ids) - 1, dtype=bool)
+
+
+class ChatRows(Dataset[Row]):
+    """One conversation a row. The targets are what the assistant says."""
+
+    def __init__(self, tokens: Tokens, chats: np.ndarray) -> None:
+        self.tokens, self.starts = tokens, chats["start"]
+        self.lengths, self.targets = chats["size"] - 1, chats["targets"]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Row:
+        start, end = self.starts[index], self.starts[index] + self.lengths[index] + 1
+        return self.tokens.ids[start:end], self.tokens.is_target[start + 1 : end]
+
+
+Rows = TextRows | ChatRows
+
+
+def make_rows(cfg: Config, tokens: Tokens, val_tokens: Tokens | None) -> tuple[Rows, Rows]:
+    """Training rows and validation rows, which share no token."""
+    total = len(tokens.ids)
+    held = min(VAL_FRACTION * total, VAL_TOKENS) if cfg.val_fraction is None else cfg.val_fraction * total
+    train: Rows
+    val: Rows
+    if tokens.info["chat"]:
+        # Held out by a hash of the content, so that copies of one conversation fall on one side.
+        chats = np.sort(tokens.chats, order=["hash", "start"])
+        last = chats["hash"][min(np.searchsorted(np.cumsum(chats["size"]), held), len(chats) - 1)]
+        chosen = (tokens.chats["hash"] <= last) & (held > 0 and val_tokens is None)
+        train, val = ChatRows(tokens, tokens.chats[~chosen]), ChatRows(tokens, tokens.chats[chosen])
+    else:
+        cut = total - (max(2, round(held)) if held and val_tokens is None else 0)
+        train, val = TextRows(tokens.ids[: max(cut, 0)], cfg.seq_len), TextRows(tokens.ids[cut:], cfg.seq_len)
+    if val_tokens is not None:
+        chat = val_tokens.info["chat"]
+        val = ChatRows(val_tokens, val_tokens.chats) if chat else TextRows(val_tokens.ids, cfg.seq_len)
+    if not len(train):
+        raise UserError("no data is left to train on after holding some out; add more, or use --val-fraction 0")
+    return train, val
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of one step."""
+
+    step: int
+    rows: list[int]
+    global_targets: int  # in the whole batch, on all ranks
+
+
+class StepSampler(DistributedSampler[Share]):
+    """Shuffles like its parent, then cuts global batches first and gives the ranks their parts second.
+
+    The parent deals out rows first, and repeats some to even out the ranks: then what a step trains
+    on depends on the number of ranks.
+    """
+
+    def __init__(self, rows: Rows, cfg: Config, shares: Shares, rank: int, done: int = 0) -> None:
+        super().__init__(rows, num_replicas=len(shares.weights), rank=rank, seed=cfg.seed)
+        self.rows, self.batch_size, self.shares = rows, cfg.batch_size, shares
+        self.steps = range(done + 1, cfg.last_step + 1)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[Share]:
+        order = None
+        for step in self.steps:
+            epoch, index = divmod(step - 1, steps_per_epoch(self.rows, self.batch_size))
+            if order is None or epoch != self.epoch:
+                self.set_epoch(epoch)
+                # RandomState's numbers are frozen across numpy versions, so an upgrade cannot reorder a run.
+                order = np.random.RandomState([self.seed, epoch]).permutation(len(self.rows))
+            batch = order[index * self.batch_size : (index + 1) * self.batch_size]
+            mine = divide(self.rows.lengths[batch].tolist(), self.shares.weights)[self.rank]
+            # Every rank can count the whole batch's targets by itself, with no message.
+            yield Share(step, batch[mine].tolist(), int(self.rows.targets[batch].sum()))
+
+
+def steps_per_epoch(rows: Rows, batch_size: int) -> int:
+    return math.ceil(len(rows) / batch_size)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: Tensor  # (lines, width) tokens
+    positions: Tensor | None  # (lines, width), where a line holds several conversations
+    where: Tensor  # the positions that predict a target, counted through all lines
+    targets: Tensor
+    weight: float = 1.0  # what its summed loss is multiplied by
+    last: bool = True  # the step's last, whose backward all-reduces
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        pinned = device.type == "cuda"  # then the copy runs beside the computing, and the host does not wait
+        return replace(self, **{name: value.to(device, non_blocking=pinned) for name, value in tensors.items()})
+
+
+def collate(lines: Sequence[Sequence[Row]], width: int = 0, pin: bool = False) -> MicroBatch:
+    """Lay rows out in lines, padded on the right. With no rows: a micro-batch that adds nothing to any gradient."""
+    width = max([width if lines else 2] + [sum(len(wanted) for _, wanted in line) for line in lines])
+    inputs, positions, labels = np.zeros((3, max(1, len(lines)), width), dtype=np.int64)
+    labels -= 1
+    for i, line in enumerate(lines):
+        start = 0
+        for ids, wanted in line:
+            end = start + len(wanted)
+            inputs[i, start:end], positions[i, start:end] = ids[:-1], np.arange(len(wanted))
+            labels[i, start:end][wanted] = ids[1:][wanted]
+            start = end
+        positions[i, start:] = np.arange(width - start)  # the padding is a sequence of its own
+    where = np.flatnonzero(labels >= 0)  # found here, since a mask on the GPU would make the host wait for it
+
+    def tensor(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).pin_memory() if pin else torch.from_numpy(array)
+
+    packed = any(len(line) > 1 for line in lines)
+    return MicroBatch(tensor(inputs), tensor(positions) if packed else None, tensor(where), tensor(labels.flat[where]))
+
+
+def pack(rows: Sequence[Row], limit: int, share_lines: bool) -> list[list[list[Row]]]:
+    """Arrange rows, longest first, as micro-batches of lines with little padding.
+
+    Attention costs the square of a line's width, so the most lines that waste little are best.
+    """
+    lengths = [len(wanted) for _, wanted in rows]
+    most = min(len(rows), sum(lengths) // lengths[0] + 1)
+    for count in [len(rows), *(range(most, 0, -1) if share_lines else [])]:
+        lines: list[list[Row]] = [[] for _ in range(count)]
+        loads = [(0, i) for i in range(count)]
+        for row, length in zip(rows, lengths, strict=True):
+            load, i = loads[0]
+            heapq.heapreplace(loads, (load + length, i))
+            lines[i].append(row)
+        width = max(loads)[0]
+        if width > limit:
+            break
+        if sum(lengths) >= (1 - MAX_PADDING) * width * count:
+            return [lines]
+    half = len(rows) // 2
+    return pack(rows[:half], limit, share_lines) + pack(rows[half:], limit, share_lines)
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int
+    micros: list[MicroBatch]
+    tokens: int  # that this rank computes
+    global_targets: int
+
+    def on(self, device: torch.device, stop: threading.Event) -> Iterator[MicroBatch]:
+        """The micro-batches. After a stop request, just an empty one, to meet the others in the all-reduce."""
+        for micro in self.micros:
+            if stop.is_set():
+                yield collate([]).to(device)
+                return
+            yield micro.to(device)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Turns row numbers into micro-batches, a step ahead of the computing."""
+
+    cfg: Config
+    ranks: Ranks
+    micro_batch_size: int
+    packs: bool  # the model keeps conversations in one line apart
+
+    def micro_batches(self, rows: Rows, numbers: Sequence[int]) -> Iterator[MicroBatch]:
+        numbers = sorted(numbers, key=lambda number: -rows.lengths[number])
+        chat, pin = isinstance(rows, ChatRows), self.ranks.device.type == "cuda"
+        for start in range(0, len(numbers), self.micro_batch_size):
+            group = [rows[number] for number in numbers[start : start + self.micro_batch_size]]
+            for lines in pack(group, self.cfg.seq_len, self.packs) if chat else [[[row] for row in group]]:
+                yield collate(lines, 0 if chat else self.cfg.seq_len, pin)
+
+    def load(self, rows: Rows, share: Share) -> Batch:
+        micros = list(self.micro_batches(rows, share.rows)) or [collate([])]  # a rank with no rows still joins
+        # DDP averages over ranks, so ranks / targets turns summed losses into the mean over all targets.
+        weight = self.ranks.size / share.global_targets
+        micros = [replace(micro, weight=weight, last=micro is micros[-1]) for micro in micros]
+        return Batch(share.step, micros, int(rows.lengths[share.rows].sum()), share.global_targets)
+
+    def batches(self, sampler: StepSampler) -> Iterator[Batch]:
+        # A thread, not DataLoader's processes: slicing a memory map needs no more, and it dies with us.
+        # The sampler runs in this thread, so that all ranks see a change of shares at the same step.
+        device = self.ranks.device
+        same_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
+        with ThreadPoolExecutor(1, initializer=same_gpu) as thread:
+            ready = None
+            for share in sampler:
+                following = thread.submit(self.load, sampler.rows, share)
+                if ready:
+                    yield ready.result()
+                ready = following
+            if ready:
+                yield ready.result()
+
+    def validation(self, rows: Rows, shares: Shares) -> Iterator[MicroBatch]:
+        """This rank's part of the validation rows. Each row goes to exactly one rank."""
+        mine = divide(rows.lengths.tolist(), shares.weights)[self.ranks.rank]
+        for micro in self.micro_batches(rows, mine):
+            if self.ranks.peers.stop.is_set():
+                return
+            yield micro.to(self.ranks.device)

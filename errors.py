@@ -1,0 +1,27 @@
+"""The two ways a run ends early, neither of which deserves a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class UserError(Exception):
+    """Something the user can fix. The message is one line: the cause, then the fix."""
+
+
+class Stopped(Exception):
+    """A stop was asked for. Raised on every rank at the same point."""
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def import_extra(name: str, needed_by: str) -> ModuleType:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        package = name.split(".")[0]
+        raise UserError(
+            f"{needed_by} needs {package} ({first_line(error)}); install it with: pip install {package}"
+        ) from None

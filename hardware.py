@@ -1,0 +1,186 @@
+"""This rank's device: which one, which backend and precision it allows, its memory and its clock."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import console
+from config import Config
+from errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Card = dict[str, Any]  # what describe() returns: JSON, so that ranks can compare theirs
+
+
+def local_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def pick_device(cfg: Config, local_rank: int, size: int) -> torch.device:
+    kind = cfg.device
+    if kind == "auto":
+        mps = torch.backends.mps.is_available() and size == 1
+        kind = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    if kind == "cuda":
+        if not torch.cuda.is_available():
+            raise UserError(f"torch {torch.__version__} sees no CUDA GPU; check nvidia-smi, or use --device cpu")
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        refuse_unsupported_card(device.index)
+        torch.cuda.set_device(device)  # before any process group, or every rank also takes memory on GPU 0
+        torch.set_float32_matmul_precision("high")  # TF32
+        return device
+    if kind == "mps":
+        if not torch.backends.mps.is_available() or size > 1:
+            raise UserError("--device mps needs an Apple GPU and one process (python train_ddp.py); use --device cpu")
+        return torch.device("mps")
+    tune_cpu()
+    return torch.device("cpu")
+
+
+def refuse_unsupported_card(index: int) -> None:
+    major, minor = torch.cuda.get_device_capability(index)
+    built = [arch.rstrip("af").split("_") for arch in torch.cuda.get_arch_list() if "_" in arch]
+    # Machine code (sm) runs on later cards of its own generation; PTX (compute) on any later card.
+    if built and not any(
+        int(level) <= 10 * major + minor and (kind == "compute" or int(level) // 10 == major) for kind, level in built
+    ):
+        raise UserError(
+            f"torch {torch.__version__} has no code for GPU {index}, {torch.cuda.get_device_name(index)} "
+            f"(sm_{major}{minor}); install a build for it from pytorch.org, or hide it with CUDA_VISIBLE_DEVICES"
+        )
+
+
+def tune_cpu() -> None:
+    # torchrun sets OMP_NUM_THREADS=1 when the user has not, so 1 cannot be told from no choice.
+    if local_size() > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        torch.set_num_threads(max(1, cores // local_size()))
+    if platform.libc_ver()[0] == "glibc":
+        # glibc hands each large freed tensor back to the kernel, and the next one pays for page faults.
+        m_trim_threshold, m_mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 32 * 2**20)
+
+
+def describe(device: torch.device) -> Card:
+    card: Card = {"type": device.type, "own_gpu": False, "bf16": False, "name": "Apple GPU"}
+    if device.type == "cuda":
+        card["name"] = torch.cuda.get_device_name(device)
+        card["own_gpu"] = local_size() <= torch.cuda.device_count()
+        card["bf16"] = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "cpu":
+        card["name"] = f"CPU ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
+    return card
+
+
+def pick_backend(requested: list[str], cards: list[Card]) -> str:
+    """The same answer on every rank, from what each rank asked for and has."""
+    if len(cards) > 1 and any(card["type"] == "cuda" and not card["own_gpu"] for card in cards):
+        console.warn("there are more ranks than GPUs, so ranks share a GPU and use gloo; one rank a GPU is faster")
+    usable = all(card["own_gpu"] for card in cards) and torch.distributed.is_nccl_available()
+    return "nccl" if usable and "gloo" not in requested else "gloo"
+
+
+def pick_precision(requested: str, cards: list[Card]) -> tuple[str, str]:
+    """The precision of all ranks, and the reason."""
+    old = [card["name"] for card in cards if card["type"] == "cuda" and not card["bf16"]]
+    if requested == "bf16" and old:
+        raise UserError(f"{old[0]} has no native bf16; use --precision fp16")
+    if requested != "auto":
+        return requested, "as asked"
+    if any(card["type"] != "cuda" for card in cards):
+        return "fp32", "16 bits pay only on CUDA GPUs"
+    if old:
+        return "fp16", f"with loss scaling, since {old[0]} has no native bf16"
+    return "bf16", "every GPU has it natively"
+
+
+def seed_dropout(seed: int, step: int, rank: int, device: torch.device) -> None:
+    """Masks depend on nothing but these numbers, so a checkpoint needs no generator state."""
+    value = (seed * 0x9E3779B1 + step * 0x85EBCA6B + rank * 0xC2B2AE35) % 2**32
+    torch.default_generator.manual_seed(value)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(value)
+
+
+def free_host_memory() -> int:
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
+    with suppress(OSError):
+        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    with suppress(OSError, ValueError):  # a container's limit; "max" where there is none
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def free_memory(device: torch.device) -> int:
+    """What this rank can take of its device, in addition to memory_in_use()."""
+    if device.type == "cuda":
+        sharing = len(range(device.index, local_size(), torch.cuda.device_count()))
+        return torch.cuda.mem_get_info(device)[0] // sharing
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return free_host_memory() // local_size()
+
+
+def host_memory_in_use() -> int:
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    return peak_memory(torch.device("cpu"))
+
+
+def memory_in_use(device: torch.device) -> int:
+    return host_memory_in_use() if device.type == "cpu" else 0
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    with suppress(OSError):  # ru_maxrss would include the peak of the process that started us
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes, on macOS
+
+
+class Stopwatch:
+    """Splits a step into this rank's own computing and its waiting for the all-reduce.
+
+    DDP waits at the very end of backward, so computing ends when the first layer has its gradient.
+    A GPU runs behind the host, so there the marks are CUDA events, read after the step's one sync.
+    """
+
+    def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
+        self.cuda = device.type == "cuda"
+        self.marks: dict[str, Any] = {}
+        first = next(p for p in model.parameters() if p.requires_grad)
+        first.register_post_accumulate_grad_hook(lambda _: self.mark("computed"))
+
+    def mark(self, name: str) -> None:
+        if self.cuda:
+            self.marks[name] = torch.cuda.Event(enable_timing=True)
+            self.marks[name].record()
+        else:
+            self.marks[name] = time.perf_counter()
+
+    def __enter__(self) -> None:
+        self.marks.clear()
+        self.mark("start")
+
+    def __exit__(self, *error: object) -> None:
+        self.mark("end")
+
+    def read(self) -> tuple[float, float]:
+        """Seconds spent computing, and waiting."""
+        start, end = self.marks["start"], self.marks["end"]
+        computed = self.marks.get("computed", end)
+        if self.cuda:
+            return start.elapsed_time(computed) / 1000, computed.elapsed_time(end) / 1000
+        return computed - start, end - computed

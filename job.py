@@ -1,0 +1,31 @@
+"""Everything that is settled before the weights are loaded. prepare.py fills it in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from checkpoint import Saved
+from config import Config
+from control import Ranks
+from data import Rows
+from shares import Shares
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    cfg: Config  # with the defaults worked out
+    ranks: Ranks
+    saved: Saved | None  # the checkpoint to go on from
+    architecture: Any  # the model's Hugging Face config
+    parameters: int
+    tokenizer: Any
+    trained_tokenizer: str | None  # its JSON, if it was trained on the data
+    end_ids: list[int]  # the tokens that end a turn, for conversations
+    train: Rows
+    val: Rows
+    digests: dict[str, str]  # of the tokenizer and the data
+    dtype: torch.dtype  # of the arithmetic
+    micro_batch_size: int  # this rank's
+    planned_memory: int  # this rank's, in bytes
+    shares: Shares

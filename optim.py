@@ -1,0 +1,80 @@
+"""AdamW, Muon, the learning-rate schedule and gradient clipping."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from config import Config
+
+
+def default_lr(cfg: Config, width: int) -> float:
+    if cfg.from_scratch:
+        # A wider layer sums more updates into each output, so it needs smaller ones.
+        return (5e-3 if cfg.optimizer == "muon" else 1e-3) * min(1.0, 384 / width)
+    return 3e-4 if cfg.lora else 5e-5
+
+
+def lr_at(step: int, cfg: Config) -> float:
+    """Steps count from 1: a line up to --lr at the end of warm-up, then a cosine to --min-lr at the last step."""
+    warmup, floor = cfg.warmup_steps or 0, cfg.min_lr or 0.0
+    if step <= warmup:
+        return cfg.lr * step / warmup
+    done = (step - warmup) / (cfg.max_steps - warmup)
+    return floor + (cfg.lr - floor) * (1 + math.cos(math.pi * done)) / 2
+
+
+def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+
+
+def parameter_groups(cfg: Config, model: Any) -> list[dict[str, Any]]:
+    """Weight decay is for matrices. Muon is for the matrices between the embedding and the head."""
+    tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding) or m is model.head}
+    groups: dict[tuple[bool, bool], list[Tensor]] = {}
+    for p in model.parameters():
+        if p.requires_grad:
+            muon = cfg.optimizer == "muon" and p.ndim == 2 and id(p) not in tables
+            groups.setdefault((p.ndim >= 2, muon), []).append(p)
+    return [
+        {"params": params, "weight_decay": cfg.weight_decay if matrix else 0.0, "muon": muon}
+        for (matrix, muon), params in groups.items()
+    ]
+
+
+class MuonWithAdamW(torch.optim.Optimizer):
+    """torch's Muon for the groups marked `muon` and its AdamW for the rest, as one optimizer."""
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float]) -> None:
+        super().__init__(groups, {"lr": lr})
+        # match_rms_adamw lets both use one learning rate, and is the same for GPT-2's transposed weights.
+        self.parts = [
+            torch.optim.Muon([group], adjust_lr_fn="match_rms_adamw")
+            if group["muon"]
+            else torch.optim.AdamW([group], betas=betas, fused=True)
+            for group in self.param_groups
+        ]
+        for part in self.parts:
+            part.state = self.state
+
+    def step(self, closure: Any = None) -> Any:
+        for part in self.parts:
+            part.step()
+
+
+def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
+    groups = parameter_groups(cfg, model)
+    if cfg.optimizer == "muon":
+        return MuonWithAdamW(groups, cfg.lr, cfg.betas)
+    return torch.optim.AdamW(groups, lr=cfg.lr, betas=cfg.betas, fused=True)
+
+
+def clip_gradients(cfg: Config, model: nn.Module) -> Tensor:
+    """Clip to --grad-clip and return the norm before. After the all-reduce every rank finds the same one."""
+    params = [p for p in model.parameters() if p.grad is not None]
+    norm = torch.nn.utils.get_total_norm([p.grad for p in params if p.grad is not None])
+    if cfg.grad_clip:
+        torch.nn.utils.clip_grads_with_norm_(params, cfg.grad_clip, norm)
+    return norm

@@ -1,0 +1,145 @@
+"""From flags to a Job: read the data, work out the defaults, plan the memory, and say all of it."""
+
+import math
+import os
+from dataclasses import replace
+from typing import Any
+
+import transformers
+
+import architecture
+import banner
+import console
+import corpus
+import hardware
+import identity
+import optim
+import plan
+import run_folder
+import tokens
+from checkpoint import Saved
+from config import Config
+from control import Ranks
+from corpus import Corpus, Source
+from data import Rows, make_rows, steps_per_epoch
+from errors import UserError, import_extra
+from job import Job
+from shares import Shares
+from tokenizer import from_json, load_tokenizer, vocabulary_digest
+
+DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 16, 0.02, 1e-4
+
+
+def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
+    peers = ranks.peers
+    identity.compare_flags(cfg, ranks)
+    check_extras(cfg, ranks)
+    shares = Shares(cfg.shares, ranks.size, cfg.batch_size)
+    cards = peers.gather(hardware.describe(ranks.device))
+    precision, why = hardware.pick_precision(cfg.precision, cards)
+    corpora, skipped = find_data(cfg)
+    with peers.one_per_pc_first():
+        original = architecture.load_config(cfg)
+    cfg = replace(cfg, seq_len=choose_seq_len(cfg, original))
+    if not cfg.data and not cfg.val_data and cfg.val_fraction is None:
+        cfg = replace(cfg, val_fraction=DEMO_VAL_FRACTION)
+    banner.show_hardware(cfg, ranks, cards, precision, why)
+
+    trained = peers.from_rank_0(lambda: trained_tokenizer(cfg, corpora, saved)) if cfg.trains_tokenizer else None
+    with peers.one_per_pc_first():
+        tokenizer = from_json(trained) if trained else load_tokenizer(cfg)
+        config = architecture.configure(cfg, original, tokenizer)
+        encoded = [tokens.load_tokens(item, tokenizer, cfg.seq_len) for item in corpora]
+    if max(item.info["largest_id"] for item in encoded) >= config.get_text_config().vocab_size:
+        raise UserError(f"the tokenizer has tokens that {cfg.model} lacks; use the model's own, or add --from-scratch")
+    train, val = make_rows(cfg, encoded[0], encoded[1] if cfg.val_data else None)
+    cfg = work_out_defaults(cfg, train, architecture.width(config))
+    banner.show_data(corpora, skipped, encoded, tokenizer, train, val)
+
+    dtype = hardware.DTYPES[precision]
+    needs = plan.measure(cfg, config, ranks.device, dtype, max(int(r.lengths.max(initial=1)) for r in (train, val)))
+    mine = plan.fit(cfg, needs, ranks, train)
+    plans = [plan.Plan(**item) for item in peers.gather(vars(mine))]
+    banner.show_training(cfg, needs, plans, shares, train)
+    if cfg.dry_run:
+        plan.show(cfg, needs, plans, ranks, train, dtype)
+    else:
+        plan.refuse_if_too_large(plans)
+        if ranks.rank == 0 and cfg.last_step > (saved.state["step"] if saved else 0):
+            run_folder.check_disk(cfg, *plan.disk_bytes(cfg, needs))
+    digests = {
+        "tokenizer": vocabulary_digest(tokenizer),
+        "data": encoded[0].info["digest"],
+        "validation data": encoded[1].info["digest"] if cfg.val_data else f"{val.targets.sum()} held out",
+    }
+    return Job(
+        cfg=cfg,
+        ranks=ranks,
+        saved=saved,
+        architecture=config,
+        parameters=needs.parameters,
+        tokenizer=tokenizer,
+        trained_tokenizer=trained,
+        end_ids=encoded[0].info.get("end_ids", []),
+        train=train,
+        val=val,
+        digests=digests,
+        dtype=dtype,
+        micro_batch_size=mine.micro_batch_size,
+        planned_memory=sum(mine.parts.values()),
+        shares=shares,
+    )
+
+
+def check_extras(cfg: Config, ranks: Ranks) -> None:
+    """Before the slow work, not after it."""
+    if not (console.speaks() and os.isatty(1)):
+        transformers.logging.disable_progress_bar()
+    if cfg.lora:
+        import_extra("peft", "--lora")
+    if cfg.quantize:
+        import_extra("bitsandbytes", "--quantize")
+    if cfg.tensorboard and ranks.rank == 0:
+        import_extra("tensorboard", "--tensorboard")
+
+
+def find_data(cfg: Config) -> tuple[list[Corpus], list[str]]:
+    """The training corpus, the validation corpus if there is one, and the files passed over."""
+    train, skipped = corpus.find(cfg.data) if cfg.data else ([Source(corpus.DEMO, "demo")], [])
+    val, also_skipped = corpus.find(cfg.val_data)
+    held_out = {os.path.realpath(source.name) for source in val}
+    train = [source for source in train if os.path.realpath(source.name) not in held_out]
+    if not train:
+        raise UserError("--val-data is the same as --data; give other files, or use --val-fraction")
+    return [
+        Corpus(sources, cfg.text_field, cfg.encoding) for sources in (train, val) if sources
+    ], skipped + also_skipped
+
+
+def choose_seq_len(cfg: Config, config: Any) -> int:
+    context = architecture.context(config)
+    if context and cfg.seq_len > context and not cfg.from_scratch:
+        raise UserError(f"--seq-len {cfg.seq_len} is beyond the context of {cfg.model}; use {context} or less")
+    return cfg.seq_len or min(context or 1024, 1024 if cfg.data else DEMO_SEQ_LEN)
+
+
+def trained_tokenizer(cfg: Config, corpora: list[Corpus], saved: Saved | None) -> str:
+    """A run keeps the tokenizer that it began with, even if another library version would train another."""
+    if saved and saved.state["settings"]["tokenizer"] == cfg.tokenizer:
+        return str(saved.state["tokenizer"])
+    return tokens.trained_tokenizer(str(cfg.tokenizer), corpora)
+
+
+def work_out_defaults(cfg: Config, train: Rows, width: int) -> Config:
+    by_epochs = math.ceil(round((cfg.epochs or 1) * steps_per_epoch(train, cfg.batch_size), 6))
+    steps = cfg.max_steps or max(1, by_epochs if cfg.data or cfg.epochs else DEMO_STEPS)
+    lr = cfg.lr or max(optim.default_lr(cfg, width), 0 if cfg.data else DEMO_LR)
+    return replace(
+        cfg,
+        max_steps=steps,
+        epochs=None,
+        lr=lr,
+        min_lr=lr / 10 if cfg.min_lr is None else cfg.min_lr,
+        warmup_steps=min(100, steps // 10) if cfg.warmup_steps is None else cfg.warmup_steps,
+        eval_every=cfg.eval_every or (max(50, steps // 10) if cfg.data else math.ceil(steps / 2)),
+    )

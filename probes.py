@@ -1,0 +1,84 @@
+"""Ask a model, with a few tiny forward passes, which shortcuts are safe. Nothing here goes by its name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from errors import UserError
+
+
+@dataclass(frozen=True)
+class Traits:
+    plain_head: bool = True  # its logits are a linear head and then logit_rule, so the loss can be chunked
+    logit_rule: tuple[float, float | None] = (1.0, None)  # a multiplier, and a soft cap
+    packs: bool = False  # conversations in one row do not see each other
+    has_unused: bool = False  # some parameters get no gradient from text, such as a vision tower's
+
+
+def examine(name: str, lm: Any, device: torch.device) -> Traits:
+    lm.eval()
+    length = min(6, getattr(lm.config.get_text_config(), "max_position_embeddings", None) or 6)
+    ids = torch.arange(1, length + 1, device=device)[None] % lm.get_input_embeddings().num_embeddings
+    logits = lm(input_ids=ids, use_cache=False).logits
+    has_unused = leaves_unused(lm, logits)
+    with torch.no_grad():
+        other = lm(input_ids=torch.cat([ids[:, :-1], 0 * ids[:, :1]], 1), use_cache=False).logits
+        if differ(logits[:, :-1], other[:, :-1]):
+            raise UserError(f"{name} is not a causal language model (it sees later tokens); choose one like gpt2")
+        rule = logit_rule(lm.config.get_text_config())
+        return Traits(head_follows(lm, ids, *rule), rule, length == 6 and packs(lm, ids), has_unused)
+
+
+def differ(a: Tensor, b: Tensor, roundings: int = 0) -> bool:
+    tolerance = max(1e-5, roundings * torch.finfo(a.dtype).eps, 1e-2 if roundings and a.is_cuda else 0)  # TF32
+    return bool((a - b).abs().sum() > tolerance * a.abs().sum())
+
+
+def logit_rule(config: Any) -> tuple[float, float | None]:
+    multiplier = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return multiplier, getattr(config, "final_logit_softcapping", None)
+
+
+def head_follows(lm: Any, ids: Tensor, multiplier: float, cap: float | None) -> bool:
+    """Swap the head's output for a wide ramp, and see whether the model returns what the rule predicts."""
+    head, ramps = lm.get_output_embeddings(), []
+
+    def swap(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        ramps.append(torch.linspace(-100, 100, output.numel(), device=output.device).view_as(output))
+        return ramps[-1].clone()
+
+    if type(head) is not nn.Linear:
+        return False
+    with head.register_forward_hook(swap):
+        logits = lm(input_ids=ids, use_cache=False).logits
+    if len(ramps) != 1 or ramps[0].shape != logits.shape or logits.shape[:2] != ids.shape:
+        return False
+    expected = ramps[0] * multiplier
+    return not differ(logits, cap * torch.tanh(expected / cap) if cap else expected)
+
+
+def packs(lm: Any, ids: Tensor) -> bool:
+    """Is the second half of a packed row deaf to the first, and the same as it is alone?"""
+    positions = torch.arange(6, device=ids.device)[None] % 3
+    changed = torch.cat([0 * ids[:, :3], ids[:, 3:]], 1)
+    try:
+        first, second = (lm(input_ids=x, position_ids=positions, use_cache=False).logits[:, 3:] for x in (ids, changed))
+    except (TypeError, ValueError):  # it takes no positions
+        return False
+    alone = lm(input_ids=ids[:, 3:], use_cache=False).logits
+    return not differ(first, second) and not differ(first, alone, roundings=8)
+
+
+def leaves_unused(lm: nn.Module, output: Tensor) -> bool:
+    """Walk the autograd graph, which costs no memory for gradients."""
+    seen: set[Any] = set()
+    pending: list[Any] = [output.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+    reached = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return any(p.requires_grad and id(p) not in reached for p in lm.parameters())

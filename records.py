@@ -1,0 +1,213 @@
+"""Streamed text as records, each with its line number: JSON values, or a table's rows."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from errors import UserError
+
+MAX_RECORD = 32_000_000  # characters; a long novel has 3 million
+MAX_DEPTH = 64
+SPACE = re.compile("[ \t\n\ufeff]*")  # files joined with cat have a BOM in the middle
+Records = Iterator[tuple[int, Any]]
+
+
+def too_large(path: Path, line: int) -> UserError:
+    return UserError(
+        f"{path}, line {line}: one record has over {MAX_RECORD:,} characters; look for an unclosed quote, "
+        "or write one record a line (a .txt file has no limit)"
+    )
+
+
+def is_message(value: Any) -> bool:
+    keys = {key.lower() for key in value} if isinstance(value, dict) else set()
+    return bool("role" in keys and keys & {"content", "tool_calls"}) or {"from", "value"} <= keys
+
+
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inside = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := list(chain.from_iterable(inside))):
+            return False
+    return True
+
+
+class JsonStream:
+    """The json module wants a whole value in memory, so this feeds it one record at a time."""
+
+    def __init__(self, path: Path, blocks: Iterator[str]) -> None:
+        self.path, self.blocks = path, blocks
+        self.text, self.at, self.line = "", 0, 1
+        self.decode = json.JSONDecoder().raw_decode
+
+    def more(self) -> bool:
+        """At least double what is unread, so that a long record is parsed a few times, not once a block."""
+        pieces, wanted = [self.text[self.at :]], len(self.text) - self.at
+        for block in self.blocks:
+            pieces.append(block)
+            if (wanted := wanted - len(block)) < 0:
+                break
+        self.text, self.at = "".join(pieces), 0
+        return len(pieces) > 1
+
+    def move_to(self, end: int) -> None:
+        self.line += self.text.count("\n", self.at, end)
+        self.at = end
+
+    def peek(self) -> str:
+        while True:
+            self.move_to(SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
+            if self.at < len(self.text) or not self.more():
+                return self.text[self.at : self.at + 1]
+
+    def take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self.at += found
+        return found
+
+    def invalid(self, problem: str, line: int) -> UserError:
+        return UserError(f"{self.path}, line {line}: not valid JSON ({problem}); repair that line")
+
+    def value(self) -> tuple[int, Any]:
+        self.peek()
+        while True:
+            try:
+                value, end = self.decode(self.text, self.at)
+                if not too_deep(value):
+                    break
+                raise RecursionError
+            except RecursionError:
+                raise UserError(f"{self.path}, line {self.line}: nested over {MAX_DEPTH} deep; flatten it") from None
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                if cut_off and len(self.text) - self.at > MAX_RECORD:
+                    raise too_large(self.path, self.line) from None
+                line = self.line + self.text[self.at : error.pos].rstrip().count("\n")
+                if not (cut_off and self.more()):
+                    raise self.invalid(error.msg.removesuffix(" at"), line) from None
+            except ValueError as error:  # an integer of thousands of digits
+                raise self.invalid(str(error), self.line) from None
+        if end - self.at > MAX_RECORD:
+            raise too_large(self.path, self.line)
+        line = self.line
+        self.move_to(end)
+        return line, value
+
+    def elements(self) -> Records:
+        while not self.take("]"):
+            yield self.value()
+            if not self.take(",") and self.peek() != "]":
+                raise self.invalid("expected , or ]", self.line)
+
+
+def json_records(path: Path, blocks: Iterator[str], notes: Counter[str]) -> Records:
+    """The elements of an array, or values one after another, whatever the file's name says."""
+    stream = JsonStream(path, blocks)
+    ended = 0  # the line on which the last value ended
+    while stream.peek():
+        notes["blank lines"] += max(0, stream.line - ended - 1)
+        if not stream.take("["):
+            yield stream.value()
+        else:
+            elements = stream.elements()
+            for line, first in elements:
+                if is_message(first):  # then the array is one conversation
+                    yield line, [first, *(message for _, message in elements)]
+                else:
+                    yield from chain([(line, first)], elements)
+        ended = stream.line
+
+
+def lines(path: Path, blocks: Iterable[str]) -> Iterator[str]:
+    """Split at \\n alone; str.splitlines would also split at U+2028."""
+    rest, number = "", 1
+    for block in blocks:
+        *whole, rest = (rest + block).split("\n")
+        yield from (line + "\n" for line in whole)
+        number += len(whole)
+        if len(rest) > MAX_RECORD:
+            raise too_large(path, number)
+    if rest:
+        yield rest
+
+
+def column_name(cell: str) -> str:
+    return cell.strip().strip("\ufeff").lower()
+
+
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+\d.,:/%\sTZ]*\d[-+\d.,:/%\sTZ]*", cell[:64]))
+
+
+def find_header(sample: list[str], dialect: dict[str, Any], known: Collection[str]) -> tuple[tuple[Any, ...], int]:
+    """How well a dialect explains the sample (a tuple to sort by), and the lines above its header."""
+    reader, rows, start = csv.reader(sample, **dialect), [], 0
+    clean = True
+    try:
+        for row in reader:
+            if any(cell.strip() for cell in row):
+                rows.append((start, row))
+            start = reader.line_num
+    except csv.Error as error:
+        clean = "end of data" in str(error)  # the sample may end inside a cell
+    for start, row in rows[:20]:
+        names, below = [column_name(cell) for cell in row], [other for at, other in rows if at > start]
+        fitting = sum(len(other) == len(row) for other in below) / len(below) if below else 1
+        if any(name in known for name in names):
+            # A lone "text" may be a title above the real header, and that one scores higher.
+            if len(row) > 1 or not any(column_name(cell) in known for other in below[:5] for cell in other):
+                return (2, len(row) > 1, clean, fitting), start
+    usual = Counter(len(row) for _, row in rows).most_common(1)
+    for start, row in rows[:20]:
+        if len(row) == usual[0][0] > 1 and all(cell.strip() for cell in row[1:]):
+            is_header = all(len(cell) <= 64 and not is_number(cell) for cell in row)
+            return (int(is_header), True, clean, usual[0][1] / len(rows)), start
+    return (0,), 0
+
+
+def table_records(path: Path, blocks: Iterator[str], known: Collection[str], notes: Counter[str]) -> Records:
+    """The rows of a CSV or TSV file, as dicts. `known` are the column names that give a header away."""
+    csv.field_size_limit(MAX_RECORD)
+    text = lines(path, blocks)
+    sample = list(islice(text, 200))
+    dialects: list[dict[str, Any]] = [{"delimiter": mark, "strict": True} for mark in ",;\t|"]
+    dialects.append({"delimiter": "\t", "quoting": csv.QUOTE_NONE})  # in many TSV files a quote is just a quote
+    found = [find_header(sample, dialect, known) for dialect in dialects]
+    best = max(range(len(dialects)), key=lambda i: found[i][0])
+    (certainty, *_), skipped = found[best]
+    if not certainty:
+        if not "".join(sample).strip():
+            return
+        raise UserError(f"{path}, line 1: no header row; add one with a column called text, or give --text-field")
+    notes["lines above a header"] += skipped
+    reader = csv.reader(chain(sample[skipped:], text), **dialects[best])
+    line = skipped + 1
+    try:
+        header = [column_name(cell) for cell in next(reader)]
+        if twice := [name for name, times in Counter(header).items() if times > 1 and name]:
+            raise UserError(f"{path}, line {line}: two columns are called {twice[0]!r}; rename one")
+        needed = max(i for i, name in enumerate(header) if name) + 1
+        line = skipped + reader.line_num + 1
+        for row in reader:
+            if not any(cell.strip() for cell in row):
+                notes["blank lines"] += 1
+            elif len(row[0]) < 99 and [column_name(cell) for cell in row] == header and len(header) > 1:
+                notes["repeated headers"] += 1
+            elif len(row) < needed or any(cell.strip() for cell in row[needed:]):
+                raise UserError(
+                    f"{path}, line {line}: {len(row)} cells under a header of {needed}; "
+                    "put quotes around text that holds the delimiter or a line break"
+                )
+            else:
+                yield line, dict(zip(header[:needed], row, strict=False))
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(path, line) from None
+        raise UserError(f'{path}, line {line}: broken quoting ({error}); write a quote in a cell as ""') from None

@@ -1,0 +1,127 @@
+"""--out: one run at a time, room for its checkpoints, and deleting nothing but a run's own files."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+import checkpoint
+import console
+import storage
+from checkpoint import Saved
+from config import Config
+from control import Ranks
+from corpus import RUN_MARKER
+from errors import UserError
+
+FILES = ("summary.json", "metrics.jsonl", "loss.svg")
+EXPORTS = ("model", "adapter")
+
+
+@contextmanager
+def claim(cfg: Config, ranks: Ranks) -> Iterator[Saved | None]:
+    """Hold the folder for this run, and give every rank the checkpoint to go on from, if there is one."""
+    with ExitStack() as stack:
+
+        def look() -> dict[str, Any] | None:
+            if not cfg.dry_run:
+                stack.enter_context(locked(cfg.folder))
+                refuse_foreign_files(cfg)
+            saved = None if overwrites(cfg) else find_checkpoint(cfg)
+            return vars(saved) if saved else None
+
+        found = ranks.peers.from_rank_0(look)
+        yield Saved(**found) if found else None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--out {folder} is a file; name a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / ".lock", timeout=2):  # the kernel drops it when its process dies
+            yield
+    except Timeout:
+        raise UserError(f"another run is using {folder}; wait for it, or choose another --out") from None
+
+
+def overwrites(cfg: Config) -> bool:
+    """When torchrun restarts the workers, the run in the folder is this one."""
+    return cfg.overwrite and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+
+
+def refuse_foreign_files(cfg: Config) -> None:
+    folder = cfg.folder
+    for name in EXPORTS:
+        for used in filter(None, (cfg.model, cfg.tokenizer)):
+            if Path(used).resolve() == (folder / name).resolve():
+                raise UserError(f"the run would replace {used}, which it starts from; choose another --out")
+    if (folder / RUN_MARKER).exists() or any((path / "SHA256SUMS").exists() for path in checkpoint.listed(folder)):
+        return
+    if taken := [name for name in (*FILES, *EXPORTS, "checkpoints") if (folder / name).exists()]:
+        raise UserError(f"{folder / taken[0]} was not written by a run, which would replace it; choose another --out")
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return dict(json.loads((folder / "summary.json").read_text(encoding="utf-8")))
+    return {}
+
+
+def find_checkpoint(cfg: Config) -> Saved | None:
+    saved = checkpoint.newest_whole(cfg.folder)
+    if saved is None and (read_summary(cfg.folder).get("steps") or (cfg.folder / "model" / storage.WRITTEN).exists()):
+        raise UserError(
+            f"{cfg.folder} holds a trained run without its checkpoints; go on from --model {cfg.folder / 'model'} "
+            "in another --out, or start anew with --overwrite"
+        )
+    return saved
+
+
+def disk_needed(cfg: Config, checkpoint_bytes: int, model_bytes: int) -> int:
+    """A new checkpoint or model is written before the old one goes."""
+    held = [*checkpoint.listed(cfg.folder)[: checkpoint.KEEP], *cfg.folder.glob("checkpoints/.*.partial")]
+    reusable = sum(file.stat().st_size for path in held for file in path.glob("*"))
+    return max(0, (checkpoint.KEEP + 1) * checkpoint_bytes + model_bytes - reusable)
+
+
+def disk_free(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+
+
+def check_disk(cfg: Config, checkpoint_bytes: int, model_bytes: int) -> None:
+    needed, free = disk_needed(cfg, checkpoint_bytes, model_bytes), disk_free(cfg.folder)
+    if needed > free:
+        raise UserError(
+            f"the disk of {cfg.folder} has {console.size(free)} free, and the checkpoints and the model need "
+            f"{console.size(needed)}; free some space, or choose another --out"
+        )
+
+
+def make_ready(cfg: Config, step: int) -> None:
+    """The first change to the folder, once every check has passed: a mistake must not cost the old run."""
+    folder = cfg.folder
+    if not (folder / RUN_MARKER).exists():
+        storage.write_text(folder / RUN_MARKER, json.dumps({"written_by": "hometrain"}) + "\n")
+    if cfg.eval_only:
+        return
+    for name in EXPORTS:
+        storage.recover(folder / name)
+    if overwrites(cfg):
+        for name in FILES:
+            (folder / name).unlink(missing_ok=True)
+        for name in EXPORTS:
+            storage.remove_ours(folder / name)
+        for events in folder.glob("tensorboard/events.out.tfevents.*"):
+            events.unlink()
+        for path in [*folder.glob("checkpoints/step-*.damaged"), *reversed(checkpoint.listed(folder))]:
+            checkpoint.remove(path)
+    checkpoint.set_aside_after(folder, step)
+    for path in folder.glob("checkpoints/.step-*.partial"):
+        shutil.rmtree(path)

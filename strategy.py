@@ -1,0 +1,30 @@
+"""The one seam in the training loop: the functions that a technique may replace.
+
+train_ddp.py fills the record with plain DDP. A technique takes it and returns it with some entries
+replaced (dataclasses.replace), so the loop never needs a branch for it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from config import Config
+from data import Batch, Loader
+from job import Job
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Strategy:
+    batches: Callable[[Job, Loader, int], Iterator[Batch]]  # this rank's part of each step after the given one
+    wrap: Callable[[Job, Any], nn.Module]  # make the model distributed
+    optimizer: Callable[[Config, nn.Module], torch.optim.Optimizer]
+    gradients: Callable[[Job, Any, Batch, torch.amp.GradScaler], Tensor]  # fill .grad; this rank's part of the loss
+    clip: Callable[[Config, nn.Module], Tensor]  # returns the global norm
+    val_loss: Callable[[Job, Any, Loader], float]
+    state: Callable[[nn.Module, torch.optim.Optimizer], NamedTensors]  # what a checkpoint holds
+    load_state: Callable[[nn.Module, torch.optim.Optimizer, NamedTensors], None]

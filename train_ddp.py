@@ -1,0 +1,193 @@
+"""Train a causal language model with DistributedDataParallel.
+
+    torchrun --nproc_per_node=2 train_ddp.py --model gpt2                   a short demo
+    torchrun --nproc_per_node=2 train_ddp.py --model gpt2 --data book.txt   your own text
+    python train_ddp.py --data book.txt                                     one process
+
+torchrun starts this file once for each GPU. Every copy (a rank) holds the whole model and computes
+the gradient of its share of a batch. An all-reduce then gives all of them the gradient of the whole
+batch, so they take the same step and stay the same model. The same command resumes a stopped run.
+"""
+
+import inspect
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import checkpoint
+import config
+import control
+import hardware
+import optim
+import run_folder
+from config import Config
+from control import Peers, Ranks
+from data import Batch, Loader, StepSampler, collate
+from errors import Stopped
+from identity import identify
+from job import Job
+from model import LanguageModel, build_model
+from prepare import prepare
+from run import Run
+from strategy import Strategy
+
+
+def connect(cfg: Config, peers: Peers) -> Ranks:
+    """Take a device, and join two process groups: a fast one for gradients and a small one for control."""
+    device = hardware.pick_device(cfg, peers.local_rank, peers.size)
+    backend = hardware.pick_backend(peers.gather(cfg.backend), peers.gather(hardware.describe(device)))
+    # A rank may wait in the all-reduce for another's whole step, so this time-out is the long one.
+    patience = timedelta(seconds=cfg.timeout + 1800)
+    dist.init_process_group(backend, store=peers.store, rank=peers.rank, world_size=peers.size, timeout=patience)
+    control_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=cfg.timeout))
+    assert dist.group.WORLD is not None
+    return Ranks(peers.rank, peers.size, device, dist.group.WORLD, control_group, peers)
+
+
+def batches(job: Job, loader: Loader, done: int) -> Iterator[Batch]:
+    return loader.batches(StepSampler(job.train, job.cfg, job.shares, job.ranks.rank, done))
+
+
+def wrap(job: Job, model: LanguageModel) -> nn.Module:
+    if job.cfg.eval_only or (job.ranks.size == 1 and dist.get_backend(job.ranks.gradients) != "nccl"):
+        return model  # nothing to send, and DDP does not run on Apple's GPUs
+    for p in model.parameters():
+        if p.requires_grad:  # all start from rank 0's weights; frozen ones come from the same files anyway
+            dist.broadcast(p.detach(), src=0, group=job.ranks.gradients)
+    # Buffers are constants here, so don't broadcast them at every forward. torch 2.13 renamed the option.
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    quiet_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    ddp = DistributedDataParallel(
+        model,
+        process_group=job.ranks.gradients,
+        init_sync=False,
+        bucket_cap_mb=job.cfg.bucket_mb,  # a full bucket is sent while backward goes on
+        gradient_as_bucket_view=True,  # .grad is the bucket, not a second copy
+        find_unused_parameters=model.traits.has_unused,
+        **quiet_buffers,
+    )
+    # DDP rearranges its buckets after the first backward, which changes the order of the sums. Spend
+    # that on empty batches, so that a resumed run's first step rounds like an unbroken run's.
+    for _ in range(2):
+        with autocast(job):
+            nothing = ddp(collate([]).to(job.ranks.device))
+        nothing.backward()
+    return ddp
+
+
+def autocast(job: Job) -> torch.autocast:
+    """Matrix products run in 16 bits. The weights, their gradients and the loss stay fp32."""
+    mixed = job.dtype != torch.float32
+    return torch.autocast(job.ranks.device.type, dtype=job.dtype if mixed else None, enabled=mixed)
+
+
+def gradients(job: Job, ddp: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:
+    """Accumulate this rank's micro-batches, with one all-reduce. Returns its part of the batch's mean loss."""
+    total = torch.zeros((), device=job.ranks.device)
+    no_sync = getattr(ddp, "no_sync", nullcontext)
+    for micro in batch.on(job.ranks.device, job.ranks.peers.stop):
+        # Gradients add up locally until the last backward. no_sync must cover the forward too.
+        with nullcontext() if micro.last else no_sync():
+            with autocast(job):
+                loss = ddp(micro, scaler.scale)
+            scaler.scale(loss).backward()  # in fp16, small gradients would round to 0 unscaled
+        total += loss.detach()  # not .item(), which would make the host wait for the GPU
+    return total / job.ranks.size
+
+
+@torch.no_grad()
+def val_loss(job: Job, model: LanguageModel, loader: Loader) -> float:
+    """The mean over every validation target. Not through DDP, since ranks have unequal numbers of rows."""
+    model.eval()
+    with autocast(job):
+        losses = [model(micro) for micro in loader.validation(job.val, job.shares)]
+    model.train()
+    mine = sum(torch.stack(losses).tolist()) if losses else 0.0
+    job.ranks.peers.gather()  # wait for the slowest rank here, where there is no time-out
+    (sums,) = job.ranks.exchange([mine])
+    return sum(sums) / int(job.val.targets.sum())
+
+
+PLAIN_DDP = Strategy(
+    batches=batches,
+    wrap=wrap,
+    optimizer=optim.make_optimizer,
+    gradients=gradients,
+    clip=optim.clip_gradients,
+    val_loss=val_loss,
+    state=checkpoint.state,
+    load_state=checkpoint.load_state,
+)
+
+
+def fit(job: Job, strategy: Strategy = PLAIN_DDP) -> None:
+    cfg, ranks = job.cfg, job.ranks
+    with ranks.peers.one_per_pc_first():  # the first may have to download it
+        model = build_model(cfg, job.architecture, ranks.device, job.dtype)
+    identity = identify(job)  # the same model and data on every PC, and as in the checkpoint?
+    ddp = strategy.wrap(job, model)
+    optimizer = strategy.optimizer(cfg, model)
+    scaler = torch.amp.GradScaler(ranks.device.type, enabled=job.dtype == torch.float16)
+    loader = Loader(cfg, ranks, job.micro_batch_size, model.traits.packs)
+    stopwatch = hardware.Stopwatch(model, ranks.device)
+    run = Run(job, identity, strategy, model, optimizer, scaler, loader)  # loads the checkpoint, if there is one
+
+    with suppress(Stopped):  # a signal drops the unfinished step, on all ranks together
+        run.begin()
+        for batch in strategy.batches(job, loader, run.step):
+            optim.set_lr(optimizer, optim.lr_at(batch.step, cfg))
+            hardware.seed_dropout(cfg.seed, batch.step, ranks.rank, ranks.device)
+            optimizer.zero_grad(set_to_none=False)  # keep the tensors: they are DDP's buckets
+
+            with stopwatch:
+                my_loss = strategy.gradients(job, ddp, batch, scaler)
+            scaler.unscale_(optimizer)  # before clipping, which is about the gradients' true size
+            my_norm = strategy.clip(cfg, model)
+
+            # The step's one wait for the GPU, and its one control message.
+            mine = [*torch.stack([my_loss, my_norm]).tolist(), batch.tokens, *stopwatch.read(), run.wants_to_save()]
+            losses, norms, tokens, computing, waiting, save_wishes = ranks.exchange(mine)  # each a list, by rank
+            loss, norm = sum(losses), sum(norms) / ranks.size
+            if math.isfinite(loss + norm):  # every rank has the same numbers, so all skip a bad step together
+                optimizer.step()
+            scaler.update()  # halves the scale after an fp16 overflow
+            job.shares.observe(tokens, computing)  # a faster card gets more rows from now on
+
+            run.log(batch, loss, norm, waiting)
+            if run.should_evaluate():
+                run.evaluate()
+            if run.should_save(by_the_clock=any(save_wishes)):
+                run.save()
+    run.finish()
+
+
+def train(cfg: Config, ranks: Ranks) -> None:
+    with run_folder.claim(cfg, ranks) as saved:
+        job = prepare(cfg, ranks, saved)  # the tokens, the defaults, the memory plan and the banner
+        if not cfg.dry_run:
+            fit(job)
+
+
+def main() -> None:
+    # torchrun tells each copy who it is: RANK among all, LOCAL_RANK on this PC (and so its GPU).
+    rank, local_rank = int(os.environ.get("RANK", "0")), int(os.environ.get("LOCAL_RANK", "0"))
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    with control.flag_errors_printed_once():
+        cfg = config.parse(sys.argv[1:])
+    peers = Peers(rank, local_rank, size, cfg.timeout)
+    with control.errors_end_all_ranks(peers):
+        train(cfg, connect(cfg, peers))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
