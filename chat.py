@@ -55,7 +55,8 @@ class ChatEncoder:
 
     def spans(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
         """The rendered text, and where in it each assistant turn lies, with its end-of-turn token."""
-        messages, spans = chat.messages, []
+        messages = chat.messages
+        spans: list[tuple[int, int]] = []
         text = self.render(messages, chat.tools)
         turns = [
             i

@@ -2,14 +2,15 @@
 
 Format 1 is a folder checkpoints/step-N/ with
     state.json           the format, the step, the loss scale, the settings and what identifies the run
-    part-K.safetensors   model/<parameter> and optimizer/<parameter>/<slot>, for what trains
+    part-K.safetensors   model/<parameter> and optimizer/<parameter>/<slot>, for what trains;
+                         under other names, a technique's own state
     SHA256SUMS           of the others, as `sha256sum -c` reads it
 """
 
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,8 @@ def load_state(model: nn.Module, optimizer: torch.optim.Optimizer, tensors: Iter
     missing = set(params)
     for key, value in tensors:
         kind, name, *slot = key.split("/")
+        if kind not in ("model", "optimizer"):
+            continue  # a technique's own state, and this run does not use the technique
         if name not in params or (kind == "model" and value.shape != params[name].shape):
             raise UserError(f"the checkpoint's {name} does not fit the model; use the versions in its state.json")
         if kind == "model":
@@ -149,13 +152,15 @@ def read(path: Path) -> Iterator[tuple[str, Tensor]]:
             yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
 
 
-def broadcast(saved: Saved, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
-    """Rank 0 reads and every rank receives, a tensor at a time, so that the PCs need no shared disk."""
-    path = Path(saved.path)
-    index = ranks.peers.from_rank_0(lambda: [(name, t.shape, str(t.dtype)[6:]) for name, t in read(path)])
-    tensors = read(path)
+def broadcast(
+    tensors: Callable[[], Iterator[tuple[str, Tensor]]], ranks: Ranks, source: int = 0
+) -> Iterator[tuple[str, Tensor]]:
+    """One rank's tensors on every rank, one at a time, so that the PCs need no shared disk."""
+    mine = ranks.rank == source
+    index = ranks.peers.gather([(name, t.shape, str(t.dtype)[6:]) for name, t in tensors()] if mine else None)[source]
+    sending = tensors()
     for name, shape, dtype in index:
-        tensor = next(tensors)[1] if ranks.rank == 0 else torch.empty(shape, dtype=getattr(torch, dtype))
+        tensor = next(sending)[1] if mine else torch.empty(shape, dtype=getattr(torch, dtype))
         for piece in tensor.view(-1).split(2**20):  # each must cross a slow link within --timeout
-            dist.broadcast(piece, src=0, group=ranks.control)
+            dist.broadcast(piece, src=source, group=ranks.control)
         yield name, tensor

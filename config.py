@@ -101,6 +101,13 @@ class Config:
                         choices=["auto", "gloo"])
     bucket_mb: float = flag("communication", 25.0, "gradients travel in buckets of this size",
                             type=POSITIVE, metavar="MB")
+    compress: str = flag("communication", "none", "send smaller gradients; changes the result",
+                         choices=["none", "fp16", "bf16", "powersgd"])
+    powersgd_rank: int = flag("communication", 8, "higher sends more and loses less", type=COUNT)
+    local_steps: int | None = flag("communication", None, "workers train alone for H steps between messages; "
+                                   "changes the result (default: off)", type=COUNT, metavar="H")
+    outer_lr: float = flag("communication", 0.7, "with --local-steps", type=POSITIVE, metavar="RATE")
+    outer_momentum: float = flag("communication", 0.9, "with --local-steps", type=FRACTION, metavar="M")
 
     out: str = flag("the run", "", "the run's folder (default: runs/<model>-<data>)", metavar="DIR")
     log_every: int | None = flag("the run", None, "steps between log rows (default: every step in metrics.jsonl, "
@@ -126,7 +133,13 @@ class Config:
     @property
     def last_step(self) -> int:
         """The step after which this command ends."""
-        return 0 if self.eval_only else min(self.max_steps, self.stop_after or self.max_steps)
+        round_length = self.local_steps or 1  # a pause waits for the round's end
+        pause = math.ceil((self.stop_after or self.max_steps) / round_length) * round_length
+        return 0 if self.eval_only else min(self.max_steps, pause)
+
+    @property
+    def uses_techniques(self) -> bool:
+        return self.compress != "none" or bool(self.local_steps)
 
     @property
     def folder(self) -> Path:
@@ -170,6 +183,12 @@ def check(cfg: Config) -> None:
         (cfg.val_data and cfg.val_fraction is not None, "--val-data and --val-fraction exclude each other; give one"),
         (cfg.max_steps and cfg.epochs, "--max-steps and --epochs both set the run's length; give one"),
         (cfg.lr and (cfg.min_lr or 0) > cfg.lr, f"--min-lr is above the learning rate {cfg.lr:g}; lower it"),
+        (cfg.local_steps and cfg.compress != "none",
+         "--compress shrinks each step's gradients, which --local-steps does not send; give one of them"),
+        (not cfg.local_steps and (cfg.outer_lr, cfg.outer_momentum) != (Config.outer_lr, Config.outer_momentum),
+         "--outer-lr and --outer-momentum belong to local steps; add --local-steps 50"),
+        (cfg.compress != "powersgd" and cfg.powersgd_rank != Config.powersgd_rank,
+         "--powersgd-rank belongs to PowerSGD; add --compress powersgd"),
         (cfg.eval_only and cfg.overwrite, "--eval-only would delete the run that it evaluates; drop --overwrite"),
         (cfg.eval_only and cfg.val_fraction == 0, "--eval-only needs validation data; drop --val-fraction 0"),
     ]:
@@ -216,5 +235,5 @@ def hyphenate(argv: Sequence[str]) -> list[str]:
 
 def parse(argv: Sequence[str]) -> Config:
     values = vars(make_parser().parse_args(hyphenate(argv)))
-    lists = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    lists: dict[str, Any] = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     return Config(**values | lists)

@@ -47,9 +47,9 @@ def warn(text: str) -> None:
 
 def show_error(text: str) -> None:
     line = "error: " + " ".join(text.splitlines())
-    if path := os.environ.get("HOMETRAIN_ERROR_FILE"):  # launch.py prints it, once everything else has ended
+    if folder := os.environ.get("HOMETRAIN_LAUNCHER"):  # launch.py prints it, once everything else has ended
         with suppress(OSError):
-            with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+            with open(f"{folder}/errors", "a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(line + "\n")
             return
     tqdm.write(line, file=sys.stderr)

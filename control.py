@@ -19,18 +19,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 import console
-import network
-from errors import Stopped, UserError, first_line
+from errors import LOST_CONTACT, RESUME, Stopped, UserError, first_line
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 BEAT = 0.25  # seconds
-RESUME = "the same command goes on from the last checkpoint"
 
 
 def leave(status: int) -> NoReturn:
@@ -48,6 +47,7 @@ class Peers:
         self.stop = threading.Event()
         self.has_work_to_save = False  # until it has, a stop simply ends the process
         self.gathers = 0
+        self.parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self.store = self.open_store()
         self.heard = dict.fromkeys(range(size), time.monotonic())
         self.failing = threading.Lock()
@@ -60,16 +60,19 @@ class Peers:
             # Under nohup, a lone process stays deaf to SIGHUP. torchrun passes it on regardless, then kills.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN or "RANK" in os.environ:
                 signal.signal(number, lambda *_: self.stop.set())
-        self.parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self.closed = threading.Event()
         self.threads = [threading.Thread(target=job, daemon=True) for job in (self.watch, self.listen)]
         for thread in self.threads:
             thread.start()
-        network.choose_interface(self.node, self.gather)
 
     def open_store(self) -> dist.Store:
         if "RANK" not in os.environ:
             return dist.HashStore()
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            try:
+                socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 60).close()
+            except ConnectionRefusedError:
+                leave(1)  # torchrun opens the store before it starts us, so it was killed during our imports
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(self.timeout, 60))))
         # torchrun keeps its store across restarts, with the dead workers' addresses still in it.
         return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
@@ -86,8 +89,9 @@ class Peers:
         self.gathers += 1
         keys = [f"gather/{self.gathers}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(value))
+        began = time.monotonic()
         while not self.store.check(keys):
-            time.sleep(0.005)
+            time.sleep(min(0.1, 0.002 + (time.monotonic() - began) / 20))
         values = [json.loads(self.store.get(key)) for key in keys]
         self.store.delete_key(f"gather/{self.gathers - 1}/{self.rank}")  # all have come here, so all have read it
         return values
@@ -128,9 +132,15 @@ class Peers:
 
     def watch(self) -> None:
         """Never talks to the network, so that nothing can keep it from ending the process."""
+        launcher = os.environ.get("HOMETRAIN_LAUNCHER")
+        if launcher:
+            with suppress(OSError):
+                Path(launcher, "started").touch()
         looked = time.monotonic()
         while not self.closed.is_set():
             if select.select([self.signals], [], [], BEAT)[0] and set(self.signals.recv(64)) & set(STOP_SIGNALS):
+                self.stop.set()
+            if launcher and Path(launcher, "stop").exists():
                 self.stop.set()
             if self.parent is not None and os.getppid() != self.parent:
                 leave(1)  # torchrun was killed, and an orphan would hold the GPU and the run's lock
@@ -202,7 +212,7 @@ def explain(error: BaseException) -> str | None:
     if re.search("No space left on device|Disk quota exceeded", text):
         return f"the disk is full ({first_line(error)}); free some space and {RESUME}, which is whole"
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text.lower()):
-        return f"lost contact with another rank: it died, or its PC or the network is down; {RESUME}"
+        return f"{LOST_CONTACT}: it died, or its PC or the network is down; {RESUME}"
     if isinstance(error, OSError) and error.filename:
         return f"cannot use {error.filename}: {error.strerror}; check the path and its permissions"
     return None

@@ -23,6 +23,8 @@ from fields import Chat
 KINDS = {".txt": "text", ".md": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
 KINDS |= {".csv": "table", ".tsv": "table", ".parquet": "parquet"}
 RUN_MARKER = "run.json"
+RUN_FILES = ("summary.json", "metrics.jsonl", "loss.svg")
+RUN_FOLDERS = ("model", "adapter", "checkpoints", "tensorboard")
 DEMO = "the Python language reference"
 Document = Iterable[str] | Chat  # a text comes in pieces, since one file may be larger than memory
 
@@ -73,9 +75,10 @@ def find(names: Sequence[str]) -> tuple[list[Source], list[str]]:
 
 def walk(path: Path, skipped: list[str], above: frozenset[Path] = frozenset()) -> Iterator[Source]:
     # Hidden files are other programs' litter, and a run's output must not become its data.
-    if path.is_dir() and path.resolve() not in above and not (above and (path / RUN_MARKER).exists()):
+    if path.is_dir() and path.resolve() not in above:
+        is_run = (path / RUN_MARKER).exists()
         for child in sorted(path.iterdir()):
-            if child.name.startswith("."):
+            if child.name.startswith(".") or (is_run and child.name in (RUN_MARKER, *RUN_FILES, *RUN_FOLDERS)):
                 skipped.append(str(child))
             else:
                 yield from walk(child, skipped, above | {path.resolve()})

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -73,7 +74,7 @@ def make_rows(cfg: Config, tokens: Tokens, val_tokens: Tokens | None) -> tuple[R
     if tokens.info["chat"]:
         # Held out by a hash of the content, so that copies of one conversation fall on one side.
         chats = np.sort(tokens.chats, order=["hash", "start"])
-        last = chats["hash"][min(np.searchsorted(np.cumsum(chats["size"]), held), len(chats) - 1)]
+        last = chats["hash"][min(int(np.searchsorted(np.cumsum(chats["size"]), held)), len(chats) - 1)]
         chosen = (tokens.chats["hash"] <= last) & (held > 0 and val_tokens is None)
         train, val = ChatRows(tokens, tokens.chats[~chosen]), ChatRows(tokens, tokens.chats[chosen])
     else:
@@ -93,7 +94,7 @@ class Share:
 
     step: int
     rows: list[int]
-    global_targets: int  # in the whole batch, on all ranks
+    targets: int  # of all the ranks that average their gradients
 
 
 class StepSampler(DistributedSampler[Share]):
@@ -103,9 +104,12 @@ class StepSampler(DistributedSampler[Share]):
     on depends on the number of ranks.
     """
 
-    def __init__(self, rows: Rows, cfg: Config, shares: Shares, rank: int, done: int = 0) -> None:
+    def __init__(
+        self, rows: Rows, cfg: Config, shares: Shares, rank: int, done: int = 0, team: Sequence[int] = ()
+    ) -> None:
         super().__init__(rows, num_replicas=len(shares.weights), rank=rank, seed=cfg.seed)
         self.rows, self.batch_size, self.shares = rows, cfg.batch_size, shares
+        self.team = team or range(self.num_replicas)  # who averages with this rank: normally everyone
         self.steps = range(done + 1, cfg.last_step + 1)
 
     def __len__(self) -> int:
@@ -120,9 +124,10 @@ class StepSampler(DistributedSampler[Share]):
                 # RandomState's numbers are frozen across numpy versions, so an upgrade cannot reorder a run.
                 order = np.random.RandomState([self.seed, epoch]).permutation(len(self.rows))
             batch = order[index * self.batch_size : (index + 1) * self.batch_size]
-            mine = divide(self.rows.lengths[batch].tolist(), self.shares.weights)[self.rank]
+            parts = [batch[part] for part in divide(self.rows.lengths[batch].tolist(), self.shares.weights)]
             # Every rank can count the whole batch's targets by itself, with no message.
-            yield Share(step, batch[mine].tolist(), int(self.rows.targets[batch].sum()))
+            targets = sum(int(self.rows.targets[parts[rank]].sum()) for rank in self.team)
+            yield Share(step, parts[self.rank].tolist(), targets)
 
 
 def steps_per_epoch(rows: Rows, batch_size: int) -> int:
@@ -139,7 +144,7 @@ class MicroBatch:
     last: bool = True  # the step's last, whose backward all-reduces
 
     def to(self, device: torch.device) -> "MicroBatch":
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        tensors: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         pinned = device.type == "cuda"  # then the copy runs beside the computing, and the host does not wait
         return replace(self, **{name: value.to(device, non_blocking=pinned) for name, value in tensors.items()})
 
@@ -194,7 +199,7 @@ class Batch:
     step: int
     micros: list[MicroBatch]
     tokens: int  # that this rank computes
-    global_targets: int
+    targets: int  # of all the ranks that average their gradients
 
     def on(self, device: torch.device, stop: threading.Event) -> Iterator[MicroBatch]:
         """The micro-batches. After a stop request, just an empty one, to meet the others in the all-reduce."""
@@ -225,9 +230,9 @@ class Loader:
     def load(self, rows: Rows, share: Share) -> Batch:
         micros = list(self.micro_batches(rows, share.rows)) or [collate([])]  # a rank with no rows still joins
         # DDP averages over ranks, so ranks / targets turns summed losses into the mean over all targets.
-        weight = self.ranks.size / share.global_targets
+        weight = self.ranks.size / max(1, share.targets)
         micros = [replace(micro, weight=weight, last=micro is micros[-1]) for micro in micros]
-        return Batch(share.step, micros, int(rows.lengths[share.rows].sum()), share.global_targets)
+        return Batch(share.step, micros, int(rows.lengths[share.rows].sum()), share.targets)
 
     def batches(self, sampler: StepSampler) -> Iterator[Batch]:
         # A thread, not DataLoader's processes: slicing a memory map needs no more, and it dies with us.

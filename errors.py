@@ -3,6 +3,9 @@
 import importlib
 from types import ModuleType
 
+RESUME = "the same command goes on from the last checkpoint"
+LOST_CONTACT = "lost contact with another rank"
+
 
 class UserError(Exception):
     """Something the user can fix. The message is one line: the cause, then the fix."""

@@ -54,6 +54,10 @@ def prose_fields(record: dict[str, Any]) -> list[str]:
     ]
 
 
+def any_value(record: dict[str, Any]) -> bool:
+    return any(record.get(name) for name in KNOWN_NAMES)
+
+
 def choose_fields(sample: Sequence[dict[str, Any]], given: str | None) -> tuple[str, ...]:
     """One field for text or for a list of messages; two for a prompt and its reply."""
     names = list(dict.fromkeys(name for record in sample for name in record))
@@ -63,7 +67,7 @@ def choose_fields(sample: Sequence[dict[str, Any]], given: str | None) -> tuple[
         if len(chosen) > 2 or not set(chosen) <= set(names):
             raise ValueError(f"there is no field {given!r}, only {listing}; give one of those to --text-field")
         return chosen
-    if shape := next(filter(None, map(chat_fields, sample)), None):
+    if shape := chat_fields(next(filter(any_value, sample), sample[0])):
         return shape
     prose = list(dict.fromkeys(name for record in sample for name in prose_fields(record)))
     candidates = [name for name in names if name in TEXT_NAMES] or prose
@@ -110,7 +114,7 @@ def chat(record: dict[str, Any], messages: list[Message]) -> Chat:
 def exchange(record: dict[str, Any], asked: str, answered: str) -> list[Message]:
     """Alpaca and prompt/completion. Either side may be a list of messages."""
     prompt, reply = record[asked], record[answered]
-    turns = []
+    turns: list[Message] = []
     for pair in as_list(record.get("history") or [], "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise ValueError("'history' is not a list of [prompt, reply] pairs; repair it")
@@ -134,7 +138,7 @@ def message(turn: Any) -> Message:
         raise ValueError("a message needs role and content, or from and value; repair it, or give --text-field")
     if str(role).lower() not in ROLES:
         raise ValueError(f"unknown speaker {role!r}; call it system, user, assistant or tool")
-    result = {"role": ROLES[role.lower()], "content": words(turn.get("content", turn.get("value")))}
+    result: Message = {"role": ROLES[role.lower()], "content": words(turn.get("content", turn.get("value")))}
     kept = ("name", "tool_call_id", "reasoning_content", "weight")
     result |= {key: turn[key] for key in kept if turn.get(key) is not None}
     calls = turn.get("tool_calls") or ([turn["function_call"]] if turn.get("function_call") else [])

@@ -65,9 +65,9 @@ def tune_cpu() -> None:
         torch.set_num_threads(max(1, cores // local_size()))
     if platform.libc_ver()[0] == "glibc":
         # glibc hands each large freed tensor back to the kernel, and the next one pays for page faults.
-        m_trim_threshold, m_mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(m_mmap_threshold, 32 * 2**20)
+        m_trim_threshold, m_mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
 
 
 def describe(device: torch.device) -> Card:

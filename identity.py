@@ -13,7 +13,17 @@ from job import Job
 
 # A run cannot go on if one of these changes, nor if the model, the tokenizer or the data do.
 FIXED = ("from_scratch", "layers", "heads", "width", "lora", "quantize", "optimizer", "seq_len", "batch_size", "seed")
-ANNOUNCED = ("lr", "min_lr", "warmup_steps", "max_steps", "betas", "weight_decay", "grad_clip", "dropout")
+ANNOUNCED: tuple[str, ...] = (
+    "lr",
+    "min_lr",
+    "warmup_steps",
+    "max_steps",
+    "betas",
+    "weight_decay",
+    "grad_clip",
+    "dropout",
+)
+ANNOUNCED += ("compress", "powersgd_rank", "local_steps", "outer_lr", "outer_momentum")
 # Each PC has its own paths and hardware. Only rank 0 writes, so only its --out and --overwrite count.
 PER_PC = (
     *("model", "tokenizer", "data", "val_data", "text_field", "encoding", "trust_remote_code", "device", "backend"),
@@ -62,7 +72,7 @@ def identify(job: Job) -> dict[str, str]:
 
 
 def compare_with_checkpoint(cfg: Config, identity: dict[str, str], saved: Saved) -> None:
-    old, new = saved.state["settings"], settings(cfg)
+    old, new = settings(Config()) | saved.state["settings"], settings(cfg)  # a flag may be newer than the checkpoint
     changes = [f"{spelling(n)} ({shown(old[n])}, now {shown(new[n])})" for n in FIXED if old[n] != new[n]]
     was = {
         "model": old["model"],

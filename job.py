@@ -29,3 +29,5 @@ class Job:
     micro_batch_size: int  # this rank's
     planned_memory: int  # this rank's, in bytes
     shares: Shares
+    workers: list[list[int]]  # the ranks of each PC, or each rank alone if there is one PC
+    bytes_per_step: int  # that a rank sends

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 import architecture
+import attention
 import probes
 from config import Config
 from data import MicroBatch
@@ -72,6 +73,8 @@ def build_model(cfg: Config, config: Any, device: torch.device, dtype: torch.dty
                 p.data = p.data.clone()
     lm.to(device)
     model = LanguageModel(lm, probes.examine(cfg.model, lm, device))
+    if device.type == "cpu" and model.traits.packs:
+        attention.use_in(lm)
     if cfg.activation_checkpointing:
         if not lm.supports_gradient_checkpointing:
             raise UserError(f"{cfg.model} does not support --activation-checkpointing; drop the flag")

@@ -1,11 +1,10 @@
-"""The memory plan: what a rank will need, the micro-batch size that fits, and --dry-run.
+"""The memory plan: what a rank will need, and the micro-batch size that fits.
 
 No weights are loaded. The model runs once on fake tensors, which have shapes and no data, while we
 count what autograd saves for backward. So the plan needs no formula for each model family.
 """
 
 import math
-import time
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,9 +16,8 @@ import architecture
 import console
 import hardware
 import model
-import run_folder
 from config import Config
-from console import row, size
+from console import size
 from control import Ranks
 from data import Rows
 from errors import UserError, first_line
@@ -38,6 +36,7 @@ class Needs:
 
     parameters: int
     trainable: int
+    shapes: list[tuple[int, int]]  # of the trainable, each seen as a matrix
     muon: int  # of the trainable, those with one optimizer slot instead of two
     linear: int  # weights of the blocks' linear layers
     lora_sides: int  # inputs + outputs of those layers: times the rank, LoRA's parameters
@@ -74,6 +73,7 @@ def measure(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, 
     needs = Needs(
         parameters=sum(p.numel() for p in lm.parameters()),
         trainable=sum(p.numel() for group in groups for p in group["params"]),
+        shapes=[(len(p), p.numel() // len(p)) for group in groups for p in group["params"] if p.ndim],
         muon=sum(p.numel() for group in groups if group["muon"] for p in group["params"]),
         linear=sum(p.numel() for p in matrices),
         lora_sides=sum(sum(p.shape) for p in matrices),
@@ -145,9 +145,20 @@ def memory(cfg: Config, needs: Needs, rows: int, device: torch.device, base: int
         "activations": activations,
         "runtime": base,
     }
+    if cfg.compress == "powersgd":  # the error buffers
+        parts["compression"] = 4 * needs.trainable
+    elif cfg.compress != "none":
+        parts["compression"] = 2 * needs.trainable
+    if cfg.local_steps and device.type == "cpu":
+        parts["local steps"] = round_state(cfg, needs)
     if cfg.eval_only:
         parts |= {"gradients": 0, "optimizer": 0, "activations": block + logits}
     return {name: int(count) for name, count in parts.items()}
+
+
+def round_state(cfg: Config, needs: Needs) -> int:
+    """Local steps keep the shared weights, the outer momentum and the round's first optimizer state on the host."""
+    return 16 * needs.trainable - 4 * needs.muon if cfg.local_steps else 0
 
 
 def fit(cfg: Config, needs: Needs, ranks: Ranks, train: Rows) -> Plan:
@@ -169,7 +180,8 @@ def fit(cfg: Config, needs: Needs, ranks: Ranks, train: Rows) -> Plan:
         ways = [(flags, settings, facts) for flags, settings, facts in savings(cfg, needs) if fits(settings, facts, 1)]
         advice = f"it would fit with {ways[0][0]}" if ways else "no flag makes it fit, so choose a smaller model"
     parts = memory(cfg, needs, rows, device, base)
-    on_host = sum(parts.values()) if device.type == "cpu" else hardware.host_memory_in_use() + parts["weights"]
+    beside_a_gpu = hardware.host_memory_in_use() + parts["weights"] + round_state(cfg, needs)
+    on_host = sum(parts.values()) if device.type == "cpu" else beside_a_gpu
     return Plan(rows, not cfg.micro_batch_size, parts, budget, advice, on_host)
 
 
@@ -210,48 +222,22 @@ def refuse_if_too_large(plans: list[Plan]) -> None:
             console.warn(shortfall(rank, plan))
 
 
-def disk_bytes(cfg: Config, needs: Needs) -> tuple[int, int]:
+def disk_bytes(cfg: Config, needs: Needs, workers: int) -> tuple[int, int]:
     """Of one checkpoint, and of the exported model."""
     small_files = 2**17 + 100 * needs.vocab  # mostly the tokenizer
     each = 2 if cfg.lora and needs.parameters > model.MERGE_IN_FP32 else 4
-    return 12 * needs.trainable - 4 * needs.muon + 2**17, each * needs.parameters + small_files
+    slots = 8 * needs.trainable - 4 * needs.muon
+    state = 4 * needs.trainable + workers * slots if cfg.local_steps else slots
+    return 4 * needs.trainable + state + 2**17, each * needs.parameters + small_files
 
 
-def bytes_per_step(trainable: int, ranks: int) -> int:
-    """What each rank sends in a ring all-reduce of fp32 gradients."""
-    return 2 * (ranks - 1) * 4 * trainable // ranks
-
-
-def operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
-    side = 512 if device.type == "cpu" else 4096
-    matrix = torch.ones(side, side, device=device, dtype=dtype)
-    times = []
-    for _ in range(8):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * side**3 / min(times)
-
-
-def show(cfg: Config, needs: Needs, plans: list[Plan], ranks: Ranks, train: Rows, dtype: torch.dtype) -> None:
-    for rank, plan in enumerate(plans):
-        parts = ", ".join(f"{name} {size(count)}" for name, count in plan.parts.items())
-        row(f"rank {rank}", f"{size(sum(plan.parts.values()))} of {size(plan.budget)}: {parts}")
-    here = sum(plan.host for plan, node in zip(plans, ranks.peers.gather(ranks.peers.node), strict=True)
-               if node == ranks.peers.node)  # fmt: skip
-    row("host", f"{size(here)} on this PC, of {size(hardware.free_host_memory())} free")
-    if ranks.rank == 0:
-        one, whole = disk_bytes(cfg, needs)
-        needed, free = run_folder.disk_needed(cfg, one, whole), run_folder.disk_free(cfg.folder)
-        row("disk", f"{size(needed)} of {size(free)} free: a checkpoint is {size(one)}, the model {size(whole)}")
-    sent = bytes_per_step(needs.trainable, ranks.size)
-    row("traffic", f"{size(sent)} a step from each rank: {sent / 117e6:.1f} s on gigabit Ethernet")
-    passes = (2 if cfg.lora else 3) + cfg.activation_checkpointing  # forward, and one or two products backward
-    length = float(train.lengths.mean())
-    per_token = 2 * passes * (needs.linear + needs.vocab * needs.width + needs.layers * needs.width * length)
-    rate = 0.6 * sum(ranks.peers.gather(operations_per_second(ranks.device, dtype)))  # training is not all products
-    step = per_token * length * len(train) / math.ceil(len(train) / cfg.batch_size) / rate
-    row("duration", f"roughly {console.duration(step * cfg.max_steps)} ({step:.2g} s a step), plus communication")
-    for rank, plan in enumerate(plans):
-        if plan.advice:
-            row("too large", shortfall(rank, plan))
+def bytes_per_step(cfg: Config, needs: Needs, ranks: int, workers: int) -> int:
+    """What a rank sends in a ring all-reduce; with local steps, what a worker sends to the others."""
+    payload: float = (2 if cfg.compress in ("fp16", "bf16") else 4) * needs.trainable
+    if cfg.local_steps:
+        rounds = math.ceil(cfg.max_steps / cfg.local_steps)
+        ranks, payload = workers, 2 * needs.trainable * rounds / cfg.max_steps
+    elif cfg.compress == "powersgd":  # a matrix is sent as two thin ones, where that at least halves it
+        thin = [((n + m) * min(n, m, cfg.powersgd_rank), n * m) for n, m in needs.shapes]
+        payload = 4 * sum(small if 2 * small < whole else whole for small, whole in thin)
+    return int(2 * (ranks - 1) / ranks * payload)

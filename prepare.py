@@ -11,6 +11,7 @@ import architecture
 import banner
 import console
 import corpus
+import dry_run
 import hardware
 import identity
 import optim
@@ -27,7 +28,7 @@ from job import Job
 from shares import Shares
 from tokenizer import from_json, load_tokenizer, vocabulary_digest
 
-DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 16, 0.02, 1e-4
+DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 12, 0.02, 1e-4
 
 
 def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
@@ -61,18 +62,15 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     mine = plan.fit(cfg, needs, ranks, train)
     plans = [plan.Plan(**item) for item in peers.gather(vars(mine))]
     banner.show_training(cfg, needs, plans, shares, train)
-    if cfg.dry_run:
-        plan.show(cfg, needs, plans, ranks, train, dtype)
-    else:
-        plan.refuse_if_too_large(plans)
-        if ranks.rank == 0 and cfg.last_step > (saved.state["step"] if saved else 0):
-            run_folder.check_disk(cfg, *plan.disk_bytes(cfg, needs))
+    nodes = peers.gather(peers.node)
+    pcs = [[rank for rank in range(ranks.size) if nodes[rank] == node] for node in sorted(set(nodes))]
+    workers = pcs if len(pcs) > 1 else [[rank] for rank in range(ranks.size)]
     digests = {
         "tokenizer": vocabulary_digest(tokenizer),
         "data": encoded[0].info["digest"],
         "validation data": encoded[1].info["digest"] if cfg.val_data else f"{val.targets.sum()} held out",
     }
-    return Job(
+    job = Job(
         cfg=cfg,
         ranks=ranks,
         saved=saved,
@@ -88,7 +86,16 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
         micro_batch_size=mine.micro_batch_size,
         planned_memory=sum(mine.parts.values()),
         shares=shares,
+        workers=workers,
+        bytes_per_step=plan.bytes_per_step(cfg, needs, ranks.size, len(workers)),
     )
+    if cfg.dry_run:
+        dry_run.show(job, needs, plans)
+    else:
+        plan.refuse_if_too_large(plans)
+        if ranks.rank == 0 and cfg.last_step > (saved.state["step"] if saved else 0):
+            run_folder.check_disk(cfg, *plan.disk_bytes(cfg, needs, len(workers)))
+    return job
 
 
 def check_extras(cfg: Config, ranks: Ranks) -> None:

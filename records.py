@@ -159,10 +159,10 @@ def find_header(sample: list[str], dialect: dict[str, Any], known: Collection[st
     for start, row in rows[:20]:
         names, below = [column_name(cell) for cell in row], [other for at, other in rows if at > start]
         fitting = sum(len(other) == len(row) for other in below) / len(below) if below else 1
-        if any(name in known for name in names):
-            # A lone "text" may be a title above the real header, and that one scores higher.
-            if len(row) > 1 or not any(column_name(cell) in known for other in below[:5] for cell in other):
-                return (2, len(row) > 1, clean, fitting), start
+        # A lone "text" with another known name just below it is a title, not the header.
+        title = len(row) == 1 and any(column_name(cell) in known for other in below[:5] for cell in other)
+        if any(name in known for name in names) and not title:
+            return (2, len(row) > 1, clean, fitting), start
     usual = Counter(len(row) for _, row in rows).most_common(1)
     for start, row in rows[:20]:
         if len(row) == usual[0][0] > 1 and all(cell.strip() for cell in row[1:]):

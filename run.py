@@ -6,6 +6,7 @@ import platform
 import time
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,17 +19,17 @@ import optim
 import report
 import run_folder
 import storage
-from data import Batch, Loader
+from data import Loader
 from errors import UserError
 from export import export, exported_step
 from identity import settings
 from job import Job
 from model import LanguageModel
-from strategy import Strategy
+from strategy import Outcome, Strategy
 
 SAVE_SECONDS = 300
 MOST_SKIPS = 10  # in a row; under fp16, plus the 16 halvings that take the loss scale down to 1
-HIGH_WAIT = 0.3
+HIGH_WAIT, SETTLED_SECONDS = 0.3, 20  # a hint, once that share has held for that long
 DEMO_PROMPT = 'The "for" statement is used to'
 
 
@@ -41,8 +42,8 @@ class Tally:
     seconds: float = 0.0
     waiting: float = 0.0
 
-    def add(self, tokens: int, seconds: float, waiting: float) -> None:
-        self.steps, self.tokens = self.steps + 1, self.tokens + tokens
+    def add(self, steps: int, tokens: int, seconds: float, waiting: float) -> None:
+        self.steps, self.tokens = self.steps + steps, self.tokens + tokens
         self.seconds, self.waiting = self.seconds + seconds, self.waiting + waiting
 
     def rates(self) -> dict[str, Any]:
@@ -68,6 +69,7 @@ class Run:
     val_loss: float | None = None
     evaluated: int = -1  # the step of val_loss
     metrics: report.Metrics | None = None
+    logs: int = 0
     hinted: bool = False
     since_log: Tally = field(default_factory=Tally)
     overall: Tally = field(default_factory=Tally)
@@ -75,7 +77,8 @@ class Run:
     def __post_init__(self) -> None:
         self.cfg, self.ranks, self.peers = self.job.cfg, self.job.ranks, self.job.ranks.peers
         if saved := self.job.saved:
-            self.strategy.load_state(self.model, self.optimizer, checkpoint.broadcast(saved, self.ranks))
+            tensors = checkpoint.broadcast(lambda: checkpoint.read(Path(saved.path)), self.ranks)
+            self.strategy.load_state(self.model, self.optimizer, tensors)
             self.step, self.tokens, self.skips = (saved.state[key] for key in ("step", "tokens", "skips"))
             if saved.state["scaler"]:
                 self.scaler.load_state_dict(saved.state["scaler"])
@@ -106,24 +109,29 @@ class Run:
         if not self.cfg.data and self.ranks.rank == 0 and not self.peers.stop.is_set():
             console.row(label, repr(generate.sample(self.model.lm, self.job.tokenizer, DEMO_PROMPT)))
 
-    def log(self, batch: Batch, loss: float, norm: float, waiting: list[float]) -> None:
-        self.step, self.tokens = batch.step, self.tokens + batch.global_targets
-        before, self.clock = self.clock, time.monotonic()
-        if self.step == self.first_step + 2:
-            self.overall = Tally()  # the first step paid for warming up
-        for tally in (self.since_log, self.overall):
-            tally.add(batch.global_targets, self.clock - before, sum(waiting) / len(waiting))
-        self.skips = 0 if math.isfinite(loss + norm) else self.skips + 1
+    def passed(self, every: int | None, since: int) -> bool:
+        """Have we reached a new multiple? With local steps, one can go by in the middle of a round."""
+        return self.step // (every or 1) > since // (every or 1)
 
-        if self.step % (self.cfg.log_every or 1) == 0 or self.step in (1, self.cfg.max_steps) or self.skips:
-            row = {"step": self.step, "loss": loss, "lr": optim.lr_at(self.step, self.cfg), "grad_norm": norm}
+    def log(self, done: Outcome) -> None:
+        previous, self.step, self.tokens = self.step, done.step, self.tokens + done.targets
+        before, self.clock = self.clock, time.monotonic()
+        if self.logs == 1:
+            self.overall = Tally()  # the first step paid for warming up
+        self.logs += 1
+        for tally in (self.since_log, self.overall):
+            tally.add(self.step - previous, done.targets, self.clock - before, sum(done.waiting) / len(done.waiting))
+        self.skips = 0 if math.isfinite(done.loss + done.norm) else self.skips + self.step - previous
+
+        if self.passed(self.cfg.log_every, previous) or not previous or self.step == self.cfg.max_steps or self.skips:
+            row = {"step": self.step, "loss": done.loss, "lr": optim.lr_at(self.step, self.cfg), "grad_norm": done.norm}
             row |= {"tokens": self.tokens, **self.since_log.rates()} | ({"skipped": True} if self.skips else {})
             self.since_log = Tally()
             if self.metrics:
                 self.metrics.add(row)
             self.progress.show(row, (self.cfg.last_step - self.step) * self.overall.seconds / self.overall.steps)
         self.hint_if_waiting()
-        overflow = self.scaler.is_enabled() and math.isfinite(loss)  # routine, while the loss scale settles
+        overflow = self.scaler.is_enabled() and math.isfinite(done.loss)  # routine, while the loss scale settles
         if self.skips and not overflow:
             console.warn(f"step {self.step} was skipped: its loss or gradient is not finite")
         at_the_end = self.step == self.cfg.max_steps and self.skips >= min(2, self.step) and not overflow
@@ -131,12 +139,10 @@ class Run:
             self.diverged(f"the loss or gradient has not been finite since step {self.step - self.skips + 1}")
 
     def hint_if_waiting(self) -> None:
-        settled = self.overall.steps >= 10 and self.overall.seconds >= 20
+        settled = self.overall.steps >= 10 and self.overall.seconds >= SETTLED_SECONDS
         if settled and not self.hinted and (share := self.overall.rates()["wait_share"]) > HIGH_WAIT:
             self.hinted = True
-            fix = "a larger --batch-size sends the same bytes less often" + ", and --lora sends far fewer" * (
-                not self.cfg.lora and not self.cfg.from_scratch
-            )
+            fix = "raise --local-steps" if self.cfg.local_steps else "try --local-steps 50, or a larger --batch-size"
             if not self.job.shares.auto:
                 fix += "; if the cards differ, use --shares auto"
             console.row("hint", f"{share:.0%} of the time goes on communicating or waiting; {fix}")
@@ -151,7 +157,7 @@ class Run:
         )
 
     def should_evaluate(self) -> bool:
-        due = self.step % (self.cfg.eval_every or 1) == 0 or self.step >= self.cfg.last_step
+        due = self.passed(self.cfg.eval_every, self.evaluated) or self.step >= self.cfg.last_step
         return due and self.evaluated != self.step and len(self.job.val) > 0
 
     def evaluate(self) -> None:
@@ -164,12 +170,12 @@ class Run:
         console.say(f"step {self.step}  validation loss {loss:.4f}")
         self.clock = time.monotonic()
 
-    def wants_to_save(self) -> bool:
+    def save_is_due(self) -> bool:
         """By this rank's clock. Clocks differ, so the ranks exchange this before they act on it."""
         return not self.cfg.save_every and time.monotonic() >= self.next_save
 
-    def should_save(self, by_the_clock: bool) -> bool:
-        due = by_the_clock or bool(self.cfg.save_every and self.step % self.cfg.save_every == 0)
+    def should_save(self, done: Outcome) -> bool:
+        due = done.save or bool(self.cfg.save_every and self.passed(self.cfg.save_every, self.saved_step))
         return due and not self.skips  # weights under suspicion must not push out good checkpoints
 
     def save(self) -> None:
@@ -181,9 +187,12 @@ class Run:
             "versions": versions(),
             "tokenizer": self.job.trained_tokenizer,
         }
+        tensors = self.strategy.state(self.model, self.optimizer)
         if self.metrics:
             self.metrics.flush()  # first, so that no checkpoint is ahead of its log
-            checkpoint.write(self.cfg.folder, facts, self.strategy.state(self.model, self.optimizer))
+            checkpoint.write(self.cfg.folder, facts, tensors)
+        for _ in tensors:  # the other ranks may have something to send to rank 0
+            pass
         self.peers.gather()
         self.saved_step, self.clock = self.step, time.monotonic()
         self.next_save = self.clock + max(SAVE_SECONDS, 10 * (self.clock - started))  # even on a slow disk
@@ -194,8 +203,14 @@ class Run:
             self.save()
         if self.step > self.first_step:
             self.show_sample("after")
-        peaks = self.peers.gather([hardware.peak_memory(self.ranks.device), self.job.planned_memory])
-        self.peers.from_rank_0(lambda: self.write_results(peaks))
+        self.peers.from_rank_0(self.write_model)
+        mine = {
+            "peak_memory_mb": hardware.peak_memory(self.ranks.device) / 2**20,
+            "planned_memory_mb": self.job.planned_memory / 2**20,
+            "micro_batch_size": self.job.micro_batch_size,
+        }
+        every = self.peers.gather(mine)
+        self.peers.from_rank_0(lambda: self.write_summary({key: [rank[key] for rank in every] for key in mine}))
         folder = self.cfg.folder
         if self.cfg.eval_only:
             return
@@ -207,15 +222,21 @@ class Run:
         else:
             console.say(f"stopped{' and saved' * (self.step > 0)} at step {self.step}; the same command goes on")
 
-    def write_results(self, peaks: list[list[int]]) -> None:
+    def write_model(self) -> None:
+        if self.metrics:
+            self.metrics.flush()
+            if self.step > self.first_step or exported_step(self.cfg.folder) != self.step > 0:
+                export(self.job, self.model.lm, self.step)
+
+    def write_summary(self, by_rank: dict[str, list[float]]) -> None:
         cfg, old = self.cfg, run_folder.read_summary(self.cfg.folder)
         summary = {
             "steps": self.step,
             "tokens": self.tokens,
             "val_loss": self.val_loss,
             **self.overall.rates(),
-            "peak_memory_mb": [peak / 2**20 for peak, _ in peaks],
-            "planned_memory_mb": [planned / 2**20 for _, planned in peaks],
+            **by_rank,
+            "bytes_per_step": self.job.bytes_per_step,
             "shares": self.job.shares.rows(),
             "precision": next(name for name, dtype in hardware.DTYPES.items() if dtype == self.job.dtype),
             "settings": settings(cfg),
@@ -225,10 +246,6 @@ class Run:
             return  # it was stopped
         if self.step == self.first_step and old.get("steps") == self.step > 0:
             summary = old | {"val_loss": self.val_loss}  # the speed and the settings are the training's
-        if self.metrics and self.step and (self.step > self.first_step or exported_step(cfg.folder) != self.step):
-            export(self.job, self.model.lm, self.step)
-        if self.metrics:
-            self.metrics.flush()
         if summary != old:
             storage.write_text(cfg.folder / "summary.json", json.dumps(summary, indent=1) + "\n")
 

@@ -16,10 +16,9 @@ import storage
 from checkpoint import Saved
 from config import Config
 from control import Ranks
-from corpus import RUN_MARKER
+from corpus import RUN_FILES, RUN_FOLDERS, RUN_MARKER
 from errors import UserError
 
-FILES = ("summary.json", "metrics.jsonl", "loss.svg")
 EXPORTS = ("model", "adapter")
 
 
@@ -64,7 +63,7 @@ def refuse_foreign_files(cfg: Config) -> None:
                 raise UserError(f"the run would replace {used}, which it starts from; choose another --out")
     if (folder / RUN_MARKER).exists() or any((path / "SHA256SUMS").exists() for path in checkpoint.listed(folder)):
         return
-    if taken := [name for name in (*FILES, *EXPORTS, "checkpoints") if (folder / name).exists()]:
+    if taken := [name for name in (*RUN_FILES, *RUN_FOLDERS) if (folder / name).exists()]:
         raise UserError(f"{folder / taken[0]} was not written by a run, which would replace it; choose another --out")
 
 
@@ -114,7 +113,7 @@ def make_ready(cfg: Config, step: int) -> None:
     for name in EXPORTS:
         storage.recover(folder / name)
     if overwrites(cfg):
-        for name in FILES:
+        for name in RUN_FILES:
             (folder / name).unlink(missing_ok=True)
         for name in EXPORTS:
             storage.remove_ours(folder / name)

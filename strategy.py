@@ -12,10 +12,25 @@ import torch
 from torch import Tensor, nn
 
 from config import Config
+from control import Ranks
 from data import Batch, Loader
 from job import Job
 
 NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a step came to: one rank's view before the ranks agree, and the whole picture after."""
+
+    step: int
+    targets: int
+    loss: float
+    norm: float  # of the gradient, before clipping
+    tokens: list[float]  # this and the next two, by rank
+    computing: list[float]  # seconds
+    waiting: list[float]
+    save: bool  # somebody's clock says that a checkpoint is due
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +40,8 @@ class Strategy:
     optimizer: Callable[[Config, nn.Module], torch.optim.Optimizer]
     gradients: Callable[[Job, Any, Batch, torch.amp.GradScaler], Tensor]  # fill .grad; this rank's part of the loss
     clip: Callable[[Config, nn.Module], Tensor]  # returns the global norm
+    agree: Callable[[Ranks, Outcome], Outcome]
+    after_step: Callable[[Outcome], Outcome | None]  # None: nothing to log, evaluate or save yet
     val_loss: Callable[[Job, Any, Loader], float]
-    state: Callable[[nn.Module, torch.optim.Optimizer], NamedTensors]  # what a checkpoint holds
+    state: Callable[[nn.Module, torch.optim.Optimizer], NamedTensors]  # for a checkpoint; all ranks call it
     load_state: Callable[[nn.Module, torch.optim.Optimizer, NamedTensors], None]

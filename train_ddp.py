@@ -27,6 +27,7 @@ import checkpoint
 import config
 import control
 import hardware
+import network
 import optim
 import run_folder
 from config import Config
@@ -38,13 +39,14 @@ from job import Job
 from model import LanguageModel, build_model
 from prepare import prepare
 from run import Run
-from strategy import Strategy
+from strategy import Outcome, Strategy
 
 
 def connect(cfg: Config, peers: Peers) -> Ranks:
     """Take a device, and join two process groups: a fast one for gradients and a small one for control."""
     device = hardware.pick_device(cfg, peers.local_rank, peers.size)
     backend = hardware.pick_backend(peers.gather(cfg.backend), peers.gather(hardware.describe(device)))
+    network.choose_interface(peers.node, peers.gather)
     # A rank may wait in the all-reduce for another's whole step, so this time-out is the long one.
     patience = timedelta(seconds=cfg.timeout + 1800)
     dist.init_process_group(backend, store=peers.store, rank=peers.rank, world_size=peers.size, timeout=patience)
@@ -62,7 +64,7 @@ def wrap(job: Job, model: LanguageModel) -> nn.Module:
         return model  # nothing to send, and DDP does not run on Apple's GPUs
     for p in model.parameters():
         if p.requires_grad:  # all start from rank 0's weights; frozen ones come from the same files anyway
-            dist.broadcast(p.detach(), src=0, group=job.ranks.gradients)
+            dist.broadcast(p.detach(), group_src=0, group=job.ranks.gradients)
     # Buffers are constants here, so don't broadcast them at every forward. torch 2.13 renamed the option.
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     quiet_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
@@ -104,6 +106,14 @@ def gradients(job: Job, ddp: Any, batch: Batch, scaler: torch.amp.GradScaler) ->
     return total / job.ranks.size
 
 
+def agree(ranks: Ranks, mine: Outcome) -> Outcome:
+    """The step's one control message. It raises Stopped on every rank if any of them got a signal."""
+    losses, norms, tokens, computing, waiting, save = ranks.exchange(
+        [mine.loss, mine.norm, *mine.tokens, *mine.computing, *mine.waiting, mine.save]
+    )
+    return Outcome(mine.step, mine.targets, sum(losses), sum(norms) / ranks.size, tokens, computing, waiting, any(save))
+
+
 @torch.no_grad()
 def val_loss(job: Job, model: LanguageModel, loader: Loader) -> float:
     """The mean over every validation target. Not through DDP, since ranks have unequal numbers of rows."""
@@ -123,13 +133,15 @@ PLAIN_DDP = Strategy(
     optimizer=optim.make_optimizer,
     gradients=gradients,
     clip=optim.clip_gradients,
+    agree=agree,
+    after_step=lambda outcome: outcome,
     val_loss=val_loss,
     state=checkpoint.state,
     load_state=checkpoint.load_state,
 )
 
 
-def fit(job: Job, strategy: Strategy = PLAIN_DDP) -> None:
+def fit(job: Job, strategy: Strategy) -> None:
     cfg, ranks = job.cfg, job.ranks
     with ranks.peers.one_per_pc_first():  # the first may have to download it
         model = build_model(cfg, job.architecture, ranks.device, job.dtype)
@@ -153,28 +165,35 @@ def fit(job: Job, strategy: Strategy = PLAIN_DDP) -> None:
             scaler.unscale_(optimizer)  # before clipping, which is about the gradients' true size
             my_norm = strategy.clip(cfg, model)
 
-            # The step's one wait for the GPU, and its one control message.
-            mine = [*torch.stack([my_loss, my_norm]).tolist(), batch.tokens, *stopwatch.read(), run.wants_to_save()]
-            losses, norms, tokens, computing, waiting, save_wishes = ranks.exchange(mine)  # each a list, by rank
-            loss, norm = sum(losses), sum(norms) / ranks.size
-            if math.isfinite(loss + norm):  # every rank has the same numbers, so all skip a bad step together
+            loss, norm = torch.stack([my_loss, my_norm]).tolist()  # the step's one wait for the GPU
+            computing, waiting = stopwatch.read()
+            due = run.save_is_due()
+            mine = Outcome(batch.step, batch.targets, loss, norm, [batch.tokens], [computing], [waiting], due)
+            outcome = strategy.agree(ranks, mine)
+            if math.isfinite(outcome.loss + outcome.norm):  # the same on every rank, so all skip a bad step together
                 optimizer.step()
             scaler.update()  # halves the scale after an fp16 overflow
-            job.shares.observe(tokens, computing)  # a faster card gets more rows from now on
 
-            run.log(batch, loss, norm, waiting)
-            if run.should_evaluate():
-                run.evaluate()
-            if run.should_save(by_the_clock=any(save_wishes)):
-                run.save()
+            if done := strategy.after_step(outcome):
+                job.shares.observe(done.tokens, done.computing)  # a faster card gets more rows from now on
+                run.log(done)
+                if run.should_evaluate():
+                    run.evaluate()
+                if run.should_save(done):
+                    run.save()
     run.finish()
 
 
-def train(cfg: Config, ranks: Ranks) -> None:
+def train(cfg: Config, ranks: Ranks, strategy: Strategy = PLAIN_DDP) -> None:
     with run_folder.claim(cfg, ranks) as saved:
         job = prepare(cfg, ranks, saved)  # the tokens, the defaults, the memory plan and the banner
-        if not cfg.dry_run:
-            fit(job)
+        if cfg.dry_run:
+            return
+        if cfg.uses_techniques:
+            import techniques
+
+            strategy = techniques.apply(strategy, job)
+        fit(job, strategy)
 
 
 def main() -> None:

@@ -1,0 +1,63 @@
+"""What the benchmarks share: starting runs, reading what they leave, and printing tables."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+TRAIN = ROOT / "train_ddp.py"
+ENV = os.environ | {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# nanoGPT's published recipe for a CPU, with its validation split: the last tenth.
+RECIPE = (
+    "--from-scratch --tokenizer char --layers 4 --heads 4 --width 128 --seq-len 64 --batch-size 12 "
+    "--max-steps 2000 --lr 1e-3 --min-lr 1e-4 --warmup-steps 100 --betas 0.9 0.99 --weight-decay 0.1 "
+    "--val-fraction 0.1 --device cpu"
+)
+
+
+def words(*parts: object) -> list[str]:
+    """Strings are split at spaces; paths and numbers stay whole."""
+    return [word for part in parts for word in (part.split() if isinstance(part, str) else [str(part)])]
+
+
+def torchrun(ranks: int, *parts: object) -> list[str]:
+    where = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    return [sys.executable, "-m", "torch.distributed.run", *words(f"--nproc-per-node={ranks}", where, *parts)]
+
+
+def run(command: Sequence[str]) -> str:
+    done = subprocess.run(command, env=ENV, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if done.returncode:
+        sys.exit(f"{done.stdout[-6000:]}\nfailed: {' '.join(command)}")
+    return done.stdout
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def metrics(out: Path, key: str = "loss") -> list[dict[str, Any]]:
+    rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if key in row]
+
+
+def train(ranks: int, out: Path, *flags: object) -> Any:
+    """Run the product as a user would, and return its summary."""
+    run(torchrun(ranks, TRAIN, *flags, "--overwrite --out", out))
+    return read_json(out / "summary.json")
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def machine() -> str:
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
+    return f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, {libraries}"

@@ -1,0 +1,47 @@
+"""Two PCs on one Linux machine: two network namespaces joined by a cable. Needs root and iproute2."""
+
+import json
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+ADDRESSES = ("10.77.0.1", "10.77.0.2")  # they exist only inside the namespaces
+
+
+@dataclass(frozen=True)
+class Cable:
+    names: tuple[str, str]
+
+    def on(self, pc: int) -> list[str]:
+        """The prefix that runs a command on that PC."""
+        return ["ip", "netns", "exec", self.names[pc]]
+
+    def run(self, pc: int, command: str) -> str:
+        return subprocess.run([*self.on(pc), *command.split()], check=True, capture_output=True, text=True).stdout
+
+    def shape(self, rate: str) -> None:
+        for pc in (0, 1):
+            self.run(pc, f"tc qdisc add dev wire{pc} root tbf rate {rate} burst 32kb latency 100ms")
+
+    def sent(self) -> int:
+        """Bytes, both ways together, as the interface counted them."""
+        counters = json.loads(self.run(0, "ip -json -statistics link show wire0"))[0]["stats64"]
+        return int(counters["tx"]["bytes"] + counters["rx"]["bytes"])
+
+
+@contextmanager
+def two_pcs() -> Iterator[Cable]:
+    cable = Cable((f"hometrain-{os.getpid()}-0", f"hometrain-{os.getpid()}-1"))
+    try:
+        for name in cable.names:
+            subprocess.run(["ip", "netns", "add", name], check=True, capture_output=True)
+        cable.run(0, f"ip link add wire0 type veth peer name wire1 netns {cable.names[1]}")
+        for pc, address in enumerate(ADDRESSES):
+            for command in (f"address add {address}/24 dev wire{pc}", f"link set wire{pc} up", "link set lo up"):
+                cable.run(pc, f"ip {command}")
+        yield cable
+    finally:
+        for name in cable.names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)

@@ -1,0 +1,148 @@
+"""The two things that hometrain is measured against, each started by torchrun from bench/speed.py.
+
+Both get SDPA, TF32, fused AdamW and tokens prepared beforehand.
+"""
+
+import argparse
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+CUDA = torch.cuda.is_available() and os.environ.get("BENCH_DEVICE") != "cpu"
+
+
+class Meter(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.targets = 0
+        self.marks: list[tuple[float, int]] = []
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.marks.append((time.perf_counter(), self.targets))
+
+    def count(self, batch: dict[str, Any]) -> None:
+        if not self.marks:
+            self.on_step_end()
+        self.targets = self.targets + (batch["labels"][:, 1:] != -100).sum()  # stays on the device
+
+    def report(self, path: Path, warm_up: int) -> None:
+        if CUDA:
+            torch.cuda.synchronize()
+        status = Path("/proc/self/status").read_text()
+        peak = torch.cuda.max_memory_allocated() if CUDA else 1024 * int(status.split("VmHWM:")[1].split()[0])
+        (start, before), (end, after) = self.marks[warm_up], self.marks[-1]
+        result = {"tokens_per_s": int(after - before) / (end - start), "peak_mb": peak / 2**20}
+        path.with_suffix(f".{os.environ['RANK']}").write_text(json.dumps(result))
+
+
+def trainer(args: Any, model: Any, rows: list[dict[str, Any]], meter: Meter) -> None:
+    class Counted(transformers.Trainer):
+        def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+            meter.count(inputs)
+            return super().training_step(model, inputs, *more, **options)
+
+    def pad(batch: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+        """To the longest, as the stock collators do. Rows of one length need no mask."""
+        width = max(len(row["input_ids"]) for row in batch)
+        fill = {"input_ids": 0, "labels": -100}
+        out = {k: torch.tensor([row[k] + [v] * (width - len(row[k])) for row in batch]) for k, v in fill.items()}
+        lengths = torch.tensor([len(row["input_ids"]) for row in batch])
+        return out | (
+            {"attention_mask": (torch.arange(width) < lengths[:, None]).long()} if lengths.min() < width else {}
+        )
+
+    settings = transformers.TrainingArguments(
+        output_dir=str(args.result.parent / "trainer"),
+        per_device_train_batch_size=args.micro,
+        gradient_accumulation_steps=args.accumulate,
+        max_steps=args.steps,
+        learning_rate=5e-5,
+        weight_decay=0.1,
+        optim="adamw_torch_fused",
+        bf16=args.precision == "bf16",
+        fp16=args.precision == "fp16",
+        use_cpu=not CUDA,
+        ddp_backend="nccl" if CUDA else "gloo",
+        ddp_find_unused_parameters=False,
+        ddp_broadcast_buffers=False,
+        torch_compile=args.compile,
+        train_sampling_strategy="sequential" if args.side == "grouped" else "random",  # grouped beforehand
+        logging_nan_inf_filter=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    Counted(model, settings, data_collator=pad, train_dataset=rows, callbacks=[meter]).train()
+
+
+def textbook(args: Any, model: Any, rows: list[dict[str, Any]], meter: Meter) -> None:
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if CUDA else torch.device("cpu")
+    if CUDA:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if CUDA else "gloo")
+    ddp = DistributedDataParallel(model.to(device).train())
+    forward = torch.compile(ddp) if args.compile else ddp
+    optimizer = torch.optim.AdamW(ddp.parameters(), lr=5e-5, weight_decay=0.1, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
+    dtype = torch.float16 if args.precision == "fp16" else torch.bfloat16
+    tensors: Any = torch.tensor([row["input_ids"] for row in rows])
+    sampler: DistributedSampler[Any] = DistributedSampler(tensors)
+
+    def batches() -> Iterator[torch.Tensor]:
+        for epoch in count():
+            sampler.set_epoch(epoch)
+            yield from DataLoader(tensors, args.micro, sampler=sampler, pin_memory=CUDA, drop_last=True)
+
+    stream = batches()
+    for _ in range(args.steps):
+        for left in reversed(range(args.accumulate)):
+            ids = next(stream).to(device, non_blocking=True)
+            meter.count({"labels": ids})
+            with ddp.no_sync() if left else nullcontext():
+                with torch.autocast(device.type, dtype, enabled=args.precision != "fp32"):
+                    loss = forward(input_ids=ids, labels=ids).loss / args.accumulate
+                scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(ddp.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        loss.item()  # for the log that any loop keeps
+        meter.on_step_end()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("side", choices=["trainer", "grouped", "textbook"])
+    for name in ("model", "rows", "result"):
+        parser.add_argument(f"--{name}", type=Path, required=True)
+    for name in ("micro", "accumulate", "steps", "warm-up"):
+        parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--precision", required=True)
+    parser.add_argument("--compile", action="store_true")
+    args = parser.parse_args()
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(os.environ["LOCAL_WORLD_SIZE"])))
+    if CUDA:
+        torch.set_float32_matmul_precision("high")
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_cache=False)
+    for p in model.parameters():
+        p.data = p.data.clone()  # off the mapped file, as hometrain does
+    meter = Meter()
+    (textbook if args.side == "textbook" else trainer)(args, model, json.loads(args.rows.read_text()), meter)
+    meter.report(args.result, args.warm_up)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""Tokens a second and peak memory: hometrain against Hugging Face Trainer and a textbook DDP loop.
+
+    python bench/speed.py                          GPT-2 124M on 2 CPU ranks, or on every GPU
+    python bench/speed.py --random                 the same with random weights: needs no network
+    python bench/speed.py --chat alpaca.json       SmolLM2-135M-Instruct on conversations
+
+The sides run in turn, with the same weights, text, batch and precision, and no dropout.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+from common import ENV, ROOT, machine, metrics, read_json, run, table, torchrun, train
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+sys.path.insert(0, str(ROOT))
+
+import corpus  # noqa: E402
+from chat import ChatEncoder  # noqa: E402
+from fields import Chat  # noqa: E402
+from tokenizer import from_json, train_tokenizer  # noqa: E402
+
+SEQ_LEN = 1024
+
+
+def text_job(args: Any, work: Path) -> tuple[Path, list[dict[str, Any]]]:
+    data = args.data or work / "text.txt"
+    if not args.data:
+        data.write_text(corpus.demo_text() * (20 if args.device == "cuda" else 1), encoding="utf-8")
+    quiet = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    if args.random:
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**quiet))
+        tokenizer = from_json(train_tokenizer("bpe:4000", [corpus.Corpus(corpus.find([str(data)])[0])]))
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained("gpt2", **quiet)
+        tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
+    model.save_pretrained(work / "model")
+    tokenizer.save_pretrained(work / "model")
+    ids = tokenizer.encode(data.read_text(encoding="utf-8"))
+    rows = [ids[i : i + SEQ_LEN] for i in range(0, len(ids) - SEQ_LEN, SEQ_LEN)]
+    return data, [{"input_ids": row, "labels": row} for row in rows]
+
+
+def chat_job(args: Any, work: Path, batch: int) -> tuple[Path, list[dict[str, Any]]]:
+    """hometrain and Trainer get one epoch of the file's first conversations, so both see the same ones.
+
+    Grouping so few would be unfair to grouping. That side gets steps from Trainer's own grouping of the
+    whole file, spread evenly from the shortest to the longest.
+    """
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).save_pretrained(work / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.save_pretrained(work / "model")
+    encoder, rows = ChatEncoder(tokenizer, SEQ_LEN), []
+    for _, chat in corpus.Corpus(corpus.find([str(args.chat)])[0]).documents():
+        assert isinstance(chat, Chat)
+        ids, is_target, _ = encoder.encode(chat)
+        rows.append({"input_ids": ids.tolist(), "labels": (ids * is_target - 100 * ~is_target).tolist()})
+    lengths = [len(row["input_ids"]) for row in rows]
+    order = list(LengthGroupedSampler(args.micro * args.accumulate, lengths=lengths, generator=torch.manual_seed(0)))
+    steps = [order[i : i + batch] for i in range(0, len(order) - batch + 1, batch)]
+    steps.sort(key=lambda step: sum(lengths[i] for i in step))
+    chosen = [steps[int((k + 0.5) * len(steps) / args.steps)] for k in range(args.steps)]
+    (work / "grouped.json").write_text(json.dumps([rows[i] for step in chosen for i in step]))
+    (work / "chats.json").write_text(json.dumps(read_json(args.chat)[: args.steps * batch]))
+    return work / "chats.json", rows[: args.steps * batch]
+
+
+def ours(args: Any, work: Path, data: Path, batch: int) -> tuple[float, float]:
+    summary = train(
+        args.ranks,
+        work / "out",
+        *("--model", work / "model", "--data", data, f"--val-fraction 0 --seq-len {SEQ_LEN} --device {args.device}"),
+        f"--batch-size {batch} --micro-batch-size {args.micro} --max-steps {args.steps} --precision {args.precision}",
+        "--compile" * args.compile,
+        args.flags,
+    )
+    rows = metrics(work / "out")
+    counts = [row["tokens"] - before for row, before in zip(rows, [0] + [row["tokens"] for row in rows], strict=False)]
+    timed = list(zip(counts, rows, strict=True))[args.warm_up :]
+    seconds = sum(count / row["tokens_per_s"] for count, row in timed)
+    return sum(count for count, _ in timed) / seconds, max(summary["peak_memory_mb"])
+
+
+def peer(args: Any, work: Path, side: str) -> tuple[float, float]:
+    paths = (
+        "--model",
+        work / "model",
+        "--rows",
+        work / ("grouped.json" if side == "grouped" else "rows.json"),
+        "--result",
+        work / "result",
+    )
+    sizes = f"--micro {args.micro} --accumulate {args.accumulate} --steps {args.steps} --warm-up {args.warm_up}"
+    options = f"--precision {args.precision}" + " --compile" * args.compile
+    run(torchrun(args.ranks, ROOT / "bench" / "peers.py", side, *paths, sizes, options))
+    results = [read_json(work / f"result.{rank}") for rank in range(args.ranks)]
+    return sum(result["tokens_per_s"] for result in results), max(result["peak_mb"] for result in results)
+
+
+def parse() -> Any:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, help="a UTF-8 text (default: the demo's)")
+    parser.add_argument("--chat", type=Path, help="a JSON array of Alpaca records")
+    parser.add_argument("--random", action="store_true")
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--flags", default="", help="more flags for hometrain")
+    parser.add_argument("--against", nargs="*", choices=["trainer", "grouped", "textbook"])
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a rank's step")
+    for name in ("ranks", "micro", "steps", "warm-up"):
+        parser.add_argument(f"--{name}", type=int)
+    args = parser.parse_args()
+    gpu = args.device == "cuda"
+    args.ranks = args.ranks or (torch.cuda.device_count() if gpu else 2)
+    roomy = gpu and all(torch.cuda.get_device_properties(i).total_memory > 20 * 2**30 for i in range(args.ranks))
+    args.micro = args.micro or (8 if args.chat or roomy else 2)
+    args.steps = args.steps or (45 if gpu else 3)
+    args.warm_up = args.warm_up or (5 if gpu else 0 if args.chat else 1)
+    args.precision = "fp32" if not gpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+    if args.against is None:
+        args.against = ["trainer", "grouped" if args.chat else "textbook"]
+    return args
+
+
+def main() -> None:
+    args = parse()
+    ENV["BENCH_DEVICE"] = args.device
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    batch = args.ranks * args.micro * args.accumulate
+    results: dict[str, list[tuple[float, float]]] = {side: [] for side in ("hometrain", *args.against)}
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        ENV["HOMETRAIN_CACHE"] = str(work / "cache")
+        data, rows = chat_job(args, work, batch) if args.chat else text_job(args, work)
+        (work / "rows.json").write_text(json.dumps(rows))
+        for _ in range(args.rounds):
+            for side, runs in results.items():
+                runs.append(ours(args, work, data, batch) if side == "hometrain" else peer(args, work, side))
+                print(f"{side}: {runs[-1][0]:.1f} tokens/s, {runs[-1][1]:.0f} MiB", flush=True)
+
+    def ratio(side: str, column: int) -> str:
+        ratios = [mine[column] / other[column] for mine, other in zip(results["hometrain"], results[side], strict=True)]
+        return "" if side == "hometrain" else f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+    print(f"\n{torch.cuda.get_device_name() if args.device == 'cuda' else 'CPU'}, {machine()}")
+    print(f"{args.ranks} ranks x {args.accumulate} x {args.micro} rows, {args.precision}, medians of {args.rounds}")
+    table(
+        ["", "targets/s", "peak MiB a rank", "hometrain's speed / this", "hometrain's memory / this"],
+        [
+            [side, *(f"{median(column):.0f}" for column in zip(*runs, strict=True)), ratio(side, 0), ratio(side, 1)]
+            for side, runs in results.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Make .venv if it is needed, then train on every GPU. Takes all of train_ddp.py's flags: try --help.
+set -euo pipefail
+
+here=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
+venv=$here/.venv
+
+fail() {
+  echo "error: $1" >&2
+  exit 1
+}
+
+# The copy of requirements.txt is made last, so an install that was cut off is taken up again.
+if [ ! -x "$venv/bin/python" ] || ! cmp -s "$here/requirements.txt" "$venv/requirements.txt"; then
+  python=${PYTHON:-python3}
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
+    fail "$python is not Python 3.10 or newer; install one, and name it in PYTHON if it is not python3"
+  echo "Setting up $venv. This happens once, and torch is a few GB." >&2
+  [ -x "$venv/bin/pip" ] && [ -x "$venv/bin/python" ] || "$python" -m venv "$venv" ||
+    fail "cannot make $venv; on Debian or Ubuntu, run: sudo apt install python3-venv"
+  "$venv/bin/python" -m pip install -r "$here/requirements.txt" >&2 ||
+    fail "pip could not install requirements.txt (see above); check the network and the free disk space"
+  cp "$here/requirements.txt" "$venv/requirements.txt"
+fi
+
+exec "$venv/bin/python" "$here/launch.py" "$@"

@@ -1,0 +1,77 @@
+import functools
+import itertools
+import json
+import os
+import tempfile
+
+# Before the libraries read them. The ranks inherit these.
+CACHE = tempfile.TemporaryDirectory(prefix="hometrain-tests-")
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+os.environ |= {"HOMETRAIN_CACHE": CACHE.name, "HF_DATASETS_CACHE": f"{CACHE.name}/datasets"}
+
+os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"
+
+import pytest  # noqa: E402
+import tiny  # noqa: E402
+from harness import Pool, Process  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def pool(tmp_path_factory):
+    """pool(3) is three real ranks."""
+    pools = {}
+
+    def get(size, flags="--device cpu"):
+        if (size, flags) not in pools or pools[size, flags].process.popen.poll() is not None:
+            pools[size, flags] = Pool(size, tmp_path_factory.mktemp("pool"), flags)
+        return pools[size, flags]
+
+    yield get
+    for item in pools.values():
+        item.process.kill()
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start a command, and end it with the test."""
+    started, numbers = [], itertools.count()
+
+    def run(command, **options):
+        started.append(Process(command, tmp_path / f"log-{next(numbers)}", **options))
+        return started[-1]
+
+    yield run
+    for process in started:
+        process.kill()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """model("llama") is the folder of a tiny one."""
+    return functools.cache(lambda family, **changes: tiny.save(family, tmp_path_factory.mktemp(family), **changes))
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "text.txt"
+    path.write_text(tiny.text(45))
+    return path
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "chats.jsonl"
+    path.write_text("".join(json.dumps(chat) + "\n" for chat in tiny.chats(40)))
+    return path
+
+
+@pytest.fixture
+def job(model, text):
+    """The flags of a small run. Later flags override them."""
+    return (
+        "--model",
+        model("gpt2"),
+        "--data",
+        text,
+        "--seq-len 16 --batch-size 6 --lr 1e-3 --shares equal --device cpu",
+    )

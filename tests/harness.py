@@ -1,0 +1,172 @@
+"""Real processes for the tests: pools of ranks that run many cases, and single commands as a user types them."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).resolve().parent.parent
+TRAIN, LAUNCH = ROOT / "train_ddp.py", ROOT / "launch.py"
+
+
+def words(*parts):
+    """Strings are split at spaces; paths and numbers stay whole."""
+    return [word for part in parts for word in (part.split() if isinstance(part, str) else [str(part)])]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(size, *parts):
+    where = f"--nproc_per_node={size} --master-addr=127.0.0.1 --master-port={free_port()}"
+    return [sys.executable, *words("-m torch.distributed.run", where, *parts)]
+
+
+def python(*parts):
+    return [sys.executable, *words(*parts)]
+
+
+def wait_until(condition, seconds=90, explain=lambda: ""):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out\n{explain()}"
+        time.sleep(0.02)
+    return value
+
+
+def alive(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+class Process:
+    def __init__(self, command, log, env=None, **options):
+        self.log = log
+        with open(log, "w") as file:
+            options = {"stdout": file, "stderr": file, "stdin": subprocess.DEVNULL, "cwd": log.parent} | options
+            self.popen = subprocess.Popen(command, env=os.environ | (env or {}), **options)
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    @property
+    def errors(self):
+        return [line for line in self.output.splitlines() if line.startswith("error:")]
+
+    def workers(self):
+        """Its child processes, by rank."""
+        found = {}
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError, IndexError):
+                if int(stat.read_text().rpartition(")")[2].split()[1]) == self.popen.pid:
+                    rank = (b"\0" + (stat.parent / "environ").read_bytes()).split(b"\0RANK=")[1].split(b"\0")[0]
+                    found[int(rank)] = int(stat.parent.name)
+        return [found[rank] for rank in sorted(found)]
+
+    def until(self, condition, seconds=90):
+        wait_until(lambda: condition() or self.popen.poll() is not None, seconds, lambda: self.output)
+        assert condition(), self.output
+
+    def wait(self, seconds=120):
+        wait_until(lambda: self.popen.poll() is not None, seconds, lambda: self.output)
+        return self.popen.returncode
+
+    def succeed(self, seconds=120):
+        assert self.wait(seconds) == 0, self.output
+        return self.output
+
+    def kill(self):
+        if self.popen.poll() is None:
+            for pid in [*self.workers(), self.popen.pid]:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self.popen.wait()
+
+
+class Refused(Exception):
+    """The run ended with the user's one error line."""
+
+
+class Pool:
+    """torchrun takes seconds to start, so its ranks stay up between cases."""
+
+    def __init__(self, size, folder, flags="--device cpu"):
+        self.size, self.folder, self.jobs, self.output = size, folder, 0, ""
+        self.process = Process(torchrun(size, ROOT / "tests" / "worker.py", folder, flags), folder / "log")
+
+    def call(self, function, *arguments, seconds=200):
+        """Run function(ranks, *arguments) on every rank, and return the values by rank."""
+        number, self.jobs = self.jobs, self.jobs + 1
+        name = function.split(".") if isinstance(function, str) else [function.__module__, function.__name__]
+        (self.folder / "next").write_text(json.dumps([*name, arguments], default=str))
+        (self.folder / "next").rename(self.folder / f"job-{number}")
+        paths = [self.folder / f"result-{number}-{rank}" for rank in range(self.size)]
+
+        def results():
+            return [json.loads(path.read_text()) for path in paths if path.exists()]
+
+        try:
+            self.process.until(lambda: len(done := results()) == self.size or any("error" in r for r in done), seconds)
+        except BaseException:
+            self.process.kill()
+            raise
+        self.output = results()[0]["output"]
+        for result in results():
+            if "error" in result:
+                if self.size > 1:  # the other ranks may be waiting for this one
+                    self.process.kill()
+                raise Refused(result["error"]) if result["error"] else AssertionError(result["traceback"])
+        return [result["value"] for result in results()]
+
+    def train(self, out, *flags):
+        self.call("worker.train", words(*flags, "--out", out))
+        return out
+
+
+def metrics(out, key="loss"):
+    with suppress(FileNotFoundError):
+        lines = (out / "metrics.jsonl").read_text().split("\n")[:-1]
+        return [row for row in map(json.loads, lines) if key in row]
+    return []
+
+
+def column(out, key):
+    return [row[key] for row in metrics(out, key)]
+
+
+def summary(out):
+    return json.loads((out / "summary.json").read_text())
+
+
+def weights(out):
+    return load_file(out / "model" / "model.safetensors")
+
+
+def checkpoints(out):
+    return sorted(int(path.name[5:]) for path in out.glob("checkpoints/step-*") if path.name[5:].isdigit())
+
+
+def assert_identical(a, b):
+    torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=0)
+    for key in ("loss", "grad_norm", "lr", "tokens"):
+        assert column(a, key) == column(b, key)
+
+
+def assert_same_to_rounding(a, b):
+    torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=1e-4)
+    for key in ("loss", "grad_norm"):
+        torch.testing.assert_close(column(a, key), column(b, key), rtol=1e-4, atol=0)
+    assert column(a, "tokens") == column(b, "tokens")

@@ -1,0 +1,182 @@
+"""launch.sh, the link test, and two PCs."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import netns
+import pytest
+from harness import LAUNCH, ROOT, assert_same_to_rounding, checkpoints, free_port, metrics, python, summary, words
+
+import config
+import launch
+import link
+from errors import UserError
+
+LONG = "--max-steps 100000 --warmup-steps 0"
+
+
+def test_launch_sh_from_another_folder_with_spaces(start, job, text, tmp_path):
+    """Its .venv is a stand-in that runs this interpreter, so that nothing is installed."""
+    home = tmp_path / "home train"
+    (home / ".venv" / "bin").mkdir(parents=True)
+    for path in [*ROOT.glob("*.py"), ROOT / "launch.sh", ROOT / "requirements.txt"]:
+        shutil.copy(path, home)
+    shutil.copy(ROOT / "requirements.txt", home / ".venv")
+    (home / ".venv" / "bin" / "python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    (home / ".venv" / "bin" / "python").chmod(0o755)
+    shutil.copy(text, tmp_path / "my text.txt")
+    command = ["bash", str(home / "launch.sh"), *words(*job), "--data", "my text.txt", "--out", "my run"]
+    run = start([*command, *words(LONG)], start_new_session=True)
+    run.until(lambda: metrics(tmp_path / "my run"))
+    os.killpg(run.popen.pid, signal.SIGINT)  # as Ctrl-C does
+    assert run.wait(25) == 130 and run.output.splitlines()[-1].startswith("stopped and saved")
+    assert len(summary(tmp_path / "my run")["peak_memory_mb"]) == 2 and "Traceback" not in run.output
+    mistake = start([*command, "--seq-len", "999"])
+    assert mistake.wait() == 1 and mistake.output.splitlines() == mistake.errors and "--seq-len 999" in mistake.output
+
+
+def test_a_killed_worker_is_explained_last(start, job, tmp_path):
+    run = start(python(LAUNCH, *job, LONG, "--out out"))
+    run.until(lambda: metrics(tmp_path / "out"))
+    os.kill(run.workers()[1], signal.SIGKILL)
+    assert run.wait(40) == 1 and "Traceback" not in run.output
+    assert run.errors == run.output.splitlines()[-1:] and "rank 1 was killed" in run.errors[0]
+    assert "out of memory" in run.errors[0]
+
+
+def test_a_busy_port_is_named_and_the_users_own_is_respected(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert launch.claim_port(launch.parse([])[0]) not in (0, port)
+        monkeypatch.setenv("MASTER_PORT", str(port))
+        with pytest.raises(UserError, match=f"port {port}.*--master-port"):
+            launch.claim_port(launch.parse([])[0])
+
+
+def test_a_rank_for_each_visible_gpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    monkeypatch.setattr("hardware.refuse_unsupported_card", (checked := []).append)
+    assert launch.count_ranks(config.Config(), None) == (3, 3) and checked == [0, 1, 2]
+    assert launch.count_ranks(config.Config(device="cpu"), None) == (2, 0)
+
+
+BOARD = """
+import os, sys, time
+sys.path.insert(0, sys.argv[1])
+needs, backend = sys.argv[2], sys.argv[3]
+if not (backend == needs or os.environ.get(needs) == "1"):
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("needs", "found"),
+    [
+        ("nccl", ({}, "nccl")),
+        ("NCCL_P2P_DISABLE", ({"NCCL_P2P_DISABLE": "1"}, "nccl")),
+        ("NCCL_SHM_DISABLE", ({"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}, "nccl")),
+        ("gloo", ({}, "gloo")),
+    ],
+)
+def test_the_link_test_falls_back_past_a_hang(capsys, needs, found):
+    assert link.find_working([sys.executable, "-c", BOARD, str(ROOT), needs], 2, 1) == found
+    *failures, verdict = capsys.readouterr().out.splitlines()
+    assert "works" in verdict and all("hangs" in line for line in failures) and bool(failures) == (needs != "nccl")
+
+
+def test_the_link_test_leaves_the_users_variables_alone(monkeypatch):
+    monkeypatch.setenv("NCCL_P2P_DISABLE", "0")
+    with pytest.raises(UserError, match="cannot exchange data in any way"):
+        link.find_working([sys.executable, "-c", BOARD, str(ROOT), "NCCL_P2P_DISABLE"], 2, 0.5)
+
+
+CORRUPTING = """
+import os, sys
+sys.path.insert(0, sys.argv[1])
+import link, torch.distributed as dist
+real = dist.all_reduce
+def all_reduce(tensor):
+    real(tensor)
+    tensor[-1] += len(tensor) > 99 and "NCCL_P2P_DISABLE" not in os.environ
+dist.all_reduce = all_reduce
+os._exit(link.probe("gloo", int(sys.argv[3]), int(sys.argv[4]), sys.argv[5]))
+"""
+
+
+def test_the_real_probe_catches_a_wrong_sum(capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert link.find_working([sys.executable, "-c", CORRUPTING, str(ROOT)], 2, 60) == (
+        {"NCCL_P2P_DISABLE": "1"},
+        "nccl",
+    )
+    assert "NCCL returns a wrong sum" in capsys.readouterr().out
+
+
+@pytest.fixture
+def pcs(start, model, text, tmp_path):
+    """Start PC 0 or 1, each with a folder, a cache and copies of the files of its own."""
+    port = free_port()
+    for pc in (0, 1):
+        shutil.copytree(model("gpt2"), tmp_path / f"pc{pc}" / f"model{pc}")
+        shutil.copy(text, tmp_path / f"pc{pc}" / "text.txt")
+
+    def run(pc, *flags, prefix=(), address="127.0.0.1"):
+        where = f"--nnodes 2 --node-rank {pc} --master-addr {address} --master-port {port} --nproc-per-node 1"
+        own = f"--model model{pc} --data text.txt --out out"
+        command = [*prefix, *python(LAUNCH, *flags[:-1], where, own, flags[-1])]
+        return start(command, cwd=tmp_path / f"pc{pc}", env={"HOMETRAIN_CACHE": "cache", "OMP_NUM_THREADS": "1"})
+
+    return run
+
+
+def test_two_pcs_with_unequal_ranks_resume_from_rank_0_and_stop_together(pcs, pool, job, tmp_path):
+    out = pool(1).train(tmp_path / "pc0" / "out", *job, LONG, "--stop-after 3")
+    first, second = pcs(0, *job, LONG, ""), pcs(1, *job, LONG, "--nproc-per-node 2")
+    first.until(lambda: len(metrics(out)) > 5)
+    second.popen.send_signal(signal.SIGINT)
+    assert (first.wait(25), second.wait(25)) == (0, 130)
+    assert "from step 3" in second.output and not (tmp_path / "pc1" / "out").exists()
+    assert len(summary(out)["peak_memory_mb"]) == 3
+    assert_same_to_rounding(out, pool(1).train(tmp_path / "alone", *job, LONG, "--stop-after", checkpoints(out)[-1]))
+
+
+@pytest.mark.parametrize("what", ["--seed", "model and data"])
+def test_what_differs_between_pcs_is_named_on_both(pcs, job, model, tmp_path, what):
+    if what != "--seed":
+        (tmp_path / "pc1" / "text.txt").write_text("the cat " * 99)
+        shutil.copy(model("gpt2", seed=1) / "model.safetensors", tmp_path / "pc1" / "model1")
+    for run in (pcs(0, *job, ""), pcs(1, *job, "--seed 1" * (what == "--seed"))):
+        assert run.wait(60) == 1 and run.errors == run.output.splitlines()[-1:] and what in run.errors[0]
+
+
+@pytest.mark.parametrize(("pc", "message"), [(0, "not all 2 PCs were there within 2 s"), (1, "PC 0 did not answer")])
+def test_a_pc_that_never_comes(pcs, job, pc, message):
+    run = pcs(pc, *job, "--timeout 2")
+    assert run.wait(30) == 1 and message in run.output.splitlines()[-1]
+
+
+@pytest.fixture
+def cable():
+    with ExitStack() as stack:
+        try:
+            yield stack.enter_context(netns.two_pcs())
+        except (subprocess.CalledProcessError, FileNotFoundError):
+            pytest.skip("needs the right to make network namespaces")
+
+
+def test_across_namespaces_a_pulled_cable_ends_both_and_one_pc_goes_on(pcs, cable, pool, job, tmp_path):
+    """PC 0 knows itself only as 127.0.0.1, and nobody names an interface."""
+    out, flags = tmp_path / "pc0" / "out", (*job, LONG, "--save-every 2", "--timeout 10")
+    runs = [pcs(0, *flags, prefix=cable.on(0)), pcs(1, *flags, prefix=cable.on(1), address=netns.ADDRESSES[0])]
+    runs[0].until(lambda: checkpoints(out))
+    cable.run(1, "ip link set wire1 down")
+    for run in runs:
+        assert run.wait(25) == 1 and "network is down" in run.output.splitlines()[-1]
+    step = checkpoints(out)[-1] + 2
+    pool(1).train(out, *flags, "--stop-after", step)
+    assert_same_to_rounding(out, pool(1).train(tmp_path / "alone", *flags, "--stop-after", step))

@@ -1,0 +1,128 @@
+"""The chunked loss against each model's own logits."""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import reference
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import architecture
+import loss
+import probes
+from config import Config
+from data import collate, pack
+from model import LanguageModel, build_model
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def small_chunks():
+    with mock.patch.object(loss, "chunk_rows", lambda device, vocab: 7):
+        yield
+
+
+def build(folder):
+    cfg = Config(model=str(folder), seq_len=64)
+    return build_model(cfg, architecture.configure(cfg, architecture.load_config(cfg), None), CPU, torch.float32)
+
+
+def rows(*lengths):
+    rng = np.random.default_rng(0)
+    return [(rng.integers(0, 333, n + 1), np.append(rng.random(n - 1) < 0.6, True)) for n in lengths]
+
+
+def assert_matches_own_logits(ours, theirs, micros, some):
+    total = sum(ours(replace(micro, weight=1 / sum(wanted.sum() for _, wanted in some))) for micro in micros)
+    plain = [(ids[:-1].tolist(), np.where(wanted, ids[1:], -100).tolist()) for ids, wanted in some]
+    expected = reference.mean_loss(theirs, plain)
+    for value in (total, expected):
+        (3 * value).backward()  # not the forecast of 1
+    torch.testing.assert_close(total, expected)
+    found, wanted = ({name: p.grad for name, p in m.named_parameters()} for m in (ours.lm, theirs))
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "family", ["gpt2", "llama", "qwen2", "qwen3", "gpt_neox", "gemma2", "granite", "cohere", "phi", "bloom", "mixtral"]
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_loss_and_gradients_match_the_models_own_logits(model, family, packed):
+    ours, some = build(model(family)), rows(30, 18, 12, 11, 10, 9)
+    assert ours.traits.plain_head and ours.traits.packs == (family != "bloom")
+    groups = pack(some, 64, ours.traits.packs) if packed else [[[row] for row in some]]
+    assert any(len(line) > 1 for lines in groups for line in lines) == (packed and family != "bloom")
+    assert_matches_own_logits(ours, reference.load(model(family)), map(collate, groups), some)
+
+
+def test_an_unknown_rule_for_the_logits_falls_back_to_the_models_own(model):
+    def bend(module, args, output):
+        output.logits = 40 * torch.tanh(output.logits / 40)  # invisible at a tiny model's own logits
+
+    ours, theirs, some = reference.load(model("llama")), reference.load(model("llama")), rows(20, 9)
+    for lm in (ours, theirs):
+        lm.register_forward_hook(bend)
+    traits = probes.examine("bent", ours, CPU)
+    assert not traits.plain_head
+    assert_matches_own_logits(LanguageModel(ours, traits), theirs, [collate([[row] for row in some])], some)
+
+
+def test_unused_parameters_are_noticed(model):
+    lm = reference.load(model("llama"))
+    assert not probes.examine("llama", lm, CPU).has_unused
+    lm.tower = torch.nn.Linear(2, 2)
+    assert probes.examine("llama", lm, CPU).has_unused
+
+
+def test_an_empty_micro_batch_gives_every_parameter_a_zero_gradient(model):
+    ours = build(model("phi"))
+    ours(collate([])).backward()
+    assert all(not p.grad.any() for p in ours.parameters())
+
+
+def test_the_head_runs_once_on_the_targets_alone_a_chunk_at_a_time(model):
+    class Logits(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.shape[-1:] == (333,) and result._base is None:
+                heights.append(result.numel() // 333)
+            return result
+
+    ours, micro, heights = build(model("llama")), collate([[row] for row in rows(30, 30)]), []
+    with Logits():
+        ours(micro).backward()
+    assert 7 in heights and set(heights) <= {*range(8), 32}  # 32 is the transposed weight
+    hidden = torch.randn(50, 32, requires_grad=True)
+    with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: count_addmm}) as counter:
+        loss.chunked_cross_entropy(hidden, ours.head, torch.zeros(50, dtype=torch.long)).backward()
+    assert counter.get_total_flops() == 3 * 2 * 50 * 32 * 333  # forward, and the two products of backward
+
+
+def count_addmm(total, a, b, out_shape=None):
+    return 2 * a[0] * a[1] * b[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bits_with_large_activations_and_a_sum_beyond_fp16(dtype):
+    """Unscaled, this head's gradient and the summed loss would both overflow fp16."""
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(16, 333), (300 * torch.rand(2000, 16)).requires_grad_()
+    targets, weight = torch.zeros(2000, dtype=torch.long), torch.tensor(1 / 2000)
+    expected = F.cross_entropy(head(hidden), targets, reduction="sum")
+    with mock.patch.object(loss, "chunk_rows", lambda device, vocab: 1024), torch.autocast("cpu", dtype):
+        found = loss.chunked_cross_entropy(hidden, head, targets, weight)
+    assert expected > 65504 and found.item() == pytest.approx(expected.item(), rel=1e-2)
+    ours, theirs = (torch.autograd.grad(x * weight, [hidden, head.weight, head.bias]) for x in (found, expected))
+    for a, b in zip(ours, theirs, strict=True):
+        assert (a - b).norm() < 0.1 * b.norm()
+
+
+def test_gelu_is_fused_and_attention_is_sdpa(model):
+    lm = build(model("gpt2")).lm
+    assert type(lm.transformer.h[0].mlp.act) is torch.nn.GELU and lm.config._attn_implementation.startswith("sdpa")
+    assert lm.config.activation_function == "gelu_new"  # other programs read the saved config

@@ -1,0 +1,63 @@
+"""Tiny models, a tokenizer and some text, made here so that no test needs the network."""
+
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+WORDS = "the a cat dog bird sees likes chases finds red small old happy garden river and then because it was".split()  # noqa: SIM905
+SIZE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+LLAMA = SIZE | {"intermediate_size": 64, "num_key_value_heads": 2}
+FAMILIES = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128},
+    "llama": LLAMA,
+    "qwen2": LLAMA | {"tie_word_embeddings": True},
+    "qwen3": LLAMA | {"head_dim": 8},
+    "gpt_neox": SIZE | {"intermediate_size": 64},
+    # Caps this low change the loss, so forgetting one fails the tests.
+    "gemma2": LLAMA
+    | {"head_dim": 8, "final_logit_softcapping": 1.0, "attn_logit_softcapping": 0.02, "sliding_window": 8},
+    "granite": LLAMA | {"logits_scaling": 4.0},
+    "cohere": LLAMA,
+    "phi": LLAMA,  # its head has a bias
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "mixtral": LLAMA | {"num_local_experts": 4},
+    "bert": SIZE | {"intermediate_size": 64},
+}
+
+
+def text(sentences, seed=0):
+    rng = random.Random(seed)
+    return "".join(" ".join(rng.choices(WORDS, k=rng.randint(3, 9))) + ".\n" for _ in range(sentences))
+
+
+def chats(count, seed=0):
+    rng = random.Random(seed)
+    turns = [["user", "assistant"] * rng.choice([1, 1, 2]) for _ in range(count)]
+    return [
+        {"messages": [{"role": role, "content": text(rng.choice([1, 1, 3]), rng.random()).strip()} for role in roles]}
+        for roles in turns
+    ]
+
+
+def tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=333,
+        special_tokens=["<|endoftext|>", "<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([text(200), "User Assistant\n\n    "], trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
+
+
+def save(family, folder, seed=0, **changes):
+    common = {"vocab_size": 333, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1}
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **common | FAMILIES[family] | changes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
