@@ -91,11 +91,12 @@ def resize(cfg: Config, text: Any) -> None:
         if size % (heads * (2 if rotary else 1)):
             raise UserError(f"a width of {size} does not divide into {heads} {'even ' * bool(rotary)}heads; "
                             "change --width or --heads")  # fmt: skip
-        for name in ("intermediate_size", "n_inner", "ffn_dim", "word_embed_proj_dim"):
+        for name in ("intermediate_size", "n_inner", "ffn_dim"):
             if isinstance(vars(text).get(name), int):
-                setattr(text, name, max(8, round(getattr(text, name) * size / text.hidden_size)))
+                setattr(text, name, 8 * max(1, round(getattr(text, name) * size / text.hidden_size / 8)))
         text.hidden_size, text.num_attention_heads = size, heads
         follow = {"num_key_value_heads": heads, "head_dim": size // heads, "query_pre_attn_scalar": size // heads}
+        follow["word_embed_proj_dim"] = size
         for name in follow.keys() & vars(text).keys():
             setattr(text, name, follow[name])
 

@@ -37,3 +37,10 @@ def use_in(lm: Any) -> None:
         AttentionInterface.register(NAME, by_conversation)
         AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
         lm.set_attn_implementation(NAME)
+
+
+def drop_masks(lm: Any) -> None:
+    """For the memory plan. transformers builds a mask for fake tensors where real plain text would need none."""
+    if lm.config._attn_implementation == "sdpa":
+        AttentionInterface.register("sdpa_unmasked", SDPA)  # a name with no mask function gets no mask
+        lm.set_attn_implementation("sdpa_unmasked")

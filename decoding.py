@@ -113,7 +113,7 @@ def wide_encoding(path: Path, sample: bytes) -> str:
         text = read_as(sample, name) or ""
         if count("[ \n\r]", text) > count("[\u2000\u0a00\u0d00]", text) and not re.search("[\0-\x08]", text):
             return name
-    raise UserError(f"{path}, line 1: this is not text (it has zero bytes); convert it, or give --encoding")
+    return "utf-8"  # and reading will name the line of the first zero byte
 
 
 def legacy_encoding(path: Path, sample: bytes, line: int) -> str:

@@ -136,9 +136,9 @@ def message(turn: Any) -> Message:
     role = turn.get("role", turn.get("from"))
     if role is None or not turn.keys() & {"content", "value", "tool_calls", "function_call"}:
         raise ValueError("a message needs role and content, or from and value; repair it, or give --text-field")
-    if str(role).lower() not in ROLES:
+    if column_name(str(role)) not in ROLES:
         raise ValueError(f"unknown speaker {role!r}; call it system, user, assistant or tool")
-    result: Message = {"role": ROLES[role.lower()], "content": words(turn.get("content", turn.get("value")))}
+    result: Message = {"role": ROLES[column_name(role)], "content": words(turn.get("content", turn.get("value")))}
     kept = ("name", "tool_call_id", "reasoning_content", "weight")
     result |= {key: turn[key] for key in kept if turn.get(key) is not None}
     calls = turn.get("tool_calls") or ([turn["function_call"]] if turn.get("function_call") else [])

@@ -108,7 +108,7 @@ def run_torchrun(arguments: list[str], folder: Path) -> tuple[BaseException | No
     received: list[int] = []
 
     def stop(number: int, frame: object) -> None:
-        again = number == signal.SIGINT and received
+        again = number == signal.SIGINT and bool(received)
         received.append(number)
         (folder / "stop").touch()
         if again or not (folder / "started").exists():

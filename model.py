@@ -114,6 +114,10 @@ def pretrained_model(cfg: Config, config: Any, dtype: torch.dtype, quantize_on: 
         ) from error
     if missing := sorted(loaded["missing_keys"]):
         raise UserError(f"{cfg.model} has no weights for {missing[0]}; choose a whole causal language model")
+    for module in lm.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # Or bitsandbytes would repack its weights at the first evaluation, into a form that cannot train.
+            module.support_avx512bf16_for_cpu = False
     return lm
 
 

@@ -4,6 +4,7 @@ No weights are loaded. The model runs once on fake tensors, which have shapes an
 count what autograd saves for backward. So the plan needs no formula for each model family.
 """
 
+import copy
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import architecture
+import attention
 import console
 import hardware
 import model
@@ -60,11 +62,11 @@ class Plan:
     host: int  # bytes of host memory
 
 
-def measure(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, length: int) -> Needs:
+def measure(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, length: int, packed: bool) -> Needs:
     weights = model.weight_dtype(cfg, device, dtype)
     try:
         with torch.device("meta"):
-            lm = model.adapt(cfg, model.random_model(cfg, config, weights))
+            lm = model.adapt(cfg, model.random_model(cfg, copy.deepcopy(config), weights))
     except (ValueError, AssertionError, RuntimeError) as error:
         raise UserError(f"cannot build {cfg.model} ({first_line(error)}); check its config and the flags") from None
     wrapped, stack, width = model.LanguageModel(lm, Traits()).train(), model.blocks(lm), architecture.width(config)
@@ -86,6 +88,8 @@ def measure(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, 
         bytes_per_number=dtype.itemsize,
         frozen_bytes=2 if device.type == "cuda" and dtype != torch.float32 else 4,
     )
+    if not packed and length < (getattr(config.get_text_config(), "sliding_window", None) or math.inf):
+        attention.drop_masks(lm)
     try:
         per_row, once = saved_for_backward(wrapped, device, dtype, length)
     except Exception:  # a forward that looks at its data, such as routing to experts, cannot run on fakes

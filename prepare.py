@@ -58,7 +58,8 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     banner.show_data(corpora, skipped, encoded, tokenizer, train, val)
 
     dtype = hardware.DTYPES[precision]
-    needs = plan.measure(cfg, config, ranks.device, dtype, max(int(r.lengths.max(initial=1)) for r in (train, val)))
+    longest = max(int(rows.lengths.max(initial=1)) for rows in (train, val))
+    needs = plan.measure(cfg, config, ranks.device, dtype, longest, packed=encoded[0].info["chat"])
     mine = plan.fit(cfg, needs, ranks, train)
     plans = [plan.Plan(**item) for item in peers.gather(vars(mine))]
     banner.show_training(cfg, needs, plans, shares, train)

@@ -6,7 +6,7 @@ from statistics import median
 from config import fixed_shares
 from errors import UserError
 
-WINDOW_STEPS, WINDOW_SECONDS = 2, 0.5  # the least that one measurement spans
+WINDOW_STEPS, WINDOW_SECONDS = 3, 0.5  # the least that one measurement spans
 WORTH_IT = 1.15  # change a split only if it takes this much longer than the best, twice running
 WORTH_REFINING = 1.03  # once the cards are known to differ, smaller gains are no longer noise
 
@@ -35,7 +35,7 @@ class Shares:
         self.speeds: list[float] = [0.0] * size  # tokens a second, where known
         self.window: list[list[float]] = [[] for _ in range(size)]
         self.steps, self.seconds = -1, 0.0  # the first step pays for warming up, so it is not measured
-        self.doubted = False
+        self.suspect: int | None = None  # the rank that held the others up in the last window
 
     def rows(self, weights: Sequence[float] | None = None) -> list[int]:
         return [len(part) for part in divide([1] * self.batch_size, weights or self.weights)]
@@ -64,11 +64,13 @@ class Shares:
         alike = max(self.speeds) < WORTH_IT * min(self.speeds)
         best = [1.0] * len(self.speeds) if alike else self.speeds
         unequal = len(set(self.weights)) > 1
-        slower = self.duration(self.weights) / self.duration(best)
+        slower = max(self.times(self.weights)) / max(self.times(best))
         doubted = (alike and unequal) or slower > (WORTH_REFINING if unequal else WORTH_IT)
-        if doubted and self.doubted:
-            self.weights, doubted = best, False
-        self.doubted = doubted
+        times = self.times(self.weights)
+        suspect = times.index(max(times)) if doubted else None
+        if doubted and suspect == self.suspect:
+            self.weights, suspect = best, None
+        self.suspect = suspect
 
-    def duration(self, weights: Sequence[float]) -> float:
-        return max(rows / speed for rows, speed in zip(self.rows(weights), self.speeds, strict=True))
+    def times(self, weights: Sequence[float]) -> list[float]:
+        return [rows / speed for rows, speed in zip(self.rows(weights), self.speeds, strict=True)]

@@ -85,9 +85,10 @@ def simulate_local_steps(folder, batches, shares, teams, length, outer_lr, momen
 def test_local_steps_match_a_simulation(pool, job, model, text, tmp_path, shares, outer):
     """Eight steps make two rounds of three and a partial one, across an epoch's short last batch."""
     flags = f"--max-steps 8 --local-steps 3 --outer-lr {outer[0]} --outer-momentum {outer[1]}"
-    pool(len(shares)).train(tmp_path, *job, SCHEDULE, flags, "--shares", ",".join(map(str, shares)))
+    llama = model("llama")  # GPT-2's key bias has a true gradient of 0, and Adam makes steps of its rounding noise
+    pool(len(shares)).train(tmp_path, *job, "--model", llama, SCHEDULE, flags, "--shares", ",".join(map(str, shares)))
     batches, teams = all_batches(model("gpt2"), text, 8), [[rank] for rank in range(len(shares))]
-    shared, losses = simulate_local_steps(model("gpt2"), batches, shares, teams, 3, *outer)
+    shared, losses = simulate_local_steps(llama, batches, shares, teams, 3, *outer)
     assert column(tmp_path, "step") == [3, 6, 8] and summary(tmp_path)["tokens"] == sum(map(targets, batches))
     assert column(tmp_path, "loss") == pytest.approx(losses, rel=1e-4)
     assert_weights(tmp_path, shared, 1e-4)

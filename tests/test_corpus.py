@@ -78,7 +78,7 @@ def test_an_uncertain_encoding_is_asked_for(read, text, encoding):
     ("name", "content", "message"),
     [
         ("a.txt", JAPANESE.encode() + b"\xff", "line 3: bytes that are not valid utf-8.*--encoding"),
-        ("a.txt", b"\x89PNG\0\0\0\x01\x02", "not text"),
+        ("a.txt", b"one\nPK\0\0\0\x01\x02", "line 2: this is not text"),
         ("a.txt.gz", gzip.compress(b"hello" * 99)[:-9], "damaged gzip"),
         ("a.jsonl", '{"text": "a"}\n{"text": oops}\n', "line 2: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": "cut', "line 2: not valid JSON"),

@@ -73,7 +73,7 @@ def test_auto_measures_computing_not_waiting_and_keeps_the_result(pool, job, tmp
 def test_fake_tensors_predict_what_backward_really_keeps(model, family, dtype):
     cfg, cpu, kept = Config(model=str(model(family)), seq_len=96), torch.device("cpu"), {}
     config = architecture.configure(cfg, architecture.load_config(cfg), None)
-    needs, real = plan.measure(cfg, config, cpu, dtype, 96), build_model(cfg, config, cpu, dtype)
+    needs, real = plan.measure(cfg, config, cpu, dtype, 96, packed=False), build_model(cfg, config, cpu, dtype)
 
     def keep(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()

@@ -30,7 +30,7 @@ def main(folder, flags):
     ranks = train_ddp.connect(config.parse(flags), peers)
     for number in count():
         while not (folder / f"job-{number}").exists():
-            time.sleep(0.02)
+            time.sleep(0.05)
         module, name, arguments = json.loads((folder / f"job-{number}").read_text())
         result = {}
         with redirect_stdout(io.StringIO()) as output:
