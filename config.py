@@ -235,5 +235,7 @@ def hyphenate(argv: Sequence[str]) -> list[str]:
 
 def parse(argv: Sequence[str]) -> Config:
     values = vars(make_parser().parse_args(hyphenate(argv)))
+    if values["eval_only"] and not values["data"]:
+        values["data"] = values["val_data"]  # there is nothing to train on, and this is no demo
     lists: dict[str, Any] = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     return Config(**values | lists)

@@ -117,6 +117,7 @@ def find_data(cfg: Config) -> tuple[list[Corpus], list[str]]:
     val, also_skipped = corpus.find(cfg.val_data)
     held_out = {os.path.realpath(source.name) for source in val}
     train = [source for source in train if os.path.realpath(source.name) not in held_out]
+    train = train or (val if cfg.eval_only else [])
     if not train:
         raise UserError("--val-data is the same as --data; give other files, or use --val-fraction")
     return [

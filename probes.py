@@ -21,19 +21,31 @@ def examine(name: str, lm: Any, device: torch.device) -> Traits:
     lm.eval()
     length = min(6, getattr(lm.config.get_text_config(), "max_position_embeddings", None) or 6)
     ids = torch.arange(1, length + 1, device=device)[None] % lm.get_input_embeddings().num_embeddings
-    logits = lm(input_ids=ids, use_cache=False).logits
-    has_unused = leaves_unused(lm, logits)
-    with torch.no_grad():
-        other = lm(input_ids=torch.cat([ids[:, :-1], 0 * ids[:, :1]], 1), use_cache=False).logits
-        if differ(logits[:, :-1], other[:, :-1]):
-            raise UserError(f"{name} is not a causal language model (it sees later tokens); choose one like gpt2")
-        rule = logit_rule(lm.config.get_text_config())
-        return Traits(head_follows(lm, ids, *rule), rule, length == 6 and packs(lm, ids), has_unused)
+    has_unused = leaves_unused(lm, lm(input_ids=ids, use_cache=False).logits)
+    if influence(lm, slice(0, length - 1), input_ids=ids)[-1]:
+        raise UserError(f"{name} is not a causal language model (it sees later tokens); choose one like gpt2")
+    rule = logit_rule(lm.config.get_text_config())
+    return Traits(head_follows(lm, ids, *rule), rule, length == 6 and packs(lm, ids), has_unused)
 
 
-def differ(a: Tensor, b: Tensor, roundings: int = 0) -> bool:
-    tolerance = max(1e-5, roundings * torch.finfo(a.dtype).eps, 1e-2 if roundings and a.is_cuda else 0)  # TF32
-    return bool((a - b).abs().sum() > tolerance * a.abs().sum())
+def influence(lm: Any, positions: slice, **inputs: Tensor) -> list[bool]:
+    """For each token, whether the logits at `positions` depend on it. Unlike a difference, a gradient is exactly 0."""
+    leaves: list[Tensor] = []
+
+    def track(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        leaves.append(output.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    with lm.get_input_embeddings().register_forward_hook(track):
+        logits = lm(**inputs, use_cache=False).logits[:, positions]
+    (gradient,) = torch.autograd.grad(logits.float().square().mean(-1).sum(), leaves[0])
+    return list(gradient[0].nan_to_num(0, 0, 0).flatten(1).any(1).tolist())
+
+
+def differ(a: Tensor, b: Tensor) -> bool:
+    """By more than rounding, which is coarser in 16 bits and with a GPU's TF32."""
+    tolerance = max(1e-2 if a.is_cuda else 1e-4, 8 * torch.finfo(a.dtype).eps)
+    return bool((a - b).float().abs().sum() > tolerance * a.float().abs().sum())
 
 
 def logit_rule(config: Any) -> tuple[float, float | None]:
@@ -51,24 +63,25 @@ def head_follows(lm: Any, ids: Tensor, multiplier: float, cap: float | None) -> 
 
     if type(head) is not nn.Linear:
         return False
-    with head.register_forward_hook(swap):
+    with head.register_forward_hook(swap), torch.no_grad():
         logits = lm(input_ids=ids, use_cache=False).logits
     if len(ramps) != 1 or ramps[0].shape != logits.shape or logits.shape[:2] != ids.shape:
         return False
     expected = ramps[0] * multiplier
-    return not differ(logits, cap * torch.tanh(expected / cap) if cap else expected)
+    return torch.allclose(logits.float(), cap * torch.tanh(expected / cap) if cap else expected, rtol=1e-4, atol=1e-4)
 
 
 def packs(lm: Any, ids: Tensor) -> bool:
     """Is the second half of a packed row deaf to the first, and the same as it is alone?"""
     positions = torch.arange(6, device=ids.device)[None] % 3
-    changed = torch.cat([0 * ids[:, :3], ids[:, 3:]], 1)
     try:
-        first, second = (lm(input_ids=x, position_ids=positions, use_cache=False).logits[:, 3:] for x in (ids, changed))
+        if any(influence(lm, slice(3, 6), input_ids=ids, position_ids=positions)[:3]):
+            return False
     except (TypeError, ValueError):  # it takes no positions
         return False
-    alone = lm(input_ids=ids[:, 3:], use_cache=False).logits
-    return not differ(first, second) and not differ(first, alone, roundings=8)
+    with torch.no_grad():
+        packed = lm(input_ids=ids, position_ids=positions, use_cache=False).logits[:, 3:]
+        return not differ(packed, lm(input_ids=ids[:, 3:], use_cache=False).logits)
 
 
 def leaves_unused(lm: nn.Module, output: Tensor) -> bool:

@@ -4,6 +4,7 @@ import json
 import math
 import platform
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -20,11 +21,12 @@ import report
 import run_folder
 import storage
 from data import Loader
-from errors import UserError
+from errors import Stopped, UserError
 from export import export, exported_step
 from identity import settings
 from job import Job
 from model import LanguageModel
+from rescue import Rescue
 from strategy import Outcome, Strategy
 
 SAVE_SECONDS = 300
@@ -86,6 +88,7 @@ class Run:
         self.first_step = self.saved_step = self.step
         self.peers.has_work_to_save = True
         self.evaluated, self.val_loss = self.peers.from_rank_0(self.open_files)
+        self.rescue = Rescue(self.peers, self.drop_step_and_finish)
         self.progress = report.Progress(self.cfg, self.step)
         self.clock = self.next_save = time.monotonic()
         self.next_save += SAVE_SECONDS
@@ -197,7 +200,14 @@ class Run:
         self.saved_step, self.clock = self.step, time.monotonic()
         self.next_save = self.clock + max(SAVE_SECONDS, 10 * (self.clock - started))  # even on a slow disk
 
+    def drop_step_and_finish(self) -> None:
+        """What the loop does on a stop, for when the main thread cannot."""
+        with suppress(Stopped):
+            self.strategy.agree(self.ranks, Outcome(self.step + 1, 0, 0.0, 0.0, [0], [0.0], [0.0], False))
+        self.finish()
+
     def finish(self) -> None:
+        self.rescue.closed.set()
         self.progress.bar.close()
         if self.step > self.saved_step:
             self.save()

@@ -160,7 +160,7 @@ def fit(job: Job, strategy: Strategy) -> None:
             hardware.seed_dropout(cfg.seed, batch.step, ranks.rank, ranks.device)
             optimizer.zero_grad(set_to_none=False)  # keep the tensors: they are DDP's buckets
 
-            with stopwatch:
+            with stopwatch, run.rescue:  # rescue: a signal need not wait for this to end
                 my_loss = strategy.gradients(job, ddp, batch, scaler)
             scaler.unscale_(optimizer)  # before clipping, which is about the gradients' true size
             my_norm = strategy.clip(cfg, model)

@@ -3,6 +3,7 @@
 It touches the file `reached` on getting there, and is slow only while the file `slow` exists.
 """
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -31,6 +32,8 @@ if part == "step":
     LanguageModel.forward = slowed(
         LanguageModel.forward, 2, lambda model, micro, *_: model.training and len(micro.where)
     )
+elif part == "micro-batch":
+    LanguageModel.forward = slowed(LanguageModel.forward, 60, lambda *_: os.environ["RANK"] == "1")
 elif part == "evaluation":
     LanguageModel.forward = slowed(LanguageModel.forward, 2, lambda model, *_: not model.training)
 elif part == "tokenizing":

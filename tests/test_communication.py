@@ -13,7 +13,7 @@ import reference
 import torch
 from harness import (
     LAUNCH,
-    TRAIN,
+    ROOT,
     assert_identical,
     checkpoints,
     column,
@@ -179,8 +179,10 @@ def test_other_worker_counts_go_on_from_the_shared_weights_and_say_what_is_reset
 @pytest.mark.parametrize("technique", ["--local-steps 7", "--compress powersgd"])
 def test_a_real_signal(start, pool, job, tmp_path, technique):
     flags, out = (*job, "--max-steps 100000 --warmup-steps 0 --bucket-mb 0.02", technique), tmp_path / "out"
-    run = start(torchrun(2, TRAIN, *flags, "--out out"))
+    run = start(torchrun(2, ROOT / "tests" / "slow.py", "micro-batch", *flags, "--out out"))
     run.until(lambda: len(metrics(out)) > 3)
+    (tmp_path / "slow").touch()  # rank 1 gets stuck in a micro-batch, and rank 0 waits for it
+    run.until((tmp_path / "reached").exists)
     os.kill(run.workers()[1], signal.SIGINT)
     run.succeed(25)
     step = checkpoints(out)[-1]

@@ -152,3 +152,10 @@ def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(pool, job, tmp_path)
     assert skipped["skipped"] and skipped["grad_norm"] is None and math.isfinite(skipped["loss"])
     saved = dict(checkpoint.read(tmp_path / "checkpoints" / "step-4"))
     assert saved["optimizer/lm.transformer.wte.weight/step"] == 3
+
+
+def test_eval_only_needs_no_training_data(pool, model, text, tmp_path):
+    pool(1).train(tmp_path, "--model", model("gpt2"), "--eval-only --val-data", text)
+    rows = reference.cut(reference.stream(model("gpt2"), text), 128)
+    expected = reference.mean_loss(reference.load(model("gpt2")), rows).item()
+    assert summary(tmp_path)["val_loss"] == pytest.approx(expected, rel=1e-6) and "demo" not in pool(1).output

@@ -76,10 +76,15 @@ def test_one_process_stops_on_ctrl_c(start, job, tmp_path):
     assert checkpoints(tmp_path / "out") == [metrics(tmp_path / "out")[-1]["step"]]
 
 
-@pytest.mark.parametrize("part", ["step", "evaluation"])
+@pytest.mark.parametrize("part", ["step", "micro-batch", "evaluation"])
 def test_a_signal_does_not_wait_for_a_long_step_or_evaluation(start, pool, job, tmp_path, part):
-    """Either would take 40 s or more, and torchrun allows 30."""
-    flags = (*job, LONG, "--seq-len 4 --batch-size 40 --val-fraction 0.5 --eval-every 3")
+    """Each would take 40 s or more, and torchrun allows 30."""
+    flags = (
+        *job,
+        LONG,
+        "--seq-len 4 --batch-size 40 --val-fraction 0.5 --eval-every",
+        3 if part == "evaluation" else 9999,
+    )
     run, out = start(torchrun(2, SLOW, part, *flags, "--out out")), tmp_path / "out"
     run.until(lambda: metrics(out))
     (tmp_path / "slow").touch()
