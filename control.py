@@ -209,10 +209,14 @@ def explain(error: BaseException) -> str | None:
             f"rank {os.environ.get('RANK', '0')} ran out of memory; lower --micro-batch-size or --memory-gb, or add "
             "--activation-checkpointing: the run goes on from its last checkpoint with any of them"
         )
+    if "NCCL" in text and isinstance(error, RuntimeError):
+        last = text.strip().splitlines()[-1][:300]
+        return f"NCCL failed ({last}); if no PC is down, try launch.sh, which tests the link, or --backend gloo"
     if re.search("No space left on device|Disk quota exceeded", text):
         return f"the disk is full ({first_line(error)}); free some space and {RESUME}, which is whole"
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text.lower()):
-        return f"{LOST_CONTACT}: it died, or its PC or the network is down; {RESUME}"
+        detail = re.sub(r"\[[^]]*\.(cc|cpp|h):\d+\] ", "", first_line(error)).split(". ")[0]
+        return f"{LOST_CONTACT} ({detail}): it died, or its PC or the network is down; {RESUME}"
     if isinstance(error, OSError) and error.filename:
         return f"cannot use {error.filename}: {error.strerror}; check the path and its permissions"
     return None

@@ -73,12 +73,18 @@ def find(names: Sequence[str]) -> tuple[list[Source], list[str]]:
     return list(found.values()), list(dict.fromkeys(skipped))
 
 
+def is_run_output(path: Path) -> bool:
+    """A run's output must not become its data, or it could never resume."""
+    ours = (RUN_MARKER, *RUN_FILES, *RUN_FOLDERS)
+    return any(part.name in ours and (part.parent / RUN_MARKER).exists() for part in (path, *path.parents))
+
+
 def walk(path: Path, skipped: list[str], above: frozenset[Path] = frozenset()) -> Iterator[Source]:
-    # Hidden files are other programs' litter, and a run's output must not become its data.
-    if path.is_dir() and path.resolve() not in above:
-        is_run = (path / RUN_MARKER).exists()
+    if is_run_output(path):
+        skipped.append(str(path))
+    elif path.is_dir() and path.resolve() not in above:
         for child in sorted(path.iterdir()):
-            if child.name.startswith(".") or (is_run and child.name in (RUN_MARKER, *RUN_FILES, *RUN_FOLDERS)):
+            if child.name.startswith("."):  # other programs' litter
                 skipped.append(str(child))
             else:
                 yield from walk(child, skipped, above | {path.resolve()})

@@ -21,6 +21,7 @@ from torch.utils.data import Dataset, DistributedSampler
 from config import Config
 from control import Ranks
 from errors import UserError
+from probes import Traits
 from shares import Shares, divide
 from tokens import Tokens
 
@@ -217,14 +218,16 @@ class Loader:
     cfg: Config
     ranks: Ranks
     micro_batch_size: int
-    packs: bool  # the model keeps conversations in one line apart
+    traits: Traits
 
     def micro_batches(self, rows: Rows, numbers: Sequence[int]) -> Iterator[MicroBatch]:
         numbers = sorted(numbers, key=lambda number: -rows.lengths[number])
         chat, pin = isinstance(rows, ChatRows), self.ranks.device.type == "cuda"
-        for start in range(0, len(numbers), self.micro_batch_size):
-            group = [rows[number] for number in numbers[start : start + self.micro_batch_size]]
-            for lines in pack(group, self.cfg.seq_len, self.packs) if chat else [[[row] for row in group]]:
+        # The memory plan counted on the chunked loss, and whole logits can be many times larger.
+        size = self.micro_batch_size if self.traits.plain_head or self.cfg.micro_batch_size else 1
+        for start in range(0, len(numbers), size):
+            group = [rows[number] for number in numbers[start : start + size]]
+            for lines in pack(group, self.cfg.seq_len, self.traits.packs) if chat else [[[row] for row in group]]:
                 yield collate(lines, 0 if chat else self.cfg.seq_len, pin)
 
     def load(self, rows: Rows, share: Share) -> Batch:

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-RESUME = "the same command goes on from the last checkpoint"
+RESUME = "the same command, without any --overwrite, goes on from the last checkpoint"
 LOST_CONTACT = "lost contact with another rank"
 
 

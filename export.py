@@ -31,13 +31,17 @@ def export(job: Job, lm: Any, step: int) -> None:
         base = pretrained_model(job.cfg, job.architecture, dtype)
         peft = import_extra("peft", "--lora")
         lm = peft.PeftModel.from_pretrained(base, folder / "adapter", torch_device="cpu").merge_and_unload()
+    generation = lm.generation_config
     if job.end_ids:  # generation should stop where the training turns did
-        known = lm.generation_config.eos_token_id
-        known = known if isinstance(known, list) else [known]
-        lm.generation_config.eos_token_id = sorted({*known, *job.end_ids, job.tokenizer.eos_token_id} - {None})
+        known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+        generation.eos_token_id = sorted({*known, *job.end_ids, job.tokenizer.eos_token_id} - {None})
 
     def write(path: Path) -> None:
+        # save_pretrained refuses sampling settings that many published models have, so they go round it.
+        lm.generation_config = transformers.GenerationConfig()
         lm.save_pretrained(path)
+        lm.generation_config = generation
+        generation.to_json_file(path / "generation_config.json")
         job.tokenizer.save_pretrained(path)
         (path / STEP).write_text(str(step))
 

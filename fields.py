@@ -16,6 +16,7 @@ TEXT_NAMES = ("text", "content", "body", "document", "本文", "テキスト")
 CHAT_NAMES = ("messages", "conversations", "conversation")
 PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"))
 KNOWN_NAMES = {*TEXT_NAMES, *CHAT_NAMES, *(name for pair in PAIRS for name in pair)}
+HALVES = {"question", "answer", "input", "target", *(name for pair in PAIRS for name in pair)}  # of an exchange
 NOT_TEXT = re.compile(r"|(.*[_ -])?(id|uuid|key|index|url|date|time|timestamp|label|category|lang|language|source)")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -54,6 +55,11 @@ def prose_fields(record: dict[str, Any]) -> list[str]:
     ]
 
 
+def rivals(record: dict[str, Any]) -> list[str]:
+    """Where no field has a telling name: the prose, and whatever else could be the real content."""
+    return prose_fields(record) + [name for name, value in record.items() if value and isinstance(value, list | dict)]
+
+
 def any_value(record: dict[str, Any]) -> bool:
     return any(record.get(name) for name in KNOWN_NAMES)
 
@@ -69,9 +75,10 @@ def choose_fields(sample: Sequence[dict[str, Any]], given: str | None) -> tuple[
         return chosen
     if shape := chat_fields(next(filter(any_value, sample), sample[0])):
         return shape
-    prose = list(dict.fromkeys(name for record in sample for name in prose_fields(record)))
-    candidates = [name for name in names if name in TEXT_NAMES] or prose
-    if len(candidates) != 1 or candidates[0] in {name for pair in PAIRS for name in pair}:
+    candidates = [name for name in names if name in TEXT_NAMES] or list(
+        dict.fromkeys(name for record in sample for name in rivals(record))
+    )
+    if len(candidates) != 1 or candidates[0] in HALVES:
         raise ValueError(
             f"cannot tell which of {listing} is the text; give --text-field NAME, or --text-field PROMPT,REPLY"
         )
@@ -122,7 +129,7 @@ def exchange(record: dict[str, Any], asked: str, answered: str) -> list[Message]
     if isinstance(prompt, list):
         turns += [message(turn) | {"weight": 0} for turn in prompt]
     else:
-        extras = [record.get("input"), record.get("context")] if asked == "instruction" else []
+        extras = [record.get(name) for name in ("input", "context", "document") if name not in (asked, answered)]
         parts = [words(part) for part in (prompt, *extras)]
         turns.append({"role": "user", "content": "\n\n".join(part for part in parts if part.strip())})
     if isinstance(reply, list):

@@ -26,6 +26,8 @@ def local_size() -> int:
 
 def pick_device(cfg: Config, local_rank: int, size: int) -> torch.device:
     kind = cfg.device
+    if kind == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # parts of torch use a GPU merely because there is one
     if kind == "auto":
         mps = torch.backends.mps.is_available() and size == 1
         kind = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"

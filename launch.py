@@ -59,7 +59,7 @@ def count_ranks(cfg: Config, asked: int | None) -> tuple[int, int]:
 
     import hardware
 
-    gpus = torch.cuda.device_count() if cfg.device in ("auto", "cuda") else 0
+    gpus = torch.cuda.device_count() if cfg.device in ("auto", "cuda") and torch.cuda.is_available() else 0
     apple = cfg.device in ("auto", "mps") and torch.backends.mps.is_available()
     ranks = asked or gpus or (1 if apple else 2)
     for index in range(min(gpus, ranks)):

@@ -56,6 +56,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             log_probs = logits.log_softmax(1, dtype=torch.float32)
             total -= log_probs.gather(1, y).sum()
             if upstream is None or not any(wanted):
+                del logits, log_probs  # or they would live on beside the next chunk's
                 continue
 
             error = log_probs.exp_().scatter_add_(1, y, torch.full_like(y, -1, dtype=torch.float32))

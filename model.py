@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import architecture
 import attention
+import console
 import probes
 from config import Config
 from data import MicroBatch
@@ -73,6 +74,8 @@ def build_model(cfg: Config, config: Any, device: torch.device, dtype: torch.dty
                 p.data = p.data.clone()
     lm.to(device)
     model = LanguageModel(lm, probes.examine(cfg.model, lm, device))
+    if not model.traits.plain_head:
+        console.warn("this model's loss needs its whole logits, which the memory plan leaves out: auto means 1 row")
     if device.type == "cpu" and model.traits.packs:
         attention.use_in(lm)
     if cfg.activation_checkpointing:

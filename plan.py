@@ -138,7 +138,7 @@ def memory(cfg: Config, needs: Needs, rows: int, device: torch.device, base: int
         saved = needs.layers * tokens * needs.width * 4 + block
     head, mixed = needs.vocab * needs.width, needs.bytes_per_number == 2
     head_gradient = 0 if cfg.lora else 4 * head
-    logits = min(tokens, chunk_rows(device, needs.vocab)) * needs.vocab * (4 + needs.bytes_per_number)
+    logits = min(tokens, chunk_rows(device, needs.vocab)) * needs.vocab * (10 if mixed else 8)
     in_loss = saved + head_gradient + logits + 4 * head * mixed + 8 * tokens * needs.width
     # Backward ends with the embedding's gradient, which a tied head's still waits for.
     activations = max(in_loss, saved + head_gradient + block / 2, 2 * head_gradient)

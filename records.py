@@ -171,6 +171,12 @@ def find_header(sample: list[str], dialect: dict[str, Any], known: Collection[st
     return (0,), 0
 
 
+def swallowed_rows(row: list[str]) -> bool:
+    """In a TSV file: would every line of this row be a whole row by itself, if quotes meant nothing?"""
+    parts = "\t".join(row).split("\n")
+    return len(row) > 1 and len(parts) > 1 and all(part.count("\t") == len(row) - 1 for part in parts)
+
+
 def table_records(path: Path, blocks: Iterator[str], known: Collection[str], notes: Counter[str]) -> Records:
     """The rows of a CSV or TSV file, as dicts. `known` are the column names that give a header away."""
     csv.field_size_limit(MAX_RECORD)
@@ -203,6 +209,11 @@ def table_records(path: Path, blocks: Iterator[str], known: Collection[str], not
                 raise UserError(
                     f"{path}, line {line}: {len(row)} cells under a header of {needed}; "
                     "put quotes around text that holds the delimiter or a line break"
+                )
+            elif dialects[best]["delimiter"] == "\t" and swallowed_rows(row):
+                raise UserError(
+                    f"{path}, line {line}: a quote opens here and closes rows later, which may or may not be one cell; "
+                    "save the table as CSV or JSONL"
                 )
             else:
                 yield line, dict(zip(header[:needed], row, strict=False))

@@ -88,7 +88,7 @@ class Run:
         self.first_step = self.saved_step = self.step
         self.peers.has_work_to_save = True
         self.evaluated, self.val_loss = self.peers.from_rank_0(self.open_files)
-        self.rescue = Rescue(self.peers, self.drop_step_and_finish)
+        self.rescue = Rescue(self.ranks, self.drop_step_and_finish)
         self.progress = report.Progress(self.cfg, self.step)
         self.clock = self.next_save = time.monotonic()
         self.next_save += SAVE_SECONDS
@@ -227,10 +227,11 @@ class Run:
         if self.step >= self.cfg.max_steps:
             state = "finished" if self.step > self.first_step else "already finished"
             console.say(f"{state} at step {self.step}; try it with: python generate.py {folder}")
-        elif self.step >= self.cfg.last_step:
-            console.say(f"paused and saved at step {self.step}; the same command without --stop-after goes on")
-        else:
-            console.say(f"stopped{' and saved' * (self.step > 0)} at step {self.step}; the same command goes on")
+            return
+        paused = self.step >= self.cfg.last_step
+        without = " and ".join(["--stop-after"] * paused + ["--overwrite"] * self.cfg.overwrite)
+        state = ("paused" if paused else "stopped") + " and saved" * (self.step > 0)
+        console.say(f"{state} at step {self.step}; the same command {f'without {without} ' * bool(without)}goes on")
 
     def write_model(self) -> None:
         if self.metrics:
@@ -239,7 +240,7 @@ class Run:
                 export(self.job, self.model.lm, self.step)
 
     def write_summary(self, by_rank: dict[str, list[float]]) -> None:
-        cfg, old = self.cfg, run_folder.read_summary(self.cfg.folder)
+        cfg, old = self.cfg, run_folder.read_json(self.cfg.folder / "summary.json")
         summary = {
             "steps": self.step,
             "tokens": self.tokens,

@@ -51,8 +51,9 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def overwrites(cfg: Config) -> bool:
-    """When torchrun restarts the workers, the run in the folder is this one."""
-    return cfg.overwrite and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+    """Once for each torchrun: when it restarts the workers, the run in the folder may already be the new one."""
+    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    return cfg.overwrite and not (restarted and read_json(cfg.folder / RUN_MARKER).get("begun_by") == os.getppid())
 
 
 def refuse_foreign_files(cfg: Config) -> None:
@@ -67,15 +68,17 @@ def refuse_foreign_files(cfg: Config) -> None:
         raise UserError(f"{folder / taken[0]} was not written by a run, which would replace it; choose another --out")
 
 
-def read_summary(folder: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError):
-        return dict(json.loads((folder / "summary.json").read_text(encoding="utf-8")))
+        return dict(json.loads(path.read_text(encoding="utf-8")))
     return {}
 
 
 def find_checkpoint(cfg: Config) -> Saved | None:
     saved = checkpoint.newest_whole(cfg.folder)
-    if saved is None and (read_summary(cfg.folder).get("steps") or (cfg.folder / "model" / storage.WRITTEN).exists()):
+    if saved is None and (
+        read_json(cfg.folder / "summary.json").get("steps") or (cfg.folder / "model" / storage.WRITTEN).exists()
+    ):
         raise UserError(
             f"{cfg.folder} holds a trained run without its checkpoints; go on from --model {cfg.folder / 'model'} "
             "in another --out, or start anew with --overwrite"
@@ -106,8 +109,9 @@ def check_disk(cfg: Config, checkpoint_bytes: int, model_bytes: int) -> None:
 def make_ready(cfg: Config, step: int) -> None:
     """The first change to the folder, once every check has passed: a mistake must not cost the old run."""
     folder = cfg.folder
+    marker = json.dumps({"written_by": "hometrain", "begun_by": os.getppid()}) + "\n"
     if not (folder / RUN_MARKER).exists():
-        storage.write_text(folder / RUN_MARKER, json.dumps({"written_by": "hometrain"}) + "\n")
+        storage.write_text(folder / RUN_MARKER, marker)
     if cfg.eval_only:
         return
     for name in EXPORTS:
@@ -121,6 +125,7 @@ def make_ready(cfg: Config, step: int) -> None:
             events.unlink()
         for path in [*folder.glob("checkpoints/step-*.damaged"), *reversed(checkpoint.listed(folder))]:
             checkpoint.remove(path)
+        storage.write_text(folder / RUN_MARKER, marker)
     checkpoint.set_aside_after(folder, step)
     for path in folder.glob("checkpoints/.step-*.partial"):
         shutil.rmtree(path)

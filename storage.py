@@ -84,7 +84,8 @@ def recover(final: Path) -> None:
     elif old.exists():
         remove_ours(old)
         for path in list(old.iterdir()) if old.exists() else []:
-            path.replace(final / path.name)
+            taken = (final / path.name).exists()
+            path.replace(final / (path.name + ".old" * taken))
         shutil.rmtree(old, ignore_errors=True)
 
 

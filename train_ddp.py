@@ -149,7 +149,7 @@ def fit(job: Job, strategy: Strategy) -> None:
     ddp = strategy.wrap(job, model)
     optimizer = strategy.optimizer(cfg, model)
     scaler = torch.amp.GradScaler(ranks.device.type, enabled=job.dtype == torch.float16)
-    loader = Loader(cfg, ranks, job.micro_batch_size, model.traits.packs)
+    loader = Loader(cfg, ranks, job.micro_batch_size, model.traits)
     stopwatch = hardware.Stopwatch(model, ranks.device)
     run = Run(job, identity, strategy, model, optimizer, scaler, loader)  # loads the checkpoint, if there is one
 
@@ -160,12 +160,13 @@ def fit(job: Job, strategy: Strategy) -> None:
             hardware.seed_dropout(cfg.seed, batch.step, ranks.rank, ranks.device)
             optimizer.zero_grad(set_to_none=False)  # keep the tensors: they are DDP's buckets
 
-            with stopwatch, run.rescue:  # rescue: a signal need not wait for this to end
-                my_loss = strategy.gradients(job, ddp, batch, scaler)
-            scaler.unscale_(optimizer)  # before clipping, which is about the gradients' true size
-            my_norm = strategy.clip(cfg, model)
+            with run.rescue:  # the weights do not change in here, so a signal need not wait for it to end
+                with stopwatch:
+                    my_loss = strategy.gradients(job, ddp, batch, scaler)
+                scaler.unscale_(optimizer)  # before clipping, which is about the gradients' true size
+                my_norm = strategy.clip(cfg, model)
+                loss, norm = torch.stack([my_loss, my_norm]).tolist()  # the step's one wait for the GPU
 
-            loss, norm = torch.stack([my_loss, my_norm]).tolist()  # the step's one wait for the GPU
             computing, waiting = stopwatch.read()
             due = run.save_is_due()
             mine = Outcome(batch.step, batch.targets, loss, norm, [batch.tokens], [computing], [waiting], due)

@@ -5,6 +5,7 @@ keeps what that loses in an error buffer, which it adds to the next step's gradi
 """
 
 import math
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel
 
 import console
+from control import Ranks
 from data import Batch
 from job import Job
 from strategy import Outcome, Strategy
@@ -23,13 +25,6 @@ from strategy import Outcome, Strategy
 def bf16_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """DDP refuses torch's hook on gloo by its name, though gloo can add in bf16."""
     return default_hooks.bf16_compress_hook(group, bucket)
-
-
-def power_sgd_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """One bucket at a time. Each makes three all-reduces, and ranks must not interleave them differently."""
-    future = powerSGD_hook.powerSGD_hook(state, bucket)
-    future.wait()
-    return future
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:
@@ -45,9 +40,26 @@ def apply(plain: Strategy, job: Job) -> Strategy:
         orthogonalization_epsilon=1e-8,  # a gradient can be all zeros, as LoRA's first is
         batch_tensors_with_same_shape=True,
     )
-    scale = 1.0
+    scale, blocked = 1.0, 0.0
     if job.saved and not job.cfg.eval_only:
         console.row("powersgd", "the error buffers start again from zero, since checkpoints do not hold them")
+
+    def power_sgd_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        """One bucket at a time. Each makes three all-reduces, and ranks must not interleave them differently."""
+        nonlocal blocked
+        if job.ranks.device.type == "cuda":
+            torch.cuda.synchronize()  # torch's hook does too; first, so that the clock below sees no computing
+        started, last = time.perf_counter(), bucket.is_last()
+        future = powerSGD_hook.powerSGD_hook(state, bucket)
+        future.wait()
+        blocked += 0 if last else time.perf_counter() - started
+        return future
+
+    def agree(ranks: Ranks, mine: Outcome) -> Outcome:
+        """The stopwatch took the waits in the middle of backward for computing."""
+        nonlocal blocked
+        mine, blocked = replace(mine, computing=[mine.computing[0] - blocked], waiting=[mine.waiting[0] + blocked]), 0.0
+        return plain.agree(ranks, mine)
 
     def gradients(job: Job, ddp: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:
         nonlocal scale
@@ -63,7 +75,7 @@ def apply(plain: Strategy, job: Job) -> Strategy:
                 buffers.clear()
         return plain.after_step(outcome)
 
-    return replace(with_hook(plain, state, power_sgd_hook), gradients=gradients, after_step=after_step)
+    return replace(with_hook(plain, state, power_sgd_hook), gradients=gradients, agree=agree, after_step=after_step)
 
 
 def with_hook(plain: Strategy, state: Any, hook: Any) -> Strategy:

@@ -63,8 +63,9 @@ class Worker:
 
     def wrap(self, job: Job, model: nn.Module) -> nn.Module:
         self.model, self.params = model, {name: p for name, p in model.named_parameters() if p.requires_grad}
-        for p in self.params.values():
-            dist.broadcast(p.detach(), src=0, group=self.all.gradients)
+        if self.all.size > 1:  # here and below: gloo cannot take an Apple GPU's tensors, even alone
+            for p in self.params.values():
+                dist.broadcast(p.detach(), src=0, group=self.all.gradients)
         return self.plain.wrap(self.job, model)
 
     def optimizer(self, cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
@@ -159,8 +160,10 @@ class Worker:
         if self.job.ranks.rank == 0:  # the change crosses the slow link once, not once for each GPU
             for name, p in self.params.items() if weight else ():
                 pieces[name].copy_((weight * (self.shared[name].to(p.device) - p)).flatten())
-            dist.all_reduce(change, group=self.leaders)
-        dist.broadcast(change, src=self.team[0], group=self.job.ranks.gradients)
+            if len(self.teams) > 1:
+                dist.all_reduce(change, group=self.leaders)
+        if len(self.team) > 1:
+            dist.broadcast(change, src=self.team[0], group=self.job.ranks.gradients)
         if not change.isfinite().all():
             return False
         for name, shared in self.shared.items():  # a tensor at a time, so that no fp32 copy of it all is needed

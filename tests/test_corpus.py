@@ -97,6 +97,10 @@ def test_an_uncertain_encoding_is_asked_for(read, text, encoding):
         ("a.csv", "question,answer\nWhy so?,Just so.\n", "line 2: .*--text-field PROMPT,REPLY"),
         ("a.csv", "text,label\nfine,1\none, two,1\n", "line 3: 3 cells under a header of 2"),
         ("a.csv", 'text,label\n"open,1\nmore,2\n', "line 2: broken quoting"),
+        ("a.jsonl", jsonl({"question": "Six times seven?", "answer": "42"}), "line 1: .*--text-field"),
+        ("a.jsonl", jsonl({"title": "A title", "paragraphs": ["One.", "Two."]}), "line 1: .*--text-field"),
+        ("a.csv", "source,target\nGood day,Guten Tag\n", "line 2: .*--text-field"),
+        ("a.tsv", 'id\ttext\n1\t"So it began\n2\tand ended"\n', "line 2: a quote opens"),
         ("a.csv", "1,hello there\n2,general\n", "line 1: no header row"),
         ("a.csv", "Text,text\na,b\n", "line 1: two columns"),
     ],
@@ -175,6 +179,8 @@ def test_shapes_of_chats(read, record):
 def test_alpacas_input_and_tool_turns(read):
     (alpaca,) = read("a.json", jsonl({"system": "Be brief", "instruction": "Add", "input": "1 2", "output": 3}))
     assert [message["content"] for message in alpaca] == ["Be brief", "Add\n\n1 2", "3"]
+    (pair,) = read("a.json", jsonl({"prompt": "Add", "input": "1 2", "completion": "3"}))
+    assert pair == alpaca[1:]
     call = {"id": "c", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
     turns = [HELLO[0], {"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "1"}]
     (chat,) = read("a.jsonl", jsonl({"messages": turns}))
@@ -242,6 +248,7 @@ def test_folders_and_globs_list_what_they_skip(tmp_path):
         ["a.md", "b.txt", "sub/c.TXT.gz"],
         [".hidden.txt", "empty.txt", "photo.png", "run/metrics.jsonl", "run/run.json", "sub/loop"],
     ]
+    assert find("a.md", "[br]*") == [["a.md", "b.txt"], ["run/metrics.jsonl", "run/run.json"]]
     assert find("*.txt") == [["b.txt"], ["empty.txt"]]
 
 

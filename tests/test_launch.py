@@ -60,6 +60,9 @@ def test_a_busy_port_is_named_and_the_users_own_is_respected(monkeypatch):
 
 def test_a_rank_for_each_visible_gpu(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # a driver that is too old still lists its cards
+    assert launch.count_ranks(config.Config(), None) == (2, 0)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("hardware.refuse_unsupported_card", (checked := []).append)
     assert launch.count_ranks(config.Config(), None) == (3, 3) and checked == [0, 1, 2]
     assert launch.count_ranks(config.Config(device="cpu"), None) == (2, 0)

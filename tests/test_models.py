@@ -63,6 +63,7 @@ def test_a_base_model_learns_a_chat_and_generate_holds_it(pool, start, model, tm
 def test_generation_stops_at_the_templates_end_of_turn(pool, job, model, chats, tmp_path):
     own = shutil.copytree(model("llama"), tmp_path / "own")
     (own / "chat_template.jinja").write_text("{% for m in messages %}<|start|>{{ m.content }}<|end|>{% endfor %}")
+    (own / "generation_config.json").write_text('{"eos_token_id": 0, "temperature": 0.6}')  # strictly, invalid
     pool(1).train(tmp_path / "run", *job, "--model", own, "--data", chats, "--seq-len 128 --max-steps 1")
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "run" / "model").eos_token_id == [0, 2]
 

@@ -25,8 +25,10 @@ from worker import train
 
 import checkpoint
 import run
+import run_folder
 import storage
 import train_ddp
+from config import Config
 from model import LanguageModel
 
 
@@ -174,7 +176,8 @@ def test_overwrite_deletes_only_what_a_run_wrote_and_only_once_it_can_start(pool
         with pytest.raises(Refused):
             pool(1).train(out, *flags, *mistake, "--overwrite")
     assert contents(out) == before
-    pool(1).train(out, *flags, "--seed 1 --max-steps 1 --overwrite")
+    pool(1).train(out, *flags, "--seed 1 --stop-after 1 --overwrite")
+    assert "without --stop-after and --overwrite goes on" in pool(1).output
     assert checkpoints(out) == [1] and len(metrics(out)) == 1
     assert [path.read_text() for path in theirs] == 3 * ["mine"]
 
@@ -214,6 +217,20 @@ def test_a_kill_between_the_two_renames_of_the_model_loses_nothing(pool, paused)
     (out / "model").rename(storage.previous(out / "model"))
     pool(1).train(out, *flags, "--stop-after 4")
     torch.testing.assert_close(weights(out), before, rtol=0, atol=0)
+
+
+def test_an_old_model_that_lost_its_list_of_files_does_not_replace_the_new_one(pool, paused, tmp_path):
+    out, flags = paused
+    (out / "model" / storage.WRITTEN).unlink()
+    assert_identical(pool(1).train(out, *flags), pool(1).train(tmp_path / "unbroken", *flags))
+
+
+def test_a_restart_overwrites_only_if_the_first_attempt_had_not(paused, monkeypatch):
+    cfg = Config(out=str(paused[0]), overwrite=True)
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    assert run_folder.overwrites(cfg)
+    run_folder.make_ready(cfg, 0)
+    assert not checkpoints(paused[0]) and not run_folder.overwrites(cfg)
 
 
 def poisoned(ranks, flags, steps, kind):
