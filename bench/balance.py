@@ -1,39 +1,32 @@
-"""--shares auto against equal, on two CPU ranks pinned to a core each, with and without load on one of them."""
+"""--shares auto against equal, on two CPU ranks pinned to a core each. Halfway through, load slows one core."""
 
 import argparse
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean, median
 
-from common import TRAIN, metrics, run, table, torchrun
+from common import ENV, TRAIN, metrics, table, torchrun
 
 FLAGS = (
     "--from-scratch --tokenizer char --layers 2 --heads 2 --width 128 --seq-len 128 --batch-size 48 "
-    "--micro-batch-size 4 --val-fraction 0 --device cpu --max-steps 20"
+    "--micro-batch-size 4 --val-fraction 0 --device cpu"
 )
-SETTLING = 10  # steps that are not timed
-# Pins a rank to its core before Python starts. torchrun gives each worker a session of its own, and
-# Linux may share a core between sessions, so the competing load gets sessions too.
+QUIET, SETTLING, LOADED = 26, 14, 14  # steps
 PINNED = 'cores=($0); exec taskset -c "${cores[$LOCAL_RANK]}" "$@"'
+SPIN = "import time\nend = time.time() + 300\nwhile time.time() < end: pass"
 
 
 @contextmanager
 def competing_load(core: int) -> Iterator[None]:
-    """Two busy loops leave a rank on that core a third of it."""
-    spin = [
-        "taskset",
-        "-c",
-        str(core),
-        sys.executable,
-        "-c",
-        "import time\nend = time.time() + 600\nwhile time.time() < end: pass",
-    ]
-    loops = [subprocess.Popen(spin, start_new_session=True) for _ in range(2)]
+    """Two busy loops leave a rank a third of its core. Linux may share by session, so each has its own."""
+    command = ["taskset", "-c", str(core), sys.executable, "-c", SPIN]
+    loops = [subprocess.Popen(command, start_new_session=True) for _ in range(2)]
     try:
         yield
     finally:
@@ -42,13 +35,41 @@ def competing_load(core: int) -> Iterator[None]:
             loop.wait()
 
 
-def speed(cores: list[int], flags: str) -> float:
-    with tempfile.TemporaryDirectory() as out:
-        pin = ["--no-python", "bash", "-c", PINNED, " ".join(map(str, cores)), sys.executable, str(TRAIN)]
-        run([*torchrun(len(cores)), *pin, *f"{FLAGS} {flags}".split(), "--out", out])
-        rates = [row["tokens_per_s"] for row in metrics(Path(out))]
-    timed = rates[SETTLING if len(cores) > 1 else 2 :]
-    return len(timed) / sum(1 / rate for rate in timed)
+def start(cores: list[int], out: Path, flags: str) -> "subprocess.Popen[bytes]":
+    pin = ["--no-python", "bash", "-c", PINNED, " ".join(map(str, cores)), sys.executable, str(TRAIN)]
+    command = [*torchrun(len(cores)), *pin, *f"{FLAGS} {flags}".split(), "--out", str(out)]
+    return subprocess.Popen(command, env=ENV, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def wait_for_step(process: "subprocess.Popen[bytes]", out: Path, step: int) -> None:
+    while not ((out / "metrics.jsonl").exists() and len(metrics(out)) >= step):
+        if process.poll():
+            sys.exit(f"failed: {process.args!r}")
+        time.sleep(0.1)
+
+
+def speed(out: Path, first: int, last: int) -> float:
+    return harmonic_mean([row["tokens_per_s"] for row in metrics(out)[first:last]])
+
+
+def one_round(work: Path, fast: int, slow: int, order: list[str]) -> dict[str, float]:
+    rates = {}
+    # Each core alone, both at once, so that they share the caches as two ranks do.
+    solos = [start([core], work / str(core), f"--max-steps {steps}") for core, steps in ((fast, 30), (slow, 9))]
+    wait_for_step(solos[1], work / str(slow), 1)
+    with competing_load(slow):
+        for process in solos:
+            process.wait()
+    rates["fast"], rates["slow"] = speed(work / str(fast), 4, 30), speed(work / str(slow), 3, 9)
+    for shares in order:
+        out, steps = work / shares, QUIET + (SETTLING if shares == "auto" else 2) + LOADED
+        process = start([fast, slow], out, f"--shares {shares} --max-steps {steps}")
+        wait_for_step(process, out, QUIET)
+        with competing_load(slow):
+            wait_for_step(process, out, steps)
+        process.wait()
+        rates[shares], rates[f"{shares}, loaded"] = speed(out, 2, QUIET), speed(out, steps - LOADED, steps)
+    return rates
 
 
 def main() -> None:
@@ -56,23 +77,20 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     fast, slow = sorted(os.sched_getaffinity(0))[:2]
     rounds = []
-    for _ in range(parser.parse_args().rounds):
-        with competing_load(slow):
-            now = {f"{name} alone": speed([core], "--max-steps 8") for name, core in (("fast", fast), ("slow", slow))}
-            now |= {f"{shares}, loaded": speed([fast, slow], f"--shares {shares}") for shares in ("equal", "auto")}
-        now |= {shares: speed([fast, slow], f"--shares {shares} --max-steps 40") for shares in ("equal", "auto")}
-        print({name: round(rate) for name, rate in now.items()}, flush=True)
-        rounds.append(now)
+    for number in range(parser.parse_args().rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            rounds.append(one_round(Path(folder), fast, slow, sorted(["auto", "equal"], reverse=number % 2 == 1)))
+        print({name: round(rate) for name, rate in rounds[-1].items()}, flush=True)
     ratios = {
-        "slow alone / fast alone": [r["slow alone"] / r["fast alone"] for r in rounds],
-        "auto / the sum of both alone": [r["auto, loaded"] / (r["fast alone"] + r["slow alone"]) for r in rounds],
+        "slow alone / fast alone": [r["slow"] / r["fast"] for r in rounds],
+        "auto / the sum of both alone": [r["auto, loaded"] / (r["fast"] + r["slow"]) for r in rounds],
         "auto / equal, one rank slowed": [r["auto, loaded"] / r["equal, loaded"] for r in rounds],
         "auto / equal, equal ranks": [r["auto"] / r["equal"] for r in rounds],
     }
-    table(
-        ["tokens/s", "median", "range"],
-        [[k, f"{median(v):.2f}", f"{min(v):.2f} to {max(v):.2f}"] for k, v in ratios.items()],
-    )
+    rows = [
+        [name, f"{median(values):.2f}", f"{min(values):.2f} to {max(values):.2f}"] for name, values in ratios.items()
+    ]
+    table(["tokens/s", "median", "range"], rows)
 
 
 if __name__ == "__main__":

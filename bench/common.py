@@ -43,7 +43,7 @@ def read_json(path: Path) -> Any:
 
 
 def metrics(out: Path, key: str = "loss") -> list[dict[str, Any]]:
-    rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    rows = map(json.loads, (out / "metrics.jsonl").read_text().split("\n")[:-1])
     return [row for row in rows if key in row]
 
 

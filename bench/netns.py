@@ -21,9 +21,11 @@ class Cable:
     def run(self, pc: int, command: str) -> str:
         return subprocess.run([*self.on(pc), *command.split()], check=True, capture_output=True, text=True).stdout
 
-    def shape(self, rate: str) -> None:
+    def shape(self, rate: str | None) -> None:
+        """None is as fast as the kernel can go. The queue stays, so that no packet is lost in the change."""
+        limit = f"rate {rate} burst 64kb" if rate else "rate 30gbit burst 4mb"
         for pc in (0, 1):
-            self.run(pc, f"tc qdisc add dev wire{pc} root tbf rate {rate} burst 32kb latency 100ms")
+            self.run(pc, f"tc qdisc replace dev wire{pc} root handle 1: tbf {limit} limit 8mb")
 
     def sent(self) -> int:
         """Bytes, both ways together, as the interface counted them."""

@@ -1,15 +1,17 @@
 """DDP, compression and local steps between two PCs on a 100 Mbit/s link. Needs root and iproute2.
 
-The link changes the speed and never the result. So each method trains nanoGPT's whole CPU recipe on an
-unshaped link, which gives its losses, and a stretch of it on the shaped link, which gives its speed
-and bytes. --whole runs all of it on the shaped link instead.
+The link changes the speed and never the result. So each method trains nanoGPT's whole CPU recipe,
+with the link shaped for one stretch of steps, which gives its speed and bytes there. Local steps get
+several stretches, in turn with unshaped ones. --whole keeps the link shaped throughout.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,87 +19,61 @@ from typing import Any
 import netns
 from common import ENV, RECIPE, ROOT, metrics, read_json, table, words
 
-METHODS = {  # the flags, and the steps of a timed stretch
-    "DDP": ("", 50),
-    "fp16": ("--compress fp16", 80),
-    "bf16": ("--compress bf16", 80),
-    "PowerSGD": ("--compress powersgd", 150),
-    "local steps": ("--local-steps 50", 350),
+METHODS = {  # the flags, and the stretches of steps that are timed; none has an evaluation in it
+    "DDP": ("", [(30, 70)]),
+    "fp16": ("--compress fp16", [(30, 90)]),
+    "bf16": ("--compress bf16", [(30, 90)]),
+    "PowerSGD": ("--compress powersgd", [(30, 190)]),
+    "local steps": ("--local-steps 50", [(start + 100, start + 350) for start in (0, 800, 1600)]),
 }
+EVAL_EVERY, ROW_TOKENS = 400, 12 * 64
 
 
-def run(data: Path, flags: str, rate: str | None) -> dict[str, Any]:
+def follow(log: Path, process: "subprocess.Popen[bytes]") -> Iterator[int]:
+    """Each step as it is logged."""
+    while not log.exists() and process.poll() is None:
+        time.sleep(0.1)
+    with open(log) as file:
+        while (line := file.readline()) or process.poll() is None:
+            if not line:
+                time.sleep(0.02)
+            elif "loss" in (row := json.loads(line)):
+                yield row["step"]
+
+
+def run(data: Path, flags: str, stretches: list[tuple[int, int]], rate: str, whole: bool) -> dict[str, Any]:
     with netns.two_pcs() as cable, tempfile.TemporaryDirectory() as folder:
-        if rate:
-            cable.shape(rate)
-        out, pcs = Path(folder, "out"), []
+        out, pcs, counted = Path(folder, "out"), [], {}
+        cable.shape(rate if whole else None)
         for pc in (0, 1):
             where = f"--nnodes 2 --node-rank {pc} --nproc-per-node 1 --master-addr {netns.ADDRESSES[0]}"
-            command = words(ROOT / "launch.py", where, "--data", data, RECIPE, "--shares equal", flags, "--out", out)
+            recipe = f"{RECIPE} --shares equal --log-every 10 --eval-every {EVAL_EVERY} --save-every 2000 {flags}"
+            command = [*cable.on(pc), sys.executable, *words(ROOT / "launch.py", where, recipe, "--data", data)]
             env = ENV | {"OMP_NUM_THREADS": "1"}
-            pcs.append(subprocess.Popen([*cable.on(pc), sys.executable, *command], env=env, stdout=subprocess.DEVNULL))
-        # The counters are read as two log rows appear, which leaves out start-up and the checkpoint.
-        last = int(flags.rpartition("--stop-after ")[2]) if "--stop-after" in flags else 0
-        marks = [
-            mark(out, step, cable, pcs[0])
-            for step in ((last // 7 // 10 * 10 or 10, last - last // 70 * 10) if last else ())
-        ]
+            pcs.append(subprocess.Popen([*command, "--out", out], env=env, stdout=subprocess.DEVNULL))
+        lead = 50 if "local" in flags else 10  # the link changes one log row before the timing starts
+        for step in follow(out / "metrics.jsonl", pcs[0]):
+            if step == 1950 or any(step in stretch for stretch in stretches):
+                counted[step] = cable.sent()
+            if not whole and any(step == first - lead for first, _ in stretches):
+                cable.shape(rate)
+            elif not whole and any(step == last for _, last in stretches):
+                cable.shape(None)
         if sum(abs(pc.wait()) for pc in pcs):
             sys.exit(f"failed: {flags}")
-        result = {"rows": metrics(out), "val": metrics(out, "val_loss"), "summary": read_json(out / "summary.json")}
-        if marks:
-            (first, before), (second, after) = marks
-            result["bytes"] = (after - before) / (second - first) / 2
-            result["other bytes"] = cable.sent() - 2 * result["bytes"] * last
-        return result
+        first = stretches[0][0]
+        each_step = (counted[1950] - counted[first]) / (1950 - first)
+        return {
+            "rows": metrics(out),
+            "evaluations": metrics(out, "val_loss"),
+            "summary": read_json(out / "summary.json"),
+            "bytes": each_step / 2,  # the counters have both directions
+            "other bytes": cable.sent() - 2000 * each_step,
+        }
 
 
-def mark(out: Path, step: int, cable: netns.Cable, process: "subprocess.Popen[bytes]") -> tuple[int, int]:
-    log, size = out / "metrics.jsonl", 0
-    while process.poll() is None:
-        if log.exists() and log.stat().st_size > size:
-            size = log.stat().st_size
-            if (rows := metrics(out)) and rows[-1]["step"] >= step:
-                return rows[-1]["step"], cable.sent()
-        time.sleep(0.01)
-    sys.exit("the run ended early")
-
-
-def speed(result: dict[str, Any]) -> float:
-    return float(median(row["tokens_per_s"] for row in result["rows"][1:]))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--rate", default="100mbit")
-    parser.add_argument("--whole", action="store_true")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    args, rows = parser.parse_args(), []
-    for name in args.methods:
-        flags, steps = METHODS[name]
-        stretch = f"{flags} --log-every 10 --val-fraction 0 --stop-after {steps}"
-        shaped = run(args.data, stretch, args.rate)
-        kept = ""
-        if "local" in flags:  # in turn, three times
-            pairs = [
-                (shaped if not i else run(args.data, stretch, args.rate), run(args.data, stretch, None))
-                for i in range(3)
-            ]
-            kept = f"{median(speed(slow) / speed(free) for slow, free in pairs):.0%}"
-        whole = run(args.data, f"{flags} --eval-every 250 --log-every 10", args.rate if args.whole else None)
-        reached = step_at(whole["val"], 2.0)
-        seconds = (
-            f"{reached * 12 * 64 / speed(whole if args.whole else shaped):.0f} (step {reached:.0f})"
-            if reached
-            else "never"
-        )
-        traffic = [shaped["bytes"], shaped["summary"]["bytes_per_step"]]
-        rows.append([name, f"{speed(shaped):,.0f}", kept, *(f"{count:,.0f}" for count in traffic),
-                     f"{shaped['other bytes'] / 1e6:.0f}", f"{whole['summary']['val_loss']:.4f}", seconds])  # fmt: skip
-        print(rows[-1], flush=True)
-    header = ["", "tokens/s", "of unshaped", "bytes a step, counted", "in the summary", "other MB", "validation loss"]
-    table([*header, "seconds to 2.0"], rows)
+def speed(rows: list[dict[str, Any]], first: int, last: int) -> float:
+    return float(median(row["tokens_per_s"] for row in rows if first < row["step"] <= last))
 
 
 def step_at(evaluations: list[dict[str, Any]], loss: float) -> float | None:
@@ -106,6 +82,39 @@ def step_at(evaluations: list[dict[str, Any]], loss: float) -> float | None:
         if b["val_loss"] <= loss:
             return float(a["step"] + (b["step"] - a["step"]) * (a["val_loss"] - loss) / (a["val_loss"] - b["val_loss"]))
     return None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--rate", default="100mbit")
+    parser.add_argument("--whole", action="store_true")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--flags", default="", help="more flags for hometrain")
+    args, lines = parser.parse_args(), []
+    for name in args.methods:
+        flags, stretches = METHODS[name]
+        result = run(args.data, f"{flags} {args.flags}", stretches, args.rate, args.whole)
+        rows, reached = result["rows"], step_at(result["evaluations"], 2.0)
+        shaped = [speed(rows, *stretch) for stretch in stretches]
+        unshaped = [speed(rows, first + EVAL_EVERY, last + EVAL_EVERY) for first, last in stretches if last < 1600]
+        unshaped += [speed(rows, first - EVAL_EVERY, last - EVAL_EVERY) for first, last in stretches if last >= 1600]
+        kept = median(a / b for a, b in zip(shaped, unshaped, strict=True))
+        lines.append(
+            [
+                name,
+                f"{median(shaped):,.0f}",
+                "" if args.whole else f"{kept:.0%}",
+                f"{result['bytes']:,.0f}",
+                f"{result['summary']['bytes_per_step']:,}",
+                f"{result['other bytes'] / 1e6:.0f}",
+                f"{result['summary']['val_loss']:.4f}",
+                f"{reached * ROW_TOKENS / median(shaped):.0f} (step {reached:.0f})" if reached else "never",
+            ]
+        )
+        print(lines[-1], flush=True)
+    header = ["", "tokens/s", "of unshaped", "bytes a step, counted", "in the summary", "other MB", "validation loss"]
+    table([*header, "seconds to 2.0"], lines)
 
 
 if __name__ == "__main__":

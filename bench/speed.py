@@ -123,7 +123,7 @@ def parse() -> Any:
     args.ranks = args.ranks or (torch.cuda.device_count() if gpu else 2)
     roomy = gpu and all(torch.cuda.get_device_properties(i).total_memory > 20 * 2**30 for i in range(args.ranks))
     args.micro = args.micro or (8 if args.chat or roomy else 2)
-    args.steps = args.steps or (45 if gpu else 3)
+    args.steps = args.steps or (30 if gpu else 3)
     args.warm_up = args.warm_up or (5 if gpu else 0 if args.chat else 1)
     args.precision = "fp32" if not gpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
     if args.against is None:
