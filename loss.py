@@ -17,6 +17,16 @@ def chunk_rows(device: torch.device, vocab: int) -> int:
     return max(256, (2**23 if device.type == "cpu" else 2**27) // vocab // 256 * 256)
 
 
+def product(x: Tensor, head: Tensor) -> Tensor:
+    """x @ head.T. A CPU is a third faster over slices of the vocabulary, which stay in its cache."""
+    if x.device.type != "cpu":
+        return x @ head.T
+    logits = x.new_empty(len(x), len(head))
+    for words, out in zip(head.split(512), logits.split(512, 1), strict=True):
+        torch.mm(x, words.T, out=out)
+    return logits
+
+
 class ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -43,7 +53,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         rows = chunk_rows(hidden.device, vocab)
         for start in range(0, len(hidden), rows):
             x, y = hidden[start : start + rows].to(dtype), targets[start : start + rows, None]
-            logits = x @ head.T
+            logits = product(x, head)
             if bias is not None:
                 logits[:, :vocab] += bias
             if multiplier != 1:
