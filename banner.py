@@ -13,7 +13,8 @@ from control import Ranks
 from corpus import Corpus
 from data import ChatRows, Rows, steps_per_epoch
 from hardware import Card
-from plan import Needs, Plan
+from needs import Needs
+from plan import Plan
 from shares import Shares
 from tokens import Tokens
 
@@ -40,14 +41,15 @@ def show_data(
     for label, corpus, tokens in zip(("data", "val data"), corpora, encoded, strict=False):
         info = tokens.info
         how = ", ".join([*info["encodings"], *(f"field {name}" for name in info["fields"])])
-        documents = plural(info["documents"], "conversation" if info["chat"] else "document")
+        noun = "conversation" if info["chat"] else "document"
+        documents = plural(info["documents"], noun)
         files = some([source.name for source in corpus.sources], 3) + (f" ({how})" if how else "")
         row(label, f"{files}: {documents}, {plural(len(tokens.ids), 'token')}")
         left_out = info["left_out"] | {"conversations with no target in reach": info.get("without_target")}
         if counts := [f"{what}: {count:,}" for what, count in left_out.items() if count]:
             row("left out", "; ".join(counts))
         if info.get("truncated"):
-            row("truncated", f"{plural(info['truncated'], 'conversation')}, at --seq-len")
+            row("truncated", f"{plural(info['truncated'], noun)}, at --seq-len")
         if "round_trip" in info:
             warn("the tokenizer cannot round-trip this text: {!r} comes back as {!r}".format(*info["round_trip"]))
     if skipped:
@@ -75,16 +77,23 @@ def show_training(cfg: Config, needs: Needs, plans: list[Plan], shares: Shares, 
     kind = "from scratch" if cfg.from_scratch else "pretrained"
     lora = f", of which LoRA trains {needs.trainable / 1e6:.2f}M" if cfg.lora else ""
     row("model", f"{cfg.model}, {kind}, {needs.parameters / 1e6:.2f}M parameters{lora}")
+    if cfg.pipeline:
+        row(
+            "pipeline",
+            f"layers by stage {' + '.join(map(str, plans[0].layers))}; {plural(len(shares.weights), 'replica')}",
+        )
     if cfg.eval_only:
         return
     rows = shares.rows()
+    plans = plans[: len(rows)]  # a pipeline has a share for each replica
     micros = [math.ceil(count / plan.micro_batch_size) for count, plan in zip(rows, plans, strict=True)]
     split = " + ".join(map(str, rows)) + (" to begin with" if shares.auto else "")
     width = f"{'up to ' * isinstance(train, ChatRows)}{cfg.seq_len:,} tokens"
     sizes = " + ".join(
         f"{n} of {min(count, p.micro_batch_size)}" for n, count, p in zip(micros, rows, plans, strict=True)
     )
-    row("batch", f"{plural(cfg.batch_size, 'row')} of {width}; by rank {split}; micro-batches {sizes}")
+    by = "replica" if cfg.pipeline else "rank"
+    row("batch", f"{plural(cfg.batch_size, 'row')} of {width}; by {by} {split}; micro-batches {sizes}")
     epochs = cfg.max_steps / steps_per_epoch(train, cfg.batch_size)
     row("training", f"{plural(cfg.max_steps, 'step')} ({epochs:.2f} epochs), {cfg.optimizer}, lr {cfg.lr:.3g}")
     row("out", str(cfg.folder))

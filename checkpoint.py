@@ -146,10 +146,23 @@ def set_aside_after(folder: Path, step: int) -> None:
             path.rename(damaged)
 
 
-def read(path: Path) -> Iterator[tuple[str, Tensor]]:
+def read(path: Path, wanted: Callable[[str], bool] = lambda name: True) -> Iterator[tuple[str, Tensor]]:
     for part in sorted(path.glob("part-*.safetensors")):
         with safe_open(part, "pt") as file:
-            yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+            yield from ((name, file.get_tensor(name)) for name in filter(wanted, file.keys()))
+
+
+def outline(tensor: Tensor) -> tuple[list[int], str]:
+    return list(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+
+
+def blank(shape: list[int], dtype: str) -> Tensor:
+    return torch.empty(shape, dtype=getattr(torch, dtype))
+
+
+def packets(tensor: Tensor) -> Iterable[Tensor]:
+    """Its bytes, in pieces that each cross a slow link within --timeout."""
+    return tensor.view(-1).view(torch.uint8).split(2**22) if tensor.numel() else ()
 
 
 def broadcast(
@@ -157,10 +170,10 @@ def broadcast(
 ) -> Iterator[tuple[str, Tensor]]:
     """One rank's tensors on every rank, one at a time, so that the PCs need no shared disk."""
     mine = ranks.rank == source
-    index = ranks.peers.gather([(name, t.shape, str(t.dtype)[6:]) for name, t in tensors()] if mine else None)[source]
+    index = ranks.peers.gather([(name, *outline(tensor)) for name, tensor in tensors()] if mine else None)[source]
     sending = tensors()
     for name, shape, dtype in index:
-        tensor = next(sending)[1] if mine else torch.empty(shape, dtype=getattr(torch, dtype))
-        for piece in tensor.view(-1).split(2**20):  # each must cross a slow link within --timeout
-            dist.broadcast(piece, src=source, group=ranks.control)
+        tensor = next(sending)[1].contiguous() if mine else blank(shape, dtype)
+        for packet in packets(tensor):
+            dist.broadcast(packet, src=source, group=ranks.control)
         yield name, tensor

@@ -6,11 +6,15 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
 
 from errors import UserError
+
+CLIENT = "{client}"
+OUTER_LR, OUTER_MOMENTUM = 0.7, 0.9  # docs/slow-links.md says how they were chosen
 
 
 def number(kind: type, wanted: str, valid: Callable[[float], bool]) -> Callable[[str], Any]:
@@ -97,6 +101,14 @@ class Config:
     compile: bool = flag("hardware", False, "run the model's blocks through torch.compile")
     timeout: float = flag("hardware", 300.0, "how long a rank may be silent", type=SECONDS, metavar="SECONDS")
 
+    shard: str = flag("splitting the model", "none", "divide the optimizer's state, or the whole model, between the "
+                      "ranks", choices=["none", "optimizer", "model"])
+    offload: bool = flag("splitting the model", False, "with --shard model, keep it in host memory")
+    pipeline: int | None = flag("splitting the model", None, "give each rank a run of layers (default: off)",
+                                type=COUNT, metavar="STAGES")
+    pipeline_layers: tuple[int, ...] = flag("splitting the model", (), "the layers of each stage (default: balanced "
+                                            "by work and memory)", type=COUNT, nargs="+")
+
     backend: str = flag("communication", "auto", "what carries the gradients; auto is NCCL with a GPU for each rank",
                         choices=["auto", "gloo"])
     bucket_mb: float = flag("communication", 25.0, "gradients travel in buckets of this size",
@@ -106,8 +118,21 @@ class Config:
     powersgd_rank: int = flag("communication", 8, "higher sends more and loses less", type=COUNT)
     local_steps: int | None = flag("communication", None, "workers train alone for H steps between messages; "
                                    "changes the result (default: off)", type=COUNT, metavar="H")
-    outer_lr: float = flag("communication", 0.7, "with --local-steps", type=POSITIVE, metavar="RATE")
-    outer_momentum: float = flag("communication", 0.9, "with --local-steps", type=FRACTION, metavar="M")
+    outer_lr: float | None = flag("communication", None, f"with --local-steps (default: {OUTER_LR}, or 1 if federated)",
+                                  type=POSITIVE, metavar="RATE")
+    outer_momentum: float | None = flag("communication", None, f"with --local-steps (default: {OUTER_MOMENTUM}, or 0 "
+                                        "if federated)", type=FRACTION, metavar="M")
+    federated: bool = flag("communication", False, "each worker of --local-steps reads only its own --data, in "
+                           "which {client} stands for its number")
+
+    epsilon: float | None = flag("privacy", None, "train with differential privacy, within this budget (default: off)",
+                                 type=POSITIVE, metavar="E")
+    noise_multiplier: float | None = flag("privacy", None, "or with this much noise, and report epsilon (default: off)",
+                                          type=POSITIVE, metavar="S")
+    delta: float | None = flag("privacy", None, "the chance that epsilon does not hold (default: 1e-5, and at most "
+                               "0.1 / documents)", type=POSITIVE, metavar="D")
+    per_example_clip: float = flag("privacy", 1.0, "largest norm of one document's gradient", type=POSITIVE,
+                                   metavar="NORM")
 
     out: str = flag("the run", "", "the run's folder (default: runs/<model>-<data>)", metavar="DIR")
     log_every: int | None = flag("the run", None, "steps between log rows (default: every step in metrics.jsonl, "
@@ -139,7 +164,26 @@ class Config:
 
     @property
     def uses_techniques(self) -> bool:
-        return self.compress != "none" or bool(self.local_steps)
+        return bool(self.exclusive_flags) or self.private
+
+    @property
+    def private(self) -> bool:
+        return bool(self.epsilon or self.noise_multiplier)
+
+    @property
+    def exclusive_flags(self) -> list[str]:
+        """Those given, of the techniques that each replace DDP's all-reduce in their own way."""
+        names = ("shard", "pipeline", "compress", "local_steps")
+        return [spelling(name) for name in names if getattr(self, name) not in (None, "none")]
+
+    @property
+    def splits_model(self) -> bool:
+        return self.shard == "model" or bool(self.pipeline)
+
+    @property
+    def patience(self) -> timedelta:
+        """A rank may wait in an all-reduce for another's whole step, so gradients get a longer time-out."""
+        return timedelta(seconds=self.timeout + 1800)
 
     @property
     def folder(self) -> Path:
@@ -147,6 +191,7 @@ class Config:
             return Path(self.out).expanduser()
         model = Path(os.path.abspath(self.model)).name
         data = Path(os.path.abspath(self.data[0])).name.split(".")[0] if self.data else "demo"
+        data = data.replace(CLIENT, "N")
         return Path("runs") / re.sub(r"[^\w.-]+", "_", f"{model}-{data or 'data'}")
 
 
@@ -183,10 +228,30 @@ def check(cfg: Config) -> None:
         (cfg.val_data and cfg.val_fraction is not None, "--val-data and --val-fraction exclude each other; give one"),
         (cfg.max_steps and cfg.epochs, "--max-steps and --epochs both set the run's length; give one"),
         (cfg.lr and (cfg.min_lr or 0) > cfg.lr, f"--min-lr is above the learning rate {cfg.lr:g}; lower it"),
-        (cfg.local_steps and cfg.compress != "none",
-         "--compress shrinks each step's gradients, which --local-steps does not send; give one of them"),
-        (not cfg.local_steps and (cfg.outer_lr, cfg.outer_momentum) != (Config.outer_lr, Config.outer_momentum),
-         "--outer-lr and --outer-momentum belong to local steps; add --local-steps 50"),
+        (cfg.exclusive_flags[1:],
+         f"{' and '.join(cfg.exclusive_flags)} each replace DDP's all-reduce in their own way; give one of them"),
+        (cfg.offload and cfg.shard != "model", "--offload moves a sharded model to host memory; add --shard model"),
+        (cfg.pipeline == 1, "a pipeline needs 2 stages or more; raise --pipeline, or drop it"),
+        (cfg.pipeline_layers and len(cfg.pipeline_layers) != cfg.pipeline,
+         f"--pipeline-layers needs a number for each stage; add --pipeline {len(cfg.pipeline_layers)}"),
+        (cfg.quantize and cfg.splits_model,
+         "4-bit weights are packed on one card and cannot be split; drop --quantize, --pipeline or --shard model"),
+        (cfg.optimizer == "muon" and cfg.shard == "model",
+         "Muon needs whole matrices, and --shard model slices them; use --pipeline or --shard optimizer"),
+        (not cfg.local_steps and (cfg.federated or (cfg.outer_lr, cfg.outer_momentum) != (None, None)),
+         "--federated, --outer-lr and --outer-momentum belong to local steps; add --local-steps 50"),
+        (not cfg.federated and any(CLIENT in path for path in (*cfg.data, *cfg.val_data, cfg.out)),
+         f"{CLIENT} in a path stands for a client's number; add --federated --local-steps 50"),
+        ((cfg.federated or cfg.private) and not cfg.data, "the demo is neither federated nor private; add --data"),
+        ((cfg.federated or cfg.private) and cfg.trains_tokenizer,
+         f"--tokenizer {cfg.tokenizer} would be trained on the text and give it away; name a published tokenizer"),
+        (cfg.epsilon and cfg.noise_multiplier, "--epsilon and --noise-multiplier both set the noise; give one"),
+        (not cfg.private and (cfg.delta or cfg.per_example_clip != Config.per_example_clip),
+         "--delta and --per-example-clip give no privacy by themselves; add --epsilon 8"),
+        (cfg.private and cfg.exclusive_flags and not cfg.federated,
+         f"privacy needs each document's whole gradient and one noised sum; drop {' '.join(cfg.exclusive_flags)}"),
+        (cfg.private and cfg.precision == "fp16",
+         "fp16 skips steps depending on the data, which voids privacy; use --precision bf16 or fp32"),
         (cfg.compress != "powersgd" and cfg.powersgd_rank != Config.powersgd_rank,
          "--powersgd-rank belongs to PowerSGD; add --compress powersgd"),
         (cfg.eval_only and cfg.overwrite, "--eval-only would delete the run that it evaluates; drop --overwrite"),
@@ -238,4 +303,14 @@ def parse(argv: Sequence[str]) -> Config:
     if values["eval_only"] and not values["data"]:
         values["data"] = values["val_data"]  # there is nothing to train on, and this is no demo
     lists: dict[str, Any] = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
-    return Config(**values | lists)
+    cfg = Config(**values | lists)
+    return for_this_client(cfg) if cfg.federated else cfg
+
+
+def for_this_client(cfg: Config) -> Config:
+    """A client is one PC, or one rank if there is only one PC. Those keep their files under client 0's folder."""
+    one_pc = os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE")
+    number = os.environ.get("RANK" if one_pc else "GROUP_RANK", "0")
+    folder = cfg.folder / f"client-{number}" if one_pc and number != "0" and CLIENT not in cfg.out else cfg.folder
+    data, val_data = (tuple(path.replace(CLIENT, number) for path in paths) for paths in (cfg.data, cfg.val_data))
+    return replace(cfg, data=data, val_data=val_data, out=str(folder).replace(CLIENT, number))

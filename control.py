@@ -26,6 +26,7 @@ import torch
 import torch.distributed as dist
 
 import console
+from config import Config
 from errors import LOST_CONTACT, RESUME, Stopped, UserError, first_line
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -46,6 +47,7 @@ class Peers:
         self.node = int(os.environ.get("GROUP_RANK", "0"))
         self.stop = threading.Event()
         self.has_work_to_save = False  # until it has, a stop simply ends the process
+        self.discreet = False  # an error may quote text that must not leave this rank
         self.gathers = 0
         self.parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self.store = self.open_store()
@@ -109,6 +111,12 @@ class Peers:
             self.gather()
         self.gather()
 
+    @contextmanager
+    def keeping_errors_here(self, discreet: bool) -> Iterator[None]:
+        self.discreet = discreet
+        yield
+        self.discreet = False  # not after an error, which is yet to be reported
+
     def listen(self) -> None:
         """Send our heartbeat and stop request, and read the others'. Blocks if the network is gone."""
         beats = dict.fromkeys(range(self.size), 0)
@@ -155,15 +163,19 @@ class Peers:
                     f"the network is down; {RESUME}"
                 )
 
-    def fail(self, message: str, details: str = "") -> NoReturn:
-        """End every rank, with the first error that any of them met printed once on each PC."""
+    def fail(self, message: str, details: str = "", instead: str = "") -> NoReturn:
+        """End every rank, with the first error that any of them met printed once on each PC.
+
+        If `instead` is given, the others are told that, and not the message.
+        """
         self.failing.acquire()  # never released: a second failing thread waits here for the exit
         verdict = {"message": message, "print": self.local_rank == 0}
 
         def agree() -> None:
             with suppress(RuntimeError):
-                verdict["message"] = self.store.compare_set("error", "", message).decode()
                 verdict["print"] = self.store.add(f"printer/{self.node}", 1) == 1
+                first = self.store.compare_set("error", "", instead or message).decode()
+                verdict["message"] = message if instead else first
 
         asking = threading.Thread(target=agree, daemon=True)
         asking.start()
@@ -187,6 +199,11 @@ class Ranks:
     gradients: dist.ProcessGroup  # NCCL on GPUs
     control: dist.ProcessGroup  # always gloo
     peers: Peers
+
+    def subgroup(self, members: Sequence[int], cfg: Config) -> dist.ProcessGroup:
+        """For some ranks' gradients. Every rank must make every group, in the same order, even those it is not in."""
+        group: dist.ProcessGroup = dist.new_group(list(members), cfg.patience)
+        return group
 
     def exchange(self, values: Sequence[float]) -> list[list[float]]:
         """For each of a few numbers, every rank's value. Raises Stopped on all ranks if any was asked to stop."""
@@ -230,7 +247,8 @@ def errors_end_all_ranks(peers: Peers) -> Iterator[None]:
     except Exception as error:
         message = explain(error)
         details = traceback.format_exc() if message is None or os.environ.get("HOMETRAIN_TRACEBACK") else ""
-        peers.fail(message or f"rank {peers.rank} failed with {type(error).__name__}: {first_line(error)}", details)
+        message = message or f"rank {peers.rank} failed with {type(error).__name__}: {first_line(error)}"
+        peers.fail(message, details, f"rank {peers.rank} cannot use its data; its own screen says why" * peers.discreet)
 
 
 @contextmanager

@@ -75,8 +75,8 @@ def find(names: Sequence[str]) -> tuple[list[Source], list[str]]:
 
 def is_run_output(path: Path) -> bool:
     """A run's output must not become its data, or it could never resume."""
-    ours = (RUN_MARKER, *RUN_FILES, *RUN_FOLDERS)
-    return any(part.name in ours and (part.parent / RUN_MARKER).exists() for part in (path, *path.parents))
+    ours = "|".join([*map(re.escape, (RUN_MARKER, *RUN_FILES, *RUN_FOLDERS)), r"privacy(-earlier-\d+)?\.json"])
+    return any(re.fullmatch(ours, p.name) and (p.parent / RUN_MARKER).exists() for p in (path, *path.parents))
 
 
 def walk(path: Path, skipped: list[str], above: frozenset[Path] = frozenset()) -> Iterator[Source]:

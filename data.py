@@ -49,7 +49,7 @@ class TextRows(Dataset[Row]):
 
 
 class ChatRows(Dataset[Row]):
-    """One conversation a row. The targets are what the assistant says."""
+    """One conversation a row, with what the assistant says as the targets. In a private run, one text a row."""
 
     def __init__(self, tokens: Tokens, chats: np.ndarray) -> None:
         self.tokens, self.starts = tokens, chats["start"]
@@ -72,21 +72,27 @@ def make_rows(cfg: Config, tokens: Tokens, val_tokens: Tokens | None) -> tuple[R
     held = min(VAL_FRACTION * total, VAL_TOKENS) if cfg.val_fraction is None else cfg.val_fraction * total
     train: Rows
     val: Rows
-    if tokens.info["chat"]:
-        # Held out by a hash of the content, so that copies of one conversation fall on one side.
-        chats = np.sort(tokens.chats, order=["hash", "start"])
-        last = chats["hash"][min(int(np.searchsorted(np.cumsum(chats["size"]), held)), len(chats) - 1)]
-        chosen = (tokens.chats["hash"] <= last) & (held > 0 and val_tokens is None)
+    if len(tokens.chats):
+        chosen = hold_out(cfg, tokens.chats, held) & (held > 0 and val_tokens is None)
         train, val = ChatRows(tokens, tokens.chats[~chosen]), ChatRows(tokens, tokens.chats[chosen])
     else:
         cut = total - (max(2, round(held)) if held and val_tokens is None else 0)
         train, val = TextRows(tokens.ids[: max(cut, 0)], cfg.seq_len), TextRows(tokens.ids[cut:], cfg.seq_len)
     if val_tokens is not None:
-        chat = val_tokens.info["chat"]
+        chat = len(val_tokens.chats)
         val = ChatRows(val_tokens, val_tokens.chats) if chat else TextRows(val_tokens.ids, cfg.seq_len)
     if not len(train):
         raise UserError("no data is left to train on after holding some out; add more, or use --val-fraction 0")
     return train, val
+
+
+def hold_out(cfg: Config, chats: np.ndarray, tokens: float) -> np.ndarray:
+    """By a hash of the content, so that copies of one conversation fall on one side."""
+    if cfg.private:  # each by itself: one document more must not move another between the sides
+        return chats["hash"] / 2**64 < (cfg.val_fraction or VAL_FRACTION)
+    ordered = np.sort(chats, order=["hash", "start"])
+    last = min(int(np.searchsorted(np.cumsum(ordered["size"]), tokens)), len(chats) - 1)
+    return chats["hash"] <= ordered["hash"][last]
 
 
 @dataclass(frozen=True)
@@ -220,15 +226,21 @@ class Loader:
     micro_batch_size: int
     traits: Traits
 
-    def micro_batches(self, rows: Rows, numbers: Sequence[int]) -> Iterator[MicroBatch]:
+    def arrange(self, rows: Rows, numbers: Sequence[int]) -> Iterator[list[list[Row]]]:
+        """The lines of each micro-batch."""
         numbers = sorted(numbers, key=lambda number: -rows.lengths[number])
-        chat, pin = isinstance(rows, ChatRows), self.ranks.device.type == "cuda"
         # The memory plan counted on the chunked loss, and whole logits can be many times larger.
         size = self.micro_batch_size if self.traits.plain_head or self.cfg.micro_batch_size else 1
         for start in range(0, len(numbers), size):
             group = [rows[number] for number in numbers[start : start + size]]
-            for lines in pack(group, self.cfg.seq_len, self.traits.packs) if chat else [[[row] for row in group]]:
-                yield collate(lines, 0 if chat else self.cfg.seq_len, pin)
+            if isinstance(rows, ChatRows):
+                yield from pack(group, self.cfg.seq_len, self.traits.packs)
+            else:
+                yield [[row] for row in group]
+
+    def micro_batches(self, rows: Rows, numbers: Sequence[int]) -> Iterator[MicroBatch]:
+        width = 0 if isinstance(rows, ChatRows) else self.cfg.seq_len
+        return (collate(lines, width, self.ranks.device.type == "cuda") for lines in self.arrange(rows, numbers))
 
     def load(self, rows: Rows, share: Share) -> Batch:
         micros = list(self.micro_batches(rows, share.rows)) or [collate([])]  # a rank with no rows still joins

@@ -10,7 +10,8 @@ import hardware
 import run_folder
 from console import row, size
 from job import Job
-from plan import Needs, Plan, disk_bytes, shortfall
+from needs import Needs
+from plan import Plan, disk_bytes, shortfall
 
 
 def operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
@@ -42,8 +43,9 @@ def show(job: Job, needs: Needs, plans: list[Plan]) -> None:
     length = float(train.lengths.mean())
     per_token = 2 * passes * (needs.linear + needs.vocab * needs.width + needs.layers * needs.width * length)
     rate = 0.6 * sum(ranks.peers.gather(operations_per_second(ranks.device, job.dtype)))  # training is not all products
+    rate *= cfg.batch_size / (cfg.batch_size + ((cfg.pipeline or 1) - 1) * job.micro_batch_size)  # a pipeline idles
     step = per_token * length * len(train) / math.ceil(len(train) / cfg.batch_size) / rate
     row("duration", f"roughly {console.duration(step * cfg.max_steps)} ({step:.2g} s a step), plus communication")
     for rank, plan in enumerate(plans):
         if plan.advice:
-            row("too large", shortfall(rank, plan))
+            row("too large", shortfall(cfg, rank, plan))

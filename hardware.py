@@ -1,6 +1,7 @@
 """This rank's device: which one, which backend and precision it allows, its memory and its clock."""
 
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -72,6 +73,13 @@ def tune_cpu() -> None:
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
 
 
+def give_back_host_memory() -> None:
+    """After a large one-off need, such as loading."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def describe(device: torch.device) -> Card:
     card: Card = {"type": device.type, "own_gpu": False, "bf16": False, "name": "Apple GPU"}
     if device.type == "cuda":
@@ -91,7 +99,7 @@ def pick_backend(requested: list[str], cards: list[Card]) -> str:
     return "nccl" if usable and "gloo" not in requested else "gloo"
 
 
-def pick_precision(requested: str, cards: list[Card]) -> tuple[str, str]:
+def pick_precision(requested: str, cards: list[Card], private: bool = False) -> tuple[str, str]:
     """The precision of all ranks, and the reason."""
     old = [card["name"] for card in cards if card["type"] == "cuda" and not card["bf16"]]
     if requested == "bf16" and old:
@@ -100,9 +108,16 @@ def pick_precision(requested: str, cards: list[Card]) -> tuple[str, str]:
         return requested, "as asked"
     if any(card["type"] != "cuda" for card in cards):
         return "fp32", "16 bits pay only on CUDA GPUs"
+    if old and private:
+        return "fp32", f"{old[0]} has no native bf16, and fp16 voids privacy"
     if old:
         return "fp16", f"with loss scaling, since {old[0]} has no native bf16"
     return "bf16", "every GPU has it natively"
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    mixed = dtype != torch.float32
+    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed)
 
 
 def seed_dropout(seed: int, step: int, rank: int, device: torch.device) -> None:
@@ -152,37 +167,38 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes, on macOS
 
 
+def now(device: torch.device) -> Any:
+    """A moment. A GPU runs behind the host, so there it is an event, to be read after the step's one sync."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    return float(end - start if isinstance(start, float) else start.elapsed_time(end) / 1000)
+
+
 class Stopwatch:
     """Splits a step into this rank's own computing and its waiting for the all-reduce.
 
     DDP waits at the very end of backward, so computing ends when the first layer has its gradient.
-    A GPU runs behind the host, so there the marks are CUDA events, read after the step's one sync.
     """
 
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
-        self.cuda = device.type == "cuda"
+        self.device = device
         self.marks: dict[str, Any] = {}
         first = next(p for p in model.parameters() if p.requires_grad)
-        first.register_post_accumulate_grad_hook(lambda _: self.mark("computed"))
-
-    def mark(self, name: str) -> None:
-        if self.cuda:
-            self.marks[name] = torch.cuda.Event(enable_timing=True)
-            self.marks[name].record()
-        else:
-            self.marks[name] = time.perf_counter()
+        first.register_post_accumulate_grad_hook(lambda _: self.marks.update(computed=now(device)))
 
     def __enter__(self) -> None:
-        self.marks.clear()
-        self.mark("start")
+        self.marks = {"start": now(self.device)}
 
     def __exit__(self, *error: object) -> None:
-        self.mark("end")
+        self.marks["end"] = now(self.device)
 
     def read(self) -> tuple[float, float]:
         """Seconds spent computing, and waiting."""
-        start, end = self.marks["start"], self.marks["end"]
-        computed = self.marks.get("computed", end)
-        if self.cuda:
-            return start.elapsed_time(computed) / 1000, computed.elapsed_time(end) / 1000
-        return computed - start, end - computed
+        computed = self.marks.get("computed", self.marks["end"])
+        return seconds_between(self.marks["start"], computed), seconds_between(computed, self.marks["end"])

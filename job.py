@@ -30,4 +30,5 @@ class Job:
     planned_memory: int  # this rank's, in bytes
     shares: Shares
     workers: list[list[int]]  # the ranks of each PC, or each rank alone if there is one PC
+    layers: list[int]  # of each pipeline stage
     bytes_per_step: int  # that a rank sends

@@ -1,5 +1,6 @@
 """Any Hugging Face causal language model, wrapped so that calling it gives a micro-batch's summed loss."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -62,18 +63,32 @@ class LanguageModel(nn.Module):
 
 def build_model(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype) -> LanguageModel:
     """`config` is from architecture.py, and `dtype` is the precision of the arithmetic."""
-    torch.manual_seed(cfg.seed)  # new weights are drawn on the CPU, so that they are the same on any hardware
-    if cfg.from_scratch:
-        lm = random_model(cfg, config)
-    else:
-        lm = pretrained_model(cfg, config, weight_dtype(cfg, device, dtype), device if cfg.quantize else None)
-    lm = adapt(cfg, lm)
+    lm = load(cfg, config, device, dtype)
     if device.type == "cpu" and not cfg.from_scratch:
         for p in lm.parameters():
             if p.data_ptr() % 64:  # still mapped from its file, at an address that is slow to compute on
                 p.data = p.data.clone()
     lm.to(device)
-    model = LanguageModel(lm, probes.examine(cfg.model, lm, device))
+    return equip(cfg, lm, probes.examine(cfg.model, lm, device), device)
+
+
+def load(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """The weights that training starts from, in host memory."""
+    torch.manual_seed(cfg.seed)  # new weights are drawn on the CPU, so that they are the same on any hardware
+    if cfg.from_scratch:
+        return adapt(cfg, random_model(cfg, config))
+    return adapt(cfg, pretrained_model(cfg, config, weight_dtype(cfg, device, dtype), device if cfg.quantize else None))
+
+
+def skeleton(cfg: Config, config: Any, dtype: torch.dtype) -> Any:
+    """The same model with shapes and no data."""
+    with torch.device("meta"):
+        return adapt(cfg, random_model(cfg, copy.deepcopy(config), dtype))
+
+
+def equip(cfg: Config, lm: Any, traits: probes.Traits, device: torch.device) -> LanguageModel:
+    """Choose how it computes. None of this changes what it computes."""
+    model = LanguageModel(lm, traits)
     if not model.traits.plain_head:
         console.warn("this model's loss needs its whole logits, which the memory plan leaves out: auto means 1 row")
     if device.type == "cpu" and model.traits.packs:

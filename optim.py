@@ -65,7 +65,10 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
-    groups = parameter_groups(cfg, model)
+    return for_groups(cfg, parameter_groups(cfg, model))
+
+
+def for_groups(cfg: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     if cfg.optimizer == "muon":
         return MuonWithAdamW(groups, cfg.lr, cfg.betas)
     return torch.optim.AdamW(groups, lr=cfg.lr, betas=cfg.betas, fused=True)

@@ -18,13 +18,15 @@ import optim
 import plan
 import run_folder
 import tokens
+import traffic
 from checkpoint import Saved
-from config import Config
+from config import OUTER_LR, OUTER_MOMENTUM, Config
 from control import Ranks
 from corpus import Corpus, Source
-from data import Rows, make_rows, steps_per_epoch
+from data import make_rows, steps_per_epoch
 from errors import UserError, import_extra
 from job import Job
+from needs import measure
 from shares import Shares
 from tokenizer import from_json, load_tokenizer, vocabulary_digest
 
@@ -35,10 +37,12 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     peers = ranks.peers
     identity.compare_flags(cfg, ranks)
     check_extras(cfg, ranks)
-    shares = Shares(cfg.shares, ranks.size, cfg.batch_size)
+    workers = find_workers(ranks)
+    shares = make_shares(cfg, ranks, workers)
     cards = peers.gather(hardware.describe(ranks.device))
-    precision, why = hardware.pick_precision(cfg.precision, cards)
-    corpora, skipped = find_data(cfg)
+    precision, why = hardware.pick_precision(cfg.precision, cards, cfg.private)
+    with peers.keeping_errors_here(cfg.federated):
+        corpora, skipped = find_data(cfg)
     with peers.one_per_pc_first():
         original = architecture.load_config(cfg)
     cfg = replace(cfg, seq_len=choose_seq_len(cfg, original))
@@ -50,22 +54,24 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     with peers.one_per_pc_first():
         tokenizer = from_json(trained) if trained else load_tokenizer(cfg)
         config = architecture.configure(cfg, original, tokenizer)
-        encoded = [tokens.load_tokens(item, tokenizer, cfg.seq_len) for item in corpora]
+        with peers.keeping_errors_here(cfg.federated):
+            encoded = [tokens.load_tokens(item, tokenizer, cfg.seq_len, cfg.private) for item in corpora]
     if max(item.info["largest_id"] for item in encoded) >= config.get_text_config().vocab_size:
         raise UserError(f"the tokenizer has tokens that {cfg.model} lacks; use the model's own, or add --from-scratch")
     train, val = make_rows(cfg, encoded[0], encoded[1] if cfg.val_data else None)
-    cfg = work_out_defaults(cfg, train, architecture.width(config))
+    epoch = max(peers.gather(steps_per_epoch(train, cfg.batch_size)))  # of the largest client, if there are clients
+    cfg = work_out_defaults(cfg, epoch, architecture.width(config))
     banner.show_data(corpora, skipped, encoded, tokenizer, train, val)
 
     dtype = hardware.DTYPES[precision]
-    longest = max(int(rows.lengths.max(initial=1)) for rows in (train, val))
-    needs = plan.measure(cfg, config, ranks.device, dtype, longest, packed=encoded[0].info["chat"])
-    mine = plan.fit(cfg, needs, ranks, train)
+    longest, usual = max(int(rows.lengths.max(initial=1)) for rows in (train, val)), float(train.lengths.mean())
+    if cfg.private:  # the plan goes to every rank, so it must say nothing about the documents
+        longest = usual = cfg.seq_len
+    needs = measure(cfg, config, ranks.device, dtype, longest, packed=encoded[0].info["chat"] and not cfg.private)
+    check_stages(cfg, needs.layers)
+    mine = plan.fit(cfg, needs, ranks, usual)
     plans = [plan.Plan(**item) for item in peers.gather(vars(mine))]
-    banner.show_training(cfg, needs, plans, shares, train)
-    nodes = peers.gather(peers.node)
-    pcs = [[rank for rank in range(ranks.size) if nodes[rank] == node] for node in sorted(set(nodes))]
-    workers = pcs if len(pcs) > 1 else [[rank] for rank in range(ranks.size)]
+    banner.show_training(cfg, needs, plans[ranks.rank :] if cfg.federated else plans, shares, train)
     digests = {
         "tokenizer": vocabulary_digest(tokenizer),
         "data": encoded[0].info["digest"],
@@ -88,12 +94,13 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
         planned_memory=sum(mine.parts.values()),
         shares=shares,
         workers=workers,
-        bytes_per_step=plan.bytes_per_step(cfg, needs, ranks.size, len(workers)),
+        layers=mine.layers,
+        bytes_per_step=traffic.bytes_per_step(cfg, needs, ranks, len(workers), mine.micro_batch_size, train),
     )
     if cfg.dry_run:
         dry_run.show(job, needs, plans)
     else:
-        plan.refuse_if_too_large(plans)
+        plan.refuse_if_too_large(cfg, plans)
         if ranks.rank == 0 and cfg.last_step > (saved.state["step"] if saved else 0):
             run_folder.check_disk(cfg, *plan.disk_bytes(cfg, needs, len(workers)))
     return job
@@ -105,10 +112,41 @@ def check_extras(cfg: Config, ranks: Ranks) -> None:
         transformers.logging.disable_progress_bar()
     if cfg.lora:
         import_extra("peft", "--lora")
+    if cfg.private:
+        import_extra("opacus", "private training")
     if cfg.quantize:
         import_extra("bitsandbytes", "--quantize")
     if cfg.tensorboard and ranks.rank == 0:
         import_extra("tensorboard", "--tensorboard")
+
+
+def find_workers(ranks: Ranks) -> list[list[int]]:
+    nodes = ranks.peers.gather(ranks.peers.node)
+    pcs = [[rank for rank in range(ranks.size) if nodes[rank] == node] for node in sorted(set(nodes))]
+    return pcs if len(pcs) > 1 else [[rank] for rank in range(ranks.size)]
+
+
+def make_shares(cfg: Config, ranks: Ranks, workers: list[list[int]]) -> Shares:
+    """A batch is shared between all the ranks, a pipeline's replicas, or one client's ranks."""
+    if cfg.federated:
+        return Shares(cfg.shares, next(len(team) for team in workers if ranks.rank in team), cfg.batch_size)
+    if cfg.pipeline and ranks.size % cfg.pipeline:
+        raise UserError(
+            f"--pipeline {cfg.pipeline} needs a multiple of {cfg.pipeline} ranks, not {ranks.size}; "
+            "change it or --nproc-per-node"
+        )
+    if cfg.shard != "none" and ranks.device.type == "mps":
+        raise UserError("--shard does not run on Apple's GPU, whose memory is the host's anyway; drop it")
+    # Sharded ranks wait for each other at every block, so a rank's own speed cannot be measured.
+    setting = "equal" if cfg.shard == "model" and cfg.shares == "auto" else cfg.shares
+    return Shares(setting, ranks.size // (cfg.pipeline or 1), cfg.batch_size)
+
+
+def check_stages(cfg: Config, layers: int) -> None:
+    if cfg.pipeline_layers and sum(cfg.pipeline_layers) != layers:
+        raise UserError(f"--pipeline-layers adds up to {sum(cfg.pipeline_layers)}; make it the model's {layers} layers")
+    if (cfg.pipeline or 0) > layers:
+        raise UserError(f"{cfg.model} has {layers} layers, too few for --pipeline {cfg.pipeline}; lower it")
 
 
 def find_data(cfg: Config) -> tuple[list[Corpus], list[str]]:
@@ -139,10 +177,16 @@ def trained_tokenizer(cfg: Config, corpora: list[Corpus], saved: Saved | None) -
     return tokens.trained_tokenizer(str(cfg.tokenizer), corpora)
 
 
-def work_out_defaults(cfg: Config, train: Rows, width: int) -> Config:
-    by_epochs = math.ceil(round((cfg.epochs or 1) * steps_per_epoch(train, cfg.batch_size), 6))
+def work_out_defaults(cfg: Config, epoch: int, width: int) -> Config:
+    by_epochs = math.ceil(round((cfg.epochs or 1) * epoch, 6))
     steps = cfg.max_steps or max(1, by_epochs if cfg.data or cfg.epochs else DEMO_STEPS)
     lr = cfg.lr or max(optim.default_lr(cfg, width), 0 if cfg.data else DEMO_LR)
+    if cfg.local_steps:
+        outer_lr, momentum = (1.0, 0.0) if cfg.federated else (OUTER_LR, OUTER_MOMENTUM)
+        momentum = momentum if cfg.outer_momentum is None else cfg.outer_momentum
+        cfg = replace(cfg, outer_lr=cfg.outer_lr or outer_lr, outer_momentum=momentum)
+    if cfg.federated:  # any client may go at any time, so no round is left unsaved
+        cfg = replace(cfg, save_every=cfg.save_every or cfg.local_steps)
     return replace(
         cfg,
         max_steps=steps,

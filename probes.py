@@ -19,13 +19,19 @@ class Traits:
 
 def examine(name: str, lm: Any, device: torch.device) -> Traits:
     lm.eval()
-    length = min(6, getattr(lm.config.get_text_config(), "max_position_embeddings", None) or 6)
-    ids = torch.arange(1, length + 1, device=device)[None] % lm.get_input_embeddings().num_embeddings
-    has_unused = leaves_unused(lm, lm(input_ids=ids, use_cache=False).logits)
+    ids = some_ids(lm, device)
+    length, used = ids.shape[1], reached(lm(input_ids=ids, use_cache=False).logits)
+    has_unused = any(p.requires_grad and id(p) not in used for p in lm.parameters())
     if influence(lm, slice(0, length - 1), input_ids=ids)[-1]:
         raise UserError(f"{name} is not a causal language model (it sees later tokens); choose one like gpt2")
     rule = logit_rule(lm.config.get_text_config())
     return Traits(head_follows(lm, ids, *rule), rule, length == 6 and packs(lm, ids), has_unused)
+
+
+def some_ids(lm: Any, device: torch.device) -> Tensor:
+    length = min(6, getattr(lm.config.get_text_config(), "max_position_embeddings", None) or 6)
+    ids: Tensor = torch.arange(1, length + 1, device=device)[None] % lm.get_input_embeddings().num_embeddings
+    return ids
 
 
 def influence(lm: Any, positions: slice, **inputs: Tensor) -> list[bool]:
@@ -84,8 +90,8 @@ def packs(lm: Any, ids: Tensor) -> bool:
         return not differ(packed, lm(input_ids=ids[:, 3:], use_cache=False).logits)
 
 
-def leaves_unused(lm: nn.Module, output: Tensor) -> bool:
-    """Walk the autograd graph, which costs no memory for gradients."""
+def reached(output: Tensor) -> set[int]:
+    """The ids of the parameters that it depends on. Walking the autograd graph costs no memory for gradients."""
     seen: set[Any] = set()
     pending: list[Any] = [output.grad_fn]
     while pending:
@@ -93,5 +99,4 @@ def leaves_unused(lm: nn.Module, output: Tensor) -> bool:
         if node is not None and node not in seen:
             seen.add(node)
             pending.extend(following for following, _ in node.next_functions)
-    reached = {id(node.variable) for node in seen if hasattr(node, "variable")}
-    return any(p.requires_grad and id(p) not in reached for p in lm.parameters())
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

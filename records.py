@@ -174,6 +174,8 @@ def find_header(sample: list[str], dialect: dict[str, Any], known: Collection[st
 def swallowed_rows(row: list[str]) -> bool:
     """In a TSV file: would every line of this row be a whole row by itself, if quotes meant nothing?"""
     parts = "\t".join(row).split("\n")
+    if any('"' in cell for cell in row):
+        return False  # it was written as "", so the writer does quote
     return len(row) > 1 and len(parts) > 1 and all(part.count("\t") == len(row) - 1 for part in parts)
 
 

@@ -22,7 +22,7 @@ import run_folder
 import storage
 from data import Loader
 from errors import Stopped, UserError
-from export import export, exported_step
+from export import exported_step
 from identity import settings
 from job import Job
 from model import LanguageModel
@@ -109,7 +109,7 @@ class Run:
         self.clock = time.monotonic()
 
     def show_sample(self, label: str) -> None:
-        if not self.cfg.data and self.ranks.rank == 0 and not self.peers.stop.is_set():
+        if not (self.cfg.data or self.cfg.splits_model or self.ranks.rank or self.peers.stop.is_set()):
             console.row(label, repr(generate.sample(self.model.lm, self.job.tokenizer, DEMO_PROMPT)))
 
     def passed(self, every: int | None, since: int) -> bool:
@@ -127,7 +127,8 @@ class Run:
         self.skips = 0 if math.isfinite(done.loss + done.norm) else self.skips + self.step - previous
 
         if self.passed(self.cfg.log_every, previous) or not previous or self.step == self.cfg.max_steps or self.skips:
-            row = {"step": self.step, "loss": done.loss, "lr": optim.lr_at(self.step, self.cfg), "grad_norm": done.norm}
+            loss = done.loss if done.targets else math.nan  # a private run can draw no document
+            row = {"step": self.step, "loss": loss, "lr": optim.lr_at(self.step, self.cfg), "grad_norm": done.norm}
             row |= {"tokens": self.tokens, **self.since_log.rates()} | ({"skipped": True} if self.skips else {})
             self.since_log = Tally()
             if self.metrics:
@@ -146,7 +147,9 @@ class Run:
         if settled and not self.hinted and (share := self.overall.rates()["wait_share"]) > HIGH_WAIT:
             self.hinted = True
             fix = "raise --local-steps" if self.cfg.local_steps else "try --local-steps 50, or a larger --batch-size"
-            if not self.job.shares.auto:
+            if self.cfg.splits_model:
+                fix = "try a larger --batch-size" if self.cfg.pipeline else "try --pipeline, which sends far less"
+            elif not self.job.shares.auto:
                 fix += "; if the cards differ, use --shares auto"
             console.row("hint", f"{share:.0%} of the time goes on communicating or waiting; {fix}")
 
@@ -169,7 +172,7 @@ class Run:
             self.diverged(f"the validation loss is not finite at step {self.step}")
         self.val_loss, self.evaluated = loss, self.step
         if self.metrics:
-            self.metrics.add({"step": self.step, "val_loss": loss})
+            self.metrics.add({"step": self.step, "val_loss": loss, **self.strategy.facts()})
         console.say(f"step {self.step}  validation loss {loss:.4f}")
         self.clock = time.monotonic()
 
@@ -213,31 +216,37 @@ class Run:
             self.save()
         if self.step > self.first_step:
             self.show_sample("after")
-        self.peers.from_rank_0(self.write_model)
+        if self.peers.from_rank_0(self.model_is_stale):
+            self.strategy.export(self.job, self.model, self.step)
         mine = {
             "peak_memory_mb": hardware.peak_memory(self.ranks.device) / 2**20,
             "planned_memory_mb": self.job.planned_memory / 2**20,
             "micro_batch_size": self.job.micro_batch_size,
         }
-        every = self.peers.gather(mine)
+        keeps_quiet = self.cfg.federated and self.cfg.private  # a peak tells how long the longest document was
+        every = self.peers.gather(dict.fromkeys(mine) if keeps_quiet else mine)
+        every[self.ranks.rank] = mine
         self.peers.from_rank_0(lambda: self.write_summary({key: [rank[key] for rank in every] for key in mine}))
         folder = self.cfg.folder
         if self.cfg.eval_only:
             return
         if self.step >= self.cfg.max_steps:
             state = "finished" if self.step > self.first_step else "already finished"
-            console.say(f"{state} at step {self.step}; try it with: python generate.py {folder}")
+            checkout = Path(__file__).with_name("launch.sh").exists()
+            command = "python generate.py" if checkout else "hometrain generate"
+            console.say(f"{state} at step {self.step}; try it with: {command} {folder}")
             return
         paused = self.step >= self.cfg.last_step
         without = " and ".join(["--stop-after"] * paused + ["--overwrite"] * self.cfg.overwrite)
         state = ("paused" if paused else "stopped") + " and saved" * (self.step > 0)
         console.say(f"{state} at step {self.step}; the same command {f'without {without} ' * bool(without)}goes on")
 
-    def write_model(self) -> None:
-        if self.metrics:
-            self.metrics.flush()
-            if self.step > self.first_step or exported_step(self.cfg.folder) != self.step > 0:
-                export(self.job, self.model.lm, self.step)
+    def model_is_stale(self) -> bool:
+        if not self.metrics:
+            return False
+        self.metrics.flush()
+        written = None if self.cfg.federated else exported_step(self.cfg.folder)  # another client's may be missing
+        return self.step > self.first_step or written != self.step > 0
 
     def write_summary(self, by_rank: dict[str, list[float]]) -> None:
         cfg, old = self.cfg, run_folder.read_json(self.cfg.folder / "summary.json")
@@ -245,6 +254,7 @@ class Run:
             "steps": self.step,
             "tokens": self.tokens,
             "val_loss": self.val_loss,
+            **self.strategy.facts(),
             **self.overall.rates(),
             **by_rank,
             "bytes_per_step": self.job.bytes_per_step,
@@ -256,7 +266,9 @@ class Run:
         if cfg.eval_only and self.val_loss is None:
             return  # it was stopped
         if self.step == self.first_step and old.get("steps") == self.step > 0:
-            summary = old | {"val_loss": self.val_loss}  # the speed and the settings are the training's
+            summary = (
+                old | {"val_loss": self.val_loss} | self.strategy.facts()
+            )  # the speed and the settings are the training's
         if summary != old:
             storage.write_text(cfg.folder / "summary.json", json.dumps(summary, indent=1) + "\n")
 

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from filelock import FileLock, Timeout
 
 import checkpoint
 import console
+import hardware
 import storage
 from checkpoint import Saved
 from config import Config
@@ -20,22 +22,27 @@ from corpus import RUN_FILES, RUN_FOLDERS, RUN_MARKER
 from errors import UserError
 
 EXPORTS = ("model", "adapter")
+LEDGER = "privacy.json"
 
 
 @contextmanager
 def claim(cfg: Config, ranks: Ranks) -> Iterator[Saved | None]:
     """Hold the folder for this run, and give every rank the checkpoint to go on from, if there is one."""
+    leads_a_client = cfg.federated and (ranks.peers.local_rank == 0 or hardware.local_size() == ranks.size)
     with ExitStack() as stack:
+        if (ranks.rank == 0 or leads_a_client) and not cfg.dry_run:
+            stack.enter_context(locked(cfg.folder))
+            refuse_foreign_files(cfg)
+        saved = find_checkpoint(cfg) if ranks.rank == 0 and not overwrites(cfg) else None
+        told = ranks.peers.from_rank_0(lambda: saved and vars(for_other_clients(saved) if cfg.federated else saved))
+        yield saved or (Saved(**told) if told else None)
 
-        def look() -> dict[str, Any] | None:
-            if not cfg.dry_run:
-                stack.enter_context(locked(cfg.folder))
-                refuse_foreign_files(cfg)
-            saved = None if overwrites(cfg) else find_checkpoint(cfg)
-            return vars(saved) if saved else None
 
-        found = ranks.peers.from_rank_0(look)
-        yield Saved(**found) if found else None
+def for_other_clients(saved: Saved) -> Saved:
+    """Without what names or identifies client 0's data."""
+    settings = saved.state["settings"] | dict.fromkeys(("data", "val_data", "text_field", "encoding", "out"))
+    identity = {name: saved.state["identity"][name] for name in ("model", "tokenizer")}
+    return Saved("client 0's checkpoint", saved.state | {"settings": settings, "identity": identity, "tokenizer": None})
 
 
 @contextmanager
@@ -106,6 +113,18 @@ def check_disk(cfg: Config, checkpoint_bytes: int, model_bytes: int) -> None:
         )
 
 
+def earlier_ledgers(folder: Path) -> list[Path]:
+    return sorted(folder.glob("privacy-earlier-*.json"))
+
+
+def retire_ledger(folder: Path) -> None:
+    """Deleting a run does not take back what it released, so its ledger stays."""
+    if (folder / LEDGER).exists():
+        kept = next(path for n in count(1) if not (path := folder / f"privacy-earlier-{n}.json").exists())
+        storage.publish(folder / LEDGER, kept)
+        console.warn(f"privacy budgets add up: what the overwritten run spent still counts, and is kept in {kept}")
+
+
 def make_ready(cfg: Config, step: int) -> None:
     """The first change to the folder, once every check has passed: a mistake must not cost the old run."""
     folder = cfg.folder
@@ -125,6 +144,7 @@ def make_ready(cfg: Config, step: int) -> None:
             events.unlink()
         for path in [*folder.glob("checkpoints/step-*.damaged"), *reversed(checkpoint.listed(folder))]:
             checkpoint.remove(path)
+        retire_ledger(folder)  # last: a checkpoint must never outlive its ledger
         storage.write_text(folder / RUN_MARKER, marker)
     checkpoint.set_aside_after(folder, step)
     for path in folder.glob("checkpoints/.step-*.partial"):

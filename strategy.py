@@ -35,6 +35,7 @@ class Outcome:
 
 @dataclass(frozen=True, kw_only=True)
 class Strategy:
+    build: Callable[[Job], Any]  # the model, or the part of it that this rank holds
     batches: Callable[[Job, Loader, int], Iterator[Batch]]  # this rank's part of each step after the given one
     wrap: Callable[[Job, Any], nn.Module]  # make the model distributed
     optimizer: Callable[[Config, nn.Module], torch.optim.Optimizer]
@@ -45,3 +46,5 @@ class Strategy:
     val_loss: Callable[[Job, Any, Loader], float]
     state: Callable[[nn.Module, torch.optim.Optimizer], NamedTensors]  # for a checkpoint; all ranks call it
     load_state: Callable[[nn.Module, torch.optim.Optimizer, NamedTensors], None]
+    export: Callable[[Job, Any, int], None]  # write model/ as of a step; all ranks call it
+    facts: Callable[[], dict[str, Any]]  # more numbers for the evaluation rows and the summary

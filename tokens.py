@@ -2,8 +2,8 @@
 
 An entry is a folder named by a hash of the content, the tokenizer and the options:
     ids.bin        every token, in 16 bits or, for a large vocabulary, 32
-    is_target.bin  conversations only: a byte for each token
-    chats.bin      conversations only: a CHAT record for each
+    is_target.bin  where each document is a row: a byte for each token
+    chats.bin      there too: a CHAT record for each row
     info.json      what the banner says
 """
 
@@ -31,6 +31,8 @@ from tokenizer import train_tokenizer
 VERSION = 1  # raise it when the same file would give other tokens
 CHAT = np.dtype([("start", "<i8"), ("size", "<i4"), ("targets", "<i4"), ("hash", "<u8")])
 PIECE, CONTEXT, BATCH = 2**15, 256, 2**19  # characters
+
+Encoded = tuple[np.ndarray, np.ndarray, bool]  # a row's tokens, which are targets, and whether it was cut short
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,11 @@ def trained_tokenizer(kind: str, corpora: Sequence[Corpus]) -> str:
     return (folder / "tokenizer.json").read_text(encoding="utf-8")
 
 
-def load_tokens(corpus: Corpus, tokenizer: Any, seq_len: int) -> Tokens:
-    """Also gives the tokenizer a chat template, if the data needs one and it has none."""
+def load_tokens(corpus: Corpus, tokenizer: Any, seq_len: int, apart: bool = False) -> Tokens:
+    """Also gives the tokenizer a chat template, if the data needs one and it has none.
+
+    With `apart`, each text is a row of its own, as a conversation always is.
+    """
     is_chat = isinstance(next(corpus.documents())[1], Chat)
     if is_chat and not tokenizer.is_fast:
         raise UserError("conversations need a tokenizer with a tokenizer.json; give one with --tokenizer")
@@ -80,9 +85,9 @@ def load_tokens(corpus: Corpus, tokenizer: Any, seq_len: int) -> Tokens:
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-    options = [tokenizer.chat_template, tokenizer.special_tokens_map, seq_len] if is_chat else []
+    options = [tokenizer.chat_template, tokenizer.special_tokens_map, seq_len] if is_chat else [seq_len] * apart
     key = [corpus.digest, rules, tokenizer.eos_token_id, options]
-    folder = cached(key, lambda aside: write_tokens(aside, corpus, tokenizer, seq_len if is_chat else None))
+    folder = cached(key, lambda aside: write_tokens(aside, corpus, tokenizer, seq_len, is_chat, apart))
     info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
 
     def mapped(name: str, dtype: Any) -> np.ndarray:
@@ -92,16 +97,18 @@ def load_tokens(corpus: Corpus, tokenizer: Any, seq_len: int) -> Tokens:
     return Tokens(mapped("ids.bin", info["dtype"]), mapped("is_target.bin", bool), mapped("chats.bin", CHAT), info)
 
 
-def write_tokens(folder: Path, corpus: Corpus, tokenizer: Any, chat_seq_len: int | None) -> None:
+def write_tokens(folder: Path, corpus: Corpus, tokenizer: Any, seq_len: int, is_chat: bool, apart: bool) -> None:
     dtype = "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4"
-    info: dict[str, Any] = {"chat": chat_seq_len is not None, "dtype": dtype, "documents": 0, "largest_id": 0}
+    info: dict[str, Any] = {"chat": is_chat, "dtype": dtype, "documents": 0, "largest_id": 0}
     digest = hashlib.sha256()
     with console.byte_progress("tokenizing", corpus.size) as advance, open(folder / "ids.bin", "wb") as file:
         documents = corpus.documents(advance)
-        if chat_seq_len is None:
-            arrays = encode_texts(documents, tokenizer, info)
+        if is_chat:
+            arrays = record_rows(encode_chats(documents, ChatEncoder(tokenizer, seq_len), info), folder, info)
+        elif apart:
+            arrays = record_rows(encode_apart(documents, tokenizer, seq_len, info), folder, info)
         else:
-            arrays = encode_chats(documents, ChatEncoder(tokenizer, chat_seq_len), folder, info)
+            arrays = encode_texts(documents, tokenizer, info)
         for ids in arrays:
             info["largest_id"] = max(info["largest_id"], int(ids.max(initial=0)))
             stored = ids.astype(dtype).tobytes()
@@ -109,7 +116,7 @@ def write_tokens(folder: Path, corpus: Corpus, tokenizer: Any, chat_seq_len: int
             digest.update(stored)
     if not info["documents"]:
         raise UserError(
-            f"no conversation in {corpus.sources[0].name} has an assistant's reply within --seq-len {chat_seq_len}; "
+            f"no conversation in {corpus.sources[0].name} has an assistant's reply within --seq-len {seq_len}; "
             "raise it, or check the roles"
         )
     if info["chat"]:
@@ -185,21 +192,43 @@ def encode_texts(documents: Iterable[tuple[str, Document]], tokenizer: Any, info
 
 
 def encode_chats(
-    documents: Iterable[tuple[str, Document]], encoder: ChatEncoder, folder: Path, info: dict[str, Any]
-) -> Iterator[Any]:
+    documents: Iterable[tuple[str, Document]], encoder: ChatEncoder, info: dict[str, Any]
+) -> Iterator[Encoded]:
+    for place, chat in documents:
+        assert isinstance(chat, Chat)
+        try:
+            encoded = encoder.encode(chat)
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise UserError(f"{place}: the chat template refuses it ({first_line(error)}); repair it") from None
+        if info["documents"] < 100:
+            check_round_trip(encoder.tokenizer, chat.messages[-1]["content"][:2000], info)
+        yield encoded
+    info["end_ids"] = sorted(encoder.end_ids)
+
+
+def encode_apart(
+    documents: Iterable[tuple[str, Document]], tokenizer: Any, seq_len: int, info: dict[str, Any]
+) -> Iterator[Encoded]:
+    """Each text between two EOS, as it stands in the stream, so that its first token is a target too."""
+    for _, document in documents:
+        assert not isinstance(document, Chat)
+        ids = [tokenizer.eos_token_id]
+        for text, drop in pieces(document, tokenizer):
+            if len(ids) <= seq_len:
+                ids += encode(tokenizer, [text])[0][drop:]
+        if info["documents"] < 100:
+            check_round_trip(tokenizer, text[:2000], info)
+        row = np.array([*ids, tokenizer.eos_token_id][: seq_len + 1])
+        yield row, np.arange(len(row)) > 0, len(ids) > seq_len
+
+
+def record_rows(rows: Iterable[Encoded], folder: Path, info: dict[str, Any]) -> Iterator[Any]:
     start = info["truncated"] = info["without_target"] = 0
     with open(folder / "is_target.bin", "wb") as targets, open(folder / "chats.bin", "wb") as chats:
-        for place, chat in documents:
-            assert isinstance(chat, Chat)
-            try:
-                ids, is_target, cut = encoder.encode(chat)
-            except Exception as error:  # a template is a program, and raises what it likes
-                raise UserError(f"{place}: the chat template refuses it ({first_line(error)}); repair it") from None
+        for ids, is_target, cut in rows:
             if not len(ids):
                 info["without_target"] += 1
                 continue
-            if info["documents"] < 100:
-                check_round_trip(encoder.tokenizer, chat.messages[-1]["content"][:2000], info)
             content = int.from_bytes(hashlib.sha256(ids.astype("<u4").tobytes()).digest()[:8], "little")
             chats.write(np.array((start, len(ids), is_target.sum(), content), CHAT).tobytes())
             targets.write(is_target.tobytes())
@@ -207,4 +236,3 @@ def encode_chats(
             info["documents"] += 1
             info["truncated"] += cut
             yield ids
-    info["end_ids"] = sorted(encoder.end_ids)

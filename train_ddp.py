@@ -34,6 +34,7 @@ from config import Config
 from control import Peers, Ranks
 from data import Batch, Loader, StepSampler, collate
 from errors import Stopped
+from export import export
 from identity import identify
 from job import Job
 from model import LanguageModel, build_model
@@ -47,12 +48,15 @@ def connect(cfg: Config, peers: Peers) -> Ranks:
     device = hardware.pick_device(cfg, peers.local_rank, peers.size)
     backend = hardware.pick_backend(peers.gather(cfg.backend), peers.gather(hardware.describe(device)))
     network.choose_interface(peers.node, peers.gather)
-    # A rank may wait in the all-reduce for another's whole step, so this time-out is the long one.
-    patience = timedelta(seconds=cfg.timeout + 1800)
-    dist.init_process_group(backend, store=peers.store, rank=peers.rank, world_size=peers.size, timeout=patience)
+    dist.init_process_group(backend, store=peers.store, rank=peers.rank, world_size=peers.size, timeout=cfg.patience)
     control_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=cfg.timeout))
     assert dist.group.WORLD is not None
     return Ranks(peers.rank, peers.size, device, dist.group.WORLD, control_group, peers)
+
+
+def build(job: Job) -> LanguageModel:
+    with job.ranks.peers.one_per_pc_first():  # the first may have to download it
+        return build_model(job.cfg, job.architecture, job.ranks.device, job.dtype)
 
 
 def batches(job: Job, loader: Loader, done: int) -> Iterator[Batch]:
@@ -128,6 +132,7 @@ def val_loss(job: Job, model: LanguageModel, loader: Loader) -> float:
 
 
 PLAIN_DDP = Strategy(
+    build=build,
     batches=batches,
     wrap=wrap,
     optimizer=optim.make_optimizer,
@@ -138,13 +143,14 @@ PLAIN_DDP = Strategy(
     val_loss=val_loss,
     state=checkpoint.state,
     load_state=checkpoint.load_state,
+    export=export,
+    facts=dict,
 )
 
 
 def fit(job: Job, strategy: Strategy) -> None:
     cfg, ranks = job.cfg, job.ranks
-    with ranks.peers.one_per_pc_first():  # the first may have to download it
-        model = build_model(cfg, job.architecture, ranks.device, job.dtype)
+    model = strategy.build(job)
     identity = identify(job)  # the same model and data on every PC, and as in the checkpoint?
     ddp = strategy.wrap(job, model)
     optimizer = strategy.optimizer(cfg, model)
@@ -188,16 +194,15 @@ def fit(job: Job, strategy: Strategy) -> None:
 def train(cfg: Config, ranks: Ranks, strategy: Strategy = PLAIN_DDP) -> None:
     with run_folder.claim(cfg, ranks) as saved:
         job = prepare(cfg, ranks, saved)  # the tokens, the defaults, the memory plan and the banner
-        if cfg.dry_run:
-            return
         if cfg.uses_techniques:
             import techniques
 
             strategy = techniques.apply(strategy, job)
-        fit(job, strategy)
+        if not cfg.dry_run:
+            fit(job, strategy)
 
 
-def main() -> None:
+def main(strategy: Strategy = PLAIN_DDP) -> None:
     # torchrun tells each copy who it is: RANK among all, LOCAL_RANK on this PC (and so its GPU).
     rank, local_rank = int(os.environ.get("RANK", "0")), int(os.environ.get("LOCAL_RANK", "0"))
     size = int(os.environ.get("WORLD_SIZE", "1"))
@@ -205,7 +210,7 @@ def main() -> None:
         cfg = config.parse(sys.argv[1:])
     peers = Peers(rank, local_rank, size, cfg.timeout)
     with control.errors_end_all_ranks(peers):
-        train(cfg, connect(cfg, peers))
+        train(cfg, connect(cfg, peers), strategy)
     dist.destroy_process_group()
 
 

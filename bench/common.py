@@ -5,7 +5,8 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,22 @@ def read_json(path: Path) -> Any:
 def metrics(out: Path, key: str = "loss") -> list[dict[str, Any]]:
     rows = map(json.loads, (out / "metrics.jsonl").read_text().split("\n")[:-1])
     return [row for row in rows if key in row]
+
+
+def follow(log: Path, process: "subprocess.Popen[bytes]") -> Iterator[int]:
+    """Each step as it is logged."""
+    while not log.exists() and process.poll() is None:
+        time.sleep(0.1)
+    with open(log) as file:
+        while (line := file.readline()) or process.poll() is None:
+            if not line:
+                time.sleep(0.02)
+            elif "loss" in (row := json.loads(line)):
+                yield row["step"]
+
+
+def write_texts(path: Path, texts: list[str]) -> None:
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
 def train(ranks: int, out: Path, *flags: object) -> Any:

@@ -6,18 +6,15 @@ several stretches, in turn with unshaped ones. --whole keeps the link shaped thr
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import netns
-from common import ENV, RECIPE, ROOT, metrics, read_json, table, words
+from common import ENV, RECIPE, ROOT, follow, metrics, read_json, table, words
 
 METHODS = {  # the flags, and the stretches of steps that are timed; none has an evaluation in it
     "DDP": ("", [(30, 70)]),
@@ -27,18 +24,6 @@ METHODS = {  # the flags, and the stretches of steps that are timed; none has an
     "local steps": ("--local-steps 50", [(start + 100, start + 350) for start in (0, 800, 1600)]),
 }
 EVAL_EVERY, ROW_TOKENS = 400, 12 * 64
-
-
-def follow(log: Path, process: "subprocess.Popen[bytes]") -> Iterator[int]:
-    """Each step as it is logged."""
-    while not log.exists() and process.poll() is None:
-        time.sleep(0.1)
-    with open(log) as file:
-        while (line := file.readline()) or process.poll() is None:
-            if not line:
-                time.sleep(0.02)
-            elif "loss" in (row := json.loads(line)):
-                yield row["step"]
 
 
 def run(data: Path, flags: str, stretches: list[tuple[int, int]], rate: str, whole: bool) -> dict[str, Any]:

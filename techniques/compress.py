@@ -5,7 +5,7 @@ keeps what that loses in an error buffer, which it adds to the next step's gradi
 """
 
 import math
-import time
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from control import Ranks
 from data import Batch
 from job import Job
 from strategy import Outcome, Strategy
+from techniques.timing import Spans, waited
 
 
 def bf16_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -40,26 +41,19 @@ def apply(plain: Strategy, job: Job) -> Strategy:
         orthogonalization_epsilon=1e-8,  # a gradient can be all zeros, as LoRA's first is
         batch_tensors_with_same_shape=True,
     )
-    scale, blocked = 1.0, 0.0
+    scale, blocked = 1.0, Spans(job.ranks)
     if job.saved and not job.cfg.eval_only:
         console.row("powersgd", "the error buffers start again from zero, since checkpoints do not hold them")
 
     def power_sgd_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         """One bucket at a time. Each makes three all-reduces, and ranks must not interleave them differently."""
-        nonlocal blocked
-        if job.ranks.device.type == "cuda":
-            torch.cuda.synchronize()  # torch's hook does too; first, so that the clock below sees no computing
-        started, last = time.perf_counter(), bucket.is_last()
-        future = powerSGD_hook.powerSGD_hook(state, bucket)
-        future.wait()
-        blocked += 0 if last else time.perf_counter() - started
+        with nullcontext() if bucket.is_last() else blocked:  # the stopwatch sees the last one's wait by itself
+            future = powerSGD_hook.powerSGD_hook(state, bucket)
+            future.wait()
         return future
 
     def agree(ranks: Ranks, mine: Outcome) -> Outcome:
-        """The stopwatch took the waits in the middle of backward for computing."""
-        nonlocal blocked
-        mine, blocked = replace(mine, computing=[mine.computing[0] - blocked], waiting=[mine.waiting[0] + blocked]), 0.0
-        return plain.agree(ranks, mine)
+        return plain.agree(ranks, waited(mine, blocked.take()))
 
     def gradients(job: Job, ddp: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:
         nonlocal scale

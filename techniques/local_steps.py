@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -30,36 +30,54 @@ from strategy import NamedTensors, Outcome, Strategy
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:
-    worker = Worker(plain, job)
-    return replace(
-        plain,
-        batches=worker.batches,
-        wrap=worker.wrap,
-        optimizer=worker.optimizer,
-        gradients=worker.gradients,
-        agree=worker.agree,
-        after_step=worker.after_step,
-        state=worker.state,
-        load_state=worker.load_state,
-    )
+    return Worker(plain, job, as_a_worker_sees(job)).strategy()
+
+
+def as_a_worker_sees(job: Job) -> Job:
+    """The job with this worker's ranks as the whole world, for plain DDP to run inside it."""
+    ranks, timeout = job.ranks, timedelta(seconds=job.cfg.timeout)
+    groups = [(team, ranks.subgroup(team, job.cfg), dist.new_group(team, timeout, "gloo")) for team in job.workers]
+    team, gradients, control = next(entry for entry in groups if ranks.rank in entry[0])
+    return replace(job, ranks=Ranks(team.index(ranks.rank), len(team), ranks.device, gradients, control, ranks.peers))
+
+
+class Round(NamedTuple):
+    """What a rank reports of a round: first of its whole worker, then of itself."""
+
+    weight: float = 0  # of its change in the average
+    targets: float = 0
+    learned: float = 0  # the targets of the steps that were not skipped
+    loss: float = 0  # this and the next, summed over those targets
+    norm: float = 0
+    skipped: float = 0
+    tokens: float = 0
+    computing: float = 0
+    waiting: float = 0
+    busy: float = 0
+    save: float = 0
 
 
 class Worker:
-    def __init__(self, plain: Strategy, job: Job) -> None:
-        self.plain, self.cfg, self.all = plain, job.cfg, job.ranks
-        self.teams = job.workers
+    def __init__(self, plain: Strategy, job: Job, own: Job) -> None:
+        self.plain, self.cfg, self.all, self.job, self.teams = plain, job.cfg, job.ranks, own, job.workers
         self.number, self.team = next((i, team) for i, team in enumerate(self.teams) if self.all.rank in team)
-        # Every rank must make every group, in the same order, even those it is not in.
-        patience = timedelta(seconds=self.cfg.timeout + 1800)
-        inside = [
-            (dist.new_group(team, patience), dist.new_group(team, timedelta(seconds=self.cfg.timeout), "gloo"))
-            for team in self.teams
-        ][self.number]
-        self.leaders = dist.new_group([team[0] for team in self.teams], patience)
-        ranks = Ranks(self.team.index(self.all.rank), len(self.team), self.all.device, *inside, self.all.peers)
-        self.job = replace(job, ranks=ranks)  # as plain DDP sees it: the worker is the whole world
+        self.leaders = self.all.subgroup([team[0] for team in self.teams], self.cfg)
         self.steps: list[Outcome] = []  # of this round
         self.scaler: torch.amp.GradScaler | None = None
+        self.began = time.monotonic()
+
+    def strategy(self) -> Strategy:
+        return replace(
+            self.plain,
+            batches=self.batches,
+            wrap=self.wrap,
+            optimizer=self.optimizer,
+            gradients=self.gradients,
+            agree=self.agree,
+            after_step=self.after_step,
+            state=self.state,
+            load_state=self.load_state,
+        )
 
     def wrap(self, job: Job, model: nn.Module) -> nn.Module:
         self.model, self.params = model, {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -74,8 +92,10 @@ class Worker:
         self.start: dict[str, Tensor] = {}
         self.remember()
         self.shared = {name: self.start[f"model/{name}"] for name in self.params}
-        momentum = cfg.outer_momentum
-        self.outer = torch.optim.SGD(self.shared.values(), cfg.outer_lr, momentum, nesterov=momentum > 0)
+        assert cfg.outer_lr is not None and cfg.outer_momentum is not None
+        self.outer = torch.optim.SGD(
+            self.shared.values(), cfg.outer_lr, cfg.outer_momentum, nesterov=cfg.outer_momentum > 0
+        )
         return self.inner
 
     def remember(self) -> None:
@@ -85,6 +105,10 @@ class Worker:
             self.start[key].copy_(value)
         if self.scaler and (facts := self.scaler.state_dict()):
             self.start["scaler"] = torch.tensor([facts["scale"], facts["_growth_tracker"]], dtype=torch.float64)
+
+    def go_back(self) -> None:
+        self.inner.state.clear()
+        self.plain.load_state(self.model, self.inner, [item for item in self.start.items() if item[0] != "scaler"])
 
     def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
         """The rows are plain DDP's, but each worker takes the mean over its own."""
@@ -105,55 +129,68 @@ class Worker:
         try:
             outcome = self.plain.agree(self.job.ranks, mine)
         except Stopped:
-            self.meet()  # tells the other workers, and raises
+            self.meet(Round())  # tells the other workers, and raises
             raise
         # With no rows there is no gradient, and a step on momentum alone would be a step on nothing.
-        return outcome if outcome.targets else replace(outcome, loss=math.nan)
+        return outcome if outcome.targets or self.cfg.private else replace(outcome, loss=math.nan)
 
-    def meet(self) -> list[list[float]]:
-        """The round's one control message. If anyone was stopped, all go back to the round's start."""
+    def report(self, member: int) -> Round:
         good = [step for step in self.steps if math.isfinite(step.loss + step.norm)]
-        me, leads = self.job.ranks.rank, self.job.ranks.rank == 0
-        worker = [
-            sum(step.targets for step in self.steps),
-            sum(step.targets for step in good),
-            sum(step.targets * step.loss for step in good),
-            sum(step.targets * step.norm for step in good),
-            sum(step.targets > 0 for step in self.steps) - len(good),
-        ]
-        rank = [sum(getattr(step, name)[me] for step in self.steps) for name in ("tokens", "computing", "waiting")]
-        busy, save = time.monotonic() - self.began, any(step.save for step in self.steps)
-        self.steps = []
+        return Round(
+            weight=sum(step.targets for step in good),
+            targets=sum(step.targets for step in self.steps),
+            learned=sum(step.targets for step in good),
+            loss=sum(step.targets * step.loss for step in good),
+            norm=sum(step.targets * step.norm for step in good),
+            skipped=sum(step.targets > 0 and not math.isfinite(step.loss + step.norm) for step in self.steps),
+            tokens=sum(step.tokens[member] for step in self.steps),
+            computing=sum(step.computing[member] for step in self.steps),
+            waiting=sum(step.waiting[member] for step in self.steps),
+            busy=time.monotonic() - self.began,
+            save=any(step.save for step in self.steps),
+        )
+
+    def meet(self, mine: Round) -> list[Round]:
+        """The round's one control message, by rank. If anyone was stopped, all go back to the round's start."""
         self.all.peers.gather()  # the slowest worker may be more than --timeout behind
         try:
-            return self.all.exchange([*(leads * value for value in worker), *rank, busy, save])
+            return [Round(*values) for values in zip(*self.all.exchange(mine), strict=True)]
         except Stopped:
             self.go_back()
             raise
-
-    def go_back(self) -> None:
-        self.inner.state.clear()
-        self.plain.load_state(self.model, self.inner, [item for item in self.start.items() if item[0] != "scaler"])
 
     def after_step(self, outcome: Outcome) -> Outcome | None:
         self.steps.append(outcome)
         if outcome.step % (self.cfg.local_steps or 1) and outcome.step < self.cfg.max_steps:
             return None
-        targets, learned, losses, norms, skipped, tokens, computing, waiting, busy, save = self.meet()
-        for number, team in enumerate(self.teams):
-            if skipped[team[0]] and self.job.dtype != torch.float16:
-                console.warn(f"worker {number} skipped {skipped[team[0]]:.0f} non-finite steps of this round")
-        sending, total = time.monotonic(), sum(learned)
-        if not (total and self.outer_step(learned[self.team[0]] / total)):
+        ranks, self.steps = self.meet(self.report(self.job.ranks.rank)), []
+        workers = [ranks[team[0]] for team in self.teams]
+        self.warn(workers)
+        sending, total = time.monotonic(), Round(*map(sum, zip(*workers, strict=True)))
+        learned = max(1, total.learned)
+        if not (total.weight and self.outer_step(workers[self.number].weight / total.weight)):
             self.go_back()
-            total = math.nan
-        waiting = [wait + max(busy) - own + time.monotonic() - sending for wait, own in zip(waiting, busy, strict=True)]
-        loss, norm = sum(losses) / total, sum(norms) / total
-        return Outcome(outcome.step, int(sum(targets)), loss, norm, tokens, computing, waiting, any(save))
+            learned = math.nan
+        until = max(rank.busy for rank in ranks) + time.monotonic() - sending
+        return Outcome(
+            step=outcome.step,
+            targets=int(total.targets),
+            loss=total.loss / learned,
+            norm=total.norm / learned,
+            tokens=[rank.tokens for rank in ranks],
+            computing=[rank.computing for rank in ranks],
+            waiting=[rank.waiting + until - rank.busy for rank in ranks if rank.busy],
+            save=bool(total.save),
+        )
+
+    def warn(self, workers: list[Round]) -> None:
+        for number, worker in enumerate(workers):
+            if worker.skipped and self.job.dtype != torch.float16:
+                console.warn(f"worker {number} skipped {worker.skipped:.0f} non-finite steps of this round")
 
     @torch.no_grad()
     def outer_step(self, weight: float) -> bool:
-        """Average the changes, weighted by the targets each worker learned from. False if they are not finite."""
+        """Apply the weighted average of the changes. False if it is not finite."""
         sizes = [p.numel() for p in self.params.values()]
         change = torch.zeros(sum(sizes), dtype=torch.bfloat16, device=self.all.device)  # fp16 would lose small ones
         pieces = dict(zip(self.params, change.split(sizes), strict=True))
@@ -175,12 +212,15 @@ class Worker:
         return True
 
     def state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Tensor]]:
-        own = {key: value for key, value in self.start.items() if not key.startswith("model/")}
         yield from ((key, value) for key, value in self.start.items() if key != "scaler")
         yield "local/workers", torch.tensor(len(self.teams))
         for name, shared in self.shared.items():
             if (momentum := self.outer.state[shared].get("momentum_buffer")) is not None:
                 yield f"local/momentum/{name}", momentum
+        yield from self.workers_own_state()
+
+    def workers_own_state(self) -> Iterator[tuple[str, Tensor]]:
+        own = {key: value for key, value in self.start.items() if not key.startswith("model/")}
         if "scaler" in own:
             yield "local/0/scaler", own["scaler"]
         for number, team in enumerate(self.teams[1:], 1):
@@ -211,13 +251,14 @@ class Worker:
                 self.start = {key: value for key, value in self.start.items() if key.startswith("model/")}
             self.start |= own
             self.go_back()
-        elif workers:
-            console.row(
-                "reset",
-                f"the checkpoint had {workers} workers and there are now {len(self.teams)}: all take worker 0's "
-                "optimizer state and loss scale; the shared weights and the outer momentum are kept",
-            )
         else:
-            console.row(
-                "reset", "the checkpoint is from a run without --local-steps: the outer momentum starts at zero"
-            )
+            self.announce_reset(workers)
+
+    def announce_reset(self, workers: int) -> None:
+        console.row(
+            "reset",
+            f"the checkpoint had {workers} workers and there are now {len(self.teams)}: all take worker 0's "
+            "optimizer state and loss scale; the shared weights and the outer momentum are kept"
+            if workers
+            else "the checkpoint is from a run without --local-steps: the outer momentum starts at zero",
+        )

@@ -9,7 +9,7 @@ CACHE = tempfile.TemporaryDirectory(prefix="hometrain-tests-")
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 os.environ |= {"HOMETRAIN_CACHE": CACHE.name, "HF_DATASETS_CACHE": f"{CACHE.name}/datasets"}
 
-os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"
+os.environ |= {"TORCH_FR_BUFFER_SIZE": "2000", "HF_MODULES_CACHE": f"{CACHE.name}/modules"}
 
 import pytest  # noqa: E402
 import tiny  # noqa: E402
@@ -75,3 +75,13 @@ def job(model, text):
         text,
         "--seq-len 16 --batch-size 6 --lr 1e-3 --shares equal --device cpu",
     )
+
+
+@pytest.fixture
+def large(model, tmp_path):
+    """The config of a 1.2B model, and no weights for a dry run to load."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 18, "num_attention_heads": 16}
+    config = tiny.transformers.AutoConfig.from_pretrained(model("llama"))
+    config.update(sizes | {"head_dim": 128, "num_key_value_heads": 16, "max_position_embeddings": 256})
+    config.save_pretrained(tmp_path / "large")
+    return ("--model", tmp_path / "large", "--tokenizer", model("llama"), "--seq-len 256")

@@ -126,8 +126,10 @@ class Pool:
         self.output = results()[0]["output"]
         for result in results():
             if "error" in result:
-                if self.size > 1:  # the other ranks may be waiting for this one
-                    self.process.kill()
+                with suppress(AssertionError):
+                    wait_until(lambda: len(results()) == self.size, 1)
+                if [other.get("error") for other in results()] != [result["error"] or "a bug"] * self.size:
+                    self.process.kill()  # the other ranks may be waiting for this one
                 raise Refused(result["error"]) if result["error"] else AssertionError(result["traceback"])
         return [result["value"] for result in results()]
 
@@ -152,7 +154,7 @@ def summary(out):
 
 
 def weights(out):
-    return load_file(out / "model" / "model.safetensors")
+    return {name: t for file in (out / "model").glob("*.safetensors") for name, t in load_file(file).items()}
 
 
 def checkpoints(out):
@@ -165,8 +167,22 @@ def assert_identical(a, b):
         assert column(a, key) == column(b, key)
 
 
+def assert_close_weights(a, b, atol=1e-4):
+    """All but the bias of the attention keys. Softmax ignores it, so its true gradient is 0 and no loss depends
+    on it, and Adam makes whole steps out of the rounding noise that it gets instead."""
+
+    def meaningful(name, tensor):
+        if name.endswith("c_attn.bias"):
+            return tensor.view(3, -1)[::2]
+        return tensor.view(4, 3, -1)[:, ::2] if name.endswith("query_key_value.bias") else tensor
+
+    a, b = ({name: meaningful(name, tensor) for name, tensor in state.items()} for state in (a, b))
+    assert a
+    torch.testing.assert_close(a, b, rtol=0, atol=atol)
+
+
 def assert_same_to_rounding(a, b):
-    torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=1e-4)
+    assert_close_weights(weights(a), weights(b))
     for key in ("loss", "grad_norm"):
         torch.testing.assert_close(column(a, key), column(b, key), rtol=1e-4, atol=0)
     assert column(a, "tokens") == column(b, "tokens")

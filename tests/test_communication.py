@@ -14,6 +14,7 @@ import torch
 from harness import (
     LAUNCH,
     ROOT,
+    assert_close_weights,
     assert_identical,
     checkpoints,
     column,
@@ -52,7 +53,7 @@ def all_batches(folder, text, steps, size=6):
 
 
 def assert_weights(out, model, atol):
-    torch.testing.assert_close(reference.load(out / "model").state_dict(), model.state_dict(), rtol=0, atol=atol)
+    assert_close_weights(reference.load(out / "model").state_dict(), model.state_dict(), atol)
 
 
 def simulate_local_steps(folder, batches, shares, teams, length, outer_lr, momentum, skip=None):

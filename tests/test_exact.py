@@ -7,7 +7,18 @@ import pytest
 import reference
 import torch
 import transformers
-from harness import TRAIN, assert_same_to_rounding, column, metrics, python, summary, torchrun, weights, words
+from harness import (
+    TRAIN,
+    assert_close_weights,
+    assert_same_to_rounding,
+    column,
+    metrics,
+    python,
+    summary,
+    torchrun,
+    weights,
+    words,
+)
 from worker import train
 
 import checkpoint
@@ -39,7 +50,7 @@ def assert_matches_reference(out, folder, text):
     trained, losses, norms = reference.train(folder, rows, batch_size, STEPS, 1e-3, WARMUP)
     assert column(out, "loss") == pytest.approx(losses, rel=1e-5)
     assert column(out, "grad_norm") == pytest.approx(norms, rel=1e-4)
-    torch.testing.assert_close(reference.load(out / "model").state_dict(), trained.state_dict(), rtol=0, atol=1e-4)
+    assert_close_weights(reference.load(out / "model").state_dict(), trained.state_dict(), 5e-5)
     expected = [reference.mean_loss(model, val).item() for model in (reference.load(folder), trained)]
     assert column(out, "val_loss") == pytest.approx(expected, rel=1e-5)
 

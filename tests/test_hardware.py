@@ -11,11 +11,11 @@ from harness import Refused, assert_identical, assert_same_to_rounding, column, 
 from worker import train
 
 import architecture
-import plan
 import run
 import train_ddp
 from config import Config
 from model import LanguageModel, build_model
+from needs import measure
 from shares import Shares
 
 
@@ -73,7 +73,7 @@ def test_auto_measures_computing_not_waiting_and_keeps_the_result(pool, job, tmp
 def test_fake_tensors_predict_what_backward_really_keeps(model, family, dtype):
     cfg, cpu, kept = Config(model=str(model(family)), seq_len=96), torch.device("cpu"), {}
     config = architecture.configure(cfg, architecture.load_config(cfg), None)
-    needs, real = plan.measure(cfg, config, cpu, dtype, 96, packed=False), build_model(cfg, config, cpu, dtype)
+    needs, real = measure(cfg, config, cpu, dtype, 96, packed=False), build_model(cfg, config, cpu, dtype)
 
     def keep(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
@@ -88,16 +88,6 @@ def test_fake_tensors_predict_what_backward_really_keeps(model, family, dtype):
     actual = sum(storage.nbytes() for storage in kept.values())
     assert 5 * needs.saved_per_row + needs.saved_once == pytest.approx(actual, rel=0.05)
     assert needs.parameters == sum(p.numel() for p in real.parameters())
-
-
-@pytest.fixture
-def large(model, tmp_path):
-    """The config of a 1.2B model, and no weights for a dry run to load."""
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 18, "num_attention_heads": 16}
-    config = architecture.load_config(Config(model=str(model("llama"))))
-    config.update(sizes | {"head_dim": 128, "num_key_value_heads": 16, "max_position_embeddings": 256})
-    config.save_pretrained(tmp_path / "large")
-    return ("--model", tmp_path / "large", "--tokenizer", model("llama"), "--seq-len 256")
 
 
 def test_dry_run_prints_the_plan_and_writes_nothing(pool, job, large, tmp_path):

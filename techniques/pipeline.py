@@ -1,0 +1,185 @@
+"""--pipeline S: each rank holds a run of layers, and micro-batches flow through them on torch's 1F1B schedule.
+
+With more ranks than stages the pipeline is replicated. The copies of one stage are neighbouring ranks,
+so that between two PCs it is the hidden states that travel, not the gradients of all the weights.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+import hardware
+import model as models
+from config import Config
+from control import Ranks
+from data import Batch, Loader, MicroBatch, StepSampler, collate
+from job import Job
+from strategy import NamedTensors, Outcome, Strategy
+from techniques import split, stages
+from techniques.timing import Spans, waited
+
+
+def apply(plain: Strategy, job: Job) -> Strategy:
+    pipe = Pipeline(plain, job)
+    return replace(
+        plain,
+        build=pipe.build,
+        batches=pipe.batches,
+        wrap=lambda job, model: model,
+        gradients=pipe.gradients,
+        clip=pipe.clip,
+        agree=pipe.agree,
+        after_step=pipe.after_step,
+        val_loss=pipe.val_loss,
+        state=pipe.state,
+        load_state=pipe.load_state,
+    )
+
+
+class Call(nn.Module):
+    """torch's stage wants a module."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+class Pipeline:
+    def __init__(self, plain: Strategy, job: Job) -> None:
+        self.plain, self.job, self.ranks, self.busy = plain, job, job.ranks, Spans(job.ranks)
+        self.stages, self.replicas = len(job.layers), job.ranks.size // len(job.layers)
+        self.number, self.replica = divmod(job.ranks.rank, self.replicas)
+        self.first, self.last = self.number == 0, self.number == self.stages - 1
+        self.chain = self.group(range(self.stages))
+        teams = [range(start, start + self.replicas) for start in range(0, job.ranks.size, self.replicas)]
+        self.copies = [job.ranks.subgroup(team, job.cfg) for team in teams][self.number]
+        # gloo sends from one rank to another only what is in host memory.
+        self.wire = job.ranks.device if dist.get_backend(job.ranks.gradients) == "nccl" else torch.device("cpu")
+        self.schedule = lru_cache(1)(self.make_schedule)
+
+    def group(self, numbers: Any) -> dist.ProcessGroup:
+        """These stages of this replica. Every rank must make every group, even those it is not in."""
+        teams = [[number * self.replicas + replica for number in numbers] for replica in range(self.replicas)]
+        return [self.ranks.subgroup(team, self.job.cfg) for team in teams][self.replica]
+
+    def build(self, job: Job) -> models.LanguageModel:
+        device, source = self.ranks.device, split.Source(job)
+        survey = self.ranks.peers.from_rank_0(lambda: vars(stages.survey(job.cfg.model, source.whole, job.layers)))
+        self.cut, lm = stages.Cut(**survey), source.skeleton
+        names, own = dict(lm.named_parameters()), set(self.cut.weights[self.number])
+        for name, value in source.tensors(list(split.named_tensors(lm))):
+            foreign = name in names and name not in own
+            split.assign(lm, name, stages.stand_in(value, device) if foreign else value.to(device, copy=True), foreign)
+        source.close()
+        self.model = models.equip(job.cfg, lm, source.traits, device)
+        self.stage = stages.Stage(lm, stages.spans(job.layers)[self.number], self.cut.extras)
+
+        # A tied weight has a copy on each stage that uses it. Its gradient is their sum, and counts once.
+        holders = {name: [n for n, held in enumerate(self.cut.weights) if name in held] for name in names}
+        tied = {name: tuple(numbers) for name, numbers in holders.items() if numbers[1:] and names[name].requires_grad}
+        groups = {numbers: self.group(numbers) for numbers in sorted(set(tied.values()))}
+        self.tied = [(lm.get_parameter(name), groups[numbers]) for name, numbers in tied.items() if name in own]
+        self.foreign = {f"lm.{name}" for name in names if name not in own}
+        self.counted = {f"lm.{name}" for name in own if holders[name][0] == self.number and self.replica == 0}
+        return self.model
+
+    def replica_loader(self, loader: Loader) -> Loader:
+        """Gradients are added over the replicas, not averaged, so each weighs its rows as a lone rank would."""
+        return replace(loader, ranks=replace(self.ranks, rank=self.replica, size=1))
+
+    def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
+        return self.replica_loader(loader).batches(StepSampler(job.train, job.cfg, job.shares, self.replica, done))
+
+    def message(self, tokens: int) -> Tensor:
+        return torch.empty(tokens, *self.cut.shape, dtype=getattr(torch, self.cut.dtype), device=self.wire)
+
+    def compute(self, micro: MicroBatch, message: Tensor, scale: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        """This stage's part of a micro-batch: the hidden state of each token, or on the last stage the loss."""
+        received = None
+        if not self.first:
+            received = message[: micro.inputs.numel()].to(self.ranks.device).unflatten(0, micro.inputs.shape)
+        output = self.stage.run(lambda: self.model(micro, scale), received)
+        return output if self.last else output.flatten(0, 1).to(self.wire, getattr(torch, self.cut.dtype))
+
+    def forward(self, message: Tensor) -> Tensor:
+        with hardware.autocast(self.ranks.device, self.job.dtype):
+            output = self.compute(next(self.pending).to(self.ranks.device), message, self.scaler.scale)
+        if self.last:
+            self.loss += output.detach()
+            return self.scaler.scale(output).reshape(1)
+        return F.pad(output, (0, 0) * len(self.cut.shape) + (0, self.capacity - len(output)))
+
+    def make_schedule(self, count: int, capacity: int) -> Schedule1F1B:
+        """torch fixes the number and the size of a schedule's messages, so another shape needs another one."""
+        busy, hidden = self.busy, self.message(capacity).requires_grad_()
+
+        class TimedStage(PipelineStage):
+            def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+                with busy:
+                    return super().forward_one_chunk(*args, **kwargs)
+
+            def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+                with busy:
+                    return super().backward_one_chunk(*args, **kwargs)
+
+        examples = torch.zeros(1) if self.first else hidden, torch.zeros(1, requires_grad=True) if self.last else hidden
+        stage = TimedStage(Call(self.forward), self.number, self.stages, self.wire, *examples, group=self.chain)
+        return Schedule1F1B(stage, count, loss_fn=lambda loss, target: loss.sum(), scale_grads=False)
+
+    def gradients(self, job: Job, model: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:
+        # Every stage has the rows, so the schedule's own inputs and targets are only placeholders.
+        micros = batch.micros + [collate([])] * (self.stages - len(batch.micros))  # 1F1B needs one for each stage
+        self.capacity = 64 * math.ceil(max(micro.inputs.numel() for micro in micros) / 64)
+        self.pending, self.scaler, self.loss = iter(micros), scaler, torch.zeros((), device=self.ranks.device)
+        nothing = torch.zeros(len(micros))
+        schedule = self.schedule(len(micros), self.capacity)
+        schedule.step(*[nothing] * self.first, target=nothing if self.last else None, return_outputs=False)
+
+        for p, group in self.tied:
+            dist.all_reduce(p.grad, group=group)
+        if self.replicas > 1:
+            grads = [p.grad for p in model.parameters() if p.grad is not None]
+            for work in [dist.all_reduce(grad, group=self.copies, async_op=True) for grad in grads]:
+                work.wait()
+        split.share_overflow(model, scaler, self.ranks)
+        return self.loss
+
+    def clip(self, cfg: Config, model: nn.Module) -> Tensor:
+        return split.clip(cfg, model, (p for name, p in model.named_parameters() if name in self.counted), self.ranks)
+
+    def agree(self, ranks: Ranks, mine: Outcome) -> Outcome:
+        return self.plain.agree(ranks, waited(mine, mine.computing[0] - self.busy.take()))
+
+    def after_step(self, outcome: Outcome) -> Outcome | None:
+        """Shares are by replica, and a replica is as fast as its slowest stage."""
+        computing = [max(outcome.computing[replica :: self.replicas]) for replica in range(self.replicas)]
+        return self.plain.after_step(replace(outcome, tokens=outcome.tokens[: self.replicas], computing=computing))
+
+    def val_loss(self, job: Job, model: nn.Module, loader: Loader) -> float:
+        def loss(micro: MicroBatch) -> Tensor | float:
+            message = self.message(micro.inputs.numel())
+            if not self.first:
+                dist.recv(message, self.ranks.rank - self.replicas, self.chain)
+            output = self.compute(micro, message)
+            if self.last:
+                return output
+            dist.send(output.contiguous(), self.ranks.rank + self.replicas, self.chain)
+            return 0.0
+
+        return split.val_loss(job, model, self.replica_loader(loader).validation(job.val, job.shares), loss)
+
+    def state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> NamedTensors:
+        everything = self.plain.state(model, optimizer)
+        return split.collect((item for item in everything if item[0].split("/")[1] in self.counted), self.ranks)
+
+    def load_state(self, model: nn.Module, optimizer: torch.optim.Optimizer, tensors: NamedTensors) -> None:
+        own = (item for item in tensors if self.foreign.isdisjoint(item[0].split("/")))
+        self.plain.load_state(model, optimizer, own)

@@ -1,0 +1,136 @@
+"""--epsilon or --noise-multiplier: DP-SGD, with one document or conversation as the protected unit.
+
+Each step draws every document with probability batch size / documents, clips each one's gradient, adds
+Gaussian noise to the sum, and divides by the batch size that was expected. docs/privacy.md says what
+that guarantees. The randomness comes from the operating system and is never stored: whoever knew it
+could take the noise out again.
+"""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import console
+import run_folder
+from control import Ranks
+from data import Batch, Loader, Share, StepSampler
+from errors import UserError
+from job import Job
+from shares import divide
+from strategy import Outcome, Strategy
+from techniques.ledger import LEAST_NOISE, Ledger
+from techniques.per_example import Clipper
+from techniques.timing import Spans, waited
+
+SEED_BYTES = 32
+NOISE_CHUNK = 2**22  # numbers drawn at once
+
+
+def apply(plain: Strategy, job: Job) -> Strategy:
+    """Under --federated, `job` is one client's, and its ranks are the whole world."""
+    private = Private(plain, job)
+    return replace(
+        plain,
+        batches=private.batches,
+        wrap=private.wrap,
+        gradients=private.gradients,
+        agree=private.agree,
+        export=private.export,
+        facts=lambda: plain.facts() | (private.ledger.facts() if private.ledger else {}),
+    )
+
+
+def secret_generator(seed: bytes | None = None) -> np.random.Generator:
+    """numpy's, since torch's CPU generator keeps only 32 bits of a seed."""
+    return np.random.default_rng(int.from_bytes(seed or secrets.token_bytes(SEED_BYTES), "little"))
+
+
+class PoissonSampler(StepSampler):
+    """Every rank makes the same draw over all the documents, and takes its share of it."""
+
+    random: np.random.Generator
+
+    def __iter__(self) -> Iterator[Share]:
+        for step in self.steps:
+            drawn = np.flatnonzero(self.random.random(len(self.rows)) < self.batch_size / len(self.rows))
+            mine = divide(self.rows.lengths[drawn].tolist(), self.shares.weights)[self.rank]
+            yield Share(step, drawn[mine].tolist(), int(self.rows.targets[drawn].sum()))
+
+
+class OnePerLine(Loader):
+    def arrange(self, rows: Any, numbers: Any) -> Iterator[Any]:
+        """Never packed: a line's gradient has to be one document's."""
+        numbers = sorted(numbers, key=lambda number: -rows.lengths[number])
+        for start in range(0, len(numbers), self.micro_batch_size):
+            yield [[rows[number]] for number in numbers[start : start + self.micro_batch_size]]
+
+
+class Private:
+    def __init__(self, plain: Strategy, job: Job) -> None:
+        cfg, ranks, documents = job.cfg, job.ranks, len(job.train)
+        self.plain, self.sending, self.noise_source = plain, Spans(ranks), secret_generator()
+        if cfg.batch_size >= documents:
+            raise UserError(
+                f"a private run needs more documents than --batch-size {cfg.batch_size}, and there are {documents:,} "
+                "(a text file is one); lower it, or give each document a record or a file of its own"
+            )
+        if (cfg.delta or 0) >= 1 / documents:
+            raise UserError(f"--delta {cfg.delta:g} would allow one of {documents:,} documents to leak whole; lower it")
+        if (cfg.noise_multiplier or LEAST_NOISE) < LEAST_NOISE:
+            raise UserError(f"--noise-multiplier below {LEAST_NOISE} gives no bound worth stating; raise it")
+        self.ledger = None
+        if ranks.rank == 0:
+            step = job.saved.state["step"] if job.saved else 0
+            self.ledger = Ledger(cfg, documents, job.digests["data"], step, not step and run_folder.overwrites(cfg))
+            console.row("privacy", self.ledger.description)
+        ranks.peers.gather()  # the accountant can take a while, and here there is no time-out
+        (self.noise, *_), *_ = ranks.exchange([self.ledger.noise if self.ledger else 0])
+
+    def wrap(self, job: Job, model: Any) -> nn.Module:
+        """No DDP: it would add the gradients up before they are clipped."""
+        self.clipper = Clipper(job, model)
+        for p in self.clipper.params if job.ranks.size > 1 else ():
+            dist.broadcast(p.detach(), group_src=0, group=job.ranks.gradients)
+        return model
+
+    def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
+        seed = torch.tensor(list(secrets.token_bytes(SEED_BYTES)), dtype=torch.uint8)
+        dist.broadcast(seed, group_src=0, group=job.ranks.control)  # not through the store, which another client holds
+        sampler = PoissonSampler(job.train, job.cfg, job.shares, job.ranks.rank, done)
+        sampler.random = secret_generator(seed.numpy().tobytes())
+        size = loader.micro_batch_size if self.clipper.hooks and loader.traits.plain_head else 1
+        return OnePerLine(loader.cfg, loader.ranks, size, loader.traits).batches(sampler)
+
+    def gradients(self, job: Job, model: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:
+        cfg, ranks, total = job.cfg, job.ranks, self.clipper.sum.zero_()
+        loss = torch.zeros((), device=ranks.device)
+        for micro in batch.on(ranks.device, ranks.peers.stop):
+            loss += self.clipper.add(micro)
+        # Each number gets its noise once, from one rank, so that the ranks share the work of drawing it.
+        for chunk in total.tensor_split(ranks.size)[ranks.rank].split(NOISE_CHUNK):
+            noise = torch.from_numpy(self.noise_source.standard_normal(len(chunk), dtype=np.float32))
+            chunk.add_(noise.to(ranks.device), alpha=self.noise * cfg.per_example_clip)
+        if ranks.size > 1:
+            with self.sending:
+                dist.all_reduce(total, group=ranks.gradients)
+        total /= cfg.batch_size  # the expected size: the number drawn would give the draw away
+        for p, grad in zip(self.clipper.params, self.clipper.sums, strict=True):
+            p.grad = grad
+        return loss / max(1, batch.targets)
+
+    def agree(self, ranks: Ranks, mine: Outcome) -> Outcome:
+        outcome = self.plain.agree(ranks, waited(mine, self.sending.take()))
+        if self.ledger:  # the step is certain now, and nothing has seen its result
+            self.ledger.enter()
+        return outcome
+
+    def export(self, job: Job, model: Any, step: int) -> None:
+        self.plain.export(job, model, step)
+        if self.ledger:
+            console.row("privacy", "epsilon {epsilon:.3f} spent, at delta {delta:g}".format(**self.ledger.facts()))

@@ -1,0 +1,163 @@
+"""--shard: every rank still computes the whole model on its own rows, but keeps only a part of it.
+
+optimizer   ZeroRedundancyOptimizer. A rank updates its share of the weights and sends them to the rest.
+model       FSDP2. A rank keeps a slice of every weight, and gathers a block only while computing it.
+"""
+
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import hardware
+import model as models
+import optim
+from config import Config
+from control import Ranks
+from data import Batch, Loader, MicroBatch, StepSampler, collate
+from job import Job
+from strategy import NamedTensors, Outcome, Strategy
+from techniques import split
+from techniques.timing import Spans, waited
+
+
+def apply(plain: Strategy, job: Job) -> Strategy:
+    return (shard_model if job.cfg.shard == "model" else shard_optimizer)(plain, job)
+
+
+def shard_optimizer(plain: Strategy, job: Job) -> Strategy:
+    ranks, sending = job.ranks, Spans(job.ranks)
+
+    def optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
+        def own_part(groups: list[dict[str, Any]], lr: float) -> Any:
+            return optim.for_groups(cfg, groups)
+
+        factory: Any = own_part
+        zero = ZeroRedundancyOptimizer(optim.parameter_groups(cfg, model), factory, ranks.gradients, lr=cfg.lr)
+        zero.optim.register_step_post_hook(sending.mark)
+        zero.register_step_post_hook(sending.mark)
+        return zero
+
+    def agree(ranks: Ranks, mine: Outcome) -> Outcome:
+        return plain.agree(ranks, replace(mine, waiting=[mine.waiting[0] + sending.take()]))
+
+    def state(model: nn.Module, zero: Any) -> NamedTensors:
+        everything = plain.state(model, zero.optim)
+        return split.collect((item for item in everything if ranks.rank == 0 or not is_weight(item[0])), ranks)
+
+    def load_state(model: nn.Module, zero: Any, tensors: NamedTensors) -> None:
+        own = {id(p) for group in zero.optim.param_groups for p in group["params"]}
+        others = {f"optimizer/{name}" for name, p in model.named_parameters() if id(p) not in own}
+        plain.load_state(model, zero.optim, (item for item in tensors if item[0].rpartition("/")[0] not in others))
+
+    return replace(plain, optimizer=optimizer, agree=agree, state=state, load_state=load_state)
+
+
+def is_weight(key: str) -> bool:
+    return key.startswith("model/")
+
+
+def shard_model(plain: Strategy, job: Job) -> Strategy:
+    sharded = Sharded(plain, job)
+    return replace(
+        plain,
+        build=sharded.build,
+        batches=sharded.batches,
+        wrap=lambda job, model: sharded.fsdp,
+        gradients=sharded.gradients,
+        clip=lambda cfg, model: split.clip(cfg, model, model.parameters(), job.ranks),
+        agree=sharded.agree,
+        val_loss=sharded.val_loss,
+        state=sharded.state,
+        load_state=sharded.load_state,
+    )
+
+
+class Lockstep(Batch):
+    def on(self, device: torch.device, stop: threading.Event) -> Iterator[MicroBatch]:
+        """Every micro-batch gathers weights from all ranks, so a stop may empty them but not drop them."""
+        return ((collate([]) if stop.is_set() else micro).to(device) for micro in self.micros)
+
+
+class Sharded:
+    """The loop's `model` is a twin whose parameters are this rank's slices, in the memory that FSDP gathers from.
+
+    So the optimizer, the loss scaler and the checkpoint see plain tensors, also when those are offloaded.
+    """
+
+    def __init__(self, plain: Strategy, job: Job) -> None:
+        self.plain, self.ranks, self.gathering = plain, job.ranks, Spans(job.ranks)
+
+    def build(self, job: Job) -> models.LanguageModel:
+        cfg, device, source = job.cfg, self.ranks.device, split.Source(job)
+        lm, twin = source.skeleton, models.skeleton(cfg, job.architecture, torch.float32)
+        twin.generation_config = lm.generation_config
+        self.fsdp: Any = models.equip(cfg, lm, source.traits, device)
+        options: dict[str, Any] = {"mesh": DeviceMesh.from_group(self.ranks.gradients, device.type)}
+        if cfg.offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        for unit in [*models.blocks(lm), self.fsdp]:  # the root comes last, and takes what is left
+            empty = {id(tensor) for tensor in split.named_tensors(unit).values() if tensor.is_meta}
+            for name, value in source.tensors([n for n, t in split.named_tensors(lm).items() if id(t) in empty]):
+                split.assign(lm, name, value.to(device))
+            self.shard(unit, options)
+        source.close()
+
+        with torch.no_grad(), hardware.autocast(device, job.dtype):
+            self.fsdp(collate([]).to(device))  # FSDP may move its slices until the first forward
+            self.fsdp.reshard()
+            self.sharded: dict[str, Any] = dict(self.fsdp.named_parameters())
+            for name, tensor in split.named_tensors(lm).items():
+                split.assign(twin, name, tensor.to_local().detach() if hasattr(tensor, "to_local") else tensor)
+        self.twin = models.LanguageModel(twin, source.traits)
+        return self.twin
+
+    def shard(self, unit: Any, options: dict[str, Any]) -> None:
+        fully_shard(unit, **options)
+        unit.set_force_sum_reduction_for_comms(True)  # gloo cannot average, only add
+        unit.register_forward_pre_hook(self.gathering.mark, prepend=True)  # one on each side of FSDP's own
+        unit.register_forward_pre_hook(self.gathering.mark)
+
+    def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
+        """Each rank works out the others' number of micro-batches too, and fills up its own with empty ones."""
+        samplers = [StepSampler(job.train, job.cfg, job.shares, rank, done) for rank in range(self.ranks.size)]
+        for batch, *shares in zip(self.plain.batches(job, loader, done), *samplers, strict=True):
+            count = max(len(list(loader.arrange(job.train, share.rows))) for share in shares)
+            micros = batch.micros + [collate([])] * (count - len(batch.micros))
+            yield Lockstep(batch.step, micros, batch.tokens, batch.targets)
+
+    def gradients(self, job: Job, fsdp: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:
+        self.gathering.marks.clear()
+        loss = self.plain.gradients(job, fsdp, batch, scaler)
+        for name, p in self.twin.named_parameters():
+            if (grad := self.sharded[name].grad) is not None:
+                p.grad = grad.to_local()
+        split.share_overflow(self.twin, scaler, self.ranks)
+        return loss
+
+    def agree(self, ranks: Ranks, mine: Outcome) -> Outcome:
+        """An estimate: backward gathers the weights again, and sends as much again in gradients."""
+        return self.plain.agree(ranks, waited(mine, 3 * self.gathering.take()))
+
+    def val_loss(self, job: Job, model: nn.Module, loader: Loader) -> float:
+        loss = split.val_loss(job, self.fsdp, loader.validation(job.val, job.shares), self.fsdp)
+        self.fsdp.reshard()  # the root keeps what it gathered for a backward, which is not coming
+        return loss
+
+    def state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> NamedTensors:
+        everything = self.plain.state(model, optimizer)
+        return split.collect((item for item in everything if self.ranks.rank == 0 or item[1].ndim), self.ranks)
+
+    def load_state(self, model: nn.Module, optimizer: torch.optim.Optimizer, tensors: NamedTensors) -> None:
+        def own_slice(whole: Tensor) -> Tensor:
+            rows = math.ceil(len(whole) / self.ranks.size)
+            return whole[self.ranks.rank * rows :][:rows]
+
+        self.plain.load_state(model, optimizer, ((key, own_slice(t) if t.ndim else t) for key, t in tensors))

@@ -1,0 +1,132 @@
+"""What sharding and pipelines share: loading, clipping, evaluating and saving a model that is in pieces.
+
+Rank 0 alone keeps the whole model, in host memory and only at the start. The other ranks begin with a
+skeleton, which has shapes and no data, and fill in their own pieces as rank 0 sends them.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import checkpoint
+import hardware
+import model as models
+import probes
+from config import Config
+from control import Ranks
+from data import MicroBatch, collate
+from errors import UserError
+from job import Job
+
+
+class Source:
+    def __init__(self, job: Job) -> None:
+        cfg, self.ranks = job.cfg, job.ranks
+        dtype = models.weight_dtype(cfg, self.ranks.device, job.dtype)
+        self.skeleton = models.skeleton(cfg, job.architecture, dtype)
+        self.whole: Any = None
+        if self.ranks.peers.local_rank == 0:  # each PC fetches the files, to check that it means the same model
+            self.whole = models.load(cfg, copy.deepcopy(job.architecture), self.ranks.device, job.dtype)
+            self.skeleton.generation_config = self.whole.generation_config
+        if self.ranks.rank != 0:
+            self.whole = None
+        self.traits = probes.Traits(**self.ranks.peers.from_rank_0(lambda: vars(self.examine(cfg))))
+
+    def examine(self, cfg: Config) -> probes.Traits:
+        stack, cpu = models.blocks(self.whole), torch.device("cpu")
+        traits = probes.examine(cfg.model, self.whole, cpu)
+        reached = probes.reached(self.whole(input_ids=probes.some_ids(self.whole, cpu), use_cache=False).logits)
+        if not len(stack) or any(p.requires_grad and id(p) not in reached for p in stack.parameters()):
+            raise UserError(
+                f"{cfg.model} cannot be split: it is not a stack of blocks that use all their weights for every "
+                "batch; use --shard optimizer or --lora"
+            )
+        return traits
+
+    def tensors(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """These tensors of the whole model, on every rank."""
+        expected, source = named_tensors(self.skeleton), named_tensors(self.whole) if self.whole else {}
+        for name, value in checkpoint.broadcast(lambda: ((n, source[n].detach()) for n in names), self.ranks):
+            if name not in expected or value.shape != expected[name].shape:
+                raise UserError(f"rank {self.ranks.rank} has a different model than rank 0; copy the same files to it")
+            yield name, value
+
+    def close(self) -> None:
+        self.whole = None
+        hardware.give_back_host_memory()
+
+
+def named_tensors(lm: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(lm.named_parameters(), lm.named_buffers()))
+
+
+def assign(lm: nn.Module, name: str, value: Tensor, frozen: bool = False) -> None:
+    """Replace a parameter or a buffer, under every name that it has: tied weights stay tied."""
+    path, _, attribute = name.rpartition(".")
+    old = getattr(lm.get_submodule(path), attribute)
+    new = nn.Parameter(value, old.requires_grad and not frozen) if isinstance(old, nn.Parameter) else value
+    for module in lm.modules():
+        for table in (module._parameters, module._buffers):
+            table.update({key: new for key, tensor in table.items() if tensor is old})  # type: ignore[misc]
+
+
+def global_norm(grads: list[Tensor], ranks: Ranks, order: float = 2.0) -> Tensor:
+    """Of all the ranks' gradients together. Each piece must be given on one rank only."""
+    mine = torch.nn.utils.get_total_norm([grad for grad in grads if grad.numel()], order).to(ranks.device)
+    total = mine.square() if order == 2 else mine
+    dist.all_reduce(total, group=ranks.gradients)
+    return total.sqrt()
+
+
+def clip(cfg: Config, model: nn.Module, counted: Iterable[Tensor], ranks: Ranks) -> Tensor:
+    norm = global_norm([p.grad for p in counted if p.grad is not None], ranks)
+    if cfg.grad_clip:
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), cfg.grad_clip, norm)
+    return norm
+
+
+def share_overflow(model: nn.Module, scaler: torch.amp.GradScaler, ranks: Ranks) -> None:
+    """A scaler sees only its own rank's gradients. Show all of them any overflow, so that the scales stay equal."""
+    if scaler.is_enabled():
+        grads = [p.grad for p in model.parameters() if p.grad is not None and p.numel()]
+        zero_or_nan = 0 * global_norm(grads, ranks, torch.inf)
+        grads[0] += zero_or_nan.to(grads[0].device)
+
+
+@torch.no_grad()
+def val_loss(job: Job, model: nn.Module, micros: Iterator[MicroBatch], loss: Callable[[MicroBatch], Any]) -> float:
+    """In lockstep: a rank needs the others for every forward, so one that has no rows left runs on empty ones."""
+    model.eval()
+    total = 0.0
+    try:
+        while any(job.ranks.exchange([(micro := next(micros, None)) is not None])[0]):
+            with hardware.autocast(job.ranks.device, job.dtype):
+                total += float(loss(micro or collate([]).to(job.ranks.device)))
+    finally:
+        model.train()
+    return sum(job.ranks.exchange([total])[0]) / int(job.val.targets.sum())
+
+
+def collect(pieces: Iterable[tuple[str, Tensor]], ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors on rank 0, one at a time. Pieces of the same name are joined, in the order of their ranks."""
+    mine = dict(pieces)
+    index = ranks.peers.gather({name: checkpoint.outline(piece) for name, piece in mine.items()})
+    senders: list[int] = []
+    for name in dict.fromkeys(chain(*index)):
+        before, senders = senders, [rank for rank, held in enumerate(index) if name in held]
+        if not set(senders) <= {0, *before}:
+            ranks.peers.gather()  # a rank may wait long for its turn, and here there is no time-out
+        if ranks.rank == 0:
+            joined = [checkpoint.blank(*index[rank][name]) if rank else mine[name].cpu() for rank in senders]
+            for rank, piece in zip(senders, joined, strict=True):
+                for packet in checkpoint.packets(piece) if rank else ():
+                    dist.recv(packet, rank, ranks.control)
+            yield name, joined.pop() if len(joined) == 1 else torch.cat(joined)
+        elif name in mine:
+            for packet in checkpoint.packets(mine[name].cpu().contiguous()):
+                dist.send(packet, 0, ranks.control)
