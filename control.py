@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -51,6 +51,7 @@ class Peers:
         self.gathers = 0
         self.parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self.store = self.open_store()
+        self.side_line = cast(Any, self.store).clone()  # a connection is busy for as long as torch waits on it
         self.heard = dict.fromkeys(range(size), time.monotonic())
         self.failing = threading.Lock()
         # Python runs a signal handler only when the main thread is between two bytecodes. This socket
@@ -123,14 +124,14 @@ class Peers:
         try:
             while not self.closed.is_set():
                 for rank in beats:
-                    count = self.store.add(f"beat/{rank}", int(rank == self.rank))
+                    count = self.side_line.add(f"beat/{rank}", int(rank == self.rank))
                     if count != beats[rank]:
                         beats[rank], self.heard[rank] = count, time.monotonic()
-                if self.store.add("stop", int(self.stop.is_set())):
+                if self.side_line.add("stop", int(self.stop.is_set())):
                     self.stop.set()
-                if self.store.check(["error"]):
+                if self.side_line.check(["error"]):
                     self.fail("")
-                if self.store.add("abandon", int(self.stop.is_set() and not self.has_work_to_save)):
+                if self.side_line.add("abandon", int(self.stop.is_set() and not self.has_work_to_save)):
                     console.say("stopped before training began")
                     time.sleep(2 * BEAT)  # the store may end with us, and the others must read this first
                     leave(0)
@@ -173,8 +174,8 @@ class Peers:
 
         def agree() -> None:
             with suppress(RuntimeError):
-                verdict["print"] = self.store.add(f"printer/{self.node}", 1) == 1
-                first = self.store.compare_set("error", "", instead or message).decode()
+                verdict["print"] = self.side_line.add(f"printer/{self.node}", 1) == 1
+                first = self.side_line.compare_set("error", "", instead or message).decode()
                 verdict["message"] = message if instead else first
 
         asking = threading.Thread(target=agree, daemon=True)

@@ -54,6 +54,7 @@ def write_folders(job: Job, lm: Any, step: int) -> None:
     def write(path: Path) -> None:
         # save_pretrained refuses sampling settings that many published models have, so they go round it.
         lm.generation_config = transformers.GenerationConfig()
+        lm.should_save_on_this_rank = lambda *_: True  # or a federated client, not being rank 0, would write nothing
         save_in_parts(lm, saved, path) if saved and not job.cfg.lora else lm.save_pretrained(path)
         lm.generation_config = generation
         generation.to_json_file(path / "generation_config.json")
@@ -83,7 +84,8 @@ def save_in_parts(lm: Any, saved: Path, path: Path) -> None:
     if len(files) == 1:
         files[0].rename(path / "model.safetensors")
         return
-    places, size = {}, sum(file.stat().st_size for file in files)
+    places: dict[str, str] = {}
+    size = sum(file.stat().st_size for file in files)
     for number, file in enumerate(files, 1):
         name = f"model-{number:05}-of-{len(files):05}.safetensors"
         with safe_open(file.rename(path / name), "pt") as opened:

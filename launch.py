@@ -35,7 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         type=port,
         default=os.environ.get("MASTER_PORT"),
         metavar="PORT",
-        help=f"(default: a free one, or {PORT} with several PCs)",
+        help=f"where the ranks meet (default: a free one, or {PORT} with several PCs)",
     )
     add("--max-restarts", type=config.WHOLE, default=0, metavar="N", help="after a worker dies (default: 0)")
     return parser

@@ -71,7 +71,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     check_stages(cfg, needs.layers)
     mine = plan.fit(cfg, needs, ranks, usual)
     plans = [plan.Plan(**item) for item in peers.gather(vars(mine))]
-    banner.show_training(cfg, needs, plans[ranks.rank :] if cfg.federated else plans, shares, train)
+    banner.show_training(cfg, needs, plans[ranks.rank - peers.local_rank :] if cfg.federated else plans, shares, train)
     digests = {
         "tokenizer": vocabulary_digest(tokenizer),
         "data": encoded[0].info["digest"],

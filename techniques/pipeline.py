@@ -138,7 +138,8 @@ class Pipeline:
         # Every stage has the rows, so the schedule's own inputs and targets are only placeholders.
         micros = batch.micros + [collate([])] * (self.stages - len(batch.micros))  # 1F1B needs one for each stage
         self.capacity = 64 * math.ceil(max(micro.inputs.numel() for micro in micros) / 64)
-        self.pending, self.scaler, self.loss = iter(micros), scaler, torch.zeros((), device=self.ranks.device)
+        self.pending, self.scaler = iter(micros), scaler
+        self.loss = scaler.scale(torch.zeros((), device=self.ranks.device))  # a scaler starts at its first use
         nothing = torch.zeros(len(micros))
         schedule = self.schedule(len(micros), self.capacity)
         schedule.step(*[nothing] * self.first, target=nothing if self.last else None, return_outputs=False)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
 
 import hardware
 import model as models
@@ -115,7 +116,7 @@ class Sharded:
             self.fsdp.reshard()
             self.sharded: dict[str, Any] = dict(self.fsdp.named_parameters())
             for name, tensor in split.named_tensors(lm).items():
-                split.assign(twin, name, tensor.to_local().detach() if hasattr(tensor, "to_local") else tensor)
+                split.assign(twin, name, tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor)
         self.twin = models.LanguageModel(twin, source.traits)
         return self.twin
 

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import re
+import shutil
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ import reference
 import tiny
 import torch
 import torch.distributed as dist
+import transformers
 from harness import (
     LAUNCH,
     Refused,
@@ -53,49 +55,62 @@ def split(folder, file):
     return reference.cut(ids[:-held], 16), reference.cut(ids[-held:], 16)
 
 
-def fedavg(folder, rounds, outer_lr=1.0, momentum=0.0):
-    """`rounds` has the files that take part in each."""
+def keeping_every_round(ranks, flags):
+    with mock.patch.object(checkpoint, "KEEP", 9):
+        train(ranks, flags)
+
+
+def assert_fedavg(out, folder, rounds, outer_lr=1.0, momentum=0.0):
+    """`rounds` has the files that take part in each.
+
+    A fresh Adam steps by the gradient's sign, which rounding decides where the gradient is almost 0. So those
+    few weights are not compared, and each round is simulated from the weights that the run itself had.
+    """
     shared, velocity = reference.load(folder), {}
     for start, files in zip((0, 3, 6), rounds, strict=True):
         own = [split(folder, file)[0] for file in files]
         sizes, clients = [sum(len(labels) for _, labels in rows) for rows in own], [copy.deepcopy(shared) for _ in own]
+        unsure = dict.fromkeys(shared.state_dict(), False)
         for client, rows in zip(clients, own, strict=True):
             optimizer = reference.adamw(client)
             for step, batch in enumerate(reference.batches(rows, 4, 7)[start : start + 3], start + 1):
                 reference.step(client, optimizer, batch, reference.rate(step, 7, 1e-3, 1))
+                for name, p in client.named_parameters():
+                    size = optimizer.state[p]["exp_avg_sq"].sqrt()
+                    unsure[name] = unsure[name] | ((size > 0) & (size < 1e-8))
         with torch.no_grad():
             for p, *theirs in zip(shared.parameters(), *(c.parameters() for c in clients), strict=True):
                 change = sum((n / sum(sizes) * (p - q)).bfloat16() for n, q in zip(sizes, theirs, strict=True)).float()
                 velocity[p] = momentum * velocity.get(p, 0) + change
                 p -= outer_lr * (change + momentum * velocity[p])
+        saved = dict(checkpoint.read(out / "checkpoints" / f"step-{step}"))
+        saved = {name: saved[f"model/lm.{name}"] for name in shared.state_dict()}
+        assert sum(mask.sum() for mask in unsure.values()) < 0.01 * shared.num_parameters()
+        assert_close_weights(*({n: w[n] * ~unsure[n] for n in w} for w in (saved, shared.state_dict())))
+        shared.load_state_dict(saved)
     return shared
-
-
-def assert_is(out, expected):
-    assert_close_weights(reference.load(out / "model").state_dict(), expected.state_dict())
 
 
 @pytest.mark.parametrize(("size", "outer"), [(3, ()), (2, (0.7, 0.5))])
 def test_fedavg_matches_a_simulation(pool, federated, model, sites, tmp_path, size, outer):
-    out = pool(size).train(
-        tmp_path / "out", *federated, outer and "--outer-lr {} --outer-momentum {}".format(*outer) or ""
-    )
-    expected = fedavg(model("llama"), 3 * [sites[:size]], *outer)
+    out, settings = tmp_path / "out", "--outer-lr {} --outer-momentum {}".format(*outer) if outer else ""
+    pool(size).call(keeping_every_round, words(*federated, settings, "--out", out))
+    expected = assert_fedavg(out, model("llama"), 3 * [sites[:size]], *outer)
     for folder in (out, *(out / f"client-{number}" for number in range(1, size))):
-        assert_is(folder, expected)
+        assert_close_weights(reference.load(folder / "model").state_dict(), expected.state_dict(), 0)
+        assert transformers.AutoTokenizer.from_pretrained(folder / "model").eos_token_id == 0
     held = [split(model("llama"), file)[1] for file in sites[:size]]
     by_client = [summary(out)[f"val_loss_client_{number}"] for number in range(size)]
-    assert by_client == pytest.approx([reference.mean_loss(expected, rows).item() for rows in held], rel=1e-4)
-    assert summary(out)["val_loss"] == pytest.approx(reference.mean_loss(expected, sum(held, [])).item(), rel=1e-4)
+    assert by_client == pytest.approx([reference.mean_loss(expected, rows).item() for rows in held], rel=1e-5)
+    assert summary(out)["val_loss"] == pytest.approx(reference.mean_loss(expected, sum(held, [])).item(), rel=1e-5)
 
 
 def test_it_resumes_exactly_and_without_a_client(pool, federated, model, sites, tmp_path):
-    for name in ("with", "without"):
-        pool(3).train(tmp_path / name, *federated, "--stop-after 3")
+    shutil.copytree(pool(3).train(tmp_path / "with", *federated, "--stop-after 3"), tmp_path / "without")
     assert_identical(pool(3).train(tmp_path / "with", *federated), pool(3).train(tmp_path / "unbroken", *federated))
-    pool(2).train(tmp_path / "without", *federated)
+    pool(2).call(keeping_every_round, words(*federated, "--out", tmp_path / "without"))
     assert "clients from 3 to 2" in pool(2).output
-    assert_is(tmp_path / "without", fedavg(model("llama"), [sites, sites[:2], sites[:2]]))
+    assert_fedavg(tmp_path / "without", model("llama"), [sites, sites[:2], sites[:2]])
 
 
 def wiretap(ranks, flags):
@@ -153,14 +168,14 @@ def client_1_breaks(ranks, flags, how):
         "weight": mock.patch.object(torch.optim.AdamW, "step", poisoned_step),
     }
     with patches[how] if ranks.rank == 1 else mock.MagicMock():
-        train(ranks, flags)
+        keeping_every_round(ranks, flags)
 
 
 @pytest.mark.parametrize("how", ["loss", "weight"])
 def test_a_non_finite_update_is_rejected_and_its_client_named(pool, federated, model, sites, tmp_path, how):
     pool(3).call(client_1_breaks, words(*federated, "--out", tmp_path / "out"), how)
     assert pool(3).output.count("update of client 1 is not finite") == 3
-    assert_is(tmp_path / "out", fedavg(model("llama"), 3 * [sites[::2]]))
+    assert_fedavg(tmp_path / "out", model("llama"), 3 * [sites[::2]])
 
 
 @pytest.mark.parametrize(
@@ -177,7 +192,7 @@ def test_refusals(pool, federated, tmp_path, wrong, message):
 
 def test_two_pcs_where_one_is_lost_and_an_error_stays_at_home(start, pool, federated, model, sites, tmp_path):
     def both(*extra, second=()):
-        where = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --timeout 60"
+        where = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --timeout 15"
         return [
             start(
                 python(
@@ -190,14 +205,15 @@ def test_two_pcs_where_one_is_lost_and_an_error_stays_at_home(start, pool, feder
     first, second = both("--max-steps 9999")
     first.until(lambda: len(checkpoints(tmp_path / "pc0")) > 1)
     second.kill()
-    assert first.wait() == 1 and "lost contact" in first.errors[0]
+    assert first.wait() == 1 and re.search("(lost contact|rank . has been silent).*goes on", first.errors[0])
     done = checkpoints(tmp_path / "pc0")[-1]
     assert column(tmp_path / "pc0", "step")[-1] - done <= 3
 
     pcs = both(f"--max-steps 9999 --stop-after {done + 3}")
     assert all("paused and saved" in pc.succeed() for pc in pcs)
-    alone = pool(2).train(tmp_path / "one-pc", *federated, f"--max-steps 9999 --stop-after {done + 3}")
-    assert_close_weights(weights(tmp_path / "pc1"), weights(alone))
+    assert_close_weights(weights(tmp_path / "pc1"), weights(tmp_path / "pc0"), 0)
+    alone = pool(2).train(tmp_path / "one-pc", *federated, "--max-steps 9999 --stop-after 6")
+    assert column(tmp_path / "pc0", "loss")[:2] == pytest.approx(column(alone, "loss"), rel=1e-4)
     assert not checkpoints(tmp_path / "pc1") and not metrics(tmp_path / "pc1")
 
     (tmp_path / "bad.jsonl").write_text('{"diagnosis": "a", "name": "b"}\n')

@@ -18,10 +18,10 @@ import config
 import hardware
 import optim
 import train_ddp
-from model import LanguageModel
+from model import LanguageModel, load
 from techniques import ledger, per_example, privacy
 
-CLIP, BATCH, DOCUMENTS = 2.5, 8, 40
+BATCH, DOCUMENTS = 8, 40
 TEXTS = [tiny.text(1 + number % 3, seed=number) for number in range(DOCUMENTS)]
 
 
@@ -32,7 +32,7 @@ def write(path, texts):
 
 @pytest.fixture
 def private(job, tmp_path):
-    settings = f"--batch-size {BATCH} --val-fraction 0 --max-steps 3 --per-example-clip {CLIP} --delta 1e-3"
+    settings = f"--batch-size {BATCH} --val-fraction 0 --max-steps 3"
     return (*job, "--data", write(tmp_path / "documents.jsonl", TEXTS), settings)
 
 
@@ -46,11 +46,11 @@ def test_epsilon_is_the_one_in_opacuss_own_tests():
 
 def observed(ranks, flags, folder, noise=True, poison=None):
     """Each step's documents on this rank. Rank 0 also leaves the weights and the gradient that the optimizer got."""
-    drawn, seen, load, forward = [], [], privacy.OnePerLine.load, LanguageModel.forward
+    drawn, seen, real_load, forward = [], [], privacy.OnePerLine.load, LanguageModel.forward
 
     def loading(loader, rows, share):
         drawn.append(share.rows)
-        return load(loader, rows, share)
+        return real_load(loader, rows, share)
 
     def clip(cfg, model):
         trained = {name[3:]: p for name, p in model.named_parameters() if p.requires_grad}
@@ -89,7 +89,7 @@ def as_row(tokenizer, text):
     return ids[:-1], ids[1:]
 
 
-def clipped_mean(lm, state, rows):
+def clipped_mean(lm, state, rows, clip=1.0):
     """Of the expected batch, and how many examples were clipped."""
     lm.load_state_dict(state, strict=False)
     params = {name: p for name, p in lm.named_parameters() if name in state}
@@ -97,10 +97,18 @@ def clipped_mean(lm, state, rows):
     for row in rows:
         grads = torch.autograd.grad(reference.mean_loss(lm, [row]), list(params.values()))
         norm = math.sqrt(sum(grad.square().sum() for grad in grads))
-        clipped += norm > CLIP
+        clipped += norm > clip
         for name, grad in zip(params, grads, strict=True):
-            total[name] += grad * min(1, CLIP / norm) / BATCH
+            total[name] += grad * min(1, clip / norm) / BATCH
     return total, clipped
+
+
+def usual_norm(flags):
+    cfg = config.parse(flags)
+    lm = load(cfg, transformers.AutoConfig.from_pretrained(cfg.model), torch.device("cpu"), torch.float32).eval()
+    params, rows = [p for p in lm.parameters() if p.requires_grad], [as_row(tiny.tokenizer(), t) for t in TEXTS[:9]]
+    grads = [torch.autograd.grad(reference.mean_loss(lm, [row]), params) for row in rows]
+    return float(np.median([torch.nn.utils.get_total_norm(each) for each in grads]))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +122,8 @@ def clipped_mean(lm, state, rows):
     ],
 )
 def test_clipped_sums_match_a_loop_over_examples(pool, private, model, tmp_path, size, family, extra):
-    flags = (*private, "--model", model(family), "--noise-multiplier 1 --max-steps 5 --lr 1e-2", extra)
+    clip = usual_norm(words(*private, "--model", model(family), extra))  # so that some are clipped and some not
+    flags = (*private, "--model", model(family), "--noise-multiplier 1 --max-steps 6 --per-example-clip", clip, extra)
     draws, seen, hooked = observe(pool(size), flags, tmp_path, noise=False)
     tokenizer, lm = transformers.AutoTokenizer.from_pretrained(model(family)), reference.load(model(family))
     if "lora" in extra:
@@ -123,11 +132,11 @@ def test_clipped_sums_match_a_loop_over_examples(pool, private, model, tmp_path,
     assert f"truncated  {sum(len(tokenizer.encode(text)) >= 16 for text in TEXTS)} documents" in pool(size).output
     clipped = 0
     for draw, (state, gradient) in zip(draws, seen, strict=True):
-        expected, count = clipped_mean(lm, state, [as_row(tokenizer, TEXTS[number]) for number in draw])
+        expected, count = clipped_mean(lm, state, [as_row(tokenizer, TEXTS[number]) for number in draw], clip)
         torch.testing.assert_close(gradient, expected, rtol=1e-4, atol=2e-6)
         clipped += count
         assert len(set(draw)) == len(draw)
-    assert clipped > 0
+    assert 0 < clipped < sum(map(len, draws))
 
 
 def test_a_non_finite_example_counts_as_zero(pool, private, model, tmp_path):
@@ -146,14 +155,16 @@ def test_a_non_finite_example_counts_as_zero(pool, private, model, tmp_path):
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_the_noise_has_the_stated_deviation_and_an_empty_draw_is_a_step(pool, private, tmp_path, size):
-    draws, seen, _ = observe(pool(size), (*private, "--noise-multiplier 1.5 --batch-size 1 --max-steps 60"), tmp_path)
+    draws, seen, _ = observe(
+        pool(size), (*private, "--noise-multiplier 1.5 --per-example-clip 2 --batch-size 1 --max-steps 60"), tmp_path
+    )
     empty = [
         torch.cat([g.flatten() for g in grads.values()])
         for draw, (_, grads) in zip(draws, seen, strict=True)
         if not draw
     ]
     assert len(empty) > 3 and column(tmp_path / "out", "step") == list(range(1, 61)) and spent(tmp_path / "out") == 60
-    noise = torch.stack(empty) / (1.5 * CLIP)
+    noise = torch.stack(empty) / (1.5 * 2)
     for part in noise.tensor_split(3, 1):  # with three ranks, each drew one of these
         assert part.std() == pytest.approx(1, rel=0.02) and abs(part.mean()) < 0.03
     assert (torch.corrcoef(noise) - torch.eye(len(noise))).abs().max() < 0.04
@@ -213,8 +224,8 @@ def test_no_crash_resume_or_longer_run_passes_epsilon(pool, private, tmp_path):
     assert (lost, redone, rate) == (6, 6, BATCH / DOCUMENTS) and second > first
     accountant = pytest.importorskip("opacus.accountants").PRVAccountant()
     accountant.history = [(first, rate, 6), (second, rate, 6)]
-    assert 1.98 < summary(out)["epsilon"] == accountant.get_epsilon(1e-3) <= 2
-    assert [summary(out)[key] for key in ("delta", "noise_multiplier", "sample_rate")] == [1e-3, second, rate]
+    assert 1.98 < summary(out)["epsilon"] == accountant.get_epsilon(1e-5) <= 2
+    assert [summary(out)[key] for key in ("delta", "noise_multiplier", "sample_rate")] == [1e-5, second, rate]
 
     with pytest.raises(Refused, match="has spent epsilon .* raise --epsilon"):
         pool(1).train(out, *flags, "--max-steps 20")
@@ -252,7 +263,7 @@ def test_overwrite_warns_that_budgets_add_up(pool, private, tmp_path):
     first = summary(pool(1).train(out, *flags))["epsilon"]
     facts = summary(pool(1).train(out, *flags, "--overwrite"))
     assert "budgets add up" in pool(1).output and facts["epsilon"] == first
-    assert facts["epsilon_with_earlier_runs"] == ledger.epsilon(((1.0, 0.2, 3), (1.0, 0.2, 3)), 1e-3) > first
+    assert facts["epsilon_with_earlier_runs"] == ledger.epsilon(((1.0, 0.2, 3), (1.0, 0.2, 3)), 1e-5) > first
     pool(1).train(out, *private, "--overwrite")
     assert [path.name for path in sorted(out.glob("privacy*"))] == ["privacy-earlier-1.json", "privacy-earlier-2.json"]
 
@@ -298,6 +309,6 @@ def test_private_clients_keep_their_own_ledgers_and_send_only_noised_updates(poo
     out = tmp_path / "out"
     stretches = [json.loads((folder / "privacy.json").read_text())["history"] for folder in (out, out / "client-1")]
     assert [history[0][1:] for history in stretches] == [[0.2, 3], [0.4, 3]]
-    assert all(3.95 < ledger.epsilon((tuple(history[0]),), 1e-3) <= 4 for history in stretches)
+    assert all(3.95 < ledger.epsilon((tuple(history[0]),), 1e-5) <= 4 for history in stretches)
     torch.testing.assert_close(weights(out), weights(out / "client-1"), rtol=0, atol=0)
     assert summary(out)["peak_memory_mb"][1] is None

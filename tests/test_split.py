@@ -157,12 +157,12 @@ def test_each_rank_holds_only_its_part(pool, job, deep, tmp_path):
         flags = words(*job, "--model", deep("llama"), "--max-steps 1 --overwrite --out", tmp_path, way)
         return list(zip(*pool(size).call(held, flags), strict=True))
 
-    (whole,), (slots,), _ = measured(1, "")
+    (whole,), (slots,), _ = measured(1, "")  # FSDP pads 32 rows to 33
     for way in ("--shard optimizer", "--shard model", "--pipeline 3"):
         weights, optimizer, loaded = measured(3, way)
-        assert sum(optimizer) == pytest.approx(slots, rel=0.02) and max(optimizer) < 0.45 * slots
+        assert sum(optimizer) == pytest.approx(slots, rel=0.04) and max(optimizer) < 0.45 * slots
         if way != "--shard optimizer":
-            assert sum(weights) == pytest.approx(whole, rel=0.02) and max(weights) < 0.45 * whole
+            assert sum(weights) == pytest.approx(whole, rel=0.04) and max(weights) < 0.45 * whole
             assert loaded == (True, False, False)
 
 
