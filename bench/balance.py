@@ -1,25 +1,30 @@
-"""--shares auto against equal, on two CPU ranks pinned to a core each. Halfway through, load slows one core."""
+"""--shares auto against equal, on two CPU ranks pinned to a core each. Halfway through, load slows one core.
+
+All the runs are started once and then take short turns, suspended in between, so that they meet the same noise.
+"""
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import harmonic_mean, median
+from subprocess import DEVNULL
 
-from common import ENV, TRAIN, metrics, table, torchrun
+from common import ENV, TRAIN, children, follow, metrics, table, torchrun
 
 FLAGS = (
     "--from-scratch --tokenizer char --layers 2 --heads 2 --width 128 --seq-len 128 --batch-size 48 "
-    "--micro-batch-size 4 --val-fraction 0 --device cpu"
+    "--micro-batch-size 4 --val-fraction 0 --device cpu --max-steps 9999"
 )
-QUIET, SETTLING, LOADED = 26, 14, 14  # steps
+SETTLING, TURN = 14, 6  # steps
 PINNED = 'cores=($0); exec taskset -c "${cores[$LOCAL_RANK]}" "$@"'
-SPIN = "import time\nend = time.time() + 300\nwhile time.time() < end: pass"
+SPIN = "import time\nend = time.time() + 900\nwhile time.time() < end: pass"
 
 
 @contextmanager
@@ -35,61 +40,57 @@ def competing_load(core: int) -> Iterator[None]:
             loop.wait()
 
 
-def start(cores: list[int], out: Path, flags: str) -> "subprocess.Popen[bytes]":
-    pin = ["--no-python", "bash", "-c", PINNED, " ".join(map(str, cores)), sys.executable, str(TRAIN)]
-    command = [*torchrun(len(cores)), *pin, *f"{FLAGS} {flags}".split(), "--out", str(out)]
-    return subprocess.Popen(command, env=ENV, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+class Run:
+    def __init__(self, cores: list[int], out: Path, flags: str = "") -> None:
+        pin = ["--no-python", "bash", "-c", PINNED, " ".join(map(str, cores)), sys.executable, str(TRAIN)]
+        command = [*torchrun(len(cores)), *pin, *f"{FLAGS} {flags}".split(), "--out", str(out)]
+        self.out, self.process = out, subprocess.Popen(command, env=ENV, stdout=DEVNULL, stderr=DEVNULL)
+        self.steps = follow(out / "metrics.jsonl", self.process)
+        self.turn(2)
 
+    def signal(self, number: int) -> None:
+        for worker in children(self.process.pid):
+            os.kill(worker, number)
 
-def wait_for_step(process: "subprocess.Popen[bytes]", out: Path, step: int) -> None:
-    while not ((out / "metrics.jsonl").exists() and len(metrics(out)) >= step):
-        if process.poll():
-            sys.exit(f"failed: {process.args!r}")
-        time.sleep(0.1)
+    def turn(self, steps: int = TURN) -> float:
+        """Tokens a second over some steps, after the one that the suspension cut in two."""
+        skip = len(metrics(self.out)) + 1 if (self.out / "metrics.jsonl").exists() else 1
+        self.signal(signal.SIGCONT)
+        next(step for step in self.steps if step >= skip + steps)
+        self.signal(signal.SIGSTOP)
+        return harmonic_mean([row["tokens_per_s"] for row in metrics(self.out)[skip : skip + steps]])
 
-
-def speed(out: Path, first: int, last: int) -> float:
-    return harmonic_mean([row["tokens_per_s"] for row in metrics(out)[first:last]])
-
-
-def one_round(work: Path, fast: int, slow: int, order: list[str]) -> dict[str, float]:
-    rates = {}
-    # Each core alone, both at once, so that they share the caches as two ranks do.
-    solos = [start([core], work / str(core), f"--max-steps {steps}") for core, steps in ((fast, 30), (slow, 9))]
-    wait_for_step(solos[1], work / str(slow), 1)
-    with competing_load(slow):
-        for process in solos:
-            process.wait()
-    rates["fast"], rates["slow"] = speed(work / str(fast), 4, 30), speed(work / str(slow), 3, 9)
-    for shares in order:
-        out, steps = work / shares, QUIET + (SETTLING if shares == "auto" else 2) + LOADED
-        process = start([fast, slow], out, f"--shares {shares} --max-steps {steps}")
-        wait_for_step(process, out, QUIET)
-        with competing_load(slow):
-            wait_for_step(process, out, steps)
-        process.wait()
-        rates[shares], rates[f"{shares}, loaded"] = speed(out, 2, QUIET), speed(out, steps - LOADED, steps)
-    return rates
+    def close(self) -> None:
+        self.signal(signal.SIGKILL)
+        self.process.wait()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    fast, slow = sorted(os.sched_getaffinity(0))[:2]
-    rounds = []
-    for number in range(parser.parse_args().rounds):
-        with tempfile.TemporaryDirectory() as folder:
-            rounds.append(one_round(Path(folder), fast, slow, sorted(["auto", "equal"], reverse=number % 2 == 1)))
-        print({name: round(rate) for name, rate in rounds[-1].items()}, flush=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=7)
+    rounds, cores = parser.parse_args().rounds, sorted(os.sched_getaffinity(0))[:2]
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        ways = {
+            "auto": (cores, ""),
+            "equal": (cores, "--shares equal"),
+            "fast": (cores[:1], ""),
+            "slow": (cores[1:], ""),
+        }
+        auto, equal, fast, slow = (
+            stack.enter_context(closing(Run(pinned, Path(folder, name), flags)))
+            for name, (pinned, flags) in ways.items()
+        )
+        quiet = [auto.turn() / equal.turn() for _ in range(3 * rounds)]
+        with competing_load(cores[1]), ThreadPoolExecutor(2) as both:  # alone, but at once, as two ranks would be
+            auto.turn(SETTLING)
+            loaded = [(auto.turn(), equal.turn(3), *both.map(Run.turn, (fast, slow), (8, 2))) for _ in range(rounds)]
     ratios = {
-        "slow alone / fast alone": [r["slow"] / r["fast"] for r in rounds],
-        "auto / the sum of both alone": [r["auto, loaded"] / (r["fast"] + r["slow"]) for r in rounds],
-        "auto / equal, one rank slowed": [r["auto, loaded"] / r["equal, loaded"] for r in rounds],
-        "auto / equal, equal ranks": [r["auto"] / r["equal"] for r in rounds],
+        "slow alone / fast alone": [slow / fast for _, _, fast, slow in loaded],
+        "auto / the sum of both alone": [auto / (fast + slow) for auto, _, fast, slow in loaded],
+        "auto / equal, one rank slowed": [auto / equal for auto, equal, _, _ in loaded],
+        "auto / equal, equal ranks": quiet,
     }
-    rows = [
-        [name, f"{median(values):.2f}", f"{min(values):.2f} to {max(values):.2f}"] for name, values in ratios.items()
-    ]
+    rows = [[name, f"{median(each):.2f}", f"{min(each):.2f} to {max(each):.2f}"] for name, each in ratios.items()]
     table(["tokens/s", "median", "range"], rows)
 
 

@@ -12,16 +12,12 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from common import ENV, TRAIN, metrics, torchrun, train, words
+from common import ENV, TRAIN, children, metrics, torchrun, train, words
 
 FLAGS = (
     "--from-scratch --tokenizer char --layers 2 --heads 2 --width 64 --seq-len 32 --batch-size 6 --dropout 0.1 "
     "--micro-batch-size 2 --shares equal --device cpu --save-every 3 --eval-every 40 --val-fraction 0.002"
 )
-
-
-def children(pid: int) -> list[int]:
-    return [int(child) for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()]
 
 
 def kill_once(command: list[str], out: Path, rng: random.Random) -> tuple[str, bool]:
