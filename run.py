@@ -6,6 +6,7 @@ import platform
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -273,6 +274,7 @@ class Run:
             storage.write_text(cfg.folder / "summary.json", json.dumps(summary, indent=1) + "\n")
 
 
+@cache
 def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {
         name: version(name) for name in ("torch", "transformers", "tokenizers")

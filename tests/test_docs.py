@@ -1,0 +1,109 @@
+"""The manual is true: its flags exist, its links lead somewhere, and the tutorial's changes train."""
+
+import re
+import shutil
+import sqlite3
+import subprocess
+import sys
+import zipfile
+from contextlib import closing
+
+import pytest
+import reference
+import tiny
+import torch
+import torch.nn.functional as F
+import transformers
+from harness import ROOT, column, python, summary, weights, words
+
+import config
+import generate
+import launch
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
+
+
+def flags_in(text):
+    return {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--[a-z][a-z_-]*", text)}
+
+
+def flags_of(parser):
+    return {flag for action in parser._actions for flag in action.option_strings if flag.startswith("--")}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_flag_and_link_in_the_docs_exists(page):
+    text, known = page.read_text(), flags_of(launch.add_flags(config.make_parser())) | flags_of(generate.make_parser())
+    for script in re.findall(r"bench/\w+\.py", text):
+        known |= flags_in(" ".join(re.findall(r'add_argument\("--[\w-]+', (ROOT / script).read_text())))
+    assert flags_in(text) <= known
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if heading:
+            titles = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_flags_page_has_every_flag():
+    assert flags_of(launch.add_flags(config.make_parser())) <= flags_in((ROOT / "docs" / "flags.md").read_text())
+
+
+def copy_of_the_checkout(folder, *more):
+    folder.mkdir()
+    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in more)]:
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
+    return folder
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", TUTORIAL, re.DOTALL)
+
+
+def test_your_own_data_and_loss_in_a_copy_without_techniques(start, job, model, tmp_path):
+    copy = copy_of_the_checkout(tmp_path / "copy")
+    for name, context, added in re.findall(r"--- (\S+)\n (.*\n)((?:\+.*\n)+)", "".join(blocks("diff"))):
+        source = (copy / name).read_text()
+        assert source.count(context) == 1
+        (copy / name).write_text(source.replace(context, context + re.sub(r"(?m)^\+", "", added)))
+    notes = [tiny.text(2, seed) for seed in range(3)]
+    with closing(sqlite3.connect(tmp_path / "notes.db")) as database, database:
+        database.execute("create table notes (body)").executemany("insert into notes values (?)", zip(notes))
+    flags = "--data notes.db --val-fraction 0 --seq-len 128 --max-steps 2 --out out"
+    start(python(copy / "train_ddp.py", *job, flags)).succeed()
+
+    tokenizer = tiny.tokenizer()
+    ids = torch.tensor([i for note in notes for i in [*tokenizer.encode(note), tokenizer.eos_token_id]])
+    logits = reference.load(model("gpt2"))(ids[None, :-1]).logits[0]
+    smoothed, plain = (F.cross_entropy(logits, ids[1:], label_smoothing=amount).item() for amount in (0.1, 0))
+    assert column(tmp_path / "out", "loss")[0] == pytest.approx(smoothed, rel=1e-5) != plain
+
+
+def test_your_own_module(pool, text, tmp_path):
+    (tmp_path / "gru").mkdir()
+    (tmp_path / "gru" / "gru.py").write_text(*blocks("python"))
+    (tmp_path / "gru" / "config.json").write_text(*blocks("json"))
+    flags = "--trust-remote-code --from-scratch --tokenizer char --seq-len 16 --max-steps 40 --lr 3e-2"
+    out = pool(2).train(tmp_path / "out", "--model", tmp_path / "gru", "--data", text, flags)
+    before, after = column(out, "val_loss")
+    assert after < 0.7 * before
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(out / "model", trust_remote_code=True)
+    torch.testing.assert_close(loaded.state_dict(), weights(out))
+
+
+def test_the_installed_command_works_from_a_folder_with_its_own_data_py(start, job, tmp_path):
+    copy = copy_of_the_checkout(tmp_path / "copy", "techniques", "pyproject.toml", "requirements.txt", "README.md")
+    pip, site = [sys.executable, "-m", "pip", "--isolated", "-q"], tmp_path / "site"
+    subprocess.run([*pip, *words("wheel --no-index --no-deps --no-build-isolation -w", tmp_path, copy)], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"hometrain"}
+    subprocess.run([*pip, *words("install --no-index --no-deps --target", site, wheel)], check=True)
+    shutil.rmtree(copy)
+    for name in ("data", "model", "optim", "config"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong file')")
+
+    command, env = site / "bin" / "hometrain", {"PYTHONPATH": str(site)}
+    output = start(words(command, *job, "--max-steps 2 --compress bf16 --out out"), env=env).succeed()
+    assert "try it with: hometrain generate out" in output and len(summary(tmp_path / "out")["peak_memory_mb"]) == 2
+    assert "garden" in start(words(command, "generate out --prompt garden --max-new-tokens 3"), env=env).succeed()
