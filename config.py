@@ -236,6 +236,8 @@ def check(cfg: Config) -> None:
          f"--pipeline-layers needs a number for each stage; add --pipeline {len(cfg.pipeline_layers)}"),
         (cfg.quantize and cfg.splits_model,
          "4-bit weights are packed on one card and cannot be split; drop --quantize, --pipeline or --shard model"),
+        (cfg.compile and cfg.splits_model,
+         "--compile would take in the hooks that move a split model's weights and hidden states; drop it"),
         (cfg.optimizer == "muon" and cfg.shard == "model",
          "Muon needs whole matrices, and --shard model slices them; use --pipeline or --shard optimizer"),
         (not cfg.local_steps and (cfg.federated or (cfg.outer_lr, cfg.outer_momentum) != (None, None)),
@@ -250,6 +252,8 @@ def check(cfg: Config) -> None:
          "--delta and --per-example-clip give no privacy by themselves; add --epsilon 8"),
         (cfg.private and cfg.exclusive_flags and not cfg.federated,
          f"privacy needs each document's whole gradient and one noised sum; drop {' '.join(cfg.exclusive_flags)}"),
+        (cfg.private and cfg.dropout, "one document more would change the others' dropout masks, which voids privacy; "
+                                      "drop --dropout"),
         (cfg.private and cfg.precision == "fp16",
          "fp16 skips steps depending on the data, which voids privacy; use --precision bf16 or fp32"),
         (cfg.compress != "powersgd" and cfg.powersgd_rank != Config.powersgd_rank,
@@ -311,6 +315,12 @@ def for_this_client(cfg: Config) -> Config:
     """A client is one PC, or one rank if there is only one PC. Those keep their files under client 0's folder."""
     one_pc = os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE")
     number = os.environ.get("RANK" if one_pc else "GROUP_RANK", "0")
+    shared = [path for path in cfg.data if CLIENT not in path]
+    if cfg.private and shared and one_pc and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError(
+            f"on one PC every rank is a client, and each would spend its own budget on {shared[0]}; "
+            f"put {CLIENT} in the path, or use --nproc-per-node 1"
+        )
     folder = cfg.folder / f"client-{number}" if one_pc and number != "0" and CLIENT not in cfg.out else cfg.folder
     data, val_data = (tuple(path.replace(CLIENT, number) for path in paths) for paths in (cfg.data, cfg.val_data))
     return replace(cfg, data=data, val_data=val_data, out=str(folder).replace(CLIENT, number))

@@ -47,7 +47,7 @@ class Peers:
         self.node = int(os.environ.get("GROUP_RANK", "0"))
         self.stop = threading.Event()
         self.has_work_to_save = False  # until it has, a stop simply ends the process
-        self.discreet = False  # an error may quote text that must not leave this rank
+        self.discreet = False  # a federated client's errors may quote its text or its file names
         self.gathers = 0
         self.parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self.store = self.open_store()
@@ -112,12 +112,6 @@ class Peers:
             self.gather()
         self.gather()
 
-    @contextmanager
-    def keeping_errors_here(self, discreet: bool) -> Iterator[None]:
-        self.discreet = discreet
-        yield
-        self.discreet = False  # not after an error, which is yet to be reported
-
     def listen(self) -> None:
         """Send our heartbeat and stop request, and read the others'. Blocks if the network is gone."""
         beats = dict.fromkeys(range(self.size), 0)
@@ -130,6 +124,7 @@ class Peers:
                 if self.side_line.add("stop", int(self.stop.is_set())):
                     self.stop.set()
                 if self.side_line.check(["error"]):
+                    time.sleep(2 * BEAT * self.discreet)  # we may be about to meet it too, and know more then
                     self.fail("")
                 if self.side_line.add("abandon", int(self.stop.is_set() and not self.has_work_to_save)):
                     console.say("stopped before training began")
@@ -249,7 +244,9 @@ def errors_end_all_ranks(peers: Peers) -> Iterator[None]:
         message = explain(error)
         details = traceback.format_exc() if message is None or os.environ.get("HOMETRAIN_TRACEBACK") else ""
         message = message or f"rank {peers.rank} failed with {type(error).__name__}: {first_line(error)}"
-        peers.fail(message, details, f"rank {peers.rank} cannot use its data; its own screen says why" * peers.discreet)
+        peers.fail(
+            message, details, f"rank {peers.rank} has ended with an error, which its own screen shows" * peers.discreet
+        )
 
 
 @contextmanager

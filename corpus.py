@@ -134,6 +134,7 @@ class Corpus:
     sources: list[Source]
     text_field: str | None = None
     encoding: str | None = None
+    private: bool = False  # then a record may not turn into several documents
     encodings: set[str] = field(default_factory=set)
     field_names: set[str] = field(default_factory=set)
     notes: Counter[str] = field(default_factory=Counter)  # what was left out, and how often
@@ -177,7 +178,7 @@ class Corpus:
         self.encodings.add(encoding.removesuffix("-sig"))
         blocks = decoding.text_blocks(path, encoding, advance)
         if kind == "json":
-            yield from self.interpret(f"{path}, line", records.json_records(path, blocks, self.notes))
+            yield from self.interpret(f"{path}, line", records.json_records(path, blocks, self.notes, self.private))
         elif kind == "table":
             given = [self.text_field, *self.text_field.split(",")] if self.text_field else []
             known = fields.KNOWN_NAMES | set(map(records.column_name, given))
@@ -224,6 +225,8 @@ class Corpus:
             elif not isinstance(value, dict):
                 raise UserError(f'{where} {number}: {value!r} is not a record; write one like {{"text": "..."}}')
             elif inner := self.wrapped_records(value):
+                if self.private:
+                    raise records.several_documents(f"{where} {number}")
                 yield from self.as_dicts(where, ((number, item) for item in inner))
             else:
                 try:

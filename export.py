@@ -18,6 +18,7 @@ from model import MERGE_IN_FP32, LanguageModel, blocks, pretrained_model
 from storage import replace_folder
 
 STEP = ".step"  # tells a model that is up to date from one that a kill left behind
+TRAINED_TOKENIZER = ".trained-tokenizer"  # it is made of pieces of the text, so a private run refuses it
 
 
 def exported_step(folder: Path) -> int | None:
@@ -59,6 +60,8 @@ def write_folders(job: Job, lm: Any, step: int) -> None:
         lm.generation_config = generation
         generation.to_json_file(path / "generation_config.json")
         job.tokenizer.save_pretrained(path)
+        if job.trained_tokenizer or Path(job.cfg.tokenizer or job.cfg.model, TRAINED_TOKENIZER).exists():
+            (path / TRAINED_TOKENIZER).touch()
         (path / STEP).write_text(str(step))
 
     replace_folder(folder / "model", write)

@@ -32,6 +32,7 @@ def pick_device(cfg: Config, local_rank: int, size: int) -> torch.device:
     if kind == "auto":
         mps = torch.backends.mps.is_available() and size == 1
         kind = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    divide_cores()
     if kind == "cuda":
         if not torch.cuda.is_available():
             raise UserError(f"torch {torch.__version__} sees no CUDA GPU; check nvidia-smi, or use --device cpu")
@@ -44,7 +45,7 @@ def pick_device(cfg: Config, local_rank: int, size: int) -> torch.device:
         if not torch.backends.mps.is_available() or size > 1:
             raise UserError("--device mps needs an Apple GPU and one process (python train_ddp.py); use --device cpu")
         return torch.device("mps")
-    tune_cpu()
+    tune_allocator(keep_freed=cfg.shard != "model")
     return torch.device("cpu")
 
 
@@ -61,16 +62,23 @@ def refuse_unsupported_card(index: int) -> None:
         )
 
 
-def tune_cpu() -> None:
+def divide_cores() -> None:
     # torchrun sets OMP_NUM_THREADS=1 when the user has not, so 1 cannot be told from no choice.
     if local_size() > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // local_size()))
+
+
+def tune_allocator(keep_freed: bool) -> None:
+    """glibc hands each large freed tensor back to the kernel, and the next one pays for page faults.
+
+    Keeping them is faster. But FSDP frees and takes large buffers at every block, which leaves a kept heap
+    so full of gaps that it outgrows the whole model.
+    """
     if platform.libc_ver()[0] == "glibc":
-        # glibc hands each large freed tensor back to the kernel, and the next one pays for page faults.
-        m_trim_threshold, m_mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+        m_trim_threshold, m_mmap_threshold, m_mmap_max = -1, -3, -4
+        for option, value in [(m_trim_threshold, -1), (m_mmap_max, 0)] if keep_freed else [(m_mmap_threshold, 2**20)]:
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def give_back_host_memory() -> None:
@@ -117,7 +125,7 @@ def pick_precision(requested: str, cards: list[Card], private: bool = False) -> 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     mixed = dtype != torch.float32
-    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed)
+    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
 
 
 def seed_dropout(seed: int, step: int, rank: int, device: torch.device) -> None:

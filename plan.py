@@ -18,6 +18,7 @@ from loss import chunk_rows
 from needs import Needs
 
 HEADROOM = 1.10  # for the plan's own error, and an allocator's gaps
+HEAP_GAPS = 1.35  # on a CPU the freed activations stay in the heap, which cannot reuse all of them; measured
 ENOUGH_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}  # a larger micro-batch is no faster
 FOUR_BITS = 0.5625  # bytes a weight, with a scale for every 64
 MICRO_BATCHES_A_STAGE = 4  # a pipeline idles while it fills and drains: with this many, under a fifth of the time
@@ -30,6 +31,7 @@ class Room:
     kind: str  # of device
     budget: int
     base: int  # taken before the model comes
+    host: int  # its part of what is free on the PC
     ranks: int  # how many there are in all
 
 
@@ -56,7 +58,7 @@ def memory(cfg: Config, needs: Needs, rows: int, room: Room, stage: int = 0, lay
         weights -= needs.linear * (needs.frozen_bytes - FOUR_BITS)
 
     tokens = rows * needs.length
-    block = (rows * needs.saved_per_row + needs.saved_once) / needs.layers
+    block = (rows * needs.saved_per_row + needs.saved_once * (cfg.shard != "model")) / needs.layers
     kept = tokens * needs.width * 4 if cfg.activation_checkpointing else block
     # Under 1F1B, a stage holds a micro-batch for itself and for each stage after it.
     saved = (stages - stage) * portion * needs.layers * kept + block * cfg.activation_checkpointing
@@ -74,6 +76,8 @@ def memory(cfg: Config, needs: Needs, rows: int, room: Room, stage: int = 0, lay
     }
     if cfg.eval_only:
         parts |= {"gradients": 0, "optimizer": 0, "activations": block + last * logits}
+    if room.kind == "cpu":
+        parts["activations"] *= HEAP_GAPS
     parts |= changed_by_technique(cfg, needs, rows, room, parts)
     return {name: int(count) for name, count in parts.items()}
 
@@ -139,7 +143,8 @@ def fit(cfg: Config, needs: Needs, ranks: Ranks, usual_length: float) -> Plan:
     in_use = hardware.memory_in_use(device)
     budget = int(cfg.memory_gb * 2**30) if cfg.memory_gb else hardware.free_memory(device) + in_use
     base = in_use + (2**29 if device.type == "cuda" else 2**26)  # the libraries' work space, and NCCL's buffers
-    rooms = [Room(*room) for room in ranks.peers.gather([device.type, max(1, budget), base, ranks.size])]
+    host = hardware.free_host_memory() // hardware.local_size()
+    rooms = [Room(*room) for room in ranks.peers.gather([device.type, max(1, budget), base, host, ranks.size])]
 
     def fits(settings: Config, facts: Needs, rows: int, who: list[int], layers: list[int] | None = None) -> bool:
         layers = layers or cut(settings, facts, rows, rooms)
@@ -160,8 +165,14 @@ def fit(cfg: Config, needs: Needs, ranks: Ranks, usual_length: float) -> Plan:
         layers = ranks.peers.gather(cut(cfg, needs, rows, rooms))[0]
     advice = None
     if not fits(cfg, needs, rows, [ranks.rank], layers):
-        ways = (flags for flags, settings, facts in savings(cfg, needs, rooms) if fits(settings, facts, 1, everyone))
+        ways = (
+            flags
+            for flags, settings, facts in savings(cfg, needs, rooms)
+            if fits(settings, facts, 1, everyone) and offloaded(settings, facts, ranks.size) <= host
+        )
         advice = f"it would fit with {way}" if (way := next(ways, "")) else "no flag makes it fit; try a smaller model"
+    if (needed := offloaded(cfg, needs, ranks.size)) > host:
+        console.warn(f"--offload needs {size(needed)} of host memory for each rank, and {size(host)} is free")
     parts = demand(cfg, needs, rows, rooms, ranks.rank, layers)
     return Plan(rows, not cfg.micro_batch_size, parts, budget, advice, host_memory(cfg, needs, ranks, parts), layers)
 
@@ -171,8 +182,12 @@ def host_memory(cfg: Config, needs: Needs, ranks: Ranks, parts: dict[str, int]) 
     loading = whole * (ranks.peers.local_rank == 0) if cfg.splits_model else parts["weights"]
     if ranks.device.type == "cpu":
         return max(sum(parts.values()), parts["runtime"] + parts["weights"] + loading * cfg.splits_model)
-    offloaded = cfg.offload * (whole + 12 * needs.trainable) // ranks.size
-    return hardware.host_memory_in_use() + loading + offloaded + round_state(cfg, needs)
+    return hardware.host_memory_in_use() + loading + offloaded(cfg, needs, ranks.size) + round_state(cfg, needs)
+
+
+def offloaded(cfg: Config, needs: Needs, ranks: int) -> int:
+    """Weights and gradients are pinned, and pinned blocks are rounded up to a power of two: by a half, on average."""
+    return cfg.offload * (20 * needs.trainable + 3 * (needs.parameters - needs.trainable)) // ranks
 
 
 def savings(cfg: Config, needs: Needs, rooms: list[Room]) -> list[tuple[str, Config, Needs]]:

@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -25,6 +26,7 @@ from control import Ranks
 from corpus import Corpus, Source
 from data import make_rows, steps_per_epoch
 from errors import UserError, import_extra
+from export import TRAINED_TOKENIZER
 from job import Job
 from needs import measure
 from shares import Shares
@@ -41,8 +43,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     shares = make_shares(cfg, ranks, workers)
     cards = peers.gather(hardware.describe(ranks.device))
     precision, why = hardware.pick_precision(cfg.precision, cards, cfg.private)
-    with peers.keeping_errors_here(cfg.federated):
-        corpora, skipped = find_data(cfg)
+    corpora, skipped = find_data(cfg)
     with peers.one_per_pc_first():
         original = architecture.load_config(cfg)
     cfg = replace(cfg, seq_len=choose_seq_len(cfg, original))
@@ -54,8 +55,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     with peers.one_per_pc_first():
         tokenizer = from_json(trained) if trained else load_tokenizer(cfg)
         config = architecture.configure(cfg, original, tokenizer)
-        with peers.keeping_errors_here(cfg.federated):
-            encoded = [tokens.load_tokens(item, tokenizer, cfg.seq_len, cfg.private) for item in corpora]
+        encoded = [tokens.load_tokens(item, tokenizer, cfg.seq_len, cfg.private) for item in corpora]
     if max(item.info["largest_id"] for item in encoded) >= config.get_text_config().vocab_size:
         raise UserError(f"the tokenizer has tokens that {cfg.model} lacks; use the model's own, or add --from-scratch")
     train, val = make_rows(cfg, encoded[0], encoded[1] if cfg.val_data else None)
@@ -112,6 +112,11 @@ def check_extras(cfg: Config, ranks: Ranks) -> None:
         transformers.logging.disable_progress_bar()
     if cfg.lora:
         import_extra("peft", "--lora")
+    if (cfg.private or cfg.federated) and (mark := Path(cfg.tokenizer or cfg.model, TRAINED_TOKENIZER)).exists():
+        raise UserError(
+            f"the tokenizer in {mark.parent} was trained on a run's text and would give it away; "
+            f"name a published one, or delete {mark} if that text is public"
+        )
     if cfg.private:
         import_extra("opacus", "private training")
     if cfg.quantize:
@@ -159,7 +164,7 @@ def find_data(cfg: Config) -> tuple[list[Corpus], list[str]]:
     if not train:
         raise UserError("--val-data is the same as --data; give other files, or use --val-fraction")
     return [
-        Corpus(sources, cfg.text_field, cfg.encoding) for sources in (train, val) if sources
+        Corpus(sources, cfg.text_field, cfg.encoding, cfg.private) for sources in (train, val) if sources
     ], skipped + also_skipped
 
 

@@ -48,10 +48,10 @@ def influence(lm: Any, positions: slice, **inputs: Tensor) -> list[bool]:
     return list(gradient[0].nan_to_num(0, 0, 0).flatten(1).any(1).tolist())
 
 
-def differ(a: Tensor, b: Tensor) -> bool:
-    """By more than rounding, which is coarser in 16 bits and with a GPU's TF32."""
-    tolerance = max(1e-2 if a.is_cuda else 1e-4, 8 * torch.finfo(a.dtype).eps)
-    return bool((a - b).float().abs().sum() > tolerance * a.float().abs().sum())
+def differ(a: Tensor, b: Tensor, tolerance: float = 0) -> bool:
+    """By default, by more than rounding, which is coarser in 16 bits and with a GPU's TF32. A NaN differs."""
+    tolerance = tolerance or max(1e-2 if a.is_cuda else 1e-4, 8 * torch.finfo(a.dtype).eps)
+    return not bool((a - b).float().abs().sum() <= tolerance * a.float().abs().sum())
 
 
 def logit_rule(config: Any) -> tuple[float, float | None]:

@@ -106,7 +106,14 @@ class JsonStream:
                 raise self.invalid("expected , or ]", self.line)
 
 
-def json_records(path: Path, blocks: Iterator[str], notes: Counter[str]) -> Records:
+def several_documents(place: str) -> UserError:
+    return UserError(
+        f"{place}: this record holds a list of texts, each of which privacy would protect by itself; "
+        "join them into one text, or write each as a line of its own"
+    )
+
+
+def json_records(path: Path, blocks: Iterator[str], notes: Counter[str], private: bool = False) -> Records:
     """The elements of an array, or values one after another, whatever the file's name says."""
     stream = JsonStream(path, blocks)
     ended = 0  # the line on which the last value ended
@@ -119,6 +126,8 @@ def json_records(path: Path, blocks: Iterator[str], notes: Counter[str]) -> Reco
             for line, first in elements:
                 if is_message(first):  # then the array is one conversation
                     yield line, [first, *(message for _, message in elements)]
+                elif private and ended:
+                    raise several_documents(f"{path}, line {line}")
                 else:
                     yield from chain([(line, first)], elements)
         ended = stream.line

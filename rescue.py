@@ -24,6 +24,8 @@ class Rescue:
         threading.Thread(target=self.stand_by, daemon=True).start()
 
     def __enter__(self) -> None:
+        if self.device.type == "cuda":  # the GPU may still be applying the last step
+            self.stepped = torch.cuda.current_stream().record_event()
         self.in_charge.release()
 
     def __exit__(self, *error: object) -> None:
@@ -36,5 +38,6 @@ class Rescue:
                     if self.device.type == "cuda":  # on the usual stream, our copies would queue behind the step
                         torch.cuda.set_device(self.device)
                         torch.cuda.set_stream(torch.cuda.Stream(self.device))
+                        self.stepped.synchronize()
                     self.wind_up()
                 leave(0)

@@ -88,19 +88,20 @@ class Run:
             console.row("resuming", f"from step {self.step} ({saved.path})")
         self.first_step = self.saved_step = self.step
         self.peers.has_work_to_save = True
-        self.evaluated, self.val_loss = self.peers.from_rank_0(self.open_files)
+        self.evaluated = self.peers.from_rank_0(self.open_files)
         self.rescue = Rescue(self.ranks, self.drop_step_and_finish)
         self.progress = report.Progress(self.cfg, self.step)
         self.clock = self.next_save = time.monotonic()
         self.next_save += SAVE_SECONDS
 
-    def open_files(self) -> tuple[int, float | None]:
-        """Returns the last evaluation on record."""
+    def open_files(self) -> int:
+        """Returns the step of the last evaluation on record."""
         run_folder.make_ready(self.cfg, self.step)
         if not self.cfg.eval_only:
             self.metrics = report.Metrics(self.cfg, self.step)
         rows = [row for row in report.read_metrics(self.cfg.folder) if "val_loss" in row and self.metrics]
-        return (rows[-1]["step"], rows[-1]["val_loss"]) if rows else (-1, None)
+        self.val_loss = rows[-1]["val_loss"] if rows else None
+        return int(rows[-1]["step"]) if rows else -1
 
     def begin(self) -> None:
         if self.step == 0 and not self.cfg.eval_only:

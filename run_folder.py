@@ -29,6 +29,7 @@ LEDGER = "privacy.json"
 def claim(cfg: Config, ranks: Ranks) -> Iterator[Saved | None]:
     """Hold the folder for this run, and give every rank the checkpoint to go on from, if there is one."""
     leads_a_client = cfg.federated and (ranks.peers.local_rank == 0 or hardware.local_size() == ranks.size)
+    ranks.peers.discreet = cfg.federated
     with ExitStack() as stack:
         if (ranks.rank == 0 or leads_a_client) and not cfg.dry_run:
             stack.enter_context(locked(cfg.folder))
@@ -42,7 +43,8 @@ def for_other_clients(saved: Saved) -> Saved:
     """Without what names or identifies client 0's data."""
     settings = saved.state["settings"] | dict.fromkeys(("data", "val_data", "text_field", "encoding", "out"))
     identity = {name: saved.state["identity"][name] for name in ("model", "tokenizer")}
-    return Saved("client 0's checkpoint", saved.state | {"settings": settings, "identity": identity, "tokenizer": None})
+    hidden = {"settings": settings, "identity": identity, "tokenizer": None, "tokens": 0}
+    return Saved("client 0's checkpoint", saved.state | hidden)
 
 
 @contextmanager

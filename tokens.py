@@ -85,7 +85,7 @@ def load_tokens(corpus: Corpus, tokenizer: Any, seq_len: int, apart: bool = Fals
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-    options = [tokenizer.chat_template, tokenizer.special_tokens_map, seq_len] if is_chat else [seq_len] * apart
+    options = [tokenizer.chat_template, tokenizer.special_tokens_map, seq_len] * is_chat + [seq_len] * apart
     key = [corpus.digest, rules, tokenizer.eos_token_id, options]
     folder = cached(key, lambda aside: write_tokens(aside, corpus, tokenizer, seq_len, is_chat, apart))
     info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
@@ -121,6 +121,10 @@ def write_tokens(folder: Path, corpus: Corpus, tokenizer: Any, seq_len: int, is_
         )
     if info["chat"]:
         digest.update(storage.sha256(folder / "is_target.bin").encode())
+    if is_chat and apart:  # they go into model/, so they must not depend on which turns the private data has
+        encoder = ChatEncoder(tokenizer, 99)
+        encoder.encode(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]))
+        info["end_ids"] = sorted(encoder.end_ids)
     info |= {"digest": digest.hexdigest(), "encodings": sorted(corpus.encodings), "fields": sorted(corpus.field_names)}
     info["left_out"] = {what: count for what, count in corpus.notes.items() if count}
     (folder / "info.json").write_text(json.dumps(info), encoding="utf-8")

@@ -27,7 +27,7 @@ def bytes_per_step(cfg: Config, needs: Needs, ranks: Ranks, workers: int, micro:
         replicas = ranks.size // cfg.pipeline
         return int(hidden / ranks.size + (2 * tied + ring(replicas, gradients + tied)) / cfg.pipeline)
     if cfg.shard == "model":  # for each micro-batch: the weights, the blocks again for backward, and the gradients
-        gathered = (2 * needs.parameters - needs.outside) * (needs.frozen_bytes if cfg.lora else 4)
+        gathered = 2 * (needs.parameters - needs.outside) * needs.bytes_per_number + 4 * needs.outside
         whole = dist.get_backend(ranks.gradients) == "gloo"  # its reduce-scatter is an all-reduce
         return int(
             math.ceil(cfg.batch_size / ranks.size / micro) * ring(ranks.size, gathered + (1 + whole) * gradients) / 2

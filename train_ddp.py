@@ -93,7 +93,8 @@ def wrap(job: Job, model: LanguageModel) -> nn.Module:
 def autocast(job: Job) -> torch.autocast:
     """Matrix products run in 16 bits. The weights, their gradients and the loss stay fp32."""
     mixed = job.dtype != torch.float32
-    return torch.autocast(job.ranks.device.type, dtype=job.dtype if mixed else None, enabled=mixed)
+    # Its cache would keep a 16-bit copy of every weight to the end of forward, and each is used only once.
+    return torch.autocast(job.ranks.device.type, job.dtype if mixed else None, enabled=mixed, cache_enabled=False)
 
 
 def gradients(job: Job, ddp: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:

@@ -16,12 +16,13 @@ FLAGS = (
     "--shares equal --device cpu"
 )
 ONE_CORE, TWO_STAGES = (1, "--micro-batch-size 1"), (2, "--pipeline 2 --micro-batch-size 1")
+DDP = (2, "--micro-batch-size 2")
 WAYS = [
-    (2, "--micro-batch-size 2"),
-    (4, "--shard optimizer --micro-batch-size 2"),
     (4, "--shard model --micro-batch-size 2"),
     (4, "--pipeline 4 --micro-batch-size 1"),
     (4, "--pipeline 2 --micro-batch-size 1"),
+    (4, "--shard optimizer --micro-batch-size 2"),
+    DDP,
 ]
 
 
@@ -40,7 +41,9 @@ def run(ranks: int, flags: str, steps: int) -> dict[str, Any]:
             sys.exit(f"failed: {' '.join(words(flags))}")
         speed = median(row["tokens_per_s"] for row in metrics(out)[1:])
         result = read_json(out / "summary.json") | {"speed": speed, "sent": (counted[2] - counted[1]) / ranks}
-    print(ranks, flags, f"{speed:.1f} tokens/s", [round(peak) for peak in result["peak_memory_mb"]], flush=True)
+    print(
+        ranks, flags, {key: result[key] for key in ("speed", "sent", "peak_memory_mb", "planned_memory_mb")}, flush=True
+    )
     return dict(result)
 
 
@@ -51,7 +54,7 @@ def main() -> None:
     args = parser.parse_args()
     results = {way: run(*way, args.steps) for way in WAYS}
     pairs = [{way: run(*way, args.steps) for way in (ONE_CORE, TWO_STAGES)} for _ in range(args.rounds)]
-    ddp = max(results[WAYS[0]]["peak_memory_mb"])
+    ddp = max(results[DDP]["peak_memory_mb"])
     rows = [
         [
             ranks,

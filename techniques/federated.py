@@ -8,6 +8,8 @@ leave the client, and this way a run still goes on exactly from rank 0's checkpo
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from operator import itemgetter
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -31,8 +33,8 @@ def apply(plain: Strategy, job: Job) -> Strategy:
     return replace(
         client.strategy(),
         val_loss=client.val_loss,
-        export=lambda job, model, step: plain.export(own, model, step),  # each client's first rank writes it
-        facts=lambda: plain.facts() | client.val_losses,
+        export=client.export,
+        facts=lambda: client.budgets | client.val_losses,
     )
 
 
@@ -41,6 +43,7 @@ class Client(Worker):
         super().__init__(plain, job, own)
         cfg = self.cfg
         self.val_losses: dict[str, float] = {}
+        self.share_budgets()
         if cfg.val_fraction != 0 and not len(job.val):
             raise UserError(f"client {self.number} has no validation document; raise --val-fraction, or make it 0")
         # A count of targets depends on the private text. A count of documents is public.
@@ -88,7 +91,12 @@ class Client(Worker):
             if not client.weight:
                 console.warn(f"the update of client {number} is not finite, so this round leaves it out")
 
+    def outer_step(self, weight: float) -> bool:
+        self.plain.after_step(self.latest)  # a private client's ledger, before its update leaves
+        return super().outer_step(weight)
+
     def after_step(self, outcome: Outcome) -> Outcome | None:
+        self.latest = outcome
         done, own = super().after_step(outcome), slice(self.team[0], self.team[-1] + 1)
         return done and replace(done, tokens=done.tokens[own], computing=done.computing[own])  # for its own shares
 
@@ -99,8 +107,24 @@ class Client(Worker):
         told = self.all.peers.gather(None if self.cfg.private else [mine, int(job.val.targets.sum())])
         self.all.exchange([])
         if self.cfg.private:
+            self.share_budgets()
             return mine
         clients = [told[team[0]] for team in self.teams]
         self.val_losses = {f"val_loss_client_{number}": loss for number, (loss, _) in enumerate(clients)}
         console.row("clients", f"validation losses {', '.join(f'{loss:.4f}' for loss, _ in clients)}")
         return float(sum(loss * count for loss, count in clients) / sum(count for _, count in clients))
+
+    def export(self, job: Job, model: Any, step: int) -> None:
+        self.plain.export(self.job, model, step)  # each client's first rank writes it
+        self.share_budgets()
+        if self.budgets:
+            spent = [f"{self.budgets[f'epsilon_client_{number}']:.3f}" for number in range(len(self.teams))]
+            console.row("clients", f"epsilon spent: {', '.join(spent)}")
+
+    def share_budgets(self) -> None:
+        """They follow from public numbers. The shared model is as private as its least private client."""
+        told = self.all.peers.gather(self.plain.facts())
+        clients = [told[team[0]] for team in self.teams if told[team[0]]]
+        self.budgets = {f"epsilon_client_{number}": facts["epsilon"] for number, facts in enumerate(clients)}
+        if clients:
+            self.budgets |= max(clients, key=itemgetter("epsilon")) | {"delta": max(map(itemgetter("delta"), clients))}

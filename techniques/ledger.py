@@ -5,7 +5,7 @@ privacy.json, format 1, has
     data        a hash of the documents, which never leaves this machine
     documents   their number
 
-A step is entered before its gradient reaches the weights. So steps that a crash loses still count.
+A step is entered before anything that it gave is logged, saved or sent. So steps that a crash loses still count.
 """
 
 import json
@@ -37,7 +37,8 @@ def epsilon(history: History, delta: float) -> float:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about its first, rough estimate
         try:
-            return max(0.0, float(accountant.get_epsilon(delta)))
+            bound = float(accountant.get_epsilon(delta))
+            return math.inf if math.isnan(bound) else max(0.0, bound)
         except (RuntimeError, ValueError, MemoryError) as error:
             raise UserError(f"the accountant cannot bound epsilon ({error}); raise --delta or the noise") from None
 
@@ -80,8 +81,11 @@ def read(path: Path) -> tuple[History, str]:
 
 
 class Ledger:
-    def __init__(self, cfg: Config, documents: int, digest: str, step: int, anew: bool) -> None:
-        """`step` is where the run stands, and `anew` that --overwrite is about to set the last ledger aside."""
+    def __init__(self, cfg: Config, documents: int, digest: str, step: int, anew: bool, guest: bool = False) -> None:
+        """`step` is where the run stands, and `anew` that --overwrite is about to set the last ledger aside.
+
+        A guest is a federated client other than 0. It may have missed rounds, so its ledger may be behind the run.
+        """
         self.cfg, self.path, self.documents, self.digest = cfg, cfg.folder / LEDGER, documents, digest
         self.rate, self.delta = cfg.batch_size / documents, cfg.delta or min(1e-5, 0.1 / documents)
         self.history: History = ()
@@ -93,8 +97,7 @@ class Ledger:
             if data != digest and self.history:
                 raise UserError(f"{self.path} is the ledger of other documents; restore them, or choose another --out")
         self.earlier = tuple(stretch for path in earlier for stretch in read(path)[0])
-        # A client may have missed rounds, so only a lone run's ledger has to reach its checkpoint.
-        behind = not self.path.exists() if cfg.federated else sum(steps for *_, steps in self.history) < step
+        behind = not self.path.exists() if guest else sum(steps for *_, steps in self.history) < step
         if step and behind:
             raise UserError(
                 f"{self.path} is missing or older than the checkpoint, so the budget is unknown; restore it"
@@ -102,6 +105,8 @@ class Ledger:
         remaining = 0 if cfg.eval_only else max(0, cfg.max_steps - step)
         self.noise = cfg.noise_multiplier or self.calibrate(remaining)
         planned = epsilon(extended(self.history, self.noise, self.rate, remaining), self.delta)
+        if planned == math.inf:
+            raise UserError(f"--noise-multiplier {self.noise:g} gives no bound on epsilon over this run; raise it")
         self.description = (
             f"epsilon {planned:.3f} by the end, at delta {self.delta:g}; noise multiplier {self.noise:.4f}, "
             f"sample rate {self.rate:.4g} of {documents:,} documents"
@@ -123,8 +128,8 @@ class Ledger:
             console.row("changed", f"the noise multiplier from {before:.4f} to {noise:.4f}, to stay within --epsilon")
         return noise
 
-    def enter(self) -> None:
-        self.history = extended(self.history, self.noise, self.rate, 1)
+    def enter(self, steps: int) -> None:
+        self.history = extended(self.history, self.noise, self.rate, steps)
         facts = {"format": FORMAT, "history": self.history, "data": self.digest, "documents": self.documents}
         storage.write_text(self.path, json.dumps(facts) + "\n")
 

@@ -30,8 +30,8 @@ class Clipper:
         pieces = self.sum.split([p.numel() for p in self.params])
         self.sums = [piece.view_as(p) for piece, p in zip(pieces, self.params, strict=True)]
         self.hooks: Any = None
-        # The hooks cannot follow a recomputed or compiled block, nor be checked while dropout draws masks.
-        if self.cfg.lora and not (self.cfg.activation_checkpointing or self.cfg.compile or self.cfg.dropout):
+        # The hooks cannot follow a recomputed or compiled block.
+        if self.cfg.lora and not (self.cfg.activation_checkpointing or self.cfg.compile):
             self.hooks = import_extra("opacus", "private training").GradSampleModule(
                 model, loss_reduction="sum", strict=False
             )

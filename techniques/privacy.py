@@ -9,6 +9,7 @@ could take the noise out again.
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,6 @@ from torch import Tensor, nn
 
 import console
 import run_folder
-from control import Ranks
 from data import Batch, Loader, Share, StepSampler
 from errors import UserError
 from job import Job
@@ -40,7 +40,8 @@ def apply(plain: Strategy, job: Job) -> Strategy:
         batches=private.batches,
         wrap=private.wrap,
         gradients=private.gradients,
-        agree=private.agree,
+        agree=lambda ranks, mine: plain.agree(ranks, waited(mine, private.sending.take())),
+        after_step=private.after_step,
         export=private.export,
         facts=lambda: plain.facts() | (private.ledger.facts() if private.ledger else {}),
     )
@@ -85,10 +86,13 @@ class Private:
         if (cfg.noise_multiplier or LEAST_NOISE) < LEAST_NOISE:
             raise UserError(f"--noise-multiplier below {LEAST_NOISE} gives no bound worth stating; raise it")
         self.ledger = None
+        self.first_step = self.entered = step = job.saved.state["step"] if job.saved else 0
         if ranks.rank == 0:
-            step = job.saved.state["step"] if job.saved else 0
-            self.ledger = Ledger(cfg, documents, job.digests["data"], step, not step and run_folder.overwrites(cfg))
+            anew, guest = not step and run_folder.overwrites(cfg), ranks.peers.rank > 0
+            self.ledger = Ledger(cfg, documents, job.digests["data"], step, anew, guest)
             console.row("privacy", self.ledger.description)
+        if (Path(cfg.model).parent / run_folder.LEDGER).exists():
+            console.warn(f"privacy budgets add up: {cfg.model} has spent one already, which this run does not count")
         ranks.peers.gather()  # the accountant can take a while, and here there is no time-out
         (self.noise, *_), *_ = ranks.exchange([self.ledger.noise if self.ledger else 0])
 
@@ -124,13 +128,16 @@ class Private:
             p.grad = grad
         return loss / max(1, batch.targets)
 
-    def agree(self, ranks: Ranks, mine: Outcome) -> Outcome:
-        outcome = self.plain.agree(ranks, waited(mine, self.sending.take()))
-        if self.ledger:  # the step is certain now, and nothing has seen its result
-            self.ledger.enter()
-        return outcome
+    def after_step(self, outcome: Outcome) -> Outcome | None:
+        """Before anything is logged, saved or sent. A federated client comes here once a round."""
+        if self.ledger:
+            self.ledger.enter(outcome.step - self.entered)
+        self.entered = outcome.step
+        return self.plain.after_step(outcome)
 
     def export(self, job: Job, model: Any, step: int) -> None:
+        if self.ledger and step > self.first_step:  # a kill must not leave the old epsilon beside the new weights
+            (job.cfg.folder / "summary.json").unlink(missing_ok=True)
         self.plain.export(job, model, step)
         if self.ledger:
             console.row("privacy", "epsilon {epsilon:.3f} spent, at delta {delta:g}".format(**self.ledger.facts()))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
@@ -104,11 +104,15 @@ class Sharded:
         options: dict[str, Any] = {"mesh": DeviceMesh.from_group(self.ranks.gradients, device.type)}
         if cfg.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        # Gathered in 16 bits, or backward would keep autocast's copy of every block's weights on every rank.
+        mixed = {
+            "mp_policy": MixedPrecisionPolicy(job.dtype, torch.float32, models.weight_dtype(cfg, device, job.dtype))
+        }
         for unit in [*models.blocks(lm), self.fsdp]:  # the root comes last, and takes what is left
             empty = {id(tensor) for tensor in split.named_tensors(unit).values() if tensor.is_meta}
             for name, value in source.tensors([n for n, t in split.named_tensors(lm).items() if id(t) in empty]):
                 split.assign(lm, name, value.to(device))
-            self.shard(unit, options)
+            self.shard(unit, options if unit is self.fsdp else options | mixed)
         source.close()
 
         with torch.no_grad(), hardware.autocast(device, job.dtype):
@@ -136,6 +140,7 @@ class Sharded:
 
     def gradients(self, job: Job, fsdp: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:
         self.gathering.marks.clear()
+        scaler.scale(next(self.twin.parameters()).new_zeros(()))  # its state goes where it is first used: by the slices
         loss = self.plain.gradients(job, fsdp, batch, scaler)
         for name, p in self.twin.named_parameters():
             if (grad := self.sharded[name].grad) is not None:

@@ -39,6 +39,11 @@ class Source:
 
     def examine(self, cfg: Config) -> probes.Traits:
         stack, cpu = models.blocks(self.whole), torch.device("cpu")
+        if odd := named_tensors(self.whole).keys() ^ named_tensors(self.skeleton).keys():
+            raise UserError(
+                f"{cfg.model} cannot be split: its weights and its config.json disagree about {min(odd)}; "
+                "check tie_word_embeddings there"
+            )
         traits = probes.examine(cfg.model, self.whole, cpu)
         reached = probes.reached(self.whole(input_ids=probes.some_ids(self.whole, cpu), use_cache=False).logits)
         if not len(stack) or any(p.requires_grad and id(p) not in reached for p in stack.parameters()):

@@ -111,7 +111,7 @@ def cut_and_compare(lm: Any, layers: list[int]) -> Cut:
     hidden = [(output if extras is None else output[0]).detach() for output in returned]
     if len(hidden) != len(stack) or any(h.shape != hidden[0].shape or h.shape[:2] != ids.shape for h in hidden):
         raise ValueError("they do not run once each, on one shape")
-    expected, upstream = whole.detach(), torch.linspace(-1, 1, whole.numel()).view_as(whole).to(whole.dtype)
+    expected, upstream = whole.detach(), torch.linspace(-0.01, 0.01, whole.numel()).view_as(whole).to(whole.dtype)
     wanted = torch.autograd.grad(whole, vectors, upstream, materialize_grads=True)
     found = [torch.zeros_like(p) for p in vectors]
     with torch.no_grad():
@@ -129,7 +129,7 @@ def cut_and_compare(lm: Any, layers: list[int]) -> Cut:
             output = stage.run(logits, received.clone())
             upstream, *grads = torch.autograd.grad(output, [received, *vectors], upstream, materialize_grads=True)
         stage.undo()
-        if output.shape != expected.shape or probes.differ(expected, output):
+        if output.shape != expected.shape or probes.differ(expected, output, 1e-6):  # the same kernels
             raise ValueError(f"layers {span.start} to {span.stop - 1} compute something else alone")
         expected, found = received.detach(), [total + grad for total, grad in zip(found, grads, strict=True)]
     if probes.differ(*(torch.cat([grad.flatten() for grad in grads]) for grads in (wanted, found))):

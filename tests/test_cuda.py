@@ -53,6 +53,24 @@ def test_packed_chats_with_each_option(gpus, pool, job, model, chats, tmp_path, 
     assert_close(gpus.train(tmp_path / "gpu", *flags, CUDA, extra), exact, 1e-2)
 
 
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+@pytest.mark.parametrize("way", ["--shard optimizer", "--shard model", "--shard model --offload", "--pipeline 2"])
+def test_a_split_model_matches_the_cpu(gpus, pool, job, tmp_path, way, precision):
+    ranks = pool(2, CUDA) if "pipeline" in way else gpus  # with one card, two ranks share it over gloo
+    exact = pool(1).train(tmp_path / "cpu", *job, "--max-steps 4")
+    flags = (*job, "--max-steps 4", CUDA, way, "--precision", precision)
+    ranks.train(tmp_path / "gpu", *flags, "--stop-after 2")
+    assert_close(ranks.train(tmp_path / "gpu", *flags), exact, 1e-2)
+
+
+@pytest.mark.parametrize("way", ["--local-steps 2", "--federated --local-steps 2", "--noise-multiplier 0.5"])
+def test_the_other_techniques_learn(gpus, job, chats, tmp_path, way):
+    if "noise" in way and not importlib.util.find_spec("opacus"):
+        pytest.skip("needs opacus")
+    gpus.train(tmp_path, *job, "--data", chats, "--seq-len 128 --max-steps 20 --val-fraction 0.2", CUDA, way)
+    assert column(tmp_path, "val_loss")[-1] < column(tmp_path, "val_loss")[0]
+
+
 def test_resuming_on_the_gpus_and_on_a_cpu(gpus, pool, job, tmp_path):
     flags = (*job, "--max-steps 6 --precision fp32")
     unbroken = gpus.train(tmp_path / "unbroken", *flags, CUDA)

@@ -127,7 +127,6 @@ def test_cores_are_divided_between_cpu_ranks_unless_the_user_chose(monkeypatch, 
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     monkeypatch.setenv("OMP_NUM_THREADS", chosen)
     monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda pid: range(16))
-    monkeypatch.setattr(hardware.platform, "libc_ver", lambda: ("", ""))
     monkeypatch.setattr(torch, "set_num_threads", calls.append)
-    hardware.tune_cpu()
+    hardware.divide_cores()
     assert calls == ([threads] if threads else [])

@@ -272,6 +272,7 @@ def test_overwrite_warns_that_budgets_add_up(pool, private, tmp_path):
     ("wrong", "message"),
     [
         ("--precision fp16", "voids privacy"),
+        ("--dropout 0.1", "voids privacy"),
         (f"--batch-size {DOCUMENTS}", "more documents than --batch-size"),
         (f"--delta {1 / DOCUMENTS}", "leak whole"),
         ("--from-scratch --tokenizer bpe:300", "give it away"),
@@ -285,6 +286,24 @@ def test_refusals(pool, private, tmp_path, wrong, message):
         pool(1).train(tmp_path / "out", *private, "--epsilon 8", wrong)
 
 
+@pytest.mark.parametrize("record", [{"user": 7, "posts": [{"text": "a"}, {"text": "b"}]}, ["a", "b"]])
+def test_a_record_is_never_split_into_several_protected_documents(pool, private, tmp_path, record):
+    (tmp_path / "lists.jsonl").write_text(20 * (json.dumps(record) + "\n"))
+    with pytest.raises(Refused, match="holds a list of texts"):
+        pool(1).train(tmp_path / "out", *private, "--epsilon 8 --data", tmp_path / "lists.jsonl")
+
+
+def test_an_earlier_runs_trained_tokenizer_is_refused(pool, private, tmp_path):
+    earlier = pool(1).train(tmp_path / "earlier", *private, "--from-scratch --tokenizer char") / "model"
+    with pytest.raises(Refused, match="was trained on a run's text"):
+        pool(1).train(tmp_path / "out", *private, "--epsilon 8 --from-scratch --tokenizer", earlier)
+
+
+def test_two_clients_may_not_spend_two_budgets_on_one_file(pool, private, tmp_path):
+    with pytest.raises(Refused, match="each would spend its own budget"):
+        pool(2).train(tmp_path / "out", *private, "--epsilon 8 --federated --local-steps 2")
+
+
 def test_a_card_without_bf16_gets_fp32():
     assert hardware.pick_precision("auto", [{"type": "cuda", "bf16": False, "name": "old"}], private=True)[0] == "fp32"
 
@@ -296,7 +315,8 @@ def test_private_clients_keep_their_own_ledgers_and_send_only_noised_updates(poo
         flags = (*private, "--data", tmp_path / "{client}.jsonl", "--val-data", tmp_path / "documents.jsonl")
         flags = [word for word in words(*flags) if word not in ("--val-fraction", "0")]
         settings = "--federated --local-steps 2 --epsilon 4 --seq-len 64 --memory-gb 9 --out"
-        return pool(2).call(wiretap, flags + words(settings, tmp_path / name))
+        flags += words(settings, tmp_path / name)
+        return pool(2).call(wiretap, [*flags, "--stop-after", "2"]) + pool(2).call(wiretap, flags)
 
     def numbers(told):
         """All but the memory in use."""
@@ -311,4 +331,5 @@ def test_private_clients_keep_their_own_ledgers_and_send_only_noised_updates(poo
     assert [history[0][1:] for history in stretches] == [[0.2, 3], [0.4, 3]]
     assert all(3.95 < ledger.epsilon((tuple(history[0]),), 1e-5) <= 4 for history in stretches)
     torch.testing.assert_close(weights(out), weights(out / "client-1"), rtol=0, atol=0)
+    assert summary(out)["epsilon"] == max(summary(out)[f"epsilon_client_{number}"] for number in (0, 1)) > 3.95
     assert summary(out)["peak_memory_mb"][1] is None

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shutil
 import signal
 from unittest import mock
 
@@ -107,6 +108,8 @@ def test_resuming_is_bit_identical(pool, job, tmp_path, size, way):
     both = (*job, "--max-steps 4 --dropout 0.1 --precision bf16", way)
     pool(size).train(tmp_path / "paused", *both, "--stop-after 2")
     assert_identical(pool(size).train(tmp_path / "paused", *both), pool(size).train(tmp_path / "unbroken", *both))
+    exact = pool(1).train(tmp_path / "fp32", *job, "--max-steps 4")
+    assert column(tmp_path / "unbroken", "val_loss") == pytest.approx(column(exact, "val_loss"), rel=5e-3)
     pool(size).train(tmp_path / "paused", *both, "--eval-only")
     assert summary(tmp_path / "paused")["val_loss"] == summary(tmp_path / "unbroken")["val_loss"]
 
@@ -228,6 +231,7 @@ def test_a_model_whose_blocks_share_more_than_the_hidden_state_is_refused(deep, 
         (2, "--pipeline 2 --pipeline-layers 1 2", "adds up to 3"),
         (1, "--pipeline 1", "2 stages or more"),
         (1, "--pipeline-layers 1 1", "add --pipeline 2"),
+        (1, "--pipeline 2 --compile", "take in the hooks"),
         (1, "--offload", "add --shard model"),
         (1, "--shard model --pipeline 2", "give one of them"),
         (1, "--shard optimizer --compress fp16", "give one of them"),
@@ -241,13 +245,21 @@ def test_refusals(pool, job, tmp_path, size, wrong, message):
         pool(size).train(tmp_path, *job, wrong)
 
 
+def test_weights_that_belie_their_configs_tie_are_refused(pool, job, model, tmp_path):
+    folder = shutil.copytree(model("llama"), tmp_path / "llama")
+    settings = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(Refused, match="disagree about lm_head.weight"):
+        pool(1).train(tmp_path / "out", *job, "--model", folder, "--shard model")
+
+
 def test_the_cut_counts_the_head_and_each_cards_memory():
     cfg = config.parse(words("--from-scratch --pipeline 2 --seq-len 128"))
     gpt2 = transformers.GPT2Config()
     needs = measure(cfg, gpt2, torch.device("cpu"), torch.float32, 128, packed=False)
 
     def cut(*gigabytes):
-        return plan.cut(cfg, needs, 2, [plan.Room("cuda", int(gb * 2**30), 0, 2) for gb in gigabytes])
+        return plan.cut(cfg, needs, 2, [plan.Room("cuda", int(gb * 2**30), 0, 0, 2) for gb in gigabytes])
 
     assert cut(24, 24) == [8, 4]  # the head is five blocks' work, and the embedding most of one
     assert cut(1.5, 24)[0] < 6
