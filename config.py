@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from errors import UserError
 
 CLIENT = "{client}"
-OUTER_LR, OUTER_MOMENTUM = 0.7, 0.9  # docs/slow-links.md says how they were chosen
+OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md
 
 
 def number(kind: type, wanted: str, valid: Callable[[float], bool]) -> Callable[[str], Any]:

@@ -5,7 +5,6 @@ All the runs are started once and then take short turns, suspended in between, s
 
 import argparse
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -13,16 +12,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from statistics import harmonic_mean, median
-from subprocess import DEVNULL
+from statistics import median
 
-from common import ENV, TRAIN, children, follow, metrics, table, torchrun
+from common import TRAIN, Suspended, table, torchrun
 
 FLAGS = (
-    "--from-scratch --tokenizer char --layers 2 --heads 2 --width 128 --seq-len 128 --batch-size 48 "
+    "--from-scratch --tokenizer char --layers 2 --heads 2 --width 128 --seq-len 128 --batch-size 128 "
     "--micro-batch-size 4 --val-fraction 0 --device cpu --max-steps 9999"
 )
-SETTLING, TURN = 14, 6  # steps
+SETTLING, TURN = 12, 3  # steps
 PINNED = 'cores=($0); exec taskset -c "${cores[$LOCAL_RANK]}" "$@"'
 SPIN = "import time\nend = time.time() + 900\nwhile time.time() < end: pass"
 
@@ -40,34 +38,14 @@ def competing_load(core: int) -> Iterator[None]:
             loop.wait()
 
 
-class Run:
-    def __init__(self, cores: list[int], out: Path, flags: str = "") -> None:
-        pin = ["--no-python", "bash", "-c", PINNED, " ".join(map(str, cores)), sys.executable, str(TRAIN)]
-        command = [*torchrun(len(cores)), *pin, *f"{FLAGS} {flags}".split(), "--out", str(out)]
-        self.out, self.process = out, subprocess.Popen(command, env=ENV, stdout=DEVNULL, stderr=DEVNULL)
-        self.steps = follow(out / "metrics.jsonl", self.process)
-        self.turn(2)
-
-    def signal(self, number: int) -> None:
-        for worker in children(self.process.pid):
-            os.kill(worker, number)
-
-    def turn(self, steps: int = TURN) -> float:
-        """Tokens a second over some steps, after the one that the suspension cut in two."""
-        skip = len(metrics(self.out)) + 1 if (self.out / "metrics.jsonl").exists() else 1
-        self.signal(signal.SIGCONT)
-        next(step for step in self.steps if step >= skip + steps)
-        self.signal(signal.SIGSTOP)
-        return harmonic_mean([row["tokens_per_s"] for row in metrics(self.out)[skip : skip + steps]])
-
-    def close(self) -> None:
-        self.signal(signal.SIGKILL)
-        self.process.wait()
+def start(cores: list[int], out: Path, flags: str) -> Suspended:
+    pin = ["--no-python", "bash", "-c", PINNED, " ".join(map(str, cores)), sys.executable, str(TRAIN)]
+    return Suspended([*torchrun(len(cores)), *pin, *f"{FLAGS} {flags}".split()], out)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     rounds, cores = parser.parse_args().rounds, sorted(os.sched_getaffinity(0))[:2]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         ways = {
@@ -77,13 +55,15 @@ def main() -> None:
             "slow": (cores[1:], ""),
         }
         auto, equal, fast, slow = (
-            stack.enter_context(closing(Run(pinned, Path(folder, name), flags)))
+            stack.enter_context(closing(start(pinned, Path(folder, name), flags)))
             for name, (pinned, flags) in ways.items()
         )
-        quiet = [auto.turn() / equal.turn() for _ in range(3 * rounds)]
+        quiet = [auto.turn(TURN) / equal.turn(TURN) for _ in range(2 * rounds + 1)]
         with competing_load(cores[1]), ThreadPoolExecutor(2) as both:  # alone, but at once, as two ranks would be
             auto.turn(SETTLING)
-            loaded = [(auto.turn(), equal.turn(3), *both.map(Run.turn, (fast, slow), (8, 2))) for _ in range(rounds)]
+            loaded = [
+                (auto.turn(TURN), equal.turn(2), *both.map(Suspended.turn, (fast, slow), (4, 1))) for _ in range(rounds)
+            ]
     ratios = {
         "slow alone / fast alone": [slow / fast for _, _, fast, slow in loaded],
         "auto / the sum of both alone": [auto / (fast + slow) for auto, _, fast, slow in loaded],

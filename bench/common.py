@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import signal
 import subprocess
 import sys
 import time
@@ -62,6 +63,35 @@ def follow(log: Path, process: "subprocess.Popen[bytes]") -> Iterator[int]:
                 time.sleep(0.02)
             elif "loss" in (row := json.loads(line)):
                 yield row["step"]
+
+
+class Suspended:
+    """A run that takes steps only when it is its turn, so that the runs being compared meet the same noise."""
+
+    def __init__(self, command: list[str], out: Path) -> None:
+        quiet = subprocess.DEVNULL
+        self.process = subprocess.Popen([*command, "--out", str(out)], env=ENV, stdout=quiet, stderr=quiet)
+        self.out, self.steps = out, follow(out / "metrics.jsonl", self.process)
+        self.run_to(2)
+
+    def signal(self, number: int) -> None:
+        for worker in children(self.process.pid):
+            os.kill(worker, number)
+
+    def run_to(self, last: int) -> None:
+        next(step for step in self.steps if step >= last)
+        self.signal(signal.SIGSTOP)
+
+    def turn(self, steps: int) -> float:
+        """Tokens a second, from the end of one step to the end of another."""
+        done, began = metrics(self.out)[-1], time.monotonic()
+        self.signal(signal.SIGCONT)
+        self.run_to(done["step"] + steps)
+        return float((metrics(self.out)[-1]["tokens"] - done["tokens"]) / (time.monotonic() - began))
+
+    def close(self) -> None:
+        self.signal(signal.SIGKILL)
+        self.process.wait()
 
 
 def write_texts(path: Path, texts: list[str]) -> None:
