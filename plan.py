@@ -106,8 +106,7 @@ def changed_by_technique(cfg: Config, needs: Needs, rows: int, room: Room, parts
 
 def round_state(cfg: Config, needs: Needs) -> int:
     """Local steps keep the shared weights, the outer momentum and the round's first optimizer state on the host."""
-    slots = 0 if cfg.federated else 8 * needs.trainable - 4 * needs.muon
-    return 8 * needs.trainable + slots if cfg.local_steps else 0
+    return 16 * needs.trainable - 4 * needs.muon if cfg.local_steps else 0
 
 
 def cut(cfg: Config, needs: Needs, rows: int, rooms: list[Room]) -> list[int]:

@@ -1,8 +1,8 @@
 """--federated: local steps in which each worker is a client that reads only its own data (FedAvg).
 
 Changes to the weights, counts and losses cross the network. In a private run only the noised changes and
-the public numbers of documents do. A client's optimizer starts afresh in every round: its state may not
-leave the client, and this way a run still goes on exactly from rank 0's checkpoint, with any of the clients.
+the public numbers of documents do. A client keeps its optimizer from round to round, since a fresh Adam pushes
+rare tokens' embeddings at full speed. That state may not leave the client, so it is in no checkpoint.
 """
 
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import checkpoint
@@ -19,7 +20,7 @@ import run_folder
 from data import Batch, Loader
 from errors import Stopped, UserError
 from job import Job
-from strategy import Outcome, Strategy
+from strategy import NamedTensors, Outcome, Strategy
 from techniques.local_steps import Round, Worker, as_a_worker_sees
 
 
@@ -62,12 +63,16 @@ class Client(Worker):
             run_folder.make_ready(replace(self.cfg, overwrite=self.overwrites), done)
         return self.plain.batches(self.job, replace(loader, ranks=self.job.ranks), done)
 
-    def remember(self) -> None:
-        self.inner.state.clear()
-        super().remember()
+    def state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Tensor]]:
+        """Not even client 0's optimizer, which a resume would send to the others."""
+        return ((key, value) for key, value in super().state(model, optimizer) if not key.startswith("optimizer/"))
 
     def workers_own_state(self) -> Iterator[tuple[str, Tensor]]:
         return iter(())
+
+    def load_state(self, model: nn.Module, optimizer: torch.optim.Optimizer, tensors: NamedTensors) -> None:
+        super().load_state(model, optimizer, tensors)
+        console.row("reset", "the clients' optimizers start afresh: their state is never sent or saved")
 
     def announce_reset(self, workers: int) -> None:
         console.row("changed", f"the number of clients from {workers} to {len(self.teams)}")
@@ -93,6 +98,8 @@ class Client(Worker):
 
     def outer_step(self, weight: float) -> bool:
         self.plain.after_step(self.latest)  # a private client's ledger, before its update leaves
+        if not weight:
+            self.go_back()  # what spoiled its update may be in its optimizer too
         return super().outer_step(weight)
 
     def after_step(self, outcome: Outcome) -> Outcome | None:

@@ -1,6 +1,7 @@
 """Clients that keep their data, against a one-process simulation of FedAvg."""
 
 import copy
+import itertools
 import json
 import math
 import re
@@ -17,7 +18,6 @@ from harness import (
     LAUNCH,
     Refused,
     assert_close_weights,
-    assert_identical,
     checkpoints,
     column,
     free_port,
@@ -60,7 +60,7 @@ def keeping_every_round(ranks, flags):
         train(ranks, flags)
 
 
-def assert_fedavg(out, folder, rounds, outer_lr=1.0, momentum=0.0):
+def assert_fedavg(out, folder, rounds, outer_lr=1.0, momentum=0.0, resumed_at=None):
     """`rounds` has the files that take part in each.
 
     A fresh Adam steps by the gradient's sign, which rounding decides where the gradient is almost 0. So those
@@ -69,10 +69,13 @@ def assert_fedavg(out, folder, rounds, outer_lr=1.0, momentum=0.0):
     shared, velocity = reference.load(folder), {}
     for start, files in zip((0, 3, 6), rounds, strict=True):
         own = [split(folder, file)[0] for file in files]
-        sizes, clients = [sum(len(labels) for _, labels in rows) for rows in own], [copy.deepcopy(shared) for _ in own]
+        sizes = [sum(len(labels) for _, labels in rows) for rows in own]
+        if start in (0, resumed_at):
+            clients = [copy.deepcopy(shared) for _ in own]
+            optimizers = [reference.adamw(client) for client in clients]
         unsure = dict.fromkeys(shared.state_dict(), False)
-        for client, rows in zip(clients, own, strict=True):
-            optimizer = reference.adamw(client)
+        for client, optimizer, rows in zip(clients, optimizers, own, strict=True):
+            client.load_state_dict(shared.state_dict())
             for step, batch in enumerate(reference.batches(rows, 4, 7)[start : start + 3], start + 1):
                 reference.step(client, optimizer, batch, reference.rate(step, 7, 1e-3, 1))
                 for name, p in client.named_parameters():
@@ -84,6 +87,7 @@ def assert_fedavg(out, folder, rounds, outer_lr=1.0, momentum=0.0):
                 velocity[p] = momentum * velocity.get(p, 0) + change
                 p -= outer_lr * (change + momentum * velocity[p])
         saved = dict(checkpoint.read(out / "checkpoints" / f"step-{step}"))
+        assert all(key.startswith(("model/", "local/momentum/", "local/workers")) for key in saved)
         saved = {name: saved[f"model/lm.{name}"] for name in shared.state_dict()}
         assert sum(mask.sum() for mask in unsure.values()) < 0.01 * shared.num_parameters()
         assert_close_weights(*({n: w[n] * ~unsure[n] for n in w} for w in (saved, shared.state_dict())))
@@ -105,12 +109,14 @@ def test_fedavg_matches_a_simulation(pool, federated, model, sites, tmp_path, si
     assert summary(out)["val_loss"] == pytest.approx(reference.mean_loss(expected, sum(held, [])).item(), rel=1e-5)
 
 
-def test_it_resumes_exactly_and_without_a_client(pool, federated, model, sites, tmp_path):
+def test_it_resumes_with_and_without_a_client(pool, federated, model, sites, tmp_path):
     shutil.copytree(pool(3).train(tmp_path / "with", *federated, "--stop-after 3"), tmp_path / "without")
-    assert_identical(pool(3).train(tmp_path / "with", *federated), pool(3).train(tmp_path / "unbroken", *federated))
+    pool(3).call(keeping_every_round, words(*federated, "--out", tmp_path / "with"))
+    assert "optimizers start afresh" in pool(3).output
+    assert_fedavg(tmp_path / "with", model("llama"), 3 * [sites], resumed_at=3)
     pool(2).call(keeping_every_round, words(*federated, "--out", tmp_path / "without"))
     assert "clients from 3 to 2" in pool(2).output
-    assert_fedavg(tmp_path / "without", model("llama"), [sites, sites[:2], sites[:2]])
+    assert_fedavg(tmp_path / "without", model("llama"), [sites, sites[:2], sites[:2]], resumed_at=3)
 
 
 def wiretap(ranks, flags):
@@ -176,6 +182,23 @@ def test_a_non_finite_update_is_rejected_and_its_client_named(pool, federated, m
     pool(3).call(client_1_breaks, words(*federated, "--out", tmp_path / "out"), how)
     assert pool(3).output.count("update of client 1 is not finite") == 3
     assert_fedavg(tmp_path / "out", model("llama"), 3 * [sites[::2]])
+
+
+def client_1_spoils_its_optimizer_once(ranks, flags):
+    step, calls = torch.optim.AdamW.step, itertools.count(1)
+
+    def spoiling(optimizer):
+        step(optimizer)
+        if ranks.rank == 1 and next(calls) == 1:
+            next(iter(optimizer.state.values()))["exp_avg"].fill_(math.nan)
+
+    with mock.patch.object(torch.optim.AdamW, "step", spoiling):
+        train(ranks, flags)
+
+
+def test_a_rejected_client_takes_part_again(pool, federated, tmp_path):
+    pool(2).call(client_1_spoils_its_optimizer_once, words(*federated, "--out", tmp_path / "out"))
+    assert pool(2).output.count("update of client 1 is not finite") == 1
 
 
 @pytest.mark.parametrize(
