@@ -77,7 +77,7 @@ class Clipper:
             return False
         alone = self.gradients(collate([rows[1:]]).to(self.device))[1]
         flat = [torch.cat([grad.flatten() for grad in grads]) for grads in (alone, [grad[1] for grad in together])]
-        return not probes.differ(*(grad.to(self.dtype) for grad in flat))
+        return not probes.differ(flat[0].to(self.dtype), flat[1].to(self.dtype))
 
     def add(self, micro: MicroBatch) -> Tensor:
         """An example's gradient is that of its mean loss. Returns the summed loss."""

@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -117,7 +117,7 @@ class Sharded:
 
         with torch.no_grad(), hardware.autocast(device, job.dtype):
             self.fsdp(collate([]).to(device))  # FSDP may move its slices until the first forward
-            self.fsdp.reshard()
+            cast(Any, self.fsdp).reshard()
             self.sharded: dict[str, Any] = dict(self.fsdp.named_parameters())
             for name, tensor in split.named_tensors(lm).items():
                 split.assign(twin, name, tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor)

@@ -132,7 +132,8 @@ def cut_and_compare(lm: Any, layers: list[int]) -> Cut:
         if output.shape != expected.shape or probes.differ(expected, output, 1e-6):  # the same kernels
             raise ValueError(f"layers {span.start} to {span.stop - 1} compute something else alone")
         expected, found = received.detach(), [total + grad for total, grad in zip(found, grads, strict=True)]
-    if probes.differ(*(torch.cat([grad.flatten() for grad in grads]) for grads in (wanted, found))):
+    whole, staged = (torch.cat([grad.flatten() for grad in grads]) for grads in (wanted, found))
+    if probes.differ(whole, staged):
         raise ValueError("the stages' gradients differ")
     held = {name for names in weights for name in names}
     weights[0] += [name for name in params if name not in held]  # text never uses them, but model/ needs them
