@@ -16,7 +16,7 @@ MODELS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--memory-gb", type=float, default=1.9)
+    parser.add_argument("--memory-gb", type=float, default=2.0)
     parser.add_argument("--flags", default="", help="more flags for hometrain")
     args, rows = parser.parse_args(), []
     for name, model in MODELS.items():
