@@ -118,7 +118,7 @@ class Config:
     powersgd_rank: int = flag("communication", 8, "higher sends more and loses less", type=COUNT)
     local_steps: int | None = flag("communication", None, "workers train alone for H steps between messages; "
                                    "changes the result (default: off)", type=COUNT, metavar="H")
-    outer_lr: float | None = flag("communication", None, f"with --local-steps (default: {OUTER_LR}, or 1 if federated)",
+    outer_lr: float | None = flag("communication", None, f"with --local-steps (default: {OUTER_LR})",
                                   type=POSITIVE, metavar="RATE")
     outer_momentum: float | None = flag("communication", None, f"with --local-steps (default: {OUTER_MOMENTUM}, or 0 "
                                         "if federated)", type=FRACTION, metavar="M")

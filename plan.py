@@ -104,9 +104,14 @@ def changed_by_technique(cfg: Config, needs: Needs, rows: int, room: Room, parts
     return {name: count for name, count in more.items() if count}
 
 
+def optimizer_bytes(needs: Needs) -> int:
+    """AdamW keeps two fp32 numbers for each parameter, and Muon one."""
+    return 8 * needs.trainable - 4 * needs.muon
+
+
 def round_state(cfg: Config, needs: Needs) -> int:
     """Local steps keep the shared weights, the outer momentum and the round's first optimizer state on the host."""
-    return 16 * needs.trainable - 4 * needs.muon if cfg.local_steps else 0
+    return 8 * needs.trainable + optimizer_bytes(needs) if cfg.local_steps else 0
 
 
 def cut(cfg: Config, needs: Needs, rows: int, rooms: list[Room]) -> list[int]:
@@ -246,6 +251,6 @@ def disk_bytes(cfg: Config, needs: Needs, workers: int) -> tuple[int, int]:
     """Of one checkpoint, and of the exported model."""
     small_files = 2**17 + 100 * needs.vocab  # mostly the tokenizer
     each = 2 if cfg.lora and needs.parameters > model.MERGE_IN_FP32 else 4
-    slots = 8 * needs.trainable - 4 * needs.muon
+    slots = optimizer_bytes(needs)
     state = 4 * needs.trainable + workers * slots * (not cfg.federated) if cfg.local_steps else slots
     return 4 * needs.trainable + state + 2**17, each * needs.parameters + small_files

@@ -1,8 +1,8 @@
 """--federated: local steps in which each worker is a client that reads only its own data (FedAvg).
 
 Changes to the weights, counts and losses cross the network. In a private run only the noised changes and
-the public numbers of documents do. A client keeps its optimizer from round to round, since a fresh Adam pushes
-rare tokens' embeddings at full speed. That state may not leave the client, so it is in no checkpoint.
+the public numbers of documents do. A client keeps its optimizer from round to round, since a fresh one in
+every round trains a much worse model. That state may not leave the client, so it is in no checkpoint.
 """
 
 from collections.abc import Iterator
