@@ -63,7 +63,8 @@ class ChunkedCrossEntropy(torch.autograd.Function):
                 slope = 1 - logits.square() if any(wanted) else None
                 logits *= cap
             logits[:, vocab:] = -torch.inf
-            log_probs = logits.log_softmax(1, dtype=torch.float32)
+            in_place = logits if dtype == torch.float32 and logits.is_cpu else None
+            log_probs = torch.log_softmax(logits, 1, torch.float32, out=in_place)
             total -= log_probs.gather(1, y).sum()
             if upstream is None or not any(wanted):
                 del logits, log_probs  # or they would live on beside the next chunk's

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import architecture
 import attention
 import console
 import probes
+import recompute
 from config import Config
 from data import MicroBatch
 from errors import UserError, first_line, import_extra
@@ -25,9 +27,9 @@ MERGE_IN_FP32 = 2e9  # parameters; a larger base for LoRA is merged in its own 1
 class LanguageModel(nn.Module):
     """The loss is computed inside forward(), so that DDP sees every parameter that it uses."""
 
-    def __init__(self, lm: Any, traits: probes.Traits) -> None:
+    def __init__(self, lm: Any, traits: probes.Traits, recomputes: bool = False) -> None:
         super().__init__()
-        self.lm, self.traits = lm, traits
+        self.lm, self.traits, self.recomputes = lm, traits, recomputes
 
     @property
     def head(self) -> Any:
@@ -43,7 +45,8 @@ class LanguageModel(nn.Module):
         if not self.traits.plain_head:
             logits = self.lm(**inputs).logits.flatten(0, 1).index_select(0, micro.where)
             return F.cross_entropy(logits.float(), micro.targets, reduction="sum") * micro.weight
-        hidden = self.hidden_states(inputs).flatten(0, 1).index_select(0, micro.where)
+        with recompute.cheap_activations() if self.recomputes else nullcontext():
+            hidden = self.hidden_states(inputs).flatten(0, 1).index_select(0, micro.where)
         upstream = scale(hidden.new_full((), micro.weight, dtype=torch.float32))
         loss = chunked_cross_entropy(hidden, self.head, micro.targets, upstream, *self.traits.logit_rule)
         return loss * micro.weight
@@ -88,7 +91,7 @@ def skeleton(cfg: Config, config: Any, dtype: torch.dtype) -> Any:
 
 def equip(cfg: Config, lm: Any, traits: probes.Traits, device: torch.device) -> LanguageModel:
     """Choose how it computes. None of this changes what it computes."""
-    model = LanguageModel(lm, traits)
+    model = LanguageModel(lm, traits, recompute.pays(cfg))
     if not model.traits.plain_head:
         console.warn("this model's loss needs its whole logits, which the memory plan leaves out: auto means 1 row")
     if device.type == "cpu" and model.traits.packs:

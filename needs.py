@@ -16,6 +16,7 @@ import architecture
 import attention
 import hardware
 import model
+import recompute
 from config import Config
 from errors import UserError, first_line
 from optim import parameter_groups
@@ -54,7 +55,8 @@ def measure(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, 
         lm = model.skeleton(cfg, config, weights)
     except (ValueError, AssertionError, RuntimeError) as error:
         raise UserError(f"cannot build {cfg.model} ({first_line(error)}); check its config and the flags") from None
-    wrapped, stack, width = model.LanguageModel(lm, Traits()).train(), model.blocks(lm), architecture.width(config)
+    wrapped = model.LanguageModel(lm, Traits(), recompute.pays(cfg)).train()
+    stack, width = model.blocks(lm), architecture.width(config)
     matrices = [p for name, p in stack.named_parameters() if p.ndim == 2 and "lora_" not in name]
     groups = parameter_groups(cfg, wrapped)
     needs = Needs(
@@ -96,7 +98,8 @@ def saved_for_backward(wrapped: Any, device: torch.device, dtype: torch.dtype, l
         saved: dict[int, Any] = {}
 
         def note(tensor: Tensor) -> Tensor:
-            if id(storage := tensor.untyped_storage()) not in weights:
+            made_again = wrapped.recomputes and recompute.maker(tensor)
+            if not made_again and id(storage := tensor.untyped_storage()) not in weights:
                 saved[id(storage)] = storage
             return tensor
 

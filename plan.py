@@ -63,7 +63,8 @@ def memory(cfg: Config, needs: Needs, rows: int, room: Room, stage: int = 0, lay
     # Under 1F1B, a stage holds a micro-batch for itself and for each stage after it.
     saved = (stages - stage) * portion * needs.layers * kept + block * cfg.activation_checkpointing
     table_gradient = 0 if cfg.lora else 4 * head
-    logits = min(tokens, chunk_rows(torch.device(room.kind), needs.vocab)) * needs.vocab * (10 if mixed else 8)
+    logit_bytes = 10 if mixed else 4 if room.kind == "cpu" else 8  # with the copies that softmax makes
+    logits = min(tokens, chunk_rows(torch.device(room.kind), needs.vocab)) * needs.vocab * logit_bytes
     in_loss = last * (table_gradient + logits + 4 * head * mixed + 8 * tokens * needs.width)
     # Backward ends with the embedding's gradient, which a tied head's still waits for.
     in_backward = saved + (first or last) * table_gradient + block / 2

@@ -5,15 +5,18 @@ import re
 import time
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from harness import Refused, assert_identical, assert_same_to_rounding, column, summary, words
 from worker import train
 
 import architecture
+import recompute
 import run
 import train_ddp
 from config import Config
+from data import collate
 from model import LanguageModel, build_model
 from needs import measure
 from shares import Shares
@@ -68,24 +71,43 @@ def test_auto_measures_computing_not_waiting_and_keeps_the_result(pool, job, tmp
     assert all(0 < share < 1 for share in column(tmp_path / "equal", "wait_share"))
 
 
+def bytes_kept_for_backward(model, rows, length):
+    """What the model's body allocates and has not freed by the end of forward, without its output."""
+    micro = collate([[(np.zeros(length + 1, int), np.arange(length) == 0)]] * rows)
+    with (
+        mock.patch("model.chunked_cross_entropy", lambda hidden, *rest: hidden.sum()),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile,
+    ):
+        loss = model(micro)
+    assert loss.requires_grad
+    return sum(event.self_cpu_memory_usage for event in profile.events())
+
+
+@pytest.mark.parametrize(("family", "made_again"), [("gpt2", 2 * (32 + 32 + 128)), ("llama", 2 * 64)])
+def test_backward_keeps_no_output_of_an_activation_or_a_layer_norm(model, family, made_again):
+    cfg = Config(model=str(model(family)), seq_len=96)
+    config = architecture.configure(cfg, architecture.load_config(cfg), None)
+    real = build_model(cfg, config, torch.device("cpu"), torch.float32)
+    lean = bytes_kept_for_backward(real, 5, 96)
+    real.recomputes = False
+    assert bytes_kept_for_backward(real, 5, 96) - lean == 5 * 96 * made_again * 4
+
+
+def test_recomputing_still_notices_a_saved_tensor_changed_in_place():
+    with recompute.cheap_activations():
+        result = torch.ones(3, requires_grad=True).exp().mul_(2)
+    with pytest.raises(RuntimeError, match="in-place"):
+        result.sum().backward()
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_fake_tensors_predict_what_backward_really_keeps(model, family, dtype):
-    cfg, cpu, kept = Config(model=str(model(family)), seq_len=96), torch.device("cpu"), {}
+    cfg, cpu = Config(model=str(model(family)), seq_len=96), torch.device("cpu")
     config = architecture.configure(cfg, architecture.load_config(cfg), None)
     needs, real = measure(cfg, config, cpu, dtype, 96, packed=False), build_model(cfg, config, cpu, dtype)
-
-    def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    with (
-        torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None),
-        torch.autocast("cpu", enabled=dtype != torch.float32),
-    ):
-        real.hidden_states({"input_ids": torch.zeros(5, 96, dtype=torch.long), "use_cache": False})
-    for p in real.parameters():
-        kept.pop(p.untyped_storage().data_ptr(), None)
-    actual = sum(storage.nbytes() for storage in kept.values())
+    with torch.autocast("cpu", enabled=dtype != torch.float32, cache_enabled=False):
+        actual = bytes_kept_for_backward(real, 5, 96)
     assert 5 * needs.saved_per_row + needs.saved_once == pytest.approx(actual, rel=0.05)
     assert needs.parameters == sum(p.numel() for p in real.parameters())
 
