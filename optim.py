@@ -1,10 +1,12 @@
 """AdamW, Muon, the learning-rate schedule and gradient clipping."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from config import Config
 
@@ -44,6 +46,18 @@ def parameter_groups(cfg: Config, model: Any) -> list[dict[str, Any]]:
     ]
 
 
+class ProductsInFp32(TorchFunctionMode):
+    """Muon multiplies bf16 matrices, which most CPUs and older cards can only emulate, many times slower.
+
+    Native bf16 also sums in fp32 and rounds once at the end, so the result is the same to that rounding.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.matmul, torch.addmm):
+            return function(*(matrix.float() for matrix in args), **kwargs or {}).to(args[0].dtype)
+        return function(*args, **kwargs or {})
+
+
 class MuonWithAdamW(torch.optim.Optimizer):
     """torch's Muon for the groups marked `muon` and its AdamW for the rest, as one optimizer."""
 
@@ -58,10 +72,13 @@ class MuonWithAdamW(torch.optim.Optimizer):
         ]
         for part in self.parts:
             part.state = self.state
+        on_gpu = any(p.is_cuda for group in self.param_groups for p in group["params"])
+        self.native_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
 
     def step(self, closure: Any = None) -> Any:
         for part in self.parts:
-            part.step()
+            with ProductsInFp32() if isinstance(part, torch.optim.Muon) and not self.native_bf16 else nullcontext():
+                part.step()
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:

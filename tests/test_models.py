@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import nullcontext
 
 import pytest
 import reference
@@ -99,9 +100,11 @@ def test_the_demo_says_so_and_shows_samples(pool, model, tmp_path):
     assert column(tmp_path, "val_loss") == sorted(column(tmp_path, "val_loss"), reverse=True)
 
 
-def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(model):
+@pytest.mark.parametrize("native_bf16", [True, False])
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(model, native_bf16):
     ours, theirs = reference.load(model("llama")), reference.load(model("llama"))
     optimizer = optim.make_optimizer(Config(optimizer="muon", lr=1.0), LanguageModel(ours, Traits()))
+    optimizer.native_bf16 = native_bf16
     hidden = [p for p in theirs.model.layers.parameters() if p.ndim == 2]
     rest = [
         {"params": [theirs.model.embed_tokens.weight, theirs.lm_head.weight], "weight_decay": 0.1},
@@ -116,9 +119,29 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(model):
         for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
             a.grad = torch.randn_like(a)
             b.grad = a.grad.clone()
-        for each in (optimizer, *separate):
-            each.step()
+        optimizer.step()
+        with nullcontext() if native_bf16 else optim.ProductsInFp32():
+            for each in separate:
+                each.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_products_in_fp32_round_like_native_bf16():
+    a, b, c = torch.randn(3, 64, 64, generator=torch.manual_seed(0)).bfloat16()
+    with optim.ProductsInFp32():
+        found = a @ b.T, torch.addmm(a, b, c, beta=2, alpha=0.5)
+    torch.testing.assert_close(found, (a @ b.T, torch.addmm(a, b, c, beta=2, alpha=0.5)))
+
+
+def test_muon_makes_a_cpu_multiply_no_bf16(model):
+    lm = reference.load(model("llama"))
+    optimizer = optim.make_optimizer(Config(optimizer="muon", lr=1.0), LanguageModel(lm, Traits()))
+    for p in lm.parameters():
+        p.grad = torch.randn_like(p)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        optimizer.step()
+    products = [event for event in profile.events() if event.name.endswith("mm")]
+    assert {event.input_dtypes[0] for event in products} == {"float"}
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
