@@ -162,6 +162,9 @@ def launch(argv: list[str]) -> int:
     own, cfg, flags = parse(argv)
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we explain failures ourselves
     ranks, gpus = count_ranks(cfg, own.nproc_per_node)
+    if not gpus:
+        # glibc's caches of small blocks keep the space between freed tensors from merging, and the heap grows.
+        os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")
     if 1 < ranks <= gpus and cfg.backend == "auto":
         import link
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import netns
 import pytest
@@ -43,6 +44,7 @@ def test_launch_sh_from_another_folder_with_spaces(start, job, text, tmp_path):
 def test_a_killed_worker_is_explained_last(start, job, tmp_path):
     run = start(python(LAUNCH, *job, LONG, "--out out"))
     run.until(lambda: metrics(tmp_path / "out"))
+    assert b"glibc.malloc.tcache_count=0" in Path(f"/proc/{run.workers()[1]}/environ").read_bytes()
     os.kill(run.workers()[1], signal.SIGKILL)
     assert run.wait(40) == 1 and "Traceback" not in run.output
     assert run.errors == run.output.splitlines()[-1:] and "rank 1 was killed" in run.errors[0]
