@@ -8,8 +8,9 @@ import tempfile
 CACHE = tempfile.TemporaryDirectory(prefix="hometrain-tests-")
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 os.environ |= {"HOMETRAIN_CACHE": CACHE.name, "HF_DATASETS_CACHE": f"{CACHE.name}/datasets"}
-
 os.environ |= {"TORCH_FR_BUFFER_SIZE": "2000", "HF_MODULES_CACHE": f"{CACHE.name}/modules"}
+STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+os.environ |= {"PYTHONPATH": os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))}
 
 import pytest  # noqa: E402
 import tiny  # noqa: E402

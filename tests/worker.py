@@ -1,5 +1,6 @@
 """One rank of a pool: joins the process groups once, then runs whatever the tests send."""
 
+import gc
 import importlib
 import io
 import json
@@ -28,6 +29,7 @@ def train(ranks, flags, **entries):
 def main(folder, flags):
     peers = control.Peers(*(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")), 120)
     ranks = train_ddp.connect(config.parse(flags), peers)
+    gc.freeze()  # or every gc.collect() of a run walks through all of torch
     for number in count():
         while not (folder / f"job-{number}").exists():
             time.sleep(0.05)
