@@ -89,9 +89,32 @@ class Suspended:
         self.run_to(done["step"] + steps)
         return float((metrics(self.out)[-1]["tokens"] - done["tokens"]) / (time.monotonic() - began))
 
+    def finish(self) -> None:
+        self.signal(signal.SIGCONT)
+        if self.process.wait():
+            sys.exit(f"failed: {self.process.args!r}")
+
     def close(self) -> None:
         self.signal(signal.SIGKILL)
         self.process.wait()
+
+
+def one_step_each(runs: list[Suspended]) -> list[float]:
+    """The seconds that each takes. They run a second at a time, since a shared machine's speed drifts within a step."""
+    seconds, unfinished = dict.fromkeys(runs, 0.0), {run: len(metrics(run.out)) for run in runs}
+    while unfinished:
+        for run, steps in list(unfinished.items()):
+            if run.process.poll() is not None:
+                sys.exit(f"failed: {run.process.args!r}")
+            began = time.monotonic()
+            run.signal(signal.SIGCONT)
+            while not (done := len(metrics(run.out)) > steps) and time.monotonic() < began + 1:
+                time.sleep(0.02)
+            run.signal(signal.SIGSTOP)
+            seconds[run] += time.monotonic() - began
+            if done:
+                del unfinished[run]
+    return list(seconds.values())
 
 
 def write_texts(path: Path, texts: list[str]) -> None:

@@ -23,11 +23,15 @@ CUDA = torch.cuda.is_available() and os.environ.get("BENCH_DEVICE") != "cpu"
 
 
 class Meter(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.targets = 0
+    def __init__(self, out: Path) -> None:
+        self.out, self.targets = out, 0
+        out.mkdir(exist_ok=True)
         self.marks: list[tuple[float, int]] = []
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if self.marks and os.environ["RANK"] == "0":  # for common.Suspended to follow
+            with open(self.out / "metrics.jsonl", "a") as log:
+                print(json.dumps({"step": len(self.marks), "loss": None}), file=log)
         self.marks.append((time.perf_counter(), self.targets))
 
     def count(self, batch: dict[str, Any]) -> None:
@@ -35,14 +39,14 @@ class Meter(transformers.TrainerCallback):
             self.on_step_end()
         self.targets = self.targets + (batch["labels"][:, 1:] != -100).sum()  # stays on the device
 
-    def report(self, path: Path, warm_up: int) -> None:
+    def report(self, warm_up: int) -> None:
         if CUDA:
             torch.cuda.synchronize()
         status = Path("/proc/self/status").read_text()
         peak = torch.cuda.max_memory_allocated() if CUDA else 1024 * int(status.split("VmHWM:")[1].split()[0])
         (start, before), (end, after) = self.marks[warm_up], self.marks[-1]
         result = {"tokens_per_s": int(after - before) / (end - start), "peak_mb": peak / 2**20}
-        path.with_suffix(f".{os.environ['RANK']}").write_text(json.dumps(result))
+        (self.out / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(result))
 
 
 def trainer(args: Any, model: Any, rows: list[dict[str, Any]], meter: Meter) -> None:
@@ -62,7 +66,7 @@ def trainer(args: Any, model: Any, rows: list[dict[str, Any]], meter: Meter) -> 
         )
 
     settings = transformers.TrainingArguments(
-        output_dir=str(args.result.parent / "trainer"),
+        output_dir=str(args.out),
         per_device_train_batch_size=args.micro,
         gradient_accumulation_steps=args.accumulate,
         max_steps=args.steps,
@@ -124,7 +128,7 @@ def textbook(args: Any, model: Any, rows: list[dict[str, Any]], meter: Meter) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", choices=["trainer", "grouped", "textbook"])
-    for name in ("model", "rows", "result"):
+    for name in ("model", "rows", "out"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     for name in ("micro", "accumulate", "steps", "warm-up"):
         parser.add_argument(f"--{name}", type=int, required=True)
@@ -137,9 +141,9 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_cache=False)
     for p in model.parameters():
         p.data = p.data.clone()  # off the mapped file, as hometrain does
-    meter = Meter()
+    meter = Meter(args.out)
     (textbook if args.side == "textbook" else trainer)(args, model, json.loads(args.rows.read_text()), meter)
-    meter.report(args.result, args.warm_up)
+    meter.report(args.warm_up)
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -1,7 +1,7 @@
 """Where a step of the main job goes, and this machine's rate for large matrix products in the same run.
 
     torchrun --nproc_per_node=2 bench/profile_step.py --data book.txt --batch-size 4 --micro-batch-size 2 \\
-        --max-steps 2 --val-fraction 0 --overwrite --out /tmp/profile
+        --max-steps 3 --val-fraction 0 --overwrite --out /tmp/profile
 """
 
 import sys
@@ -42,10 +42,10 @@ def report(seconds: float) -> None:
 
 
 def after_step(outcome: Outcome) -> Outcome:
-    if outcome.step == 1:
+    if outcome.step == 2:  # the heap has stopped growing
         profiler.start()
         began.append(time.perf_counter())
-    elif outcome.step == 2:
+    elif outcome.step == 3:
         seconds = time.perf_counter() - began[0]
         profiler.stop()
         report(seconds)

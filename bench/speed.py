@@ -3,21 +3,25 @@
     python bench/speed.py                          GPT-2 124M on 2 CPU ranks, or on every GPU
     python bench/speed.py --random                 the same with random weights: needs no network
     python bench/speed.py --chat alpaca.json       SmolLM2-135M-Instruct on conversations
+    python bench/speed.py --interleave             for a noisy CPU: against Trainer, a second at a time (21 GB)
 
-The sides run in turn, with the same weights, text, batch and precision, and no dropout.
+The sides run in turn, with the same weights, text, batch and precision, and no dropout. The side `sharded` is
+hometrain with --shard optimizer.
 """
 
 import argparse
 import json
+import shutil
 import sys
 import tempfile
+from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 import transformers
-from common import ENV, ROOT, machine, metrics, read_json, run, table, torchrun, train
+from common import ENV, ROOT, Suspended, machine, metrics, one_step_each, read_json, run, table, torchrun, words
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 sys.path.insert(0, str(ROOT))
@@ -28,6 +32,8 @@ from fields import Chat  # noqa: E402
 from tokenizer import from_json, train_tokenizer  # noqa: E402
 
 SEQ_LEN = 1024
+OURS = {"hometrain": "", "sharded": "--shard optimizer"}
+Result = tuple[float, float]  # targets a second, and a rank's peak MiB
 
 
 def text_job(args: Any, work: Path) -> tuple[Path, list[dict[str, Any]]]:
@@ -73,36 +79,52 @@ def chat_job(args: Any, work: Path, batch: int) -> tuple[Path, list[dict[str, An
     return work / "chats.json", rows[: args.steps * batch]
 
 
-def ours(args: Any, work: Path, data: Path, batch: int) -> tuple[float, float]:
-    summary = train(
-        args.ranks,
-        work / "out",
-        *("--model", work / "model", "--data", data, f"--val-fraction 0 --seq-len {SEQ_LEN} --device {args.device}"),
-        f"--batch-size {batch} --micro-batch-size {args.micro} --max-steps {args.steps} --precision {args.precision}",
-        "--compile" * args.compile,
-        args.flags,
-    )
-    rows = metrics(work / "out")
+def command(args: Any, work: Path, side: str, data: Path) -> list[str]:
+    """All but its --out."""
+    common = "--model", work / "model", f"--precision {args.precision}", "--compile" * args.compile
+    if side not in OURS:
+        rows = work / ("grouped.json" if side == "grouped" else "rows.json")
+        sizes = f"--micro {args.micro} --accumulate {args.accumulate} --steps {args.steps} --warm-up {args.warm_up}"
+        return torchrun(args.ranks, ROOT / "bench" / "peers.py", side, *common, "--rows", rows, sizes)
+    where = f"--nproc-per-node {args.ranks} --device {args.device} --timeout 3600"
+    sizes = f"--seq-len {SEQ_LEN} --batch-size {args.batch} --micro-batch-size {args.micro} --max-steps {args.steps}"
+    flags = words(*common, where, sizes, "--val-fraction 0 --data", data, OURS[side], args.flags)
+    return [sys.executable, str(ROOT / "launch.py"), *flags]
+
+
+def result(args: Any, side: str, out: Path) -> Result:
+    if side not in OURS:
+        ranks = [read_json(out / f"rank-{rank}.json") for rank in range(args.ranks)]
+        return sum(rank["tokens_per_s"] for rank in ranks), max(rank["peak_mb"] for rank in ranks)
+    rows = metrics(out)
     counts = [row["tokens"] - before for row, before in zip(rows, [0] + [row["tokens"] for row in rows], strict=False)]
     timed = list(zip(counts, rows, strict=True))[args.warm_up :]
     seconds = sum(count / row["tokens_per_s"] for count, row in timed)
-    return sum(count for count, _ in timed) / seconds, max(summary["peak_memory_mb"])
+    return sum(count for count, _ in timed) / seconds, max(read_json(out / "summary.json")["peak_memory_mb"])
 
 
-def peer(args: Any, work: Path, side: str) -> tuple[float, float]:
-    paths = (
-        "--model",
-        work / "model",
-        "--rows",
-        work / ("grouped.json" if side == "grouped" else "rows.json"),
-        "--result",
-        work / "result",
-    )
-    sizes = f"--micro {args.micro} --accumulate {args.accumulate} --steps {args.steps} --warm-up {args.warm_up}"
-    options = f"--precision {args.precision}" + " --compile" * args.compile
-    run(torchrun(args.ranks, ROOT / "bench" / "peers.py", side, *paths, sizes, options))
-    results = [read_json(work / f"result.{rank}") for rank in range(args.ranks)]
-    return sum(result["tokens_per_s"] for result in results), max(result["peak_mb"] for result in results)
+def whole_runs(args: Any, commands: dict[str, list[str]], work: Path) -> dict[str, list[Result]]:
+    results: dict[str, list[Result]] = {side: [] for side in commands}
+    for _ in range(args.rounds):
+        for side, runs in results.items():
+            run([*commands[side], "--out", str(work / side)])
+            runs.append(result(args, side, work / side))
+            shutil.rmtree(work / side)
+            print(f"{side}: {runs[-1][0]:.1f} tokens/s, {runs[-1][1]:.0f} MiB", flush=True)
+    return results
+
+
+def interleaved(args: Any, commands: dict[str, list[str]], work: Path) -> dict[str, list[Result]]:
+    """A round is one step of each side. All sides are in memory at once."""
+    with ExitStack() as stack:
+        runs = [stack.enter_context(closing(Suspended(commands[side], work / side))) for side in commands]
+        rounds = [one_step_each(runs) for _ in range(args.rounds)]
+        for each in runs:
+            each.finish()
+    peaks = [result(args, side, work / side)[1] for side in commands]
+    return {
+        side: [(args.batch * SEQ_LEN / seconds[i], peaks[i]) for seconds in rounds] for i, side in enumerate(commands)
+    }
 
 
 def parse() -> Any:
@@ -111,23 +133,29 @@ def parse() -> Any:
     parser.add_argument("--chat", type=Path, help="a JSON array of Alpaca records")
     parser.add_argument("--random", action="store_true")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--interleave", action="store_true")
+    parser.add_argument("--ours", default="hometrain", choices=OURS)
     parser.add_argument("--flags", default="", help="more flags for hometrain")
-    parser.add_argument("--against", nargs="*", choices=["trainer", "grouped", "textbook"])
+    parser.add_argument("--against", nargs="*", choices=["trainer", "grouped", "textbook", *OURS])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a rank's step")
-    for name in ("ranks", "micro", "steps", "warm-up"):
+    for name in ("rounds", "ranks", "micro", "steps", "warm-up"):
         parser.add_argument(f"--{name}", type=int)
     args = parser.parse_args()
     gpu = args.device == "cuda"
+    if args.interleave and (gpu or args.chat or args.steps or args.warm_up):
+        parser.error("--interleave is for plain text on CPUs, and takes its steps from --rounds")
+    args.rounds = args.rounds or (5 if args.interleave else 3)
     args.ranks = args.ranks or (torch.cuda.device_count() if gpu else 2)
     roomy = gpu and all(torch.cuda.get_device_properties(i).total_memory > 20 * 2**30 for i in range(args.ranks))
     args.micro = args.micro or (8 if args.chat or roomy else 2)
-    args.steps = args.steps or (30 if gpu else 3)
-    args.warm_up = args.warm_up or (5 if gpu else 0 if args.chat else 1)
+    args.batch = args.ranks * args.micro * args.accumulate
+    args.steps = args.steps or (30 if gpu else 3 if args.chat else 2 + args.rounds if args.interleave else 4)
+    # The first step makes the optimizer's state, so memory is still growing in the second.
+    args.warm_up = args.warm_up or (5 if gpu else 0 if args.chat else 2)
     args.precision = "fp32" if not gpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
     if args.against is None:
-        args.against = ["trainer", "grouped" if args.chat else "textbook"]
+        args.against = ["trainer"] if args.interleave else ["trainer", "grouped" if args.chat else "textbook"]
     return args
 
 
@@ -136,26 +164,22 @@ def main() -> None:
     ENV["BENCH_DEVICE"] = args.device
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    batch = args.ranks * args.micro * args.accumulate
-    results: dict[str, list[tuple[float, float]]] = {side: [] for side in ("hometrain", *args.against)}
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         ENV["HOMETRAIN_CACHE"] = str(work / "cache")
-        data, rows = chat_job(args, work, batch) if args.chat else text_job(args, work)
+        data, rows = chat_job(args, work, args.batch) if args.chat else text_job(args, work)
         (work / "rows.json").write_text(json.dumps(rows))
-        for _ in range(args.rounds):
-            for side, runs in results.items():
-                runs.append(ours(args, work, data, batch) if side == "hometrain" else peer(args, work, side))
-                print(f"{side}: {runs[-1][0]:.1f} tokens/s, {runs[-1][1]:.0f} MiB", flush=True)
+        commands = {side: command(args, work, side, data) for side in (args.ours, *args.against)}
+        results = (interleaved if args.interleave else whole_runs)(args, commands, work)
 
     def ratio(side: str, column: int) -> str:
-        ratios = [mine[column] / other[column] for mine, other in zip(results["hometrain"], results[side], strict=True)]
-        return "" if side == "hometrain" else f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        ratios = [mine[column] / other[column] for mine, other in zip(results[args.ours], results[side], strict=True)]
+        return "" if side == args.ours else f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
     print(f"\n{torch.cuda.get_device_name() if args.device == 'cuda' else 'CPU'}, {machine()}")
     print(f"{args.ranks} ranks x {args.accumulate} x {args.micro} rows, {args.precision}, medians of {args.rounds}")
     table(
-        ["", "targets/s", "peak MiB a rank", "hometrain's speed / this", "hometrain's memory / this"],
+        ["", "targets/s", "peak MiB a rank", "our speed / this", "our memory / this"],
         [
             [side, *(f"{median(column):.0f}" for column in zip(*runs, strict=True)), ratio(side, 0), ratio(side, 1)]
             for side, runs in results.items()
