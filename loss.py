@@ -2,7 +2,8 @@
 
 For GPT-2 the logits of 2,048 tokens are 2,048 x 50,257 x 4 bytes = 412 MB, and autograd keeps about
 three such tensors. Here a chunk of rows at a time goes through the head, and since the gradient of
-cross-entropy is just softmax - one_hot, each chunk is sent back through the head at once and freed.
+cross-entropy is just softmax - one_hot, each chunk goes back through the head at once, and the next
+takes its place.
 """
 
 from typing import Any
@@ -17,12 +18,10 @@ def chunk_rows(device: torch.device, vocab: int) -> int:
     return max(256, (2**23 if device.type == "cpu" else 2**27) // vocab // 256 * 256)
 
 
-def product(x: Tensor, head: Tensor) -> Tensor:
-    """x @ head.T. A CPU is a third faster over slices of the vocabulary, which stay in its cache."""
-    if x.device.type != "cpu":
-        return x @ head.T
-    logits = x.new_empty(len(x), len(head))
-    for words, out in zip(head.split(512), logits.split(512, 1), strict=True):
+def product(x: Tensor, head: Tensor, logits: Tensor) -> Tensor:
+    """x @ head.T, into `logits`. A CPU is a third faster over slices of the vocabulary, which stay in its cache."""
+    width = 256 if x.is_cpu else len(head)
+    for words, out in zip(head.split(width), logits.split(width, 1), strict=True):
         torch.mm(x, words.T, out=out)
     return logits
 
@@ -51,9 +50,10 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
 
         rows = chunk_rows(hidden.device, vocab)
+        room = head.new_empty(min(rows, len(hidden)), len(head))
         for start in range(0, len(hidden), rows):
             x, y = hidden[start : start + rows].to(dtype), targets[start : start + rows, None]
-            logits = product(x, head)
+            logits = product(x, head, room[: len(x)])
             if bias is not None:
                 logits[:, :vocab] += bias
             if multiplier != 1:
@@ -67,7 +67,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             log_probs = torch.log_softmax(logits, 1, torch.float32, out=in_place)
             total -= log_probs.gather(1, y).sum()
             if upstream is None or not any(wanted):
-                del logits, log_probs  # or they would live on beside the next chunk's
+                del log_probs  # or it would live on beside the next chunk's
                 continue
 
             error = log_probs.exp_().scatter_add_(1, y, torch.full_like(y, -1, dtype=torch.float32))
@@ -83,7 +83,6 @@ class ChunkedCrossEntropy(torch.autograd.Function):
                 grad_weight += (grad.T @ x)[:vocab]
             if grad_bias is not None:
                 grad_bias += grad[:, :vocab].sum(0, dtype=torch.float32)
-            del grad, logits
 
         ctx.upstream, ctx.grads = upstream, (grad_hidden, grad_weight, grad_bias)
         return total
