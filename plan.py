@@ -18,7 +18,7 @@ from loss import chunk_rows
 from needs import Needs
 
 HEADROOM = 1.10  # for the plan's own error, and an allocator's gaps
-HEAP_GAPS = 1.55  # on a CPU the freed activations stay in the heap, which cannot reuse all of them; measured
+HEAP_GAPS = 1.35  # on a CPU the freed activations stay in the heap, which cannot reuse all of them; measured
 ENOUGH_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}  # a larger micro-batch is no faster
 FOUR_BITS = 0.5625  # bytes a weight, with a scale for every 64
 MICRO_BATCHES_A_STAGE = 4  # a pipeline idles while it fills and drains: with this many, under a fifth of the time
