@@ -1,5 +1,6 @@
 """Where a step of the main job goes, and this machine's rate for large matrix products in the same run.
 
+    export GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0   # as launch.py does
     torchrun --nproc_per_node=2 bench/profile_step.py --data book.txt --batch-size 4 --micro-batch-size 2 \\
         --max-steps 3 --val-fraction 0 --overwrite --out /tmp/profile
 """

@@ -118,7 +118,10 @@ def interleaved(args: Any, commands: dict[str, list[str]], work: Path) -> dict[s
     """A round is one step of each side. All sides are in memory at once."""
     with ExitStack() as stack:
         runs = [stack.enter_context(closing(Suspended(commands[side], work / side))) for side in commands]
-        rounds = [one_step_each(runs) for _ in range(args.rounds)]
+        rounds = []
+        for _ in range(args.rounds):
+            rounds.append(one_step_each(runs))
+            print(", ".join(f"{side}: {took:.1f} s" for side, took in zip(commands, rounds[-1], strict=True)))
         for each in runs:
             each.finish()
     peaks = [result(args, side, work / side)[1] for side in commands]
