@@ -10,6 +10,7 @@ import reference
 import torch
 import transformers
 from harness import ROOT, TRAIN, assert_identical, assert_same_to_rounding, column, python, summary, weights
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import checkpoint
 import optim
@@ -138,10 +139,17 @@ def test_muon_makes_a_cpu_multiply_no_bf16(model):
     optimizer = optim.make_optimizer(Config(optimizer="muon", lr=1.0), LanguageModel(lm, Traits()))
     for p in lm.parameters():
         p.grad = torch.randn_like(p)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+    multiplied = set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.overloadpacket.__name__.endswith("mm"):
+                multiplied.add(args[0].dtype)
+            return function(*args, **kwargs or {})
+
+    with Products():
         optimizer.step()
-    products = [event for event in profile.events() if event.name.endswith("mm")]
-    assert {event.input_dtypes[0] for event in products} == {"float"}
+    assert multiplied == {torch.float32}
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
