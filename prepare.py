@@ -187,9 +187,9 @@ def work_out_defaults(cfg: Config, epoch: int, width: int) -> Config:
     steps = cfg.max_steps or max(1, by_epochs if cfg.data or cfg.epochs else DEMO_STEPS)
     lr = cfg.lr or max(optim.default_lr(cfg, width), 0 if cfg.data else DEMO_LR)
     if cfg.local_steps:
-        outer_lr, momentum = OUTER_LR, 0.0 if cfg.federated else OUTER_MOMENTUM
+        momentum = 0.0 if cfg.federated else OUTER_MOMENTUM
         momentum = momentum if cfg.outer_momentum is None else cfg.outer_momentum
-        cfg = replace(cfg, outer_lr=cfg.outer_lr or outer_lr, outer_momentum=momentum)
+        cfg = replace(cfg, outer_lr=cfg.outer_lr or OUTER_LR, outer_momentum=momentum)
     if cfg.federated:  # any client may go at any time, so no round is left unsaved
         cfg = replace(cfg, save_every=cfg.save_every or cfg.local_steps)
     return replace(

@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from statistics import median
 
-from common import TRAIN, Suspended, table, torchrun
+from common import TRAIN, Suspended, table, torchrun, with_range
 
 FLAGS = (
     "--from-scratch --tokenizer char --layers 2 --heads 2 --width 128 --seq-len 128 --batch-size 128 "
@@ -70,8 +69,7 @@ def main() -> None:
         "auto / equal, one rank slowed": [auto / equal for auto, equal, _, _ in loaded],
         "auto / equal, equal ranks": quiet,
     }
-    rows = [[name, f"{median(each):.2f}", f"{min(each):.2f} to {max(each):.2f}"] for name, each in ratios.items()]
-    table(["tokens/s", "median", "range"], rows)
+    table(["tokens/s", "ratio"], [[name, with_range(each)] for name, each in ratios.items()])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -125,6 +126,10 @@ def train(ranks: int, out: Path, *flags: object) -> Any:
     """Run the product as a user would, and return its summary."""
     run(torchrun(ranks, TRAIN, *flags, "--overwrite --out", out))
     return read_json(out / "summary.json")
+
+
+def with_range(ratios: Sequence[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

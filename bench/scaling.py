@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 
-from common import ENV, TRAIN, Suspended, read_json, run, table, torchrun
+from common import ENV, TRAIN, Suspended, read_json, run, table, torchrun, with_range
 
 FLAGS = (
     "--from-scratch --tokenizer char --layers 2 --heads 2 --width 128 --seq-len 64 --batch-size 24 "
@@ -44,7 +44,7 @@ def main() -> None:
     rows = []
     for name, own, above, peak in zip(ways, speeds, [speeds[0], *speeds], peaks, strict=False):
         ratios = [a / b for a, b in zip(own, above, strict=True)]
-        ratio = "" if own is above else f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        ratio = "" if own is above else with_range(ratios)
         rows.append([name, f"{median(own):,.0f}", ratio, f"{peak:.0f}"])
     table(["run", "tokens/s", "of the row above", "peak MiB"], rows)
 

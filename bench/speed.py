@@ -21,7 +21,20 @@ from typing import Any
 
 import torch
 import transformers
-from common import ENV, ROOT, Suspended, machine, metrics, one_step_each, read_json, run, table, torchrun, words
+from common import (
+    ENV,
+    ROOT,
+    Suspended,
+    machine,
+    metrics,
+    one_step_each,
+    read_json,
+    run,
+    table,
+    torchrun,
+    with_range,
+    words,
+)
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 sys.path.insert(0, str(ROOT))
@@ -177,7 +190,7 @@ def main() -> None:
 
     def ratio(side: str, column: int) -> str:
         ratios = [mine[column] / other[column] for mine, other in zip(results[args.ours], results[side], strict=True)]
-        return "" if side == args.ours else f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        return "" if side == args.ours else with_range(ratios)
 
     print(f"\n{torch.cuda.get_device_name() if args.device == 'cuda' else 'CPU'}, {machine()}")
     print(f"{args.ranks} ranks x {args.accumulate} x {args.micro} rows, {args.precision}, medians of {args.rounds}")

@@ -7,10 +7,9 @@ import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-from common import ENV, TRAIN, Suspended, follow, metrics, read_json, table, torchrun
+from common import ENV, TRAIN, Suspended, follow, metrics, read_json, table, torchrun, with_range
 
 FLAGS = (
     "--from-scratch --layers 24 --heads 16 --width 1024 --seq-len 64 --batch-size 8 --val-fraction 0 "
@@ -74,7 +73,7 @@ def show_speed_up(rounds: int) -> None:
         closing(Suspended(command(*TWO_STAGES, 99), Path(folder, "two"))) as two,
     ):
         ratios = [two.turn(1) / one.turn(1) for _ in range(rounds)]
-    print(f"two stages / one core: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    print(f"two stages / one core: {with_range(ratios)}")
 
 
 def main() -> None:
