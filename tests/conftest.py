@@ -16,6 +16,8 @@ import pytest  # noqa: E402
 import tiny  # noqa: E402
 from harness import Pool, Process  # noqa: E402
 
+EXTRAS = "peft bitsandbytes opacus datasets tensorboard accelerate scipy"  # the last two come with the others
+
 
 @pytest.fixture(scope="session")
 def pool(tmp_path_factory):
@@ -34,11 +36,12 @@ def pool(tmp_path_factory):
 
 @pytest.fixture
 def start(tmp_path):
-    """Start a command, and end it with the test."""
+    """Start a command as for a user who has installed no extra, and end it with the test."""
     started, numbers = [], itertools.count()
 
-    def run(command, **options):
-        started.append(Process(command, tmp_path / f"log-{next(numbers)}", **options))
+    def run(command, env=None, **options):
+        env = {"HIDDEN_PACKAGES": EXTRAS} | (env or {})
+        started.append(Process(command, tmp_path / f"log-{next(numbers)}", env, **options))
         return started[-1]
 
     yield run

@@ -105,14 +105,19 @@ class Pool:
 
     def __init__(self, size, folder, flags="--device cpu"):
         self.size, self.folder, self.jobs, self.output = size, folder, 0, ""
-        self.process = Process(torchrun(size, ROOT / "tests" / "worker.py", folder, flags), folder / "log")
+        self.pipes = []
+        for rank in range(size):
+            os.mkfifo(folder / f"jobs-{rank}")
+            self.pipes.append(os.open(folder / f"jobs-{rank}", os.O_RDWR))  # write-only would wait for the rank
+        command = torchrun(size, "--monitor-interval=1", ROOT / "tests" / "worker.py", folder, flags)
+        self.process = Process(command, folder / "log")
 
     def call(self, function, *arguments, seconds=200):
         """Run function(ranks, *arguments) on every rank, and return the values by rank."""
         number, self.jobs = self.jobs, self.jobs + 1
         name = function.split(".") if isinstance(function, str) else [function.__module__, function.__name__]
-        (self.folder / "next").write_text(json.dumps([*name, arguments], default=str))
-        (self.folder / "next").rename(self.folder / f"job-{number}")
+        for pipe in self.pipes:
+            os.write(pipe, f"{json.dumps([*name, arguments], default=str)}\n".encode())
         paths = [self.folder / f"result-{number}-{rank}" for rank in range(self.size)]
 
         def results():

@@ -6,11 +6,9 @@ import io
 import json
 import os
 import sys
-import time
 import traceback
 from contextlib import redirect_stdout
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -26,22 +24,23 @@ def train(ranks, flags, **entries):
     train_ddp.train(config.parse(flags), ranks, replace(train_ddp.PLAIN_DDP, **entries))
 
 
+def call(ranks, module, name, arguments):
+    with redirect_stdout(io.StringIO()) as output:
+        try:
+            result = {"value": getattr(importlib.import_module(module), name)(ranks, *arguments)}
+        except Exception as error:
+            result = {"error": control.explain(error), "traceback": traceback.format_exc()}
+    return result | {"output": output.getvalue()}
+
+
 def main(folder, flags):
+    control.BEAT = 3  # or the heartbeats of idle pools take a part of the cores from every test
     peers = control.Peers(*(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")), 120)
     ranks = train_ddp.connect(config.parse(flags), peers)
     gc.freeze()  # or every gc.collect() of a run walks through all of torch
-    for number in count():
-        while not (folder / f"job-{number}").exists():
-            time.sleep(0.05)
-        module, name, arguments = json.loads((folder / f"job-{number}").read_text())
-        result = {}
-        with redirect_stdout(io.StringIO()) as output:
-            try:
-                result["value"] = getattr(importlib.import_module(module), name)(ranks, *arguments)
-            except Exception as error:
-                result["error"] = control.explain(error)
-                result["traceback"] = traceback.format_exc()
-        storage.write_text(folder / f"result-{number}-{ranks.rank}", json.dumps(result | {"output": output.getvalue()}))
+    with open(folder / f"jobs-{ranks.rank}") as jobs:
+        for number, job in enumerate(jobs):
+            storage.write_text(folder / f"result-{number}-{ranks.rank}", json.dumps(call(ranks, *json.loads(job))))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,11 @@ the installed command has a PYTHONPATH of its own, and so an ordinary start and 
 
 import atexit
 import gc
+import os
+import sys
 
 gc.set_threshold(100_000)
 atexit.register(gc.freeze)
+
+# None makes a package look absent. transformers would otherwise spend time importing some of these.
+sys.modules |= dict.fromkeys(os.environ.get("HIDDEN_PACKAGES", "").split())
