@@ -2,6 +2,7 @@ import functools
 import itertools
 import json
 import os
+import sys
 import tempfile
 
 # Before the libraries read them. The ranks inherit these.
@@ -14,7 +15,9 @@ os.environ |= {"PYTHONPATH": os.pathsep.join(filter(None, [STARTUP, os.environ.g
 
 import pytest  # noqa: E402
 import tiny  # noqa: E402
-from harness import Pool, Process  # noqa: E402
+import torch  # noqa: E402
+import warm  # noqa: E402
+from harness import LAUNCH, Pool, Process  # noqa: E402
 
 EXTRAS = "peft bitsandbytes opacus datasets tensorboard accelerate scipy"  # the last two come with the others
 
@@ -34,12 +37,29 @@ def pool(tmp_path_factory):
         item.process.kill()
 
 
+@pytest.fixture(scope="session")
+def server():
+    """server(command) can fork that command. launch.py quietens torch before importing it, so it has its own."""
+
+    @functools.cache
+    def get(quiet):
+        env = {"HIDDEN_PACKAGES": EXTRAS, "OMP_NUM_THREADS": "1"} | ({"TORCH_CPP_LOG_LEVEL": "ERROR"} if quiet else {})
+        return warm.open_server(os.environ | env)
+
+    return lambda command: get(str(LAUNCH) in command)
+
+
 @pytest.fixture
-def start(tmp_path):
-    """Start a command as for a user who has installed no extra, and end it with the test."""
+def start(tmp_path, server):
+    """Start a command as for a user who has installed no extra, and end it with the test.
+
+    A Python command is forked (see warm.py), unless `cold` asks for a new interpreter. CUDA survives no fork.
+    """
     started, numbers = [], itertools.count()
 
-    def run(command, env=None, **options):
+    def run(command, env=None, cold=False, **options):
+        if not cold and command[0] == sys.executable and not torch.cuda.is_available():
+            options["server"] = server(command)
         env = {"HIDDEN_PACKAGES": EXTRAS} | (env or {})
         started.append(Process(command, tmp_path / f"log-{next(numbers)}", env, **options))
         return started[-1]

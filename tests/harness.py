@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from warm import Forked
 
 ROOT = Path(__file__).resolve().parent.parent
 TRAIN, LAUNCH = ROOT / "train_ddp.py", ROOT / "launch.py"
@@ -52,8 +53,11 @@ def alive(pid):
 
 
 class Process:
-    def __init__(self, command, log, env=None, **options):
+    def __init__(self, command, log, env=None, server=None, **options):
         self.log = log
+        if server:
+            self.popen = Forked(server, command, os.environ | (env or {}), log=log, **{"cwd": log.parent} | options)
+            return
         with open(log, "w") as file:
             options = {"stdout": file, "stderr": file, "stdin": subprocess.DEVNULL, "cwd": log.parent} | options
             self.popen = subprocess.Popen(command, env=os.environ | (env or {}), **options)
@@ -72,7 +76,8 @@ class Process:
         for stat in Path("/proc").glob("[0-9]*/stat"):
             with suppress(OSError, IndexError):
                 if int(stat.read_text().rpartition(")")[2].split()[1]) == self.popen.pid:
-                    rank = (b"\0" + (stat.parent / "environ").read_bytes()).split(b"\0RANK=")[1].split(b"\0")[0]
+                    known = b"".join(b"\0" + (stat.parent / name).read_bytes() for name in ("comm", "environ"))
+                    rank = known.split(b"\0RANK=")[1].split(b"\0")[0]
                     found[int(rank)] = int(stat.parent.name)
         return [found[rank] for rank in sorted(found)]
 

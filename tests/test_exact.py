@@ -82,7 +82,7 @@ def test_five_ranks_from_the_command_line(start, model, text, tmp_path):
 
 
 def test_plain_python_and_the_files_it_leaves(start, model, text, tmp_path):
-    start(python(TRAIN, *flags(model("gpt2"), text)[1], "--device cpu")).succeed()
+    start(python(TRAIN, *flags(model("gpt2"), text)[1], "--device cpu"), cold=True).succeed()
     out = tmp_path / "runs" / f"{model('gpt2').name}-text"
     assert_matches_reference(out, model("gpt2"), text)
     assert metrics(out)[0].keys() >= {"step", "loss", "lr", "grad_norm", "tokens", "tokens_per_s"}

@@ -34,6 +34,7 @@ def test_launch_sh_from_another_folder_with_spaces(start, job, text, tmp_path):
     command = ["bash", str(home / "launch.sh"), *words(*job), "--data", "my text.txt", "--out", "my run"]
     run = start([*command, *words(LONG)], start_new_session=True)
     run.until(lambda: metrics(tmp_path / "my run"))
+    assert b"glibc.malloc.tcache_count=0" in Path(f"/proc/{run.workers()[1]}/environ").read_bytes()
     os.killpg(run.popen.pid, signal.SIGINT)  # as Ctrl-C does
     assert run.wait(25) == 130 and run.output.splitlines()[-1].startswith("stopped and saved")
     assert len(summary(tmp_path / "my run")["peak_memory_mb"]) == 2 and "Traceback" not in run.output
@@ -44,7 +45,6 @@ def test_launch_sh_from_another_folder_with_spaces(start, job, text, tmp_path):
 def test_a_killed_worker_is_explained_last(start, job, tmp_path):
     run = start(python(LAUNCH, *job, LONG, "--out out"))
     run.until(lambda: metrics(tmp_path / "out"))
-    assert b"glibc.malloc.tcache_count=0" in Path(f"/proc/{run.workers()[1]}/environ").read_bytes()
     os.kill(run.workers()[1], signal.SIGKILL)
     assert run.wait(40) == 1 and "Traceback" not in run.output
     assert run.errors == run.output.splitlines()[-1:] and "rank 1 was killed" in run.errors[0]

@@ -56,7 +56,7 @@ def test_a_base_model_learns_a_chat_and_generate_holds_it(pool, start, model, tm
     pool(1).train(tmp_path / "run", "--model", model("llama"), "--data", tmp_path / "a.jsonl", flags)
     (tmp_path / "typed").write_text("who?\nwho?\n")
     with open(tmp_path / "typed") as typed:
-        talk = start(python(ROOT / "generate.py", "run --temperature 0 --device cpu"), stdin=typed)
+        talk = start(python(ROOT / "generate.py", "run --temperature 0 --device cpu"), stdin=typed, cold=True)
     assert talk.succeed() == "a cat\nstill a cat\n"  # with the history, and stopping by itself
     missing = start(python(ROOT / "generate.py", "nowhere"))
     assert missing.wait() == 1 and missing.output.startswith("error: there is no model in nowhere")
@@ -88,10 +88,10 @@ def test_a_model_and_a_tokenizer_of_ones_own(pool, model, tmp_path, family, kind
 def test_a_cp932_console_survives_any_text(start, pool, job, tmp_path):
     (tmp_path / "a.txt").write_text("😀 é 猫 " * 50)
     env = {"PYTHONIOENCODING": "cp932"}
-    run = start(python(TRAIN, *job, "--data a.txt --max-steps 1 --out run"), env=env)
+    run = start(python(TRAIN, *job, "--data a.txt --max-steps 1 --out run"), env=env, cold=True)
     run.succeed()
     assert "猫".encode("cp932") in run.log.read_bytes() and "\\U0001f600" in run.output
-    talk = start(python(ROOT / "generate.py", "run --max-new-tokens 900 --device cpu --prompt 😀"), env=env)
+    talk = start(python(ROOT / "generate.py", "run --max-new-tokens 900 --device cpu --prompt 😀"), env=env, cold=True)
     assert talk.succeed().startswith("\\U0001f600")
 
 

@@ -51,7 +51,7 @@ def test_closing_the_terminal_saves(start, pool, job, tmp_path):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
     os.set_blocking(screen, False)
-    run = start(torchrun(2, TRAIN, *job, LONG, "--out out"), stdout=terminal, stderr=terminal)
+    run = start(torchrun(2, TRAIN, *job, LONG, "--out out"), stdout=terminal, stderr=terminal, cold=True)
     os.close(terminal)
     shown = bytearray()
 
@@ -123,7 +123,7 @@ def test_a_kill_during_a_save_leaves_the_checkpoint_before_and_no_orphan(start, 
 
 
 def test_no_worker_outlives_a_torchrun_killed_while_they_start(start, job):
-    run = start(torchrun(2, TRAIN, *job, LONG))
+    run = start(torchrun(2, TRAIN, *job, LONG), cold=True)
     run.until(lambda: len(run.workers()) == 2)
     workers = run.workers()
     run.popen.kill()

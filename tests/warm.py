@@ -1,0 +1,112 @@
+"""Start Python commands without the seconds that importing torch and transformers takes.
+
+A server imports them once, and each command is a fork of it. So are the workers of a torchrun among the commands.
+A fork is orphaned at once, and adopted by the process that asked for it, so signals, exit statuses and
+parents are those of an ordinary start. Variables that are read at start-up or on import are the server's.
+"""
+
+import ctypes
+import json
+import os
+import runpy
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans():
+    assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+
+
+class Forked(subprocess.Popen):
+    """A Popen whose process comes from the server at the other end of `line`."""
+
+    def __init__(self, line, command, env, cwd=".", log=None):
+        self.line = line
+        self.job = {"command": list(map(str, command)), "env": env, "cwd": str(cwd), "log": log and str(log)}
+        super().__init__(command)
+
+    def _execute_child(self, *_):
+        self.line.sendall(f"{json.dumps(self.job)}\n".encode())
+        self.pid, self._child_created = int(self.line.recv(32)), True
+
+
+def open_server(env):
+    """The line to a new server, which ends when the line is closed."""
+    adopt_orphans()
+    ours, theirs = socket.socketpair()
+    with theirs:
+        subprocess.Popen([sys.executable, "-u", __file__], stdin=theirs, stdout=subprocess.DEVNULL, env=env)
+    return ours
+
+
+def serve(line):
+    """Returns only in a fork, which has then taken on its job's surroundings."""
+    with line, line.makefile() as requests:
+        for request in requests:
+            if os.fork():
+                os.wait()
+                continue
+            middle = os.getpid()
+            if os.fork():
+                os._exit(0)
+            while os.getppid() == middle:
+                time.sleep(0.001)
+            job = json.loads(request)
+            enter(job)
+            line.sendall(str(os.getpid()).encode())
+            return job["command"]
+    os._exit(0)
+
+
+def enter(job):
+    os.setsid()
+    os.chdir(job["cwd"])
+    os.environ.clear()
+    os.environ.update(job["env"])
+    if "RANK" in os.environ:
+        Path("/proc/self/comm").write_text(f"RANK={os.environ['RANK']}")  # /proc/self/environ stays the server's
+    if job["log"]:
+        with open(job["log"], "w") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+
+
+def main():
+    import numpy
+    import torch.distributed.run
+    import transformers
+    from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+
+    for name in ("AutoTokenizer", "AutoModelForCausalLM", "GPT2LMHeadModel", "LlamaForCausalLM"):
+        getattr(transformers, name)
+    line = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    command = serve(line)
+
+    # A second server, for this command's workers: torchrun itself will have threads, and cannot fork safely.
+    ours, theirs = socket.socketpair()
+    if os.fork():
+        theirs.close()
+        adopt_orphans()
+        SubprocessHandler._popen = lambda _, command, env: Forked(ours, command, env)
+    else:
+        ours.close()
+        command = serve(theirs)
+
+    torch.seed()  # or all ranks would draw the same numbers, even without a seed
+    numpy.random.seed()
+    sys.argv = command[2:] if command[1] in ("-u", "-m") else command[1:]
+    if sys.argv[0] == "torch.distributed.run":
+        torch.distributed.run.main()
+    else:
+        sys.path[0] = os.path.dirname(sys.argv[0])
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
