@@ -10,7 +10,8 @@ import os
 import sys
 
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
+# Triton, which comes with a CUDA build of torch, reports what the last search would have freed as leaks.
+atexit.register(lambda: "triton" in sys.modules or gc.freeze())
 
 # None makes a package look absent. transformers would otherwise spend time importing some of these.
 sys.modules |= dict.fromkeys(os.environ.get("HIDDEN_PACKAGES", "").split())
