@@ -92,6 +92,8 @@ def show_training(cfg: Config, needs: Needs, plans: list[Plan], shares: Shares, 
     sizes = " + ".join(
         f"{n} of {min(count, p.micro_batch_size)}" for n, count, p in zip(micros, rows, plans, strict=True)
     )
+    if plans[0].tokens:
+        sizes = "of up to " + " + ".join(f"{plan.tokens:,}" for plan in plans) + " tokens"
     by = "replica" if cfg.pipeline else "rank"
     row("batch", f"{plural(cfg.batch_size, 'row')} of {width}; by {by} {split}; micro-batches {sizes}")
     epochs = cfg.max_steps / steps_per_epoch(train, cfg.batch_size)

@@ -75,9 +75,10 @@ def parts(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     part: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        if not all(bound.isfinite() for bound in tensor.aminmax()):
-            raise UserError(f"training diverged: {name} is not finite, so it was not saved; lower --lr and run again")
+        # Only a copy is asked of the GPU. While an all-reduce is stuck there, it may be unable to load any kernel.
         part[name] = tensor.cpu().contiguous()
+        if not all(bound.isfinite() for bound in part[name].aminmax()):
+            raise UserError(f"training diverged: {name} is not finite, so it was not saved; lower --lr and run again")
         if (size := size + tensor.nbytes) >= PART_BYTES:
             yield part
             part, size = {}, 0

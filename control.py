@@ -195,6 +195,7 @@ class Ranks:
     gradients: dist.ProcessGroup  # NCCL on GPUs
     control: dist.ProcessGroup  # always gloo
     peers: Peers
+    link_speed: float = 0.0  # bytes a second that each rank sends in an all-reduce, where that was measured
 
     def subgroup(self, members: Sequence[int], cfg: Config) -> dist.ProcessGroup:
         """For some ranks' gradients. Every rank must make every group, in the same order, even those it is not in."""
@@ -219,9 +220,11 @@ def explain(error: BaseException) -> str | None:
         return text
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search("out of memory|can't allocate mem", text):
         return (
-            f"rank {os.environ.get('RANK', '0')} ran out of memory; lower --micro-batch-size or --memory-gb, or add "
-            "--activation-checkpointing: the run goes on from its last checkpoint with any of them"
+            f"rank {os.environ.get('RANK', '0')} ran out of memory; lower --micro-batch-size, or add "
+            "--activation-checkpointing: the run goes on from its last checkpoint with either"
         )
+    if isinstance(error, torch._dynamo.exc.ShortenTraceback):  # what the compiler's back end raises
+        return f"--compile failed ({first_line(error)}); it needs g++ and python3-dev, so install them or drop the flag"
     if "NCCL" in text and isinstance(error, RuntimeError):
         last = text.strip().splitlines()[-1][:300]
         return f"NCCL failed ({last}); if no PC is down, try launch.sh, which tests the link, or --backend gloo"

@@ -149,6 +149,7 @@ class MicroBatch:
     targets: Tensor
     weight: float = 1.0  # what its summed loss is multiplied by
     last: bool = True  # the step's last, whose backward all-reduces
+    bounds: tuple[int, ...] = ()  # with positions: 0, and where each sequence ends, counted through all lines
 
     def to(self, device: torch.device) -> "MicroBatch":
         tensors: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -156,17 +157,19 @@ class MicroBatch:
         return replace(self, **{name: value.to(device, non_blocking=pinned) for name, value in tensors.items()})
 
 
-def collate(lines: Sequence[Sequence[Row]], width: int = 0, pin: bool = False) -> MicroBatch:
+def collate(lines: Sequence[Sequence[Row]], width: int = 0, pin: bool = False, packed: bool = False) -> MicroBatch:
     """Lay rows out in lines, padded on the right. With no rows: a micro-batch that adds nothing to any gradient."""
     width = max([width if lines else 2] + [sum(len(wanted) for _, wanted in line) for line in lines])
     inputs, positions, labels = np.zeros((3, max(1, len(lines)), width), dtype=np.int64)
     labels -= 1
+    bounds = {0}
     for i, line in enumerate(lines):
         start = 0
         for ids, wanted in line:
             end = start + len(wanted)
             inputs[i, start:end], positions[i, start:end] = ids[:-1], np.arange(len(wanted))
             labels[i, start:end][wanted] = ids[1:][wanted]
+            bounds |= {i * width + end, (i + 1) * width}
             start = end
         positions[i, start:] = np.arange(width - start)  # the padding is a sequence of its own
     where = np.flatnonzero(labels >= 0)  # found here, since a mask on the GPU would make the host wait for it
@@ -174,8 +177,24 @@ def collate(lines: Sequence[Sequence[Row]], width: int = 0, pin: bool = False) -
     def tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).pin_memory() if pin else torch.from_numpy(array)
 
-    packed = any(len(line) > 1 for line in lines)
-    return MicroBatch(tensor(inputs), tensor(positions) if packed else None, tensor(where), tensor(labels.flat[where]))
+    micro = MicroBatch(tensor(inputs), None, tensor(where), tensor(labels.flat[where]))
+    if packed or any(len(line) > 1 for line in lines):
+        return replace(micro, positions=tensor(positions), bounds=tuple(sorted(bounds)))
+    return micro
+
+
+def fill(rows: Sequence[Row], tokens: int) -> list[list[Row]]:
+    """Groups of at most so many tokens. Each row, longest first, joins the first group that has room for it."""
+    groups: list[list[Row]] = []
+    room: list[int] = []
+    for row in rows:
+        place = next((i for i, left in enumerate(room) if left >= len(row[1])), len(room))
+        if place == len(room):
+            groups.append([])
+            room.append(tokens)
+        groups[place].append(row)
+        room[place] -= len(row[1])
+    return groups
 
 
 def pack(rows: Sequence[Row], limit: int, share_lines: bool) -> list[list[list[Row]]]:
@@ -225,22 +244,28 @@ class Loader:
     ranks: Ranks
     micro_batch_size: int
     traits: Traits
+    micro_batch_tokens: int = 0  # if given, conversations fill a micro-batch up to this, however many they are
 
     def arrange(self, rows: Rows, numbers: Sequence[int]) -> Iterator[list[list[Row]]]:
         """The lines of each micro-batch."""
-        numbers = sorted(numbers, key=lambda number: -rows.lengths[number])
+        ordered = [rows[number] for number in sorted(numbers, key=lambda number: -rows.lengths[number])]
         # The memory plan counted on the chunked loss, and whole logits can be many times larger.
         size = self.micro_batch_size if self.traits.plain_head or self.cfg.micro_batch_size else 1
-        for start in range(0, len(numbers), size):
-            group = [rows[number] for number in numbers[start : start + size]]
-            if isinstance(rows, ChatRows):
-                yield from pack(group, self.cfg.seq_len, self.traits.packs)
-            else:
+        groups = [ordered[start : start + size] for start in range(0, len(ordered), size)]
+        if isinstance(rows, ChatRows) and self.micro_batch_tokens and self.traits.plain_head:
+            groups = fill(ordered, self.micro_batch_tokens)
+        for group in groups:
+            if not isinstance(rows, ChatRows):
                 yield [[row] for row in group]
+            elif self.traits.unmasked:
+                yield [group]  # end to end in one line, with no padding
+            else:
+                yield from pack(group, self.cfg.seq_len, self.traits.packs)
 
     def micro_batches(self, rows: Rows, numbers: Sequence[int]) -> Iterator[MicroBatch]:
-        width = 0 if isinstance(rows, ChatRows) else self.cfg.seq_len
-        return (collate(lines, width, self.ranks.device.type == "cuda") for lines in self.arrange(rows, numbers))
+        chats, pin = isinstance(rows, ChatRows), self.ranks.device.type == "cuda"
+        width, packed = 0 if chats else self.cfg.seq_len, chats and bool(self.traits.unmasked)
+        return (collate(lines, width, pin, packed) for lines in self.arrange(rows, numbers))
 
     def load(self, rows: Rows, share: Share) -> Batch:
         micros = list(self.micro_batches(rows, share.rows)) or [collate([])]  # a rank with no rows still joins

@@ -5,6 +5,7 @@ import gc
 import os
 import platform
 import resource
+import shlex
 import sys
 import time
 from contextlib import suppress
@@ -17,7 +18,9 @@ import console
 from config import Config
 from errors import UserError
 
+OUTSIDE_TORCH = 2**28  # bytes of a GPU for what its allocator does not count, such as kernels loaded later
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NVIDIA_SIGNS = ("/dev/nvidia0", "/usr/lib/wsl/lib/libcuda.so.1")  # WSL2 has only /dev/dxg, for any maker's card
 Card = dict[str, Any]  # what describe() returns: JSON, so that ranks can compare theirs
 
 
@@ -32,12 +35,16 @@ def pick_device(cfg: Config, local_rank: int, size: int) -> torch.device:
     if kind == "auto":
         mps = torch.backends.mps.is_available() and size == 1
         kind = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+        if kind == "cpu":
+            warn_of_idle_card()
     divide_cores()
     if kind == "cuda":
         if not torch.cuda.is_available():
-            raise UserError(f"torch {torch.__version__} sees no CUDA GPU; check nvidia-smi, or use --device cpu")
+            raise UserError(f"torch {torch.__version__} sees no CUDA GPU; {no_cuda_advice()}, or use --device cpu")
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         refuse_unsupported_card(device.index)
+        if cfg.compile and torch.cuda.get_device_capability(device)[0] < 7:
+            raise UserError(f"{torch.cuda.get_device_name(device)} is too old for Triton; drop --compile")
         torch.cuda.set_device(device)  # before any process group, or every rank also takes memory on GPU 0
         torch.set_float32_matmul_precision("high")  # TF32
         return device
@@ -56,10 +63,37 @@ def refuse_unsupported_card(index: int) -> None:
     if built and not any(
         int(level) <= 10 * major + minor and (kind == "compute" or int(level) // 10 == major) for kind, level in built
     ):
+        levels = [torch.cuda.get_device_capability(card) for card in range(torch.cuda.device_count())]
+        old, new = min([(major, minor), *levels]) < (7, 5), max([(major, minor), *levels]) >= (10, 0)
+        fix = f"or run: {install_command('cu126' if old else 'cu130')}"
+        if major < 5 or (old and new):
+            fix = "since no build of torch runs " + ("it" if major < 5 else "both the oldest and the newest card here")
         raise UserError(
             f"torch {torch.__version__} has no code for GPU {index}, {torch.cuda.get_device_name(index)} "
-            f"(sm_{major}{minor}); install a build for it from pytorch.org, or hide it with CUDA_VISIBLE_DEVICES"
+            f"(sm_{major}{minor}); hide it with CUDA_VISIBLE_DEVICES, {fix}"
         )
+
+
+def install_command(build: str) -> str:
+    """Only the builds for CUDA 12.6 run cards before the RTX 20xx, and only later ones the RTX 50xx."""
+    index = f"https://download.pytorch.org/whl/{build}"
+    return f"{shlex.quote(sys.executable)} -m pip install --force-reinstall torch --index-url {index}"
+
+
+def no_cuda_advice() -> str:
+    if torch.version.cuda is None:
+        return f"it is a build for CPUs, so run: {install_command('cu130')}"
+    return f"check nvidia-smi, and update the driver or run: {install_command('cu126')}"
+
+
+def warn_of_idle_card() -> None:
+    if "CUDA_VISIBLE_DEVICES" not in os.environ and any(Path(sign).exists() for sign in NVIDIA_SIGNS):
+        console.warn(f"there is an NVIDIA card, but torch {torch.__version__} cannot use it; {no_cuda_advice()}")
+
+
+def can_pin_much(device: torch.device) -> bool:
+    """WSL2 allows a gigabyte or two of pinned memory: enough for batches, but not for a model."""
+    return device.type == "cuda" and "microsoft" not in platform.release().lower()
 
 
 def divide_cores() -> None:
@@ -148,11 +182,24 @@ def free_host_memory() -> int:
 def free_memory(device: torch.device) -> int:
     """What this rank can take of its device, in addition to memory_in_use()."""
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # what the link test left behind is free too
         sharing = len(range(device.index, local_size(), torch.cuda.device_count()))
         return torch.cuda.mem_get_info(device)[0] // sharing
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     return free_host_memory() // local_size()
+
+
+def cap_memory(device: torch.device, budget: int) -> None:
+    """At the cap, torch frees its cache and then fails. WSL2's driver would spill to the host, ten times slower."""
+    if device.type == "cuda":
+        total = torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, budget - OUTSIDE_TORCH) / total), device)
+
+
+def reserved_memory(device: torch.device) -> int:
+    """The peak with the allocator's cache and gaps: what other programs cannot have."""
+    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else peak_memory(device)
 
 
 def host_memory_in_use() -> int:

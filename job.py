@@ -32,3 +32,4 @@ class Job:
     workers: list[list[int]]  # the ranks of each PC, or each rank alone if there is one PC
     layers: list[int]  # of each pipeline stage
     bytes_per_step: int  # that a rank sends
+    micro_batch_tokens: int = 0  # what the plan allows, where conversations are counted in tokens and not in rows

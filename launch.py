@@ -64,8 +64,6 @@ def count_ranks(cfg: Config, asked: int | None) -> tuple[int, int]:
     ranks = asked or gpus or (1 if apple else 2)
     for index in range(min(gpus, ranks)):
         hardware.refuse_unsupported_card(index)
-    if cfg.device == "auto" and not gpus and Path("/dev/nvidia0").exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
-        console.warn(f"there is an NVIDIA card, but torch {torch.__version__} cannot use it; check nvidia-smi")
     return ranks, gpus
 
 

@@ -6,6 +6,9 @@ cross-entropy is just softmax - one_hot, each chunk goes back through the head a
 takes its place.
 """
 
+import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,12 +21,81 @@ def chunk_rows(device: torch.device, vocab: int) -> int:
     return max(256, (2**23 if device.type == "cpu" else 2**27) // vocab // 256 * 256)
 
 
+def fused_rows(device: torch.device, vocab: int) -> int:
+    """Fused, a logit takes 2 bytes of a GPU and not 10. Larger chunks make fewer passes over the head's gradient."""
+    return chunk_rows(device, vocab) * (4 if device.type == "cuda" else 1)
+
+
+def tile_rows(device: torch.device) -> int:
+    """What the fused kernel takes at once: enough to fill the device."""
+    return 512 if device.type == "cuda" else 64
+
+
 def product(x: Tensor, head: Tensor, logits: Tensor) -> Tensor:
     """x @ head.T, into `logits`. A CPU is a third faster over slices of the vocabulary, which stay in its cache."""
     width = 256 if x.is_cpu else len(head)
     for words, out in zip(head.split(width), logits.split(width, 1), strict=True):
         torch.mm(x, words.T, out=out)
     return logits
+
+
+def score(
+    logits: Tensor, targets: Tensor, factor: Tensor | None, vocab: int, multiplier: float, cap: float | None
+) -> Tensor:
+    """The summed loss. Given a factor, it leaves that times their gradient in the logits' memory."""
+    if multiplier != 1:
+        logits *= multiplier
+    if cap:
+        logits.div_(cap).tanh_()
+        slope = 1 - logits.square() if factor is not None else 1
+        logits *= cap
+    logits[:, vocab:] = -torch.inf
+    in_place = logits if logits.dtype == torch.float32 and logits.is_cpu else None
+    log_probs = torch.log_softmax(logits, 1, torch.float32, out=in_place)
+    loss = -log_probs.gather(1, targets).sum()
+    if factor is not None:
+        error = log_probs.exp_().scatter_add_(1, targets, torch.full_like(targets, -1, dtype=torch.float32))
+        torch.mul(error.mul_(slope) if cap else error, factor, out=logits)
+    return loss
+
+
+def score_tile(
+    logits: Tensor, targets: Tensor, factor: Tensor, vocab: int, multiplier: float, cap: float | None
+) -> Tensor:
+    """The same, by row, written for the compiler: it makes one kernel of this, which stores nothing in between."""
+    z = logits.float() * multiplier
+    if cap:
+        z = cap * torch.tanh(z / cap)
+    word = torch.arange(logits.shape[1], device=logits.device)
+    real, right = word < vocab, word == targets
+    normaliser = torch.where(real, z, -torch.inf).logsumexp(1, keepdim=True)
+    losses = normaliser - torch.where(right, z, 0).sum(1, keepdim=True)
+    error = (torch.where(real, torch.exp(z - normaliser), 0) - right.float()) * factor
+    logits.copy_(error * (1 - (z / cap).square()) if cap else error)
+    return losses
+
+
+@cache
+def compiled_tile() -> Callable[..., Tensor]:
+    return torch.compile(score_tile, dynamic=False)
+
+
+def score_fused(room: Tensor, targets: Tensor, factor: Tensor, *rule: Any) -> Tensor:
+    """A tile at a time, so that one static graph serves any number of targets. Rows past them are scored in vain."""
+    tile = tile_rows(room.device)
+    padded = F.pad(targets, (0, 0, 0, -len(targets) % tile))
+    tiles = zip(room[: len(padded)].split(tile), padded.split(tile), strict=True)
+    return torch.cat([compiled_tile()(x.detach(), y, factor, *rule) for x, y in tiles])[: len(targets)].sum()
+
+
+def aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The head in `dtype`. Tensor cores want aligned rows, and 50,257 is odd."""
+    vocab = len(weight)
+    if dtype == torch.float32 or vocab % 8 == 0:
+        return weight.to(dtype)
+    head = weight.new_empty(vocab + -vocab % 64, weight.shape[1], dtype=dtype)
+    head[:vocab], head[vocab:] = weight, 0
+    return head
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
@@ -38,60 +110,54 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         multiplier: float,
         cap: float | None,
         dtype: torch.dtype,
+        fused: bool = False,
     ) -> Tensor:
-        vocab = len(weight)
+        vocab, head = len(weight), aligned(weight, dtype)
         wanted = ctx.needs_input_grad[:3] if upstream is not None else (False, False, False)
+        factor = upstream * multiplier if upstream is not None and any(wanted) else None
         grad_hidden = torch.empty_like(hidden) if wanted[0] else None
-        grad_weight = torch.zeros_like(weight) if wanted[1] else None
+        grad_weight = torch.zeros_like(weight) if wanted[1] and not len(hidden) else None  # else the first chunk's
         grad_bias = torch.zeros_like(bias) if wanted[2] and bias is not None else None
-        head = weight.to(dtype)
-        if dtype != torch.float32 and vocab % 8:  # tensor cores want aligned rows, and 50,257 is odd
-            head = F.pad(head, (0, 0, 0, -vocab % 64))
         total = hidden.new_zeros((), dtype=torch.float32)
 
-        rows = chunk_rows(hidden.device, vocab)
-        room = head.new_empty(min(rows, len(hidden)), len(head))
+        rows = (fused_rows if fused else chunk_rows)(hidden.device, vocab)
+        tile = tile_rows(hidden.device) if fused else 1
+        room = head.new_empty(math.ceil(min(rows, len(hidden)) / tile) * tile, len(head))
         for start in range(0, len(hidden), rows):
             x, y = hidden[start : start + rows].to(dtype), targets[start : start + rows, None]
             logits = product(x, head, room[: len(x)])
             if bias is not None:
                 logits[:, :vocab] += bias
-            if multiplier != 1:
-                logits *= multiplier
-            if cap:
-                logits.div_(cap).tanh_()
-                slope = 1 - logits.square() if any(wanted) else None
-                logits *= cap
-            logits[:, vocab:] = -torch.inf
-            in_place = logits if dtype == torch.float32 and logits.is_cpu else None
-            log_probs = torch.log_softmax(logits, 1, torch.float32, out=in_place)
-            total -= log_probs.gather(1, y).sum()
-            if upstream is None or not any(wanted):
-                del log_probs  # or it would live on beside the next chunk's
-                continue
+            if fused and factor is not None:
+                total += score_fused(room, y, factor, vocab, multiplier, cap)
+            else:
+                total += score(logits, y, factor, vocab, multiplier, cap)
 
-            error = log_probs.exp_().scatter_add_(1, y, torch.full_like(y, -1, dtype=torch.float32))
-            if cap and slope is not None:
-                error *= slope
-            grad = torch.mul(error, upstream * multiplier, out=logits)  # back to `dtype`, in the logits' memory
-            del error, log_probs
+            grad = logits  # which they have just been replaced by
             if grad_hidden is not None:
                 grad_hidden[start : start + rows] = grad @ head
-            if grad_weight is not None and grad_weight.dtype == dtype:
+            if wanted[1] and grad_weight is None:
+                grad_weight = (grad.T @ x)[:vocab]
+            elif grad_weight is not None and dtype == weight.dtype:
                 grad_weight.addmm_(grad[:, :vocab].T, x)
-            elif grad_weight is not None:
-                grad_weight += (grad.T @ x)[:vocab]
+            elif grad_weight is not None:  # a sum of many chunks needs the weight's 32 bits
+                grad_weight = grad_weight.to(weight.dtype).add_((grad.T @ x)[:vocab])
             if grad_bias is not None:
                 grad_bias += grad[:, :vocab].sum(0, dtype=torch.float32)
 
-        ctx.upstream, ctx.grads = upstream, (grad_hidden, grad_weight, grad_bias)
+        ctx.upstream, ctx.grads, ctx.weight_dtype = upstream, (grad_hidden, grad_weight, grad_bias), weight.dtype
         return total
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None  # with no other owner, autograd adds to them in place
+        (hidden, weight, bias), ctx.grads = ctx.grads, None  # with no other owner, autograd adds to them in place
         correction = upstream / ctx.upstream  # 1 when the forecast was right
-        return *(None if grad is None else grad.mul_(correction) for grad in grads), None, None, None, None, None
+        if weight is not None and weight.dtype != ctx.weight_dtype:
+            weight = weight * correction.to(ctx.weight_dtype)[None]  # widened and corrected in one pass
+        elif weight is not None:
+            weight *= correction
+        hidden, bias = (None if grad is None else grad.mul_(correction) for grad in (hidden, bias))
+        return hidden, weight, bias, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
 def chunked_cross_entropy(
@@ -101,11 +167,13 @@ def chunked_cross_entropy(
     upstream: Tensor | None = None,
     multiplier: float = 1.0,
     cap: float | None = None,
+    fused: bool = False,
 ) -> Tensor:
     """The sum of cross_entropy(soft_cap(head(hidden) * multiplier), targets), in fp32.
 
     `upstream` forecasts the gradient that backward will bring. Any value gives the same result in
     exact arithmetic; the right one lets loss scaling keep fp16 from overflowing and underflowing.
+    `fused` sends the softmax and its gradient through torch.compile.
     """
     device = hidden.device.type
     casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -114,5 +182,6 @@ def chunked_cross_entropy(
         upstream = None
     elif upstream is None:
         upstream = hidden.new_ones((), dtype=torch.float32)
-    loss: Tensor = ChunkedCrossEntropy.apply(hidden, head.weight, head.bias, targets, upstream, multiplier, cap, dtype)
+    settings = multiplier, cap, dtype, fused
+    loss: Tensor = ChunkedCrossEntropy.apply(hidden, head.weight, head.bias, targets, upstream, *settings)
     return loss

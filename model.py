@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ import attention
 import console
 import probes
 import recompute
+import sdpa
+from compiling import Compiled
 from config import Config
 from data import MicroBatch
 from errors import UserError, first_line, import_extra
@@ -30,6 +33,8 @@ class LanguageModel(nn.Module):
     def __init__(self, lm: Any, traits: probes.Traits, recomputes: bool = False) -> None:
         super().__init__()
         self.lm, self.traits, self.recomputes = lm, traits, recomputes
+        # equip() turns these on.
+        self.unmasked = self.varlen = self.fused_loss = False
 
     @property
     def head(self) -> Any:
@@ -38,8 +43,11 @@ class LanguageModel(nn.Module):
     def forward(self, micro: MicroBatch, scale: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
         """The sum of the targets' losses, times micro.weight. `scale` is what backward will be scaled by."""
         # No attention mask: padding is on the right, where no real token can see it, and packed
-        # conversations are told apart by their positions starting again from 0.
+        # conversations are told apart by their bounds, or by their positions starting again from 0.
         inputs: dict[str, Any] = {"input_ids": micro.inputs, "use_cache": False}
+        if self.unmasked and (micro.bounds or micro.positions is None):
+            varlen = self.varlen and torch.is_autocast_enabled(micro.inputs.device.type)
+            inputs["attention_mask"] = attention.layout(micro.bounds, micro.inputs.device if varlen else None)
         if micro.positions is not None:
             inputs["position_ids"] = micro.positions
         if not self.traits.plain_head:
@@ -48,7 +56,8 @@ class LanguageModel(nn.Module):
         with recompute.cheap_activations() if self.recomputes else nullcontext():
             hidden = self.hidden_states(inputs).flatten(0, 1).index_select(0, micro.where)
         upstream = scale(hidden.new_full((), micro.weight, dtype=torch.float32))
-        loss = chunked_cross_entropy(hidden, self.head, micro.targets, upstream, *self.traits.logit_rule)
+        multiplier, cap = self.traits.logit_rule
+        loss = chunked_cross_entropy(hidden, self.head, micro.targets, upstream, multiplier, cap, self.fused_loss)
         return loss * micro.weight
 
     def hidden_states(self, inputs: dict[str, Any]) -> Tensor:
@@ -72,7 +81,7 @@ def build_model(cfg: Config, config: Any, device: torch.device, dtype: torch.dty
             if p.data_ptr() % 64:  # still mapped from its file, at an address that is slow to compute on
                 p.data = p.data.clone()
     lm.to(device)
-    return equip(cfg, lm, probes.examine(cfg.model, lm, device), device)
+    return equip(cfg, lm, probes.examine(cfg.model, lm, device), device, dtype)
 
 
 def load(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
@@ -89,20 +98,26 @@ def skeleton(cfg: Config, config: Any, dtype: torch.dtype) -> Any:
         return adapt(cfg, random_model(cfg, copy.deepcopy(config), dtype))
 
 
-def equip(cfg: Config, lm: Any, traits: probes.Traits, device: torch.device) -> LanguageModel:
+def equip(
+    cfg: Config, lm: Any, traits: probes.Traits, device: torch.device, dtype: torch.dtype = torch.float32
+) -> LanguageModel:
     """Choose how it computes. None of this changes what it computes."""
     model = LanguageModel(lm, traits, recompute.pays(cfg))
     if not model.traits.plain_head:
         console.warn("this model's loss needs its whole logits, which the memory plan leaves out: auto means 1 row")
-    if device.type == "cpu" and model.traits.packs:
+    if traits.packs:
         attention.use_in(lm)
+    model.unmasked, model.fused_loss = bool(traits.unmasked), cfg.compile
+    if model.unmasked and sdpa.has_flash(device, dtype) and not cfg.dropout:  # the kernel has none
+        model.varlen = probes.varlen_works(traits.unmasked, device, dtype)
     if cfg.activation_checkpointing:
         if not lm.supports_gradient_checkpointing:
             raise UserError(f"{cfg.model} does not support --activation-checkpointing; drop the flag")
         lm.gradient_checkpointing_enable({"use_reentrant": False})
     if cfg.compile:
-        for block in blocks(lm):  # they share one compilation, and DDP can send gradients between them
-            block.compile()
+        compiled = Compiled(cfg.seq_len)
+        for block in blocks(lm):
+            compiled.take_over(block)
     return model.train()
 
 
@@ -160,7 +175,21 @@ def adapt(cfg: Config, lm: Any) -> Any:
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft corrects it for GPT-2 by itself
-        return peft.get_peft_model(lm, lora)  # the adapters are fp32 whatever the frozen weights are
+        adapted = peft.get_peft_model(lm, lora)  # the adapters are fp32 whatever the frozen weights are
+    lm.get_input_embeddings().register_forward_hook(partial(cast_only_without_autocast, lora_layers(lm)))
+    return adapted
+
+
+def lora_layers(lm: nn.Module) -> list[Any]:
+    return [module for module in lm.modules() if hasattr(module, "cast_input_dtype_enabled")]
+
+
+def cast_only_without_autocast(layers: list[Any], embedding: nn.Module, args: Any, output: Tensor) -> None:
+    """peft casts each input to its adapter's fp32. Autocast would cast it back, and backward keep that copy."""
+    needed = output.is_meta or not torch.is_autocast_enabled(output.device.type)
+    if layers and layers[0].cast_input_dtype_enabled != needed:
+        for layer in layers:
+            layer.cast_input_dtype_enabled = needed
 
 
 def blocks(lm: nn.Module) -> nn.ModuleList:

@@ -17,6 +17,7 @@ import attention
 import hardware
 import model
 import recompute
+import sdpa
 from config import Config
 from errors import UserError, first_line
 from optim import parameter_groups
@@ -43,6 +44,8 @@ class Needs:
     saved_once: int  # bytes that do not grow with the rows: autocast's 16-bit copies of the weights
     bytes_per_number: int  # of the arithmetic
     frozen_bytes: int  # of one frozen weight, under LoRA
+    packed: bool = False  # the rows are conversations, most of them shorter
+    stored_bytes: int = 4  # of one weight in the model's files
 
     @property
     def embedding(self) -> int:
@@ -76,13 +79,17 @@ def measure(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, 
         saved_once=0,
         bytes_per_number=dtype.itemsize,
         frozen_bytes=2 if device.type == "cuda" and dtype != torch.float32 else 4,
+        packed=packed,
+        stored_bytes=(getattr(config, "dtype", None) or torch.float32).itemsize,
     )
-    if not packed and length < (getattr(config.get_text_config(), "sliding_window", None) or math.inf):
+    if length < (getattr(config.get_text_config(), "sliding_window", None) or math.inf):
         attention.drop_masks(lm)
     try:
         per_row, once = saved_for_backward(wrapped, device, dtype, length)
     except Exception:  # a forward that looks at its data, such as routing to experts, cannot run on fakes
         return needs
+    if packed and not sdpa.has_flash(device, dtype):  # the loop's outputs are kept apart, and again joined
+        per_row += needs.layers * length * width * dtype.itemsize
     return replace(needs, saved_per_row=per_row, saved_once=once)
 
 

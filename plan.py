@@ -14,13 +14,14 @@ from config import Config
 from console import size
 from control import Ranks
 from errors import UserError
-from loss import chunk_rows
+from loss import chunk_rows, fused_rows
 from needs import Needs
 
 HEADROOM = 1.10  # for the plan's own error, and an allocator's gaps
 HEAP_GAPS = 1.35  # on a CPU the freed activations stay in the heap, which cannot reuse all of them; measured
 ENOUGH_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}  # a larger micro-batch is no faster
 FOUR_BITS = 0.5625  # bytes a weight, with a scale for every 64
+ROUND_SLICE = 2**23  # numbers of a round's change that are on the card at once
 MICRO_BATCHES_A_STAGE = 4  # a pipeline idles while it fills and drains: with this many, under a fifth of the time
 
 
@@ -44,6 +45,7 @@ class Plan:
     advice: str | None  # if it does not fit
     host: int  # bytes of host memory
     layers: list[int]  # of each pipeline stage
+    tokens: int = 0  # of a micro-batch, where conversations fill it by tokens
 
 
 def memory(cfg: Config, needs: Needs, rows: int, room: Room, stage: int = 0, layers: int = 0) -> dict[str, int]:
@@ -65,6 +67,8 @@ def memory(cfg: Config, needs: Needs, rows: int, room: Room, stage: int = 0, lay
     table_gradient = 0 if cfg.lora else 4 * head
     logit_bytes = 10 if mixed else 4 if room.kind == "cpu" else 8  # with the copies that softmax makes
     logits = min(tokens, chunk_rows(torch.device(room.kind), needs.vocab)) * needs.vocab * logit_bytes
+    if cfg.compile and not cfg.eval_only:
+        logits = min(tokens, fused_rows(torch.device(room.kind), needs.vocab)) * needs.vocab * needs.bytes_per_number
     in_loss = last * (table_gradient + logits + 4 * head * mixed + 8 * tokens * needs.width)
     # Backward ends with the embedding's gradient, which a tied head's still waits for.
     in_backward = saved + (first or last) * table_gradient + block / 2
@@ -99,7 +103,9 @@ def changed_by_technique(cfg: Config, needs: Needs, rows: int, room: Room, parts
     if cfg.compress != "none":  # PowerSGD's error buffers, or the 16-bit copies
         return {"compression": (4 if cfg.compress == "powersgd" else 2) * needs.trainable}
     more = {
-        "local steps": round_state(cfg, needs) * (room.kind == "cpu"),
+        # A slice in bf16, and what checking it takes.
+        "local steps": round_state(cfg, needs) if room.kind == "cpu" else 7 * ROUND_SLICE * bool(cfg.local_steps),
+        "noise": noise_bytes(cfg, needs, room.ranks) if room.kind == "cpu" else 0,
         "per example": 4 * rows * needs.trainable * cfg.private,
     }
     return {name: count for name, count in more.items() if count}
@@ -111,8 +117,19 @@ def optimizer_bytes(needs: Needs) -> int:
 
 
 def round_state(cfg: Config, needs: Needs) -> int:
-    """Local steps keep the shared weights, the outer momentum and the round's first optimizer state on the host."""
-    return 8 * needs.trainable + optimizer_bytes(needs) if cfg.local_steps else 0
+    """On the host: the shared weights, the outer momentum, the round's change and its first optimizer state."""
+    return 10 * needs.trainable + optimizer_bytes(needs) if cfg.local_steps else 0
+
+
+def noise_bytes(cfg: Config, needs: Needs, ranks: int) -> int:
+    """On the host: this rank's part of a step's noise. A federated client may be a single rank."""
+    return 4 * needs.trainable // (1 if cfg.federated else ranks) if cfg.private else 0
+
+
+def merge_bytes(cfg: Config, needs: Needs) -> int:
+    """On rank 0's host, at every finish or stop: LoRA is merged into a fresh copy of the whole base."""
+    each = 4 if needs.parameters <= model.MERGE_IN_FP32 else needs.stored_bytes
+    return each * needs.parameters if cfg.lora and not cfg.eval_only else 0
 
 
 def cut(cfg: Config, needs: Needs, rows: int, rooms: list[Room]) -> list[int]:
@@ -141,6 +158,11 @@ def demand(cfg: Config, needs: Needs, rows: int, rooms: list[Room], rank: int, l
     return memory(cfg, needs, rows, rooms[rank], stage, layers[stage] if layers else 0)
 
 
+def by_tokens(cfg: Config, needs: Needs) -> bool:
+    """Not if the user has counted in rows, nor in a pipeline, which wants many micro-batches more than full ones."""
+    return needs.packed and not (cfg.micro_batch_size or cfg.pipeline)
+
+
 def fit(cfg: Config, needs: Needs, ranks: Ranks, usual_length: float) -> Plan:
     """This rank's micro-batch size, from a budget: WSL2 and unified memory swap instead of raising an error."""
     device = ranks.device
@@ -158,6 +180,8 @@ def fit(cfg: Config, needs: Needs, ranks: Ranks, usual_length: float) -> Plan:
 
     everyone = list(range(ranks.size))
     useful = min(cfg.batch_size, int(ENOUGH_TOKENS[device.type] / usual_length))
+    if by_tokens(cfg, needs):  # a planned row then holds several conversations
+        useful = min(cfg.batch_size, math.ceil(ENOUGH_TOKENS[device.type] / needs.length))
     if cfg.private and not cfg.lora:
         cfg, useful = replace(cfg, micro_batch_size=None), 1  # it goes one example at a time
     if cfg.pipeline:
@@ -179,15 +203,24 @@ def fit(cfg: Config, needs: Needs, ranks: Ranks, usual_length: float) -> Plan:
     if (needed := offloaded(cfg, needs, ranks.size)) > host:
         console.warn(f"--offload needs {size(needed)} of host memory for each rank, and {size(host)} is free")
     parts = demand(cfg, needs, rows, rooms, ranks.rank, layers)
-    return Plan(rows, not cfg.micro_batch_size, parts, budget, advice, host_memory(cfg, needs, ranks, parts), layers)
+    if ranks.rank == 0 and (needed := merge_bytes(cfg, needs)) > (free := host * hardware.local_size()):
+        console.warn(
+            f"merging LoRA into model/ needs {size(needed)} of host memory, and {size(free)} is free; "
+            "the checkpoint and adapter/ are written first"
+        )
+    tokens = rows * needs.length if by_tokens(cfg, needs) else 0
+    host = host_memory(cfg, needs, ranks, parts)
+    return Plan(rows, not cfg.micro_batch_size, parts, budget, advice, host, layers, tokens)
 
 
 def host_memory(cfg: Config, needs: Needs, ranks: Ranks, parts: dict[str, int]) -> int:
     whole = 4 * needs.trainable + (needs.parameters - needs.trainable) * needs.frozen_bytes
     loading = whole * (ranks.peers.local_rank == 0) if cfg.splits_model else parts["weights"]
+    merging = merge_bytes(cfg, needs) if ranks.rank == 0 or cfg.federated else 0
     if ranks.device.type == "cpu":
-        return max(sum(parts.values()), parts["runtime"] + parts["weights"] + loading * cfg.splits_model)
-    return hardware.host_memory_in_use() + loading + offloaded(cfg, needs, ranks.size) + round_state(cfg, needs)
+        return max(sum(parts.values()) + merging, parts["runtime"] + parts["weights"] + loading * cfg.splits_model)
+    kept = offloaded(cfg, needs, ranks.size) + round_state(cfg, needs) + noise_bytes(cfg, needs, ranks.size)
+    return hardware.host_memory_in_use() + max(loading, merging) + kept
 
 
 def offloaded(cfg: Config, needs: Needs, ranks: int) -> int:

@@ -16,6 +16,7 @@ import dry_run
 import hardware
 import identity
 import optim
+import pace
 import plan
 import run_folder
 import tokens
@@ -96,11 +97,14 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
         workers=workers,
         layers=mine.layers,
         bytes_per_step=traffic.bytes_per_step(cfg, needs, ranks, len(workers), mine.micro_batch_size, train),
+        micro_batch_tokens=mine.tokens,
     )
+    pace.show_link(job, needs)
     if cfg.dry_run:
         dry_run.show(job, needs, plans)
     else:
         plan.refuse_if_too_large(cfg, plans)
+        hardware.cap_memory(ranks.device, mine.budget)
         if ranks.rank == 0 and cfg.last_step > (saved.state["step"] if saved else 0):
             run_folder.check_disk(cfg, *plan.disk_bytes(cfg, needs, len(workers)))
     return job

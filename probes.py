@@ -1,12 +1,16 @@
 """Ask a model, with a few tiny forward passes, which shortcuts are safe. Nothing here goes by its name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from errors import UserError
+import attention
+import console
+import sdpa
+from errors import UserError, first_line
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Traits:
     logit_rule: tuple[float, float | None] = (1.0, None)  # a multiplier, and a soft cap
     packs: bool = False  # conversations in one row do not see each other
     has_unused: bool = False  # some parameters get no gradient from text, such as a vision tower's
+    unmasked: Sequence[Sequence[int]] = ()  # its kinds of attention, if attention.py can run them without a mask
 
 
 def examine(name: str, lm: Any, device: torch.device) -> Traits:
@@ -25,7 +30,8 @@ def examine(name: str, lm: Any, device: torch.device) -> Traits:
     if influence(lm, slice(0, length - 1), input_ids=ids)[-1]:
         raise UserError(f"{name} is not a causal language model (it sees later tokens); choose one like gpt2")
     rule = logit_rule(lm.config.get_text_config())
-    return Traits(head_follows(lm, ids, *rule), rule, length == 6 and packs(lm, ids), has_unused)
+    packable = length == 6 and packs(lm, ids)
+    return Traits(head_follows(lm, ids, *rule), rule, packable, has_unused, unmasked(lm, ids) if packable else ())
 
 
 def some_ids(lm: Any, device: torch.device) -> Tensor:
@@ -88,6 +94,47 @@ def packs(lm: Any, ids: Tensor) -> bool:
     with torch.no_grad():
         packed = lm(input_ids=ids, position_ids=positions, use_cache=False).logits[:, 3:]
         return not differ(packed, lm(input_ids=ids[:, 3:], use_cache=False).logits)
+
+
+@torch.no_grad()
+def unmasked(lm: Any, ids: Tensor) -> list[list[int]]:
+    """Its kinds of attention, if it gives the same logits when it is sent bounds in place of a mask."""
+    kinds, before = attention.survey(lm, ids), lm.config._attn_implementation
+    if not kinds:
+        return []
+    packed = {"position_ids": torch.arange(6, device=ids.device)[None] % 3}
+    try:
+        for bounds, inputs in (((), {}), ((0, 3, 6), packed)):
+            expected = lm(input_ids=ids, use_cache=False, **inputs).logits
+            attention.use_in(lm)
+            found = lm(input_ids=ids, use_cache=False, attention_mask=attention.layout(bounds), **inputs).logits
+            lm.set_attn_implementation(before)
+            if differ(expected, found):
+                return []
+    except Exception:  # a model that reads its mask for something else, such as OPT for its positions
+        return []
+    finally:
+        lm.set_attn_implementation(before)
+    return kinds
+
+
+def varlen_works(kinds: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype) -> bool:
+    """Does this card's variable-length kernel give the loop's outputs and gradients, at the model's sizes?"""
+    bounds, random = torch.tensor([0, 5, 6, 16]), torch.Generator().manual_seed(0)
+    try:
+        for heads, key_heads, key_size, value_size, window in kinds:
+            shapes = (heads, key_size), (key_heads, key_size), (key_heads, value_size), (heads, value_size)
+            q, k, v, grad = (torch.randn(16, *s, generator=random).to(device, dtype).requires_grad_() for s in shapes)
+            settings = 0.1, min(window, 4)
+            plain = sdpa.loop(q, k, v, bounds, *settings, 0.0)
+            fast = sdpa.varlen(q, k, v, bounds.to(device, torch.int32), *settings)
+            expected, found = ([out, *torch.autograd.grad(out, (q, k, v), grad)] for out in (plain, fast))
+            if any(map(differ, expected, found)):
+                raise ValueError("its results differ")
+    except (RuntimeError, TypeError, ValueError) as error:
+        console.warn(f"variable-length attention is not used ({first_line(error)}); conversations go one at a time")
+        return False
+    return True
 
 
 def reached(output: Tensor) -> set[int]:

@@ -222,6 +222,7 @@ class Run:
             self.strategy.export(self.job, self.model, self.step)
         mine = {
             "peak_memory_mb": hardware.peak_memory(self.ranks.device) / 2**20,
+            "reserved_memory_mb": hardware.reserved_memory(self.ranks.device) / 2**20,
             "planned_memory_mb": self.job.planned_memory / 2**20,
             "micro_batch_size": self.job.micro_batch_size,
         }

@@ -27,6 +27,7 @@ import checkpoint
 import config
 import control
 import hardware
+import link
 import network
 import optim
 import run_folder
@@ -51,7 +52,8 @@ def connect(cfg: Config, peers: Peers) -> Ranks:
     dist.init_process_group(backend, store=peers.store, rank=peers.rank, world_size=peers.size, timeout=cfg.patience)
     control_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=cfg.timeout))
     assert dist.group.WORLD is not None
-    return Ranks(peers.rank, peers.size, device, dist.group.WORLD, control_group, peers)
+    speed = link.test(dist.group.WORLD, device, peers)  # on many home PCs the first all-reduce hangs, or is wrong
+    return Ranks(peers.rank, peers.size, device, dist.group.WORLD, control_group, peers, speed)
 
 
 def build(job: Job) -> LanguageModel:
@@ -156,7 +158,7 @@ def fit(job: Job, strategy: Strategy) -> None:
     ddp = strategy.wrap(job, model)
     optimizer = strategy.optimizer(cfg, model)
     scaler = torch.amp.GradScaler(ranks.device.type, enabled=job.dtype == torch.float16)
-    loader = Loader(cfg, ranks, job.micro_batch_size, model.traits)
+    loader = Loader(cfg, ranks, job.micro_batch_size, model.traits, job.micro_batch_tokens)
     stopwatch = hardware.Stopwatch(model, ranks.device)
     run = Run(job, identity, strategy, model, optimizer, scaler, loader)  # loads the checkpoint, if there is one
 

@@ -54,6 +54,21 @@ def metrics(out: Path, key: str = "loss") -> list[dict[str, Any]]:
     return [row for row in rows if key in row]
 
 
+def timed_speed(out: Path, warm_up: int) -> float:
+    """A hometrain run's targets a second, after its first steps."""
+    rows = metrics(out)
+    counts = [row["tokens"] - before for row, before in zip(rows, [0] + [row["tokens"] for row in rows], strict=False)]
+    timed = list(zip(counts, rows, strict=True))[warm_up:]
+    return float(sum(count for count, _ in timed) / sum(count / row["tokens_per_s"] for count, row in timed))
+
+
+def common_precision(cards: int) -> str:
+    """bf16 only if every card has it natively."""
+    import torch
+
+    return "bf16" if all(torch.cuda.get_device_capability(card)[0] >= 8 for card in range(cards)) else "fp16"
+
+
 def follow(log: Path, process: "subprocess.Popen[bytes]") -> Iterator[int]:
     """Each step as it is logged."""
     while not log.exists() and process.poll() is None:
@@ -132,9 +147,13 @@ def with_range(ratios: Sequence[float]) -> str:
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
+def markdown(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell).replace("|", "/") for cell in row] for row in (header, ["---"] * len(header), *rows)]
+    return "\n".join("| " + " | ".join(row) + " |" for row in cells)
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print(markdown(header, rows), flush=True)
 
 
 def machine() -> str:

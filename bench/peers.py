@@ -1,4 +1,4 @@
-"""The two things that hometrain is measured against, each started by torchrun from bench/speed.py.
+"""The two things that hometrain is measured against, for bench/speed.py and bench/gpu.py.
 
 Both get SDPA, TF32, fused AdamW and tokens prepared beforehand.
 """
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
@@ -23,8 +24,8 @@ CUDA = torch.cuda.is_available() and os.environ.get("BENCH_DEVICE") != "cpu"
 
 
 class Meter(transformers.TrainerCallback):
-    def __init__(self, out: Path) -> None:
-        self.out, self.targets = out, 0
+    def __init__(self, out: Path, warm_up: int, steps: int) -> None:
+        self.out, self.targets, self.timed = out, 0, (warm_up, steps)
         out.mkdir(exist_ok=True)
         self.marks: list[tuple[float, int]] = []
 
@@ -32,6 +33,8 @@ class Meter(transformers.TrainerCallback):
         if self.marks and os.environ["RANK"] == "0":  # for common.Suspended to follow
             with open(self.out / "metrics.jsonl", "a") as log:
                 print(json.dumps({"step": len(self.marks), "loss": None}), file=log)
+        if CUDA and len(self.marks) in self.timed:
+            torch.cuda.synchronize()
         self.marks.append((time.perf_counter(), self.targets))
 
     def count(self, batch: dict[str, Any]) -> None:
@@ -39,14 +42,22 @@ class Meter(transformers.TrainerCallback):
             self.on_step_end()
         self.targets = self.targets + (batch["labels"][:, 1:] != -100).sum()  # stays on the device
 
-    def report(self, warm_up: int) -> None:
-        if CUDA:
-            torch.cuda.synchronize()
+    def report(self) -> dict[str, float]:
         status = Path("/proc/self/status").read_text()
         peak = torch.cuda.max_memory_allocated() if CUDA else 1024 * int(status.split("VmHWM:")[1].split()[0])
-        (start, before), (end, after) = self.marks[warm_up], self.marks[-1]
+        (start, before), (end, after) = (self.marks[step] for step in self.timed)
         result = {"tokens_per_s": int(after - before) / (end - start), "peak_mb": peak / 2**20}
         (self.out / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(result))
+        return result
+
+
+def pad(batch: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    """To the longest, as the stock collators do. Rows of one length need no mask."""
+    width = max(len(row["input_ids"]) for row in batch)
+    fill = {"input_ids": 0, "labels": -100}
+    out = {k: torch.tensor([row[k] + [v] * (width - len(row[k])) for row in batch]) for k, v in fill.items()}
+    lengths = torch.tensor([len(row["input_ids"]) for row in batch])
+    return out | ({"attention_mask": (torch.arange(width) < lengths[:, None]).long()} if lengths.min() < width else {})
 
 
 def trainer(args: Any, model: Any, rows: list[dict[str, Any]], meter: Meter) -> None:
@@ -54,16 +65,6 @@ def trainer(args: Any, model: Any, rows: list[dict[str, Any]], meter: Meter) -> 
         def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
             meter.count(inputs)
             return super().training_step(model, inputs, *more, **options)
-
-    def pad(batch: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-        """To the longest, as the stock collators do. Rows of one length need no mask."""
-        width = max(len(row["input_ids"]) for row in batch)
-        fill = {"input_ids": 0, "labels": -100}
-        out = {k: torch.tensor([row[k] + [v] * (width - len(row[k])) for row in batch]) for k, v in fill.items()}
-        lengths = torch.tensor([len(row["input_ids"]) for row in batch])
-        return out | (
-            {"attention_mask": (torch.arange(width) < lengths[:, None]).long()} if lengths.min() < width else {}
-        )
 
     settings = transformers.TrainingArguments(
         output_dir=str(args.out),
@@ -89,35 +90,47 @@ def trainer(args: Any, model: Any, rows: list[dict[str, Any]], meter: Meter) -> 
     Counted(model, settings, data_collator=pad, train_dataset=rows, callbacks=[meter]).train()
 
 
-def textbook(args: Any, model: Any, rows: list[dict[str, Any]], meter: Meter) -> None:
+def mean_loss(logits: torch.Tensor, labels: torch.Tensor, **ignored: Any) -> torch.Tensor:
+    return F.cross_entropy(logits.float().flatten(0, 1), F.pad(labels[:, 1:], (0, 1), value=-100).flatten())
+
+
+def textbook(args: Any, model: Any, rows: Any, meter: Meter) -> None:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if CUDA else torch.device("cpu")
     if CUDA:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if CUDA else "gloo")
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if CUDA else "gloo")
+    if args.compile:  # by region, as torchtitan does: the same kernels, for a tenth of the time to compile
+        plain = model.get_base_model() if hasattr(model, "peft_config") else model
+        varies = len({len(row["input_ids"]) for row in rows}) > 1  # or it would compile again while it is timed
+        plain.loss_function = torch.compile(mean_loss, dynamic=varies)
+        for block in plain.modules():
+            if isinstance(block, transformers.GradientCheckpointingLayer):
+                block.compile(dynamic=varies)
     ddp = DistributedDataParallel(model.to(device).train())
-    forward = torch.compile(ddp) if args.compile else ddp
-    optimizer = torch.optim.AdamW(ddp.parameters(), lr=5e-5, weight_decay=0.1, fused=True)
+    trained = [p for p in ddp.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=5e-5, weight_decay=0.1, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
     dtype = torch.float16 if args.precision == "fp16" else torch.bfloat16
-    tensors: Any = torch.tensor([row["input_ids"] for row in rows])
-    sampler: DistributedSampler[Any] = DistributedSampler(tensors)
+    sampler: DistributedSampler[Any] = DistributedSampler(rows)
 
-    def batches() -> Iterator[torch.Tensor]:
+    def batches() -> Iterator[dict[str, torch.Tensor]]:
         for epoch in count():
             sampler.set_epoch(epoch)
-            yield from DataLoader(tensors, args.micro, sampler=sampler, pin_memory=CUDA, drop_last=True)
+            yield from DataLoader(rows, args.micro, sampler=sampler, collate_fn=pad, pin_memory=CUDA, drop_last=True)
 
     stream = batches()
     for _ in range(args.steps):
         for left in reversed(range(args.accumulate)):
-            ids = next(stream).to(device, non_blocking=True)
-            meter.count({"labels": ids})
+            padded = next(stream)  # on the right, so it needs no mask
+            batch = {name: padded[name].to(device, non_blocking=True) for name in ("input_ids", "labels")}
+            meter.count(batch)
             with ddp.no_sync() if left else nullcontext():
                 with torch.autocast(device.type, dtype, enabled=args.precision != "fp32"):
-                    loss = forward(input_ids=ids, labels=ids).loss / args.accumulate
+                    loss = ddp(**batch).loss / args.accumulate
                 scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(ddp.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
@@ -141,9 +154,9 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_cache=False)
     for p in model.parameters():
         p.data = p.data.clone()  # off the mapped file, as hometrain does
-    meter = Meter(args.out)
+    meter = Meter(args.out, args.warm_up, args.steps)
     (textbook if args.side == "textbook" else trainer)(args, model, json.loads(args.rows.read_text()), meter)
-    meter.report(args.warm_up)
+    meter.report()
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -25,12 +25,13 @@ from common import (
     ENV,
     ROOT,
     Suspended,
+    common_precision,
     machine,
-    metrics,
     one_step_each,
     read_json,
     run,
     table,
+    timed_speed,
     torchrun,
     with_range,
     words,
@@ -109,11 +110,7 @@ def result(args: Any, side: str, out: Path) -> Result:
     if side not in OURS:
         ranks = [read_json(out / f"rank-{rank}.json") for rank in range(args.ranks)]
         return sum(rank["tokens_per_s"] for rank in ranks), max(rank["peak_mb"] for rank in ranks)
-    rows = metrics(out)
-    counts = [row["tokens"] - before for row, before in zip(rows, [0] + [row["tokens"] for row in rows], strict=False)]
-    timed = list(zip(counts, rows, strict=True))[args.warm_up :]
-    seconds = sum(count / row["tokens_per_s"] for count, row in timed)
-    return sum(count for count, _ in timed) / seconds, max(read_json(out / "summary.json")["peak_memory_mb"])
+    return timed_speed(out, args.warm_up), max(read_json(out / "summary.json")["peak_memory_mb"])
 
 
 def whole_runs(args: Any, commands: dict[str, list[str]], work: Path) -> dict[str, list[Result]]:
@@ -169,7 +166,7 @@ def parse() -> Any:
     args.steps = args.steps or (30 if gpu else 3 if args.chat else 2 + args.rounds if args.interleave else 4)
     # The first step makes the optimizer's state, so memory is still growing in the second.
     args.warm_up = args.warm_up or (5 if gpu else 0 if args.chat else 2)
-    args.precision = "fp32" if not gpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+    args.precision = common_precision(args.ranks) if gpu else "fp32"
     if args.against is None:
         args.against = ["trainer"] if args.interleave else ["trainer", "grouped" if args.chat else "textbook"]
     return args

@@ -26,6 +26,7 @@ from control import Ranks
 from data import Batch, Loader, StepSampler
 from errors import Stopped
 from job import Job
+from plan import ROUND_SLICE
 from strategy import NamedTensors, Outcome, Strategy
 
 
@@ -192,17 +193,20 @@ class Worker:
     def outer_step(self, weight: float) -> bool:
         """Apply the weighted average of the changes. False if it is not finite."""
         sizes = [p.numel() for p in self.params.values()]
-        change = torch.zeros(sum(sizes), dtype=torch.bfloat16, device=self.all.device)  # fp16 would lose small ones
+        change = torch.zeros(sum(sizes), dtype=torch.bfloat16)  # on the host; fp16 would lose small ones
         pieces = dict(zip(self.params, change.split(sizes), strict=True))
-        if self.job.ranks.rank == 0:  # the change crosses the slow link once, not once for each GPU
-            for name, p in self.params.items() if weight else ():
-                pieces[name].copy_((weight * (self.shared[name].to(p.device) - p)).flatten())
-            if len(self.teams) > 1:
-                dist.all_reduce(change, group=self.leaders)
-        if len(self.team) > 1:
-            dist.broadcast(change, src=self.team[0], group=self.job.ranks.gradients)
-        if not change.isfinite().all():
-            return False
+        leads = self.job.ranks.rank == 0  # the change crosses the slow link once, not once for each GPU
+        for name, p in self.params.items() if leads and weight else ():
+            pieces[name].copy_((self.shared[name] - p.cpu()).mul_(weight).flatten())
+        for part in change.split(ROUND_SLICE):  # the card is full, and has room for only a slice
+            on_card = part.to(self.all.device)
+            if leads and len(self.teams) > 1:
+                dist.all_reduce(on_card, group=self.leaders)
+            if len(self.team) > 1:
+                dist.broadcast(on_card, src=self.team[0], group=self.job.ranks.gradients)
+            if not on_card.isfinite().all():  # the same on every rank
+                return False
+            part.copy_(on_card)
         for name, shared in self.shared.items():  # a tensor at a time, so that no fp32 copy of it all is needed
             shared.grad = pieces[name].view_as(shared).to("cpu", torch.float32)
             self.outer.step()

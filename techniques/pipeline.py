@@ -79,7 +79,7 @@ class Pipeline:
             foreign = name in names and name not in own
             split.assign(lm, name, stages.stand_in(value, device) if foreign else value.to(device, copy=True), foreign)
         source.close()
-        self.model = models.equip(job.cfg, lm, source.traits, device)
+        self.model = models.equip(job.cfg, lm, source.traits, device, job.dtype)
         self.stage = stages.Stage(lm, stages.spans(job.layers)[self.number], self.cut.extras)
 
         # A tied weight has a copy on each stage that uses it. Its gradient is their sum, and counts once.

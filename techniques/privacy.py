@@ -8,6 +8,7 @@ could take the noise out again.
 
 import secrets
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,10 @@ def secret_generator(seed: bytes | None = None) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(seed or secrets.token_bytes(SEED_BYTES), "little"))
 
 
+def draw_noise(count: int) -> Tensor:
+    return torch.from_numpy(secret_generator().standard_normal(count, dtype=np.float32))
+
+
 class PoissonSampler(StepSampler):
     """Every rank makes the same draw over all the documents, and takes its share of it."""
 
@@ -75,7 +80,7 @@ class OnePerLine(Loader):
 class Private:
     def __init__(self, plain: Strategy, job: Job) -> None:
         cfg, ranks, documents = job.cfg, job.ranks, len(job.train)
-        self.plain, self.sending, self.noise_source = plain, Spans(ranks), secret_generator()
+        self.plain, self.sending, self.drawers = plain, Spans(ranks), ThreadPoolExecutor(torch.get_num_threads())
         if cfg.batch_size >= documents:
             raise UserError(
                 f"a private run needs more documents than --batch-size {cfg.batch_size}, and there are {documents:,} "
@@ -113,12 +118,14 @@ class Private:
 
     def gradients(self, job: Job, model: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:
         cfg, ranks, total = job.cfg, job.ranks, self.clipper.sum.zero_()
+        # Each number gets its noise once, from one rank, so that the ranks share the work of drawing it.
+        chunks = total.tensor_split(ranks.size)[ranks.rank].split(NOISE_CHUNK)
+        # The host draws while the GPU computes. The GPU's own generator takes only 64 bits of a seed.
+        noises = self.drawers.map(draw_noise, map(len, chunks))
         loss = torch.zeros((), device=ranks.device)
         for micro in batch.on(ranks.device, ranks.peers.stop):
             loss += self.clipper.add(micro)
-        # Each number gets its noise once, from one rank, so that the ranks share the work of drawing it.
-        for chunk in total.tensor_split(ranks.size)[ranks.rank].split(NOISE_CHUNK):
-            noise = torch.from_numpy(self.noise_source.standard_normal(len(chunk), dtype=np.float32))
+        for chunk, noise in zip(chunks, noises, strict=True):
             chunk.add_(noise.to(ranks.device), alpha=self.noise * cfg.per_example_clip)
         if ranks.size > 1:
             with self.sending:

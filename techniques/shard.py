@@ -100,10 +100,10 @@ class Sharded:
         cfg, device, source = job.cfg, self.ranks.device, split.Source(job)
         lm, twin = source.skeleton, models.skeleton(cfg, job.architecture, torch.float32)
         twin.generation_config = lm.generation_config
-        self.fsdp: Any = models.equip(cfg, lm, source.traits, device)
+        self.fsdp: Any = models.equip(cfg, lm, source.traits, device, job.dtype)
         options: dict[str, Any] = {"mesh": DeviceMesh.from_group(self.ranks.gradients, device.type)}
         if cfg.offload:
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=hardware.can_pin_much(device))
         # Gathered in 16 bits, or backward would keep autocast's copy of every block's weights on every rank.
         mixed = {
             "mp_policy": MixedPrecisionPolicy(job.dtype, torch.float32, models.weight_dtype(cfg, device, job.dtype))
@@ -140,6 +140,8 @@ class Sharded:
 
     def gradients(self, job: Job, fsdp: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:
         self.gathering.marks.clear()
+        for p in (*self.sharded.values(), *self.twin.parameters()):
+            p.grad = None  # to add to a kept one on the host, FSDP would wait for every copy from the card
         scaler.scale(next(self.twin.parameters()).new_zeros(()))  # its state goes where it is first used: by the slices
         loss = self.plain.gradients(job, fsdp, batch, scaler)
         for name, p in self.twin.named_parameters():

@@ -22,6 +22,12 @@ from harness import LAUNCH, Pool, Process  # noqa: E402
 EXTRAS = "peft bitsandbytes opacus datasets tensorboard accelerate scipy"  # the last two come with the others
 
 
+def pytest_collection_finish(session):
+    if path := os.environ.get("HOMETRAIN_TEST_LIST"):  # bench/gpu.py also reports the tests that it had no time for
+        with open(path, "w") as file:
+            file.writelines(f"{item.name}\n" for item in session.items)
+
+
 @pytest.fixture(scope="session")
 def pool(tmp_path_factory):
     """pool(3) is three real ranks."""

@@ -1,23 +1,34 @@
-"""What only a GPU can show. bench/gpu.sh runs these; without CUDA they are skipped."""
+"""What only a GPU can show. bench/gpu.sh runs these; without CUDA they are skipped.
 
-import importlib.util
+HOMETRAIN_TEST_DEVICE=cpu runs them on two CPU ranks, which tests only the tests.
+"""
+
+import os
+import signal
+import sys
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import ROOT, assert_same_to_rounding, column, summary, weights, words
+from harness import TRAIN, assert_same_to_rounding, checkpoints, column, metrics, summary, torchrun, weights, words
 from worker import train
 
+import hardware
+import link
+import probes
+import sdpa
 import train_ddp
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-CUDA = "--device cuda"
+DEVICE = os.environ.get("HOMETRAIN_TEST_DEVICE", "cuda")
+pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a CUDA GPU")
+only_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="has no meaning on a CPU")
+CUDA = f"--device {DEVICE}"
 
 
 @pytest.fixture
 def gpus(pool):
-    return pool(torch.cuda.device_count(), CUDA)
+    return pool(torch.cuda.device_count() if DEVICE == "cuda" else 2, CUDA)
 
 
 def assert_close(out, exact, tolerance):
@@ -30,6 +41,7 @@ def setup(ranks):
     return [dist.get_backend(ranks.gradients), dist.get_backend(ranks.control), ranks.device.index]
 
 
+@only_cuda
 def test_nccl_with_a_gpu_for_each_rank(gpus):
     assert gpus.call(setup) == [["nccl", "gloo", rank] for rank in range(gpus.size)]
 
@@ -46,8 +58,8 @@ def test_ddp_over_nccl_matches_the_cpu(gpus, pool, job, model, tmp_path, family,
 
 @pytest.mark.parametrize("extra", ["--activation-checkpointing", "--optimizer muon", "--lora 4", "--compile"])
 def test_packed_chats_with_each_option(gpus, pool, job, model, chats, tmp_path, extra):
-    if "lora" in extra and not importlib.util.find_spec("peft"):
-        pytest.skip("needs peft")
+    if "lora" in extra:
+        pytest.importorskip("peft")
     flags = (*job, "--model", model("llama"), "--data", chats, "--seq-len 128 --max-steps 3")
     exact = pool(1).train(tmp_path / "cpu", *flags, extra.replace("--compile", ""))
     assert_close(gpus.train(tmp_path / "gpu", *flags, CUDA, extra), exact, 1e-2)
@@ -65,8 +77,8 @@ def test_a_split_model_matches_the_cpu(gpus, pool, job, tmp_path, way, precision
 
 @pytest.mark.parametrize("way", ["--local-steps 2", "--federated --local-steps 2", "--noise-multiplier 0.5"])
 def test_the_other_techniques_learn(gpus, job, chats, tmp_path, way):
-    if "noise" in way and not importlib.util.find_spec("opacus"):
-        pytest.skip("needs opacus")
+    if "noise" in way:
+        pytest.importorskip("opacus")
     gpus.train(tmp_path, *job, "--data", chats, "--seq-len 128 --max-steps 20 --val-fraction 0.2", CUDA, way)
     assert column(tmp_path, "val_loss")[-1] < column(tmp_path, "val_loss")[0]
 
@@ -81,6 +93,7 @@ def test_resuming_on_the_gpus_and_on_a_cpu(gpus, pool, job, tmp_path):
     assert_close(tmp_path / "cpu", unbroken, 1e-3)
 
 
+@only_cuda
 def test_more_ranks_than_gpus_share_them_over_gloo(pool, job, tmp_path):
     crowd = pool(torch.cuda.device_count() + 1, CUDA)
     assert {backend for backend, _, _ in crowd.call(setup)} == {"gloo"}
@@ -98,16 +111,87 @@ def syncs_between_micro_batches(ranks, flags):
             torch.cuda.set_sync_debug_mode("warn")
             loss = train_ddp.gradients(*arguments)
             torch.cuda.set_sync_debug_mode("default")
-        ours = {str(path) for path in ROOT.glob("*.py")}
-        found.extend(
-            f"{w.filename}:{w.lineno}" for w in caught if "synchroniz" in str(w.message) and w.filename in ours
-        )
+        found.append([f"{w.filename}:{w.lineno}" for w in caught if "synchroniz" in str(w.message)])
         return loss
 
     train(ranks, flags, gradients=gradients)
     return found
 
 
-def test_no_sync_of_ours_between_micro_batches(gpus, job, tmp_path):
-    flags = words(*job, CUDA, "--max-steps 3 --micro-batch-size 1 --precision fp16 --out", tmp_path)
-    assert gpus.call(syncs_between_micro_batches, flags) == gpus.size * [[]]
+@only_cuda
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_no_sync_in_a_micro_batch(gpus, job, model, chats, tmp_path, family):
+    data = ("--data", chats, "--seq-len 128") if family == "llama" else ()
+    flags = words(*job, CUDA, "--model", model(family), *data, "--max-steps 3 --micro-batch-size 2 --out", tmp_path)
+    assert [steps[1:] for steps in gpus.call(syncs_between_micro_batches, flags)] == gpus.size * [[[], []]]
+
+
+def varlen_here(ranks):
+    kinds = [[32, 8, 64, 64, 0], [4, 1, 256, 256, 512]]  # Llama 3.2's, and Gemma 3's with its window
+    return sdpa.has_flash(ranks.device, torch.bfloat16) and [probes.varlen_works(kinds, ranks.device, torch.bfloat16)]
+
+
+@only_cuda
+def test_variable_length_attention_passes_its_check(gpus):
+    if not (found := [works for works in gpus.call(varlen_here) if works]):
+        pytest.skip("needs an RTX 30xx or later")
+    assert found == len(found) * [[True]], gpus.output
+
+
+def beyond_the_cap(ranks):
+    hardware.cap_memory(ranks.device, 2**30)
+    try:
+        return torch.empty(2**30, dtype=torch.uint8, device=ranks.device).numel()
+    except torch.OutOfMemoryError:
+        return "refused"
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@only_cuda
+def test_memory_is_capped(gpus):
+    assert gpus.call(beyond_the_cap) == gpus.size * ["refused"]
+
+
+def test_4_bit_weights_train_like_whole_ones(gpus, job, model, chats, tmp_path):
+    pytest.importorskip("peft")
+    pytest.importorskip("bitsandbytes")
+    flags = (*job, CUDA, "--model", model("llama", hidden_size=64), "--data", chats, "--seq-len 128 --lora 4")
+    whole = gpus.train(tmp_path / "whole", *flags, "--max-steps 6")
+    out = gpus.train(tmp_path / "4bit", *flags, "--max-steps 6 --quantize 4bit --activation-checkpointing")
+    assert column(whole, "loss") != column(out, "loss") == pytest.approx(column(whole, "loss"), rel=0.02)
+    assert column(out, "val_loss")[-1] < column(out, "val_loss")[0]
+
+
+@pytest.mark.parametrize("kind", ["fp16_gradients", "bf16_gradients", "powersgd_gradients"])
+def test_compression_learns_like_plain_ddp(gpus, job, tmp_path, kind):
+    flags = (*job, CUDA, "--max-steps 8 --bucket-mb 0.02")
+    plain = gpus.train(tmp_path / "plain", *flags)
+    out = gpus.train(tmp_path / kind, *flags, "--compress", kind.split("_")[0])
+    assert column(out, "loss") == pytest.approx(column(plain, "loss"), rel=0.03 if "power" in kind else 1e-2)
+    assert column(out, "grad_norm") != column(plain, "grad_norm")
+
+
+def test_a_signal_saves_and_the_run_goes_on(start, gpus, job, tmp_path):
+    flags, out = (*job, CUDA, "--max-steps 100000 --warmup-steps 0 --precision fp32"), tmp_path / "out"
+    run = start(torchrun(gpus.size, TRAIN, *flags, "--out out"))
+    run.until(lambda: len(metrics(out)) > 2)
+    os.kill(run.workers()[-1], signal.SIGINT)
+    assert "stopped and saved" in run.succeed(25)
+    until = f"--stop-after {checkpoints(out)[-1] + 2}"
+    assert_close(gpus.train(out, *flags, until), gpus.train(tmp_path / "unbroken", *flags, until), 1e-3)
+
+
+def checked_sums(ranks):
+    timings = [link.timed_sum(length, ranks.device, ranks.gradients) for length in (16, link.LARGE)]
+    return None not in timings and (ranks.link_speed > 0) == (ranks.size > 1)
+
+
+def test_the_link_sums_rightly_and_is_measured(gpus):
+    assert gpus.call(checked_sums) == gpus.size * [True]
+
+
+@only_cuda
+def test_the_launchers_link_test_finds_a_way():
+    cards = torch.cuda.device_count()
+    assert link.find_working([sys.executable, link.__file__], cards, 30)[1] == "nccl"

@@ -35,7 +35,7 @@ def flags_of(parser):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_flag_and_link_in_the_docs_exists(page):
     text, known = page.read_text(), flags_of(launch.add_flags(config.make_parser())) | flags_of(generate.make_parser())
-    for script in re.findall(r"bench/\w+\.py", text):
+    for script in re.findall(r"bench/\w+\.py", text.replace("gpu.sh", "gpu.py")):
         known |= flags_in(" ".join(re.findall(r'add_argument\("--[\w-]+', (ROOT / script).read_text())))
     assert flags_in(text) <= known
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):

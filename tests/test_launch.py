@@ -105,7 +105,7 @@ import os, sys
 sys.path.insert(0, sys.argv[1])
 import link, torch.distributed as dist
 real = dist.all_reduce
-def all_reduce(tensor):
+def all_reduce(tensor, group):
     real(tensor)
     tensor[-1] += len(tensor) > 99 and "NCCL_P2P_DISABLE" not in os.environ
 dist.all_reduce = all_reduce

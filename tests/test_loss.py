@@ -27,9 +27,9 @@ def small_chunks():
         yield
 
 
-def build(folder):
+def build(folder, dtype=torch.float32):
     cfg = Config(model=str(folder), seq_len=64)
-    return build_model(cfg, architecture.configure(cfg, architecture.load_config(cfg), None), CPU, torch.float32)
+    return build_model(cfg, architecture.configure(cfg, architecture.load_config(cfg), None), CPU, dtype)
 
 
 def rows(*lengths):
@@ -126,3 +126,21 @@ def test_gelu_is_fused_and_attention_is_sdpa(model):
     lm = build(model("gpt2")).lm
     assert type(lm.transformer.h[0].mlp.act) is torch.nn.GELU and lm.config._attn_implementation.startswith("sdpa")
     assert lm.config.activation_function == "gelu_new"  # other programs read the saved config
+
+
+@pytest.mark.parametrize(("dtype", "multiplier", "cap"), [(torch.float32, 0.5, 2.0), (torch.bfloat16, 1.0, None)])
+def test_the_fused_loss_matches_plain_cross_entropy(dtype, multiplier, cap):
+    """Two chunks, the second ending inside a tile, and a vocabulary that 16 bits pad."""
+    torch.manual_seed(0)
+    head, hidden, targets = (
+        torch.nn.Linear(16, 333),
+        torch.randn(200, 16, requires_grad=True),
+        torch.randint(333, (200,)),
+    )
+    logits = head(hidden) * multiplier
+    expected = F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets, reduction="sum")
+    with mock.patch.object(loss, "fused_rows", lambda *_: 128), torch.autocast("cpu", enabled=dtype != torch.float32):
+        found = loss.chunked_cross_entropy(hidden, head, targets, None, multiplier, cap, fused=True)
+    ours, theirs = ([x, *torch.autograd.grad(3 * x, [hidden, head.weight, head.bias])] for x in (found, expected))
+    for a, b in zip(ours, theirs, strict=True):
+        assert (a - b).norm() < (1e-5 if dtype == torch.float32 else 1e-2) * b.norm()

@@ -201,3 +201,11 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(UserError, match="--lora needs peft .*pip install peft"):
         import_extra("peft", "--lora")
+
+
+def test_compiled_chats_with_lora_match_eager_ones(pool, job, model, chats, tmp_path):
+    flags = (*job, "--model", model("llama"), "--data", chats, "--seq-len 128 --max-steps 4 --lora 2")
+    assert_same_to_rounding(
+        pool(1).train(tmp_path / "a", *flags, "--compile --activation-checkpointing"),
+        pool(2).train(tmp_path / "b", *flags),
+    )

@@ -53,7 +53,7 @@ def test_every_rank_issues_the_same_collectives_and_one_all_reduce_a_step(pool, 
 
 
 class Reads(TorchFunctionMode):
-    """Counts the calls of ours that would make the host wait for a GPU."""
+    """Counts the calls that would make the host wait for a GPU."""
 
     NAMES = {"item", "tolist", "cpu", "__bool__", "__float__", "__int__", "nonzero", "masked_select", "__format__"}
 
@@ -64,10 +64,7 @@ class Reads(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, caller = getattr(function, "__name__", ""), Path(sys._getframe(1).f_code.co_filename)
         by_mask = name == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
-        # Of the libraries, only the model's own forward may read: it is not ours to change.
-        self.count += (
-            (name in self.NAMES or by_mask) and "transformers" not in caller.parts and "optim" not in caller.parts
-        )
+        self.count += (name in self.NAMES or by_mask) and "optim" not in caller.parts
         return function(*args, **kwargs or {})
 
 

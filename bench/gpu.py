@@ -1,0 +1,213 @@
+"""What bench/gpu.sh runs: the CUDA tests, speed beside two peers and the memory plan, as one Markdown report.
+
+A part that fails or hangs is noted, and the next goes on. What the time does not allow is marked "not reached".
+"""
+
+import argparse
+import json
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import ENV, ROOT, children, common_precision, machine, markdown, read_json, torchrun
+
+sys.path.insert(0, str(ROOT))
+
+import link  # noqa: E402
+from errors import UserError  # noqa: E402
+
+Case = dict[str, Any]
+JOBS = ("GPT-2 124M on text", "Llama 1B on text", "LoRA on chats")  # the last on the same Llama
+SIDES = ("hometrain", "Trainer", "hometrain --compile", "textbook, compiled")
+BATCHES, CAPS = (8, 32), (12, 24)
+WHOLE_LLAMA_GB = 20  # weights, gradients and AdamW's state, and a row
+TESTS_SHARE, CASE_SECONDS = 0.35, 120
+TOY_TESTS = "link or 4_bit or bf16_gradients"
+
+
+def stop(process: "subprocess.Popen[bytes]") -> None:
+    """With all that it started: torchrun gives each worker a session of its own."""
+    family = [process.pid]
+    for pid in family:
+        with suppress(OSError):
+            family += children(pid)
+    for pid in family if process.poll() is None else []:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    process.wait()
+
+
+def run_tests(args: Any, work: Path, deadline: float) -> list[list[str]]:
+    command = [sys.executable, "-m", "pytest", "-vv", "-p", "no:cacheprovider", f"--basetemp={work / 'tests'}"]
+    command += ["tests/test_cuda.py", *(["-k", TOY_TESTS] if args.device == "cpu" else [])]
+    env = ENV | {"HOMETRAIN_TEST_DEVICE": args.device, "PYTEST_TIMEOUT": "90", "COLUMNS": "400"}
+    env["HOMETRAIN_TEST_LIST"] = str(work / "tests.txt")
+    with open(work / "tests.log", "w") as log:
+        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log)
+    try:
+        process.wait(deadline - time.monotonic())
+    except subprocess.TimeoutExpired:
+        pass
+    finally:
+        stop(process)
+    output = (work / "tests.log").read_text(errors="replace")
+    if not (work / "tests.txt").exists():
+        return [["pytest", f"failed: {(output.strip().splitlines() or ['it did not start in time'])[-1]}"]]
+    ended = dict(re.findall(r"^\S+::(.+?) (PASSED|FAILED|ERROR|SKIPPED)", output, re.MULTILINE))
+    causes = dict(re.findall(r"^(?:FAILED|ERROR) \S+::(.+?) - (.*)", output, re.MULTILINE))
+    rows = []
+    for name in (work / "tests.txt").read_text().splitlines():
+        result = ended.get(name, "not reached").lower().replace("error", "failed")
+        rows.append([f"`{name}`", f"{result}: {causes[name][:200]}" if name in causes else result])
+    return rows
+
+
+def list_cases(args: Any, card_gb: float) -> list[Case]:
+    """The most telling first. Every side gets the same micro-batches, or their memory could not be compared."""
+
+    def speed(rows: int) -> list[Case]:
+        cases, each = [], math.ceil(rows / args.ranks)
+        for job, most in zip(JOBS, (8 if card_gb > 20 else 2, 4 if card_gb > 40 else 1, 4), strict=True):
+            micro = max(size for size in range(1, most + 1) if each % size == 0)
+            sizes = {"job": job, "batch": each * args.ranks, "micro": micro, "accumulate": each // micro}
+            cases += [sizes | {"side": side} for side in SIDES]
+        return cases
+
+    caps = [{"job": job, "batch": 16 * args.ranks, "side": SIDES[0], "cap": cap} for cap in CAPS for job in JOBS]
+    cases = [*speed(BATCHES[0]), *caps, *speed(BATCHES[1])]
+    for case in cases:
+        if case.get("cap", 0) > card_gb + 1:  # a card has a little less than its name says
+            case["result"] = {"note": "skipped: the card is smaller"}
+        elif case["job"] == JOBS[1] and min(card_gb, case.get("cap", card_gb)) < WHOLE_LLAMA_GB:
+            case["result"] = {"note": f"skipped: it needs {WHOLE_LLAMA_GB} GB"}
+    return cases
+
+
+def run_cases(args: Any, cases: list[Case], work: Path, deadline: float) -> None:
+    """One process group takes them all, since starting one is slow. After a failure, another takes the rest."""
+    while (waiting := [case for case in cases if "result" not in case]) and time.monotonic() < deadline:
+        folder = Path(tempfile.mkdtemp(dir=work))
+        (folder / "cases.json").write_text(json.dumps({"settings": vars(args), "cases": waiting}, default=str))
+        with open(folder / "log", "w") as log:
+            command = torchrun(args.ranks, ROOT / "bench" / "gpu_cases.py", work, folder)
+            process = subprocess.Popen(command, env=ENV, stdout=log, stderr=log)
+        try:
+            for number, case in enumerate(waiting):
+                path, limit = folder / f"{number}.json", min(deadline, time.monotonic() + CASE_SECONDS)
+                while not path.exists() and process.poll() is None and time.monotonic() < limit:
+                    time.sleep(0.1)
+                if not path.exists() and time.monotonic() >= deadline:
+                    return
+                case["result"] = read_json(path) if path.exists() else {"note": f"failed: {cause(folder, process)}"}
+                print(f"{case['job']}, batch {case['batch']}, {case['side']}: {case['result']}", flush=True)
+                if "note" in case["result"]:
+                    break
+        finally:
+            stop(process)
+
+
+def cause(folder: Path, process: "subprocess.Popen[bytes]") -> str:
+    said = re.findall(r"^error: (.*)", (folder / "log").read_text(errors="replace"), re.MULTILINE)
+    return said[0][:300] if said else "it crashed" if process.poll() is not None else f"it took over {CASE_SECONDS} s"
+
+
+def speed_table(cases: list[Case]) -> str:
+    found = {(case["job"], case["batch"], case["side"]): case.get("result", {}) for case in cases if "cap" not in case}
+    rows = []
+    for (job, batch, side), result in sorted(found.items(), key=lambda item: (JOBS.index(item[0][0]), item[0][1])):
+        if "speed" not in result:
+            rows.append([job, batch, side, result.get("note", "not reached"), "", "", ""])
+            continue
+        peer = found[job, batch, SIDES[SIDES.index(side) + 1]] if side.startswith("hometrain") else {}
+        ratios = [f"{result[key] / peer[key]:.2f}" if key in peer else "" for key in ("speed", "peak")]
+        rows.append([job, batch, side, f"{result['speed']:,.0f}", f"{result['peak']:,.0f}", *ratios])
+    return markdown(["job", "batch", "side", "targets/s", "peak MiB", "speed / next row", "memory / next row"], rows)
+
+
+def plan_table(cases: list[Case]) -> str:
+    rows = []
+    for case in (case for case in cases if "cap" in case):
+        result = case.get("result", {})
+        cells = [result.get("note", "not reached"), "", "", "", ""]
+        if "peak" in result:
+            sizes = (f"{result[key]:,.0f}" for key in ("rows", "planned", "peak", "reserved"))
+            cells = [*sizes, f"{result['planned'] / result['peak'] - 1:+.0%}"]
+        rows.append([case["job"], case["cap"], *cells])
+    return markdown(["job", "cap, GB", "rows chosen", "planned MiB", "peak MiB", "reserved MiB", "error"], rows)
+
+
+def describe(args: Any) -> list[str]:
+    cards = [torch.cuda.get_device_properties(card) for card in range(args.ranks if args.device == "cuda" else 0)]
+    lines = [f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.1f} GiB" for card in cards]
+    lines = lines or [f"{args.ranks} CPU ranks at toy size: this shows that the script runs, and measures nothing"]
+    lines += [f"{machine()}, CUDA {torch.version.cuda}", f"{args.precision}, over {args.backend}"]
+    for name in ("peft", "accelerate", "bitsandbytes"):
+        with suppress(PackageNotFoundError):
+            lines[-2] += f", {name} {version(name)}"
+    return lines
+
+
+def parse() -> Any:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu runs it at toy size")
+    parser.add_argument("--minutes", type=float, default=10, help="when it must have ended (default: 10)")
+    parser.add_argument("--report", type=Path, default=Path(os.environ.get("OUT", "."), "gpu-report.md"))
+    args = parser.parse_args()
+    gpu = args.device == "cuda"
+    if gpu and not torch.cuda.is_available():
+        sys.exit(f"error: {sys.executable} sees no CUDA GPU; check nvidia-smi, or name another interpreter in PYTHON")
+    args.ranks, args.backend = (torch.cuda.device_count(), "nccl") if gpu else (2, "gloo")
+    args.precision = common_precision(args.ranks) if gpu else "fp32"
+    return args
+
+
+def main() -> None:
+    began, args = time.monotonic(), parse()
+    seconds, notes, card_gb = 60 * args.minutes - 20, [], 24.0  # 20 s for starting and for cleaning up
+    args.report.write_text("")  # a report that cannot be written is better found now
+    if args.device == "cuda":
+        card_gb = min(torch.cuda.get_device_properties(card).total_memory for card in range(args.ranks)) / 2**30
+    if args.device == "cuda" and args.ranks > 1:
+        try:
+            variables, args.backend = link.find_working([sys.executable, link.__file__], args.ranks, 30)
+            ENV.update(variables)
+            notes += [f"{name}={value} was needed" for name, value in variables.items()]
+        except UserError as error:
+            notes.append(f"failed: {error}")
+    cases = list_cases(args, card_gb)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        ENV.update(BENCH_DEVICE=args.device, HOMETRAIN_CACHE=f"{folder}/cache")
+        print("running the CUDA tests", flush=True)
+        tests = run_tests(args, Path(folder), time.monotonic() + TESTS_SHARE * seconds)
+        run_cases(args, cases, Path(folder), began + seconds)
+    parts = [
+        "# hometrain on this machine",
+        "\n".join(f"- {line}" for line in [*describe(args), *notes, f"{time.monotonic() - began:.0f} s in all"]),
+        "## CUDA tests",
+        markdown(["test", "result"], tests),
+        "## Speed and memory",
+        "Random weights, one run a side. The goals: 1.3 times Trainer's speed at 0.6 of its memory, and with "
+        "`--compile` the textbook loop's speed.",
+        speed_table(cases),
+        "## The memory plan",
+        "The goal is an error within 10%.",
+        plan_table(cases),
+    ]
+    report = "\n\n".join(parts) + "\n"
+    args.report.write_text(report, encoding="utf-8")
+    print(f"\n{report}\nwritten to {args.report}")
+    sys.exit(bool(re.search(r"[|-] (failed|not reached)", report)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""torch's attention kernels, each called in the way that keeps it off the slow path.
+
+Packed conversations are (tokens, heads, size) tensors, and `bounds` runs from 0 to the number of tokens.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+VARLEN_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
+
+
+@torch.compiler.assume_constant_result
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    """Flash attention needs 16 bits, and an Ampere card (RTX 30xx) or a later one."""
+    return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    kind = "cuda" if x.is_cuda else "mps" if x.is_mps else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def repeated(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """A key and a value head for each query head."""
+    groups = query.shape[1] // key.shape[1]
+    return (key, value) if groups == 1 else (key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1))
+
+
+def for_fused_kernel(query: Tensor, key: Tensor, value: Tensor, masked: bool = False) -> tuple[Tensor, Tensor]:
+    """On a GPU only flash takes grouped heads. Without it, SDPA would keep a score for every pair of tokens."""
+    flash = not masked and key.shape[-1] == value.shape[-1] <= 256 and has_flash(query.device, working_dtype(value))
+    return (key, value) if flash or query.is_cpu else repeated(query, key, value)
+
+
+def causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int, dropout: float = 0.0) -> Tensor:
+    """Of (lines, heads, width, size) tensors, with each line as one sequence."""
+    width, band = query.shape[2], None
+    if 0 < window < width:
+        band = torch.ones(width, width, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+    key, value = for_fused_kernel(query, key, value, masked=band is not None)
+    grouped = key.shape[1] != query.shape[1]
+    return F.scaled_dot_product_attention(
+        query, key, value, band, dropout, is_causal=band is None, scale=scale, enable_gqa=grouped
+    )
+
+
+def varlen(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | None, window: int) -> Tensor:
+    """All the conversations in one call of flash attention."""
+    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1, 0)}  # -1 is no limit
+    if VARLEN_GROUPS:
+        options["enable_gqa"] = True
+    else:
+        k, v = repeated(q, k, v)
+    # len(q) only has to be no less than the longest. The true number would be one more thing to compile for.
+    out: Any = varlen_attn(q.contiguous(), k.contiguous(), v.contiguous(), bounds, bounds, len(q), len(q), **options)
+    return out
+
+
+def by_lengths(
+    q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float | None, window: int, dropout: float = 0.0
+) -> Tensor:
+    pieces = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in (q, k, v)), strict=True)
+    return torch.cat([causal(a, b, c, scale, window, dropout)[0].transpose(0, 1) for a, b, c in pieces])
+
+
+@torch.compiler.disable
+def loop(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | None, window: int, dropout: float) -> Tensor:
+    """A conversation at a time, on any device. `bounds` is on the host, so reading it waits for nothing."""
+    return by_lengths(q, k, v, bounds.diff().numpy().tolist(), scale, window, dropout)
+
+
+@torch.library.custom_op("hometrain::loop", mutates_args=())
+def opaque_loop(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | None, window: int) -> Tensor:
+    """The loop as one operator, so that torch.compile needs one graph for any conversations, not one for each set."""
+    return loop(q, k, v, bounds, scale, window, 0.0).contiguous()
+
+
+@torch.library.custom_op("hometrain::loop_backward", mutates_args=())
+def opaque_loop_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | None, window: int
+) -> list[Tensor]:
+    """An operator keeps no graph of its insides, so the forward runs again."""
+    lengths = bounds.diff().numpy().tolist()
+    backward = torch.func.vjp(lambda q, k, v: by_lengths(q, k, v, lengths, scale, window), q, k, v)[1]
+    return [each.contiguous() for each in backward(grad)]
+
+
+def keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.settings = inputs[4:]
+
+
+opaque_loop.register_fake(lambda q, k, v, *rest: q.new_empty(*q.shape[:2], v.shape[2]))
+opaque_loop_backward.register_fake(lambda grad, q, k, v, *rest: [x.new_empty(x.shape) for x in (q, k, v)])
+opaque_loop.register_autograd(
+    lambda ctx, grad: (*opaque_loop_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None),
+    setup_context=keep_inputs,
+)
