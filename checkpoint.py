@@ -21,10 +21,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-import console
-import storage
 from control import Ranks
 from errors import UserError
+from runtime import console, storage
 
 FORMAT = 1
 KEEP = 2  # the newest, and one to fall back on

@@ -4,6 +4,9 @@ import os
 import sys
 from pathlib import Path
 
+if not __package__:  # installed, it is hometrain.cli, and its neighbours are not on the path
+    import runtime.moved  # noqa: F401  (keeps released module names importable)
+
 
 def main() -> None:
     # Run by path, the scripts find each other as in a checkout, and nothing in the current folder can shadow them.

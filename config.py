@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from errors import UserError
+from runtime.shares import fixed_shares
 
 CLIENT = "{client}"
 OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md
@@ -43,6 +44,7 @@ def count_or_auto(text: str) -> int | None:
 
 
 def flag(group: str, default: Any, text: str, **options: Any) -> Any:
+    """`options` go to argparse, but for technique="name": giving the flag then chooses techniques/name.py."""
     return field(default=default, metadata={"group": group, "help": text, **options})
 
 
@@ -102,10 +104,10 @@ class Config:
     timeout: float = flag("hardware", 300.0, "how long a rank may be silent", type=SECONDS, metavar="SECONDS")
 
     shard: str = flag("splitting the model", "none", "divide the optimizer's state, or the whole model, between the "
-                      "ranks", choices=["none", "optimizer", "model"])
+                      "ranks", choices=["none", "optimizer", "model"], technique="shard")
     offload: bool = flag("splitting the model", False, "with --shard model, keep it in host memory")
     pipeline: int | None = flag("splitting the model", None, "give each rank a run of layers (default: off)",
-                                type=COUNT, metavar="STAGES")
+                                type=COUNT, metavar="STAGES", technique="pipeline")
     pipeline_layers: tuple[int, ...] = flag("splitting the model", (), "the layers of each stage (default: balanced "
                                             "by work and memory)", type=COUNT, nargs="+")
 
@@ -114,10 +116,11 @@ class Config:
     bucket_mb: float = flag("communication", 25.0, "gradients travel in buckets of this size",
                             type=POSITIVE, metavar="MB")
     compress: str = flag("communication", "none", "send smaller gradients; changes the result",
-                         choices=["none", "fp16", "bf16", "powersgd"])
+                         choices=["none", "fp16", "bf16", "powersgd"], technique="compress")
     powersgd_rank: int = flag("communication", 8, "higher sends more and loses less", type=COUNT)
     local_steps: int | None = flag("communication", None, "workers train alone for H steps between messages; "
-                                   "changes the result (default: off)", type=COUNT, metavar="H")
+                                   "changes the result (default: off)", type=COUNT, metavar="H",
+                                   technique="local_steps")
     outer_lr: float | None = flag("communication", None, f"with --local-steps (default: {OUTER_LR})",
                                   type=POSITIVE, metavar="RATE")
     outer_momentum: float | None = flag("communication", None, f"with --local-steps (default: {OUTER_MOMENTUM}, or 0 "
@@ -164,7 +167,14 @@ class Config:
 
     @property
     def uses_techniques(self) -> bool:
-        return bool(self.exclusive_flags) or self.private
+        return self.technique is not None
+
+    @property
+    def technique(self) -> str | None:
+        """The file in techniques/ that the flags choose. Federation builds on local steps, and on privacy."""
+        if self.federated or self.private:
+            return "federated" if self.federated else "privacy"
+        return next((name for flag, name in technique_flags().items() if spelling(flag) in self.exclusive_flags), None)
 
     @property
     def private(self) -> bool:
@@ -173,8 +183,7 @@ class Config:
     @property
     def exclusive_flags(self) -> list[str]:
         """Those given, of the techniques that each replace DDP's all-reduce in their own way."""
-        names = ("shard", "pipeline", "compress", "local_steps")
-        return [spelling(name) for name in names if getattr(self, name) not in (None, "none")]
+        return [spelling(name) for name in technique_flags() if getattr(self, name) != getattr(Config, name)]
 
     @property
     def splits_model(self) -> bool:
@@ -195,21 +204,12 @@ class Config:
         return Path("runs") / re.sub(r"[^\w.-]+", "_", f"{model}-{data or 'data'}")
 
 
+def technique_flags() -> dict[str, str]:
+    return {item.name: item.metadata["technique"] for item in fields(Config) if "technique" in item.metadata}
+
+
 def spelling(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def fixed_shares(text: str) -> list[float] | None:
-    """The numbers in `--shares 3,1`; None for auto and equal."""
-    if text in ("auto", "equal"):
-        return None
-    try:
-        shares = [float(NON_NEGATIVE(part)) for part in text.split(",")]
-    except argparse.ArgumentTypeError:
-        shares = []
-    if not any(shares):
-        raise UserError(f"--shares needs auto, equal or a number for each rank such as 3,1, not {text!r}")
-    return shares
 
 
 def check(cfg: Config) -> None:
@@ -284,6 +284,7 @@ def make_parser() -> Parser:
     for item in fields(Config):
         options = dict(item.metadata)
         title = options.pop("group")
+        options.pop("technique", None)
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         if item.default is False:

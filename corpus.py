@@ -13,12 +13,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import decoding
-import fields
-import records
-import storage
 from errors import UserError, first_line, import_extra
-from fields import Chat
+from reading import decoding, fields, records
+from reading.fields import Chat
+from runtime import storage
 
 KINDS = {".txt": "text", ".md": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
 KINDS |= {".csv": "table", ".tsv": "table", ".parquet": "parquet"}

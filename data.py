@@ -4,6 +4,7 @@ Which rows make up step s depends on the data, --seed, --batch-size and s, and o
 The hardware only decides who computes which of them, and how many at once.
 """
 
+import copy
 import heapq
 import math
 import threading
@@ -16,14 +17,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+import technique
 from config import Config
 from control import Ranks
 from errors import UserError
-from probes import Traits
-from shares import Shares, divide
-from tokens import Tokens
+from modeling.probes import Traits
+from runtime.shares import Shares, divide
+from tokenizing.tokens import Tokens
 
 VAL_FRACTION, VAL_TOKENS = 0.05, 32_768  # held out by default: the smaller of the two
 MAX_PADDING = 0.05  # of a micro-batch of conversations
@@ -88,7 +90,7 @@ def make_rows(cfg: Config, tokens: Tokens, val_tokens: Tokens | None) -> tuple[R
 
 def hold_out(cfg: Config, chats: np.ndarray, tokens: float) -> np.ndarray:
     """By a hash of the content, so that copies of one conversation fall on one side."""
-    if cfg.private:  # each by itself: one document more must not move another between the sides
+    if technique.of(cfg).secret_data:  # each by itself: one document more must not move another between the sides
         return chats["hash"] / 2**64 < (cfg.val_fraction or VAL_FRACTION)
     ordered = np.sort(chats, order=["hash", "start"])
     last = min(int(np.searchsorted(np.cumsum(ordered["size"]), tokens)), len(chats) - 1)
@@ -116,7 +118,7 @@ class StepSampler(DistributedSampler[Share]):
     ) -> None:
         super().__init__(rows, num_replicas=len(shares.weights), rank=rank, seed=cfg.seed)
         self.rows, self.batch_size, self.shares = rows, cfg.batch_size, shares
-        self.team = team or range(self.num_replicas)  # who averages with this rank: normally everyone
+        self.team = team or shares.team  # who averages with this rank: normally everyone
         self.steps = range(done + 1, cfg.last_step + 1)
 
     def __len__(self) -> int:
@@ -238,7 +240,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Loader:
-    """Turns row numbers into micro-batches, a step ahead of the computing."""
+    """Turns row numbers into micro-batches."""
 
     cfg: Config
     ranks: Ranks
@@ -275,19 +277,7 @@ class Loader:
         return Batch(share.step, micros, int(rows.lengths[share.rows].sum()), share.targets)
 
     def batches(self, sampler: StepSampler) -> Iterator[Batch]:
-        # A thread, not DataLoader's processes: slicing a memory map needs no more, and it dies with us.
-        # The sampler runs in this thread, so that all ranks see a change of shares at the same step.
-        device = self.ranks.device
-        same_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
-        with ThreadPoolExecutor(1, initializer=same_gpu) as thread:
-            ready = None
-            for share in sampler:
-                following = thread.submit(self.load, sampler.rows, share)
-                if ready:
-                    yield ready.result()
-                ready = following
-            if ready:
-                yield ready.result()
+        return a_step_ahead(DataLoader(Steps(sampler.rows, self), sampler=sampler, batch_size=None), self.ranks.device)
 
     def validation(self, rows: Rows, shares: Shares) -> Iterator[MicroBatch]:
         """This rank's part of the validation rows. Each row goes to exactly one rank."""
@@ -296,3 +286,29 @@ class Loader:
             if self.ranks.peers.stop.is_set():
                 return
             yield micro.to(self.ranks.device)
+
+
+class Steps(Dataset[Batch]):
+    """For a DataLoader. Its index is what StepSampler yields, and its item that share's micro-batches."""
+
+    def __init__(self, rows: Rows, loader: Loader) -> None:
+        self.rows, self.loader = rows, loader
+
+    def __getitem__(self, share: Share) -> Batch:
+        return self.loader.load(self.rows, share)
+
+
+def a_step_ahead(steps: DataLoader[Batch], device: torch.device) -> Iterator[Batch]:
+    """Load in a thread, not in DataLoader's processes: slicing a memory map needs no more, and it dies with us."""
+    sampler: Any = steps.sampler
+    shares, batches = getattr(sampler, "shares", None), iter(steps)
+    same_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
+    with ThreadPoolExecutor(1, initializer=same_gpu) as thread:
+        ready = None
+        while True:
+            sampler.shares = copy.copy(shares)  # as they are now, so that all ranks see a change at the same step
+            following = thread.submit(next, batches, None)
+            if ready:
+                yield ready
+            if not (ready := following.result()):
+                return

@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+import runtime.moved  # noqa: F401  (keeps released module names importable)
+
 RESUME = "the same command, without any --overwrite, goes on from the last checkpoint"
 LOST_CONTACT = "lost contact with another rank"
 

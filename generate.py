@@ -15,10 +15,10 @@ from typing import Any
 import torch
 import transformers
 
-import architecture
 import config
-import console
 from errors import UserError, first_line
+from modeling import architecture
+from runtime import console
 
 
 def write(lm: Any, tokenizer: Any, ids: list[int], limit: int, temperature: float, **options: Any) -> str:

@@ -9,7 +9,7 @@ from checkpoint import Saved
 from config import Config
 from control import Ranks
 from data import Rows
-from shares import Shares
+from runtime.shares import Shares
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,9 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import config
-import console
 from config import Config
 from errors import LOST_CONTACT, RESUME, UserError, first_line
+from runtime import console
 
 HERE = Path(__file__).resolve().parent
 PORT = 29500  # between PCs, where both must know it
@@ -57,7 +57,7 @@ def count_ranks(cfg: Config, asked: int | None) -> tuple[int, int]:
     """The ranks to start, and the GPUs they have. torch applies CUDA_VISIBLE_DEVICES."""
     import torch
 
-    import hardware
+    from runtime import hardware
 
     gpus = torch.cuda.device_count() if cfg.device in ("auto", "cuda") and torch.cuda.is_available() else 0
     apple = cfg.device in ("auto", "mps") and torch.backends.mps.is_available()
@@ -164,11 +164,12 @@ def launch(argv: list[str]) -> int:
         # glibc's caches of small blocks keep the space between freed tensors from merging, and the heap grows.
         os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")
     if 1 < ranks <= gpus and cfg.backend == "auto":
-        import link
+        from runtime import link
 
         variables, backend = link.find_working([sys.executable, link.__file__], ranks, min(LINK_SECONDS, cfg.timeout))
         os.environ.update(variables)
-        flags += ["--backend", "gloo"] * (backend == "gloo")
+        if backend == "gloo":
+            flags += ["--backend", "gloo"]
     port = claim_port(own)
     if own.nnodes > 1:
         console.say(f"PC {own.node_rank} of {own.nnodes}: waiting up to {cfg.timeout:g} s for the others")

@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import runtime.moved  # noqa: F401  (keeps released module names importable)
+
 
 def chunk_rows(device: torch.device, vocab: int) -> int:
     """Enough rows to keep the matrix products efficient, and no more."""

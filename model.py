@@ -1,10 +1,8 @@
 """Any Hugging Face causal language model, wrapped so that calling it gives a micro-batch's summed loss."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,17 +10,13 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-import architecture
-import attention
-import console
-import probes
-import recompute
-import sdpa
-from compiling import Compiled
 from config import Config
 from data import MicroBatch
 from errors import UserError, first_line, import_extra
 from loss import chunked_cross_entropy
+from modeling import architecture, attention, lora, probes, recompute, sdpa
+from modeling.compiling import Compiled
+from runtime import console
 
 MERGE_IN_FP32 = 2e9  # parameters; a larger base for LoRA is merged in its own 16 bits, to fit in RAM
 
@@ -163,33 +157,7 @@ def adapt(cfg: Config, lm: Any) -> Any:
         for name, child in module.named_children():
             if type(child).__name__ in ("NewGELUActivation", "FastGELUActivation"):
                 setattr(module, name, nn.GELU(approximate="tanh"))  # the same function, in one kernel
-    if not cfg.lora:
-        return lm
-    peft = import_extra("peft", "--lora")
-    lora = peft.LoraConfig(
-        r=cfg.lora,
-        lora_alpha=2 * cfg.lora,
-        lora_dropout=cfg.dropout,
-        target_modules="all-linear",
-        task_type="CAUSAL_LM",
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft corrects it for GPT-2 by itself
-        adapted = peft.get_peft_model(lm, lora)  # the adapters are fp32 whatever the frozen weights are
-    lm.get_input_embeddings().register_forward_hook(partial(cast_only_without_autocast, lora_layers(lm)))
-    return adapted
-
-
-def lora_layers(lm: nn.Module) -> list[Any]:
-    return [module for module in lm.modules() if hasattr(module, "cast_input_dtype_enabled")]
-
-
-def cast_only_without_autocast(layers: list[Any], embedding: nn.Module, args: Any, output: Tensor) -> None:
-    """peft casts each input to its adapter's fp32. Autocast would cast it back, and backward keep that copy."""
-    needed = output.is_meta or not torch.is_autocast_enabled(output.device.type)
-    if layers and layers[0].cast_input_dtype_enabled != needed:
-        for layer in layers:
-            layer.cast_input_dtype_enabled = needed
+    return lora.add(lm, cfg.lora, cfg.dropout) if cfg.lora else lm
 
 
 def blocks(lm: nn.Module) -> nn.ModuleList:

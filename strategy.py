@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import checkpoint
 from config import Config
 from control import Ranks
 from data import Batch, Loader
@@ -33,6 +34,12 @@ class Outcome:
     save: bool  # somebody's clock says that a checkpoint is due
 
 
+def save_on_rank_0(job: Job, facts: dict[str, Any], tensors: NamedTensors) -> None:
+    """For a script that fills the record without a `save` of its own."""
+    if job.ranks.rank == 0:
+        checkpoint.write(job.cfg.folder, facts, tensors)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Strategy:
     build: Callable[[Job], Any]  # the model, or the part of it that this rank holds
@@ -46,5 +53,6 @@ class Strategy:
     val_loss: Callable[[Job, Any, Loader], float]
     state: Callable[[nn.Module, torch.optim.Optimizer], NamedTensors]  # for a checkpoint; all ranks call it
     load_state: Callable[[nn.Module, torch.optim.Optimizer, NamedTensors], None]
+    save: Callable[[Job, dict[str, Any], NamedTensors], None] = save_on_rank_0  # all ranks call it
     export: Callable[[Job, Any, int], None]  # write model/ as of a step; all ranks call it
     facts: Callable[[], dict[str, Any]]  # more numbers for the evaluation rows and the summary

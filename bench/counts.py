@@ -31,7 +31,7 @@ import corpus  # noqa: E402
 import loss  # noqa: E402
 import train_ddp  # noqa: E402
 from control import Peers, Ranks  # noqa: E402
-from tokenizer import from_json, train_tokenizer  # noqa: E402
+from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
 aten = torch.ops.aten
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}

@@ -15,7 +15,7 @@ from common import ROOT, table, train, write_texts
 sys.path.insert(0, str(ROOT))
 
 import corpus  # noqa: E402
-from tokenizer import from_json, train_tokenizer  # noqa: E402
+from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
 FLAGS = "--from-scratch --layers 2 --heads 2 --width 128 --seq-len 64 --max-steps 400 --lr 2e-3 --eval-every 400"
 CATEGORIES = (42, 24, 11)  # of each client, in the file's order

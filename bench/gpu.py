@@ -23,8 +23,8 @@ from common import ENV, ROOT, children, common_precision, machine, markdown, rea
 
 sys.path.insert(0, str(ROOT))
 
-import link  # noqa: E402
 from errors import UserError  # noqa: E402
+from runtime import link  # noqa: E402
 
 Case = dict[str, Any]
 JOBS = ("GPT-2 124M on text", "Llama 1B on text", "LoRA on chats")  # the last on the same Llama

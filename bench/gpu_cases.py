@@ -22,12 +22,15 @@ sys.path.insert(0, str(ROOT))
 import config  # noqa: E402
 import control  # noqa: E402
 import corpus  # noqa: E402
-import hardware  # noqa: E402
-import storage  # noqa: E402
 import train_ddp  # noqa: E402
-from chat import SIMPLE_TEMPLATE, ChatEncoder  # noqa: E402
-from fields import Chat  # noqa: E402
-from tokenizer import from_json, train_tokenizer  # noqa: E402
+from reading.fields import Chat  # noqa: E402
+from runtime import (
+    hardware,  # noqa: E402
+    memory,  # noqa: E402
+    storage,  # noqa: E402
+)
+from tokenizing.chat import SIMPLE_TEMPLATE, ChatEncoder  # noqa: E402
+from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
 MODELS: dict[str, dict[str, Any]] = {
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
@@ -71,13 +74,13 @@ def ours(ranks: control.Ranks, case: Case, args: Any) -> dict[str, float]:
     flags = words("--model", args.model, "--data", args.data, "--out", args.out, f"--seq-len {args.seq_len}")
     flags += words(f"--batch-size {case['batch']} --max-steps {args.steps} --precision {args.precision}")
     if "cap" in case:  # a card of just that size has a little less free
-        flags += words("--memory-gb", min(case["cap"], hardware.free_memory(ranks.device) / 2**30))
+        flags += words("--memory-gb", min(case["cap"], memory.free_memory(ranks.device) / 2**30))
     else:
         flags += words("--micro-batch-size", case["micro"])
     flags += words("--val-fraction 0", f"--lora {LORA_RANK}" if args.lora else "", "--compile" if args.compile else "")
     # Steps are what is measured, and a billion parameters take longer to hash and to save than to train.
     unsaved = replace(train_ddp.PLAIN_DDP, state=lambda *_: (), export=lambda *_: None)
-    with mock.patch("run_folder.check_disk"), mock.patch("architecture.fingerprint", lambda cfg: ""):
+    with mock.patch("running.run_folder.check_disk"), mock.patch("modeling.architecture.fingerprint", lambda cfg: ""):
         train_ddp.train(config.parse(flags), ranks, unsaved)
     summary = read_json(args.out / "summary.json")
     fullest = max(range(ranks.size), key=summary["peak_memory_mb"].__getitem__)

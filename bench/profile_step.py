@@ -16,7 +16,7 @@ from common import ROOT, table
 sys.path.insert(0, str(ROOT))
 
 import train_ddp  # noqa: E402
-from dry_run import operations_per_second  # noqa: E402
+from planning.pace import operations_per_second  # noqa: E402
 from strategy import Outcome  # noqa: E402
 
 PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")

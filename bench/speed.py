@@ -41,9 +41,9 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 sys.path.insert(0, str(ROOT))
 
 import corpus  # noqa: E402
-from chat import ChatEncoder  # noqa: E402
-from fields import Chat  # noqa: E402
-from tokenizer import from_json, train_tokenizer  # noqa: E402
+from reading.fields import Chat  # noqa: E402
+from tokenizing.chat import ChatEncoder  # noqa: E402
+from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
 SEQ_LEN = 1024
 OURS = {"hometrain": "", "sharded": "--shard optimizer"}
@@ -95,7 +95,7 @@ def chat_job(args: Any, work: Path, batch: int) -> tuple[Path, list[dict[str, An
 
 def command(args: Any, work: Path, side: str, data: Path) -> list[str]:
     """All but its --out."""
-    common = "--model", work / "model", f"--precision {args.precision}", "--compile" * args.compile
+    common = "--model", work / "model", f"--precision {args.precision}", "--compile" if args.compile else ""
     if side not in OURS:
         rows = work / ("grouped.json" if side == "grouped" else "rows.json")
         sizes = f"--micro {args.micro} --accumulate {args.accumulate} --steps {args.steps} --warm-up {args.warm_up}"

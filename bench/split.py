@@ -33,7 +33,7 @@ def loopback_bytes() -> int:
 
 
 def command(ranks: int, flags: str, steps: int) -> list[str]:
-    pin = ["taskset", "-c", str(min(os.sched_getaffinity(0)))] * (ranks == 1)
+    pin = ["taskset", "-c", str(min(os.sched_getaffinity(0)))] if ranks == 1 else []
     return [*pin, *torchrun(ranks, TRAIN, FLAGS, f"--max-steps {steps}", flags)]
 
 

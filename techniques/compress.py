@@ -15,12 +15,28 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-import console
 from control import Ranks
 from data import Batch
 from job import Job
+from planning.needs import Needs
+from planning.plan import Room
+from runtime import console
 from strategy import Outcome, Strategy
+from technique import Plain, ring
 from techniques.timing import Spans, waited
+
+
+class Technique(Plain):
+    def memory(self, needs: Needs, rows: int, room: Room, parts: dict[str, float]) -> dict[str, float]:
+        """PowerSGD's error buffers, or the 16-bit copies."""
+        return {"compression": (4 if self.cfg.compress == "powersgd" else 2) * needs.trainable}
+
+    def traffic(self, needs: Needs, ranks: Ranks, workers: int, micro: int, length: float) -> float:
+        if self.cfg.compress != "powersgd":
+            return ring(ranks.size, 2 * needs.trainable)
+        # A matrix is sent as two thin ones, where that at least halves it.
+        thin = [((n + m) * min(n, m, self.cfg.powersgd_rank), n * m) for n, m in needs.shapes]
+        return ring(ranks.size, 4 * sum(small if 2 * small < whole else whole for small, whole in thin))
 
 
 def bf16_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

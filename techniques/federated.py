@@ -15,22 +15,78 @@ import torch
 from torch import Tensor, nn
 
 import checkpoint
-import console
-import run_folder
+from checkpoint import Saved
+from config import Config
+from control import Ranks
 from data import Batch, Loader
 from errors import Stopped, UserError
 from job import Job
+from planning.needs import Needs
+from planning.plan import Room
+from running import run_folder
+from runtime import console
+from runtime.shares import Shares
 from strategy import NamedTensors, Outcome, Strategy
+from technique import Plain
+from techniques import local_steps, privacy
 from techniques.local_steps import Round, Worker, as_a_worker_sees
+
+
+class Technique(local_steps.Technique):
+    own_data, momentum = True, 0.0
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__(cfg)
+        self.inner = privacy.Technique(cfg) if cfg.private else Plain(cfg)  # how one client trains
+        self.secret_data, self.recomputes = self.inner.secret_data, self.inner.recomputes
+        self.replaces = self.inner.replaces
+
+    def check(self, ranks: Ranks) -> None:
+        self.inner.check(ranks)
+
+    def with_defaults(self) -> Config:
+        """Any client may go at any time, so no round is left unsaved."""
+        return replace(super().with_defaults(), save_every=self.cfg.save_every or self.cfg.local_steps)
+
+    def for_other_ranks(self, saved: Saved) -> Saved:
+        return for_other_clients(saved)
+
+    def changes_since(self, settings: dict[str, Any]) -> list[str]:
+        return self.inner.changes_since(settings)
+
+    def shares(self, ranks: Ranks, workers: list[list[int]]) -> Shares:
+        """Between the ranks of one client."""
+        return Shares(self.cfg.shares, next(len(team) for team in workers if ranks.rank in team), self.cfg.batch_size)
+
+    def most_rows(self, ranks: Ranks) -> int:
+        return self.inner.most_rows(ranks)
+
+    def rows_asked(self) -> int | None:
+        return self.inner.rows_asked()
+
+    def memory(self, needs: Needs, rows: int, room: Room, parts: dict[str, float]) -> dict[str, float]:
+        alone = replace(room, ranks=1)  # a client may be a single rank
+        return super().memory(needs, rows, room, parts) | self.inner.memory(needs, rows, alone, parts)
+
+    def host_memory(self, needs: Needs, ranks: int) -> int:
+        return super().host_memory(needs, ranks) + self.inner.host_memory(needs, 1)
+
+    def saved_state(self, needs: Needs, workers: int) -> int:
+        return 4 * needs.trainable  # the outer momentum, and no optimizer
+
+
+def for_other_clients(saved: Saved) -> Saved:
+    """Without what names or identifies client 0's data."""
+    settings = saved.state["settings"] | dict.fromkeys(("data", "val_data", "text_field", "encoding", "out"))
+    identity = {name: saved.state["identity"][name] for name in ("model", "tokenizer")}
+    hidden = {"settings": settings, "identity": identity, "tokenizer": None, "tokens": 0}
+    return Saved("client 0's checkpoint", saved.state | hidden)
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:
     own = as_a_worker_sees(job)
-    if job.cfg.private:
-        from techniques import privacy
-
-        plain = privacy.apply(plain, own)
-    client = Client(plain, job, own)
+    private = privacy.Private(plain, own) if job.cfg.private else None
+    client = Client(private.strategy() if private else plain, job, own, private)
     return replace(
         client.strategy(),
         val_loss=client.val_loss,
@@ -40,9 +96,9 @@ def apply(plain: Strategy, job: Job) -> Strategy:
 
 
 class Client(Worker):
-    def __init__(self, plain: Strategy, job: Job, own: Job) -> None:
+    def __init__(self, plain: Strategy, job: Job, own: Job, private: privacy.Private | None = None) -> None:
         super().__init__(plain, job, own)
-        cfg = self.cfg
+        cfg, self.private = self.cfg, private
         self.val_losses: dict[str, float] = {}
         self.share_budgets()
         if cfg.val_fraction != 0 and not len(job.val):
@@ -80,7 +136,7 @@ class Client(Worker):
     def report(self, member: int) -> Round:
         mine = super().report(member)
         sound = mine.skipped < len(self.steps) and all(p.isfinite().all() for p in self.params.values())
-        return mine._replace(weight=self.size * sound)
+        return mine._replace(weight=self.size if sound else 0)
 
     def meet(self, mine: Round) -> list[Round]:
         if not self.cfg.private:
@@ -97,7 +153,8 @@ class Client(Worker):
                 console.warn(f"the update of client {number} is not finite, so this round leaves it out")
 
     def outer_step(self, weight: float) -> bool:
-        self.plain.after_step(self.latest)  # a private client's ledger, before its update leaves
+        if self.private:
+            self.private.enter(self.latest.step)  # in its ledger, before its update leaves
         if not weight:
             self.go_back()  # what spoiled its update may be in its optimizer too
         return super().outer_step(weight)

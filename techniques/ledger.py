@@ -14,11 +14,10 @@ import warnings
 from functools import lru_cache
 from pathlib import Path
 
-import console
-import storage
 from config import Config
 from errors import UserError, import_extra
-from run_folder import LEDGER, earlier_ledgers
+from running.run_folder import LEDGER, earlier_ledgers
+from runtime import console, storage
 
 FORMAT = 1
 LEAST_NOISE, MOST_NOISE = 0.3, 1000.0  # below this the accountant needs too much memory
@@ -91,7 +90,7 @@ class Ledger:
         self.history: History = ()
         earlier = earlier_ledgers(cfg.folder)
         if anew:
-            earlier += [self.path] * self.path.exists()
+            earlier += [self.path] if self.path.exists() else []
         elif self.path.exists():
             self.history, data = read(self.path)
             if data != digest and self.history:

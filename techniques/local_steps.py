@@ -20,14 +20,47 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import checkpoint
-import console
-from config import Config
+from config import OUTER_LR, OUTER_MOMENTUM, Config
 from control import Ranks
-from data import Batch, Loader, StepSampler
+from data import Batch, Loader
 from errors import Stopped
 from job import Job
-from plan import ROUND_SLICE
+from planning.needs import Needs
+from planning.plan import Room
+from runtime import console
 from strategy import NamedTensors, Outcome, Strategy
+from technique import Plain, ring
+
+ROUND_SLICE = 2**23  # numbers of a round's change that are on the card at once
+
+
+class Technique(Plain):
+    all_reduces_each_step = False
+    sender, waiting_advice = "worker", "raise --local-steps"
+    momentum = OUTER_MOMENTUM
+
+    def with_defaults(self) -> Config:
+        momentum = self.momentum if self.cfg.outer_momentum is None else self.cfg.outer_momentum
+        return replace(self.cfg, outer_lr=self.cfg.outer_lr or OUTER_LR, outer_momentum=momentum)
+
+    def memory(self, needs: Needs, rows: int, room: Room, parts: dict[str, float]) -> dict[str, float]:
+        """On a card: a slice in bf16, and what checking it takes."""
+        return {"local steps": round_state(self.cfg, needs) if room.kind == "cpu" else 7 * ROUND_SLICE}
+
+    def host_memory(self, needs: Needs, ranks: int) -> int:
+        return round_state(self.cfg, needs)
+
+    def saved_state(self, needs: Needs, workers: int) -> int:
+        return 4 * needs.trainable + workers * needs.optimizer_bytes
+
+    def traffic(self, needs: Needs, ranks: Ranks, workers: int, micro: int, length: float) -> float:
+        rounds = math.ceil(self.cfg.max_steps / (self.cfg.local_steps or 1))
+        return ring(workers, 2 * needs.trainable) * rounds / self.cfg.max_steps
+
+
+def round_state(cfg: Config, needs: Needs) -> int:
+    """On the host: the shared weights, the outer momentum, the round's change and its first optimizer state."""
+    return 10 * needs.trainable + needs.optimizer_bytes if cfg.local_steps else 0
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:
@@ -82,9 +115,7 @@ class Worker:
 
     def wrap(self, job: Job, model: nn.Module) -> nn.Module:
         self.model, self.params = model, {name: p for name, p in model.named_parameters() if p.requires_grad}
-        if self.all.size > 1:  # here and below: gloo cannot take an Apple GPU's tensors, even alone
-            for p in self.params.values():
-                dist.broadcast(p.detach(), src=0, group=self.all.gradients)
+        self.all.start_alike(model)
         return self.plain.wrap(self.job, model)
 
     def optimizer(self, cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
@@ -113,8 +144,8 @@ class Worker:
 
     def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
         """The rows are plain DDP's, but each worker takes the mean over its own."""
-        sampler = StepSampler(job.train, job.cfg, job.shares, self.all.rank, done, self.team)
-        return replace(loader, ranks=self.job.ranks).batches(sampler)
+        job.shares.team = self.team
+        return self.plain.batches(job, replace(loader, ranks=self.job.ranks), done)
 
     def gradients(self, job: Job, ddp: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:
         if self.scaler is None:
@@ -173,7 +204,7 @@ class Worker:
             self.go_back()
             learned = math.nan
         until = max(rank.busy for rank in ranks) + time.monotonic() - sending
-        return Outcome(
+        of_the_round = Outcome(
             step=outcome.step,
             targets=int(total.targets),
             loss=total.loss / learned,
@@ -183,6 +214,7 @@ class Worker:
             waiting=[rank.waiting + until - rank.busy for rank in ranks if rank.busy],
             save=bool(total.save),
         )
+        return self.plain.after_step(of_the_round)
 
     def warn(self, workers: list[Round]) -> None:
         for number, worker in enumerate(workers):

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import hardware
-import probes
 from data import MicroBatch, Row, collate
 from errors import import_extra
 from job import Job
 from model import LanguageModel
+from modeling import probes
+from runtime import hardware
 
 
 class Clipper:

@@ -16,15 +16,97 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-import hardware
 import model as models
 from config import Config
 from control import Ranks
-from data import Batch, Loader, MicroBatch, StepSampler, collate
+from data import Batch, Loader, MicroBatch, collate
+from errors import UserError
 from job import Job
+from planning.needs import Needs
+from planning.plan import HEADROOM, Plan, Room, memory
+from runtime import hardware
+from runtime.console import plural, row
+from runtime.shares import Shares
 from strategy import NamedTensors, Outcome, Strategy
+from technique import ring
 from techniques import split, stages
 from techniques.timing import Spans, waited
+
+MICRO_BATCHES_A_STAGE = 4  # a pipeline idles while it fills and drains: with this many, under a fifth of the time
+
+
+class Technique(split.Technique):
+    fills_by_tokens = False  # it wants many micro-batches more than full ones
+    sharer, waiting_advice = "replica", "try a larger --batch-size"
+    replaces = (*split.Technique.replaces, "gradients")
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__(cfg)
+        self.stages = cfg.pipeline or 1
+
+    @staticmethod
+    def savings(needs: Needs, rooms: list[Room]) -> list[tuple[int, str, dict[str, Any]]]:
+        return [(2, f"--pipeline {len(rooms)}", {"pipeline": len(rooms)})] if 1 < len(rooms) <= needs.layers else []
+
+    def check(self, ranks: Ranks) -> None:
+        if ranks.size % self.stages:
+            raise UserError(
+                f"--pipeline {self.stages} needs a multiple of {self.stages} ranks, not {ranks.size}; "
+                "change it or --nproc-per-node"
+            )
+
+    def check_model(self, needs: Needs) -> None:
+        check_stages(self.cfg, needs.layers)
+
+    def shares(self, ranks: Ranks, workers: list[list[int]]) -> Shares:
+        return Shares(self.cfg.shares, ranks.size // self.stages, self.cfg.batch_size)
+
+    def most_rows(self, ranks: Ranks) -> int:
+        return self.cfg.batch_size // (ranks.size * MICRO_BATCHES_A_STAGE)
+
+    def cut(self, needs: Needs, rows: int, rooms: list[Room]) -> list[int]:
+        """One at a time, each layer goes to the stage that has room for it and the least work."""
+        cfg, stages, replicas = self.cfg, self.stages, len(rooms) // self.stages
+        if cfg.pipeline_layers:
+            return list(cfg.pipeline_layers)
+        # Work is in multiplications a token. An embedding has none, but moving a weight costs about 32 tokens' worth.
+        block = needs.linear / needs.layers + needs.width * needs.length
+        ends = [0.0] * stages
+        ends[0], ends[-1] = needs.embedding * min(1, 32 / (rows * needs.length)), needs.vocab * needs.width
+        layers = [1] * stages
+
+        def with_one_more(stage: int) -> tuple[float, float]:
+            count, own = layers[stage] + 1, rooms[stage * replicas :][:replicas]
+            fullness = max(HEADROOM * sum(memory(cfg, needs, rows, r, stage, count).values()) / r.budget for r in own)
+            return max(1, fullness), ends[stage] + count * block
+
+        while sum(layers) < needs.layers:
+            layers[min(range(stages), key=with_one_more)] += 1
+        return layers
+
+    def memory(self, needs: Needs, rows: int, room: Room, parts: dict[str, float]) -> dict[str, float]:
+        """A step's hidden states and their gradients."""
+        return {"messages": 8 * math.ceil(self.cfg.batch_size * self.stages / room.ranks) * needs.length * needs.width}
+
+    def traffic(self, needs: Needs, ranks: Ranks, workers: int, micro: int, length: float) -> float:
+        cfg, replicas = self.cfg, ranks.size // self.stages
+        hidden = 2 * (self.stages - 1) * cfg.batch_size * length * needs.width * (needs.frozen_bytes if cfg.lora else 4)
+        tied = 4 * needs.vocab * needs.width if needs.tied and not cfg.lora else 0
+        return hidden / ranks.size + (2 * tied + ring(replicas, 4 * needs.trainable + tied)) / self.stages
+
+    def busy_share(self, micro: int) -> float:
+        return self.cfg.batch_size / (self.cfg.batch_size + (self.stages - 1) * micro)
+
+    def show(self, plans: list[Plan], shares: Shares) -> None:
+        layers = " + ".join(map(str, plans[0].layers))
+        row("pipeline", f"layers by stage {layers}; {plural(len(shares.weights), 'replica')}")
+
+
+def check_stages(cfg: Config, layers: int) -> None:
+    if cfg.pipeline_layers and sum(cfg.pipeline_layers) != layers:
+        raise UserError(f"--pipeline-layers adds up to {sum(cfg.pipeline_layers)}; make it the model's {layers} layers")
+    if (cfg.pipeline or 0) > layers:
+        raise UserError(f"{cfg.model} has {layers} layers, too few for --pipeline {cfg.pipeline}; lower it")
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:
@@ -96,7 +178,8 @@ class Pipeline:
         return replace(loader, ranks=replace(self.ranks, rank=self.replica, size=1))
 
     def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
-        return self.replica_loader(loader).batches(StepSampler(job.train, job.cfg, job.shares, self.replica, done))
+        loader = self.replica_loader(loader)
+        return self.plain.batches(replace(job, ranks=loader.ranks), loader, done)
 
     def message(self, tokens: int) -> Tensor:
         return torch.empty(tokens, *self.cut.shape, dtype=getattr(torch, self.cut.dtype), device=self.wire)
@@ -142,7 +225,8 @@ class Pipeline:
         self.loss = scaler.scale(torch.zeros((), device=self.ranks.device))  # a scaler starts at its first use
         nothing = torch.zeros(len(micros))
         schedule = self.schedule(len(micros), self.capacity)
-        schedule.step(*[nothing] * self.first, target=nothing if self.last else None, return_outputs=False)
+        inputs = [nothing] if self.first else []
+        schedule.step(*inputs, target=nothing if self.last else None, return_outputs=False)
 
         for p, group in self.tied:
             dist.all_reduce(p.grad, group=group)

@@ -18,13 +18,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-import console
-import run_folder
+from control import Ranks
 from data import Batch, Loader, Share, StepSampler
-from errors import UserError
+from errors import UserError, import_extra
 from job import Job
-from shares import divide
+from planning.needs import Needs
+from planning.plan import Room
+from running import run_folder
+from runtime import console
+from runtime.shares import divide
 from strategy import Outcome, Strategy
+from technique import Plain
 from techniques.ledger import LEAST_NOISE, Ledger
 from techniques.per_example import Clipper
 from techniques.timing import Spans, waited
@@ -33,19 +37,34 @@ SEED_BYTES = 32
 NOISE_CHUNK = 2**22  # numbers drawn at once
 
 
+class Technique(Plain):
+    secret_data = True
+    recomputes = False  # Opacus keeps every layer's input anyway
+    replaces = ("batches", "wrap", "gradients")  # the guarantee rests on these
+
+    def check(self, ranks: Ranks) -> None:
+        import_extra("opacus", "private training")
+
+    def changes_since(self, settings: dict[str, Any]) -> list[str]:
+        return [] if super().changes_since(settings) else ["privacy (off, now on)"]
+
+    def most_rows(self, ranks: Ranks) -> int:
+        return self.cfg.batch_size if self.cfg.lora else 1  # a whole model goes one example at a time
+
+    def rows_asked(self) -> int | None:
+        return self.cfg.micro_batch_size if self.cfg.lora else None
+
+    def memory(self, needs: Needs, rows: int, room: Room, parts: dict[str, float]) -> dict[str, float]:
+        noise = {"noise": self.host_memory(needs, room.ranks)} if room.kind == "cpu" else {}
+        return {"per example": 4 * rows * needs.trainable, **noise}
+
+    def host_memory(self, needs: Needs, ranks: int) -> int:
+        """This rank's part of a step's noise."""
+        return 4 * needs.trainable // ranks
+
+
 def apply(plain: Strategy, job: Job) -> Strategy:
-    """Under --federated, `job` is one client's, and its ranks are the whole world."""
-    private = Private(plain, job)
-    return replace(
-        plain,
-        batches=private.batches,
-        wrap=private.wrap,
-        gradients=private.gradients,
-        agree=lambda ranks, mine: plain.agree(ranks, waited(mine, private.sending.take())),
-        after_step=private.after_step,
-        export=private.export,
-        facts=lambda: plain.facts() | (private.ledger.facts() if private.ledger else {}),
-    )
+    return Private(plain, job).strategy()
 
 
 def secret_generator(seed: bytes | None = None) -> np.random.Generator:
@@ -78,6 +97,8 @@ class OnePerLine(Loader):
 
 
 class Private:
+    """Under --federated, `job` is one client's, and its ranks are the whole world."""
+
     def __init__(self, plain: Strategy, job: Job) -> None:
         cfg, ranks, documents = job.cfg, job.ranks, len(job.train)
         self.plain, self.sending, self.drawers = plain, Spans(ranks), ThreadPoolExecutor(torch.get_num_threads())
@@ -101,11 +122,22 @@ class Private:
         ranks.peers.gather()  # the accountant can take a while, and here there is no time-out
         (self.noise, *_), *_ = ranks.exchange([self.ledger.noise if self.ledger else 0])
 
+    def strategy(self) -> Strategy:
+        return replace(
+            self.plain,
+            batches=self.batches,
+            wrap=self.wrap,
+            gradients=self.gradients,
+            agree=lambda ranks, mine: self.plain.agree(ranks, waited(mine, self.sending.take())),
+            after_step=self.after_step,
+            export=self.export,
+            facts=lambda: self.plain.facts() | (self.ledger.facts() if self.ledger else {}),
+        )
+
     def wrap(self, job: Job, model: Any) -> nn.Module:
         """No DDP: it would add the gradients up before they are clipped."""
         self.clipper = Clipper(job, model)
-        for p in self.clipper.params if job.ranks.size > 1 else ():
-            dist.broadcast(p.detach(), group_src=0, group=job.ranks.gradients)
+        job.ranks.start_alike(model)
         return model
 
     def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
@@ -135,11 +167,14 @@ class Private:
             p.grad = grad
         return loss / max(1, batch.targets)
 
+    def enter(self, step: int) -> None:
+        """Before anything is logged, saved or sent."""
+        if self.ledger and step > self.entered:
+            self.ledger.enter(step - self.entered)
+        self.entered = step
+
     def after_step(self, outcome: Outcome) -> Outcome | None:
-        """Before anything is logged, saved or sent. A federated client comes here once a round."""
-        if self.ledger:
-            self.ledger.enter(outcome.step - self.entered)
-        self.entered = outcome.step
+        self.enter(outcome.step)
         return self.plain.after_step(outcome)
 
     def export(self, job: Job, model: Any, step: int) -> None:

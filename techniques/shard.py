@@ -11,22 +11,82 @@ from dataclasses import replace
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
-import hardware
 import model as models
-import optim
 from config import Config
 from control import Ranks
 from data import Batch, Loader, MicroBatch, StepSampler, collate
+from errors import UserError
 from job import Job
+from planning.needs import Needs
+from planning.plan import Room
+from runtime import hardware, memory
+from runtime.shares import Shares
 from strategy import NamedTensors, Outcome, Strategy
+from technique import Plain, ring
 from techniques import split
 from techniques.timing import Spans, waited
+
+
+class Technique(Plain):
+    def __init__(self, cfg: Config) -> None:
+        super().__init__(cfg)
+        if cfg.shard == "model":
+            self.whole_model = self.all_reduces_each_step = self.keeps_weight_copies = self.keeps_freed_memory = False
+            self.replaces, self.waiting_advice = split.Technique.replaces, "try --pipeline, which sends far less"
+
+    @staticmethod
+    def savings(needs: Needs, rooms: list[Room]) -> list[tuple[int, str, dict[str, Any]]]:
+        ways: list[tuple[int, str, dict[str, Any]]] = []
+        if len(rooms) > 1:
+            ways += [(1, "--shard optimizer", {"shard": "optimizer"}), (3, "--shard model", {"shard": "model"})]
+        if rooms[0].kind == "cuda":
+            ways.append((4, "--shard model --offload", {"shard": "model", "offload": True}))
+        return ways
+
+    def check(self, ranks: Ranks) -> None:
+        if ranks.device.type == "mps":
+            raise UserError("--shard does not run on Apple's GPU, whose memory is the host's anyway; drop it")
+
+    def shares(self, ranks: Ranks, workers: list[list[int]]) -> Shares:
+        """Ranks of a sharded model wait for each other at every block, so a rank's own speed cannot be measured."""
+        setting = "equal" if not self.whole_model and self.cfg.shares == "auto" else self.cfg.shares
+        return Shares(setting, ranks.size, self.cfg.batch_size)
+
+    def memory(self, needs: Needs, rows: int, room: Room, parts: dict[str, float]) -> dict[str, float]:
+        if self.whole_model:  # it deals out whole tensors
+            largest = 8 * max(n * m for n, m in needs.shapes)
+            return {"optimizer": min(parts["optimizer"], max(parts["optimizer"] / room.ranks, largest))}
+        on_device = 0 if self.cfg.offload and room.kind != "cpu" else 1 / room.ranks
+        # The embedding and the head stay gathered, beside a block and the next; each passes through a buffer.
+        gathered = needs.outside + 2 * (needs.parameters - needs.outside) / needs.layers
+        return {name: on_device * parts[name] for name in ("weights", "gradients", "optimizer")} | {
+            "gathered": gathered * (2 * needs.frozen_bytes if self.cfg.lora else 8)
+        }
+
+    def host_memory(self, needs: Needs, ranks: int) -> int:
+        return offloaded(self.cfg, needs, ranks)
+
+    def traffic(self, needs: Needs, ranks: Ranks, workers: int, micro: int, length: float) -> float:
+        gradients = 4 * needs.trainable
+        if self.whole_model:
+            return ring(ranks.size, 1.5 * gradients)  # the updated weights follow
+        # For each micro-batch: the weights, the blocks again for backward, and the gradients.
+        gathered = 2 * (needs.parameters - needs.outside) * needs.bytes_per_number + 4 * needs.outside
+        if dist.get_backend(ranks.gradients) == "gloo":
+            gradients *= 2  # its reduce-scatter is an all-reduce
+        return math.ceil(self.cfg.batch_size / ranks.size / micro) * ring(ranks.size, gathered + gradients) / 2
+
+
+def offloaded(cfg: Config, needs: Needs, ranks: int) -> int:
+    """Weights and gradients are pinned, and pinned blocks are rounded up to a power of two: by a half, on average."""
+    return (20 * needs.trainable + 3 * (needs.parameters - needs.trainable)) // ranks if cfg.offload else 0
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:
@@ -37,11 +97,19 @@ def shard_optimizer(plain: Strategy, job: Job) -> Strategy:
     ranks, sending = job.ranks, Spans(job.ranks)
 
     def optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
-        def own_part(groups: list[dict[str, Any]], lr: float) -> Any:
-            return optim.for_groups(cfg, groups)
+        whole = plain.optimizer(cfg, model)
+
+        def own_part(groups: list[dict[str, Any]], **defaults: Any) -> Any:
+            """Whatever optimizer that is, with the other ranks' parameters taken out."""
+            for group, own in zip(whole.param_groups, groups, strict=True):
+                for p in set(group["params"]) - set(own["params"]):
+                    whole.state.pop(p, None)
+                group["params"][:] = own["params"]
+            return whole
 
         factory: Any = own_part
-        zero = ZeroRedundancyOptimizer(optim.parameter_groups(cfg, model), factory, ranks.gradients, lr=cfg.lr)
+        groups = [group | {"params": list(group["params"])} for group in whole.param_groups]
+        zero = ZeroRedundancyOptimizer(groups, factory, ranks.gradients, lr=cfg.lr)
         zero.optim.register_step_post_hook(sending.mark)
         zero.register_step_post_hook(sending.mark)
         return zero
@@ -103,7 +171,7 @@ class Sharded:
         self.fsdp: Any = models.equip(cfg, lm, source.traits, device, job.dtype)
         options: dict[str, Any] = {"mesh": DeviceMesh.from_group(self.ranks.gradients, device.type)}
         if cfg.offload:
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=hardware.can_pin_much(device))
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=memory.can_pin_much(device))
         # Gathered in 16 bits, or backward would keep autocast's copy of every block's weights on every rank.
         mixed = {
             "mp_policy": MixedPrecisionPolicy(job.dtype, torch.float32, models.weight_dtype(cfg, device, job.dtype))

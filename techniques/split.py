@@ -14,14 +14,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import checkpoint
-import hardware
 import model as models
-import probes
 from config import Config
 from control import Ranks
 from data import MicroBatch, collate
 from errors import UserError
 from job import Job
+from modeling import probes
+from runtime import hardware, memory
+from technique import Plain
+
+
+class Technique(Plain):
+    whole_model = all_reduces_each_step = False
+    replaces: tuple[str, ...] = ("build", "wrap", "clip", "val_loss")  # they take the model to be whole
 
 
 class Source:
@@ -63,7 +69,7 @@ class Source:
 
     def close(self) -> None:
         self.whole = None
-        hardware.give_back_host_memory()
+        memory.give_back_host_memory()
 
 
 def named_tensors(lm: nn.Module) -> dict[str, Tensor]:

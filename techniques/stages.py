@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import probes
 from errors import UserError, first_line
 from model import blocks
+from modeling import probes
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-import hardware
 from control import Ranks
+from runtime import clock
 from strategy import Outcome
 
 
@@ -16,7 +16,7 @@ class Spans:
         self.marks: list[Any] = []
 
     def mark(self, *ignored: object) -> None:
-        self.marks.append(hardware.now(self.ranks.device))
+        self.marks.append(clock.now(self.ranks.device))
 
     __enter__ = __exit__ = mark
 
@@ -25,7 +25,7 @@ class Spans:
         marks, self.marks = self.marks, []
         if self.ranks.peers.stop.is_set():
             return 0.0  # the step is dropped, and a GPU may not have reached its marks
-        return sum(map(hardware.seconds_between, marks[::2], marks[1::2]))
+        return sum(map(clock.seconds_between, marks[::2], marks[1::2]))
 
 
 def waited(mine: Outcome, seconds: float) -> Outcome:

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 # Before the libraries read them. The ranks inherit these.
 CACHE = tempfile.TemporaryDirectory(prefix="hometrain-tests-")
@@ -12,6 +13,7 @@ os.environ |= {"HOMETRAIN_CACHE": CACHE.name, "HF_DATASETS_CACHE": f"{CACHE.name
 os.environ |= {"TORCH_FR_BUFFER_SIZE": "2000", "HF_MODULES_CACHE": f"{CACHE.name}/modules"}
 STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 os.environ |= {"PYTHONPATH": os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))}
+sys.path.extend(map(str, Path(__file__).parent.glob("*/")))  # tests borrow helpers from tests in other folders
 
 import pytest  # noqa: E402
 import tiny  # noqa: E402
@@ -20,6 +22,17 @@ import warm  # noqa: E402
 from harness import LAUNCH, Pool, Process  # noqa: E402
 
 EXTRAS = "peft bitsandbytes opacus datasets tensorboard accelerate scipy"  # the last two come with the others
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out what is marked slow, or starts whole commands")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        slow = [item for item in items if item.get_closest_marker("slow") or "start" in item.fixturenames]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
 
 
 def pytest_collection_finish(session):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,6 +17,24 @@ from warm import Forked
 
 ROOT = Path(__file__).resolve().parent.parent
 TRAIN, LAUNCH = ROOT / "train_ddp.py", ROOT / "launch.py"
+FOLDERS = [
+    "techniques",
+    "planning",
+    "running",
+    "modeling",
+    "tokenizing",
+    "reading",
+    "runtime",
+]  # each above its imports
+SOURCES = [*ROOT.glob("*.py"), *(path for folder in FOLDERS for path in ROOT.glob(f"{folder}/*.py"))]
+
+
+def copy_of_the_checkout(folder, *more):
+    """What plain training needs, so without techniques/, and `more`."""
+    folder.mkdir()
+    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in (*FOLDERS[1:], *more))]:
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
+    return folder
 
 
 def words(*parts):

@@ -11,9 +11,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import checkpoint
-import tokens
 import train_ddp
 from model import LanguageModel
+from tokenizing import tokens
 
 
 def slowed(function, seconds, applies=lambda *args: True):

@@ -14,11 +14,9 @@ import torch.distributed as dist
 from harness import TRAIN, assert_same_to_rounding, checkpoints, column, metrics, summary, torchrun, weights, words
 from worker import train
 
-import hardware
-import link
-import probes
-import sdpa
 import train_ddp
+from modeling import probes, sdpa
+from runtime import link, memory
 
 DEVICE = os.environ.get("HOMETRAIN_TEST_DEVICE", "cuda")
 pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -139,7 +137,7 @@ def test_variable_length_attention_passes_its_check(gpus):
 
 
 def beyond_the_cap(ranks):
-    hardware.cap_memory(ranks.device, 2**30)
+    memory.cap_memory(ranks.device, 2**30)
     try:
         return torch.empty(2**30, dtype=torch.uint8, device=ranks.device).numel()
     except torch.OutOfMemoryError:

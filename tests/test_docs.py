@@ -14,7 +14,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
-from harness import ROOT, column, python, summary, weights, words
+from harness import ROOT, column, copy_of_the_checkout, python, summary, weights, words
 
 import config
 import generate
@@ -37,6 +37,9 @@ def test_every_flag_and_link_in_the_docs_exists(page):
     text, known = page.read_text(), flags_of(launch.add_flags(config.make_parser())) | flags_of(generate.make_parser())
     for script in re.findall(r"bench/\w+\.py", text.replace("gpu.sh", "gpu.py")):
         known |= flags_in(" ".join(re.findall(r'add_argument\("--[\w-]+', (ROOT / script).read_text())))
+    known |= {"--quick"} | {
+        f"--{name}" for name in re.findall(r"(?m)^\+    (\w+): .* = flag", text)
+    }  # the reader's own
     assert flags_in(text) <= known
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
@@ -50,18 +53,11 @@ def test_the_flags_page_has_every_flag():
     assert flags_of(launch.add_flags(config.make_parser())) <= flags_in((ROOT / "docs" / "flags.md").read_text())
 
 
-def copy_of_the_checkout(folder, *more):
-    folder.mkdir()
-    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in more)]:
-        (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
-    return folder
-
-
 def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", TUTORIAL, re.DOTALL)
 
 
-def test_your_own_data_and_loss_in_a_copy_without_techniques(start, job, model, tmp_path):
+def test_your_own_flag_data_and_loss_in_a_copy_without_techniques(start, job, model, tmp_path):
     copy = copy_of_the_checkout(tmp_path / "copy")
     for name, context, added in re.findall(r"--- (\S+)\n (.*\n)((?:\+.*\n)+)", "".join(blocks("diff"))):
         source = (copy / name).read_text()
@@ -71,7 +67,9 @@ def test_your_own_data_and_loss_in_a_copy_without_techniques(start, job, model, 
     with closing(sqlite3.connect(tmp_path / "notes.db")) as database, database:
         database.execute("create table notes (body)").executemany("insert into notes values (?)", zip(notes))
     flags = "--data notes.db --val-fraction 0 --seq-len 128 --max-steps 2 --out out"
-    start(python(copy / "train_ddp.py", *job, flags)).succeed()
+    start(python(copy / "train_ddp.py", *job, flags, "--smoothing 0.1 --stop-after 1")).succeed()
+    resumed = start(python(copy / "train_ddp.py", *job, flags, "--smoothing 0.2")).succeed()
+    assert "changed    --smoothing from 0.1 to 0.2" in resumed
 
     tokenizer = tiny.tokenizer()
     ids = torch.tensor([i for note in notes for i in [*tokenizer.encode(note), tokenizer.eos_token_id]])

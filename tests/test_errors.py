@@ -8,8 +8,8 @@ import torch
 from harness import TRAIN, Refused, torchrun
 
 import config
-import hardware
 from errors import UserError
+from runtime import hardware
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,7 @@ def test_plain_python_and_the_files_it_leaves(start, model, text, tmp_path):
     assert generated[0]["generated_text"].startswith("the")
 
 
+@pytest.mark.slow
 def test_compile_matches_the_reference(pool, model, text, tmp_path):
     pool(2).train(tmp_path, *flags(model("gpt2"), text)[1], "--micro-batch-size 1 --compile")
     assert_matches_reference(tmp_path, model("gpt2"), text)

@@ -1,6 +1,7 @@
 """launch.sh, the link test, and two PCs."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -11,22 +12,31 @@ from pathlib import Path
 
 import netns
 import pytest
-from harness import LAUNCH, ROOT, assert_same_to_rounding, checkpoints, free_port, metrics, python, summary, words
+from harness import (
+    LAUNCH,
+    ROOT,
+    assert_same_to_rounding,
+    checkpoints,
+    copy_of_the_checkout,
+    free_port,
+    metrics,
+    python,
+    summary,
+    words,
+)
 
 import config
 import launch
-import link
 from errors import UserError
+from runtime import link
 
 LONG = "--max-steps 100000 --warmup-steps 0"
 
 
 def test_launch_sh_from_another_folder_with_spaces(start, job, text, tmp_path):
     """Its .venv is a stand-in that runs this interpreter, so that nothing is installed."""
-    home = tmp_path / "home train"
+    home = copy_of_the_checkout(tmp_path / "home train", "launch.sh", "requirements.txt")
     (home / ".venv" / "bin").mkdir(parents=True)
-    for path in [*ROOT.glob("*.py"), ROOT / "launch.sh", ROOT / "requirements.txt"]:
-        shutil.copy(path, home)
     shutil.copy(ROOT / "requirements.txt", home / ".venv")
     (home / ".venv" / "bin" / "python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
     (home / ".venv" / "bin" / "python").chmod(0o755)
@@ -65,9 +75,34 @@ def test_a_rank_for_each_visible_gpu(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # a driver that is too old still lists its cards
     assert launch.count_ranks(config.Config(), None) == (2, 0)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    monkeypatch.setattr("hardware.refuse_unsupported_card", (checked := []).append)
+    monkeypatch.setattr("runtime.hardware.refuse_unsupported_card", (checked := []).append)
     assert launch.count_ranks(config.Config(), None) == (3, 3) and checked == [0, 1, 2]
     assert launch.count_ranks(config.Config(device="cpu"), None) == (2, 0)
+
+
+WITH_TWO_GPUS = """
+import sys
+sys.path.insert(0, sys.argv.pop(1))
+import launch
+from runtime import link
+attempt = link.attempt
+def board(command, ranks, variables, seconds):
+    print("trying", command[-1], *variables)
+    return attempt(command, ranks, variables, seconds) if command[-1] == "gloo" else "hangs"
+link.attempt, launch.count_ranks = board, lambda cfg, asked: (2, 2)
+launch.main()
+"""
+
+
+def test_the_launcher_on_two_gpus_tests_their_link_and_trains_on_what_works(start, job, tmp_path):
+    """The cards are mocked, with a board on which NCCL hangs. The last probe and the run are real, on CPUs."""
+    (tmp_path / "two.py").write_text(WITH_TWO_GPUS)
+    output = start(python(tmp_path / "two.py", ROOT, *job, "--max-steps 2 --out out")).succeed()
+    assert re.findall("trying (.*)", output) == [
+        *("nccl", "nccl NCCL_P2P_DISABLE", "nccl NCCL_P2P_DISABLE NCCL_SHM_DISABLE", "gloo")
+    ]
+    facts = summary(tmp_path / "out")
+    assert "gloo works" in output and facts["settings"]["backend"] == "gloo" and len(facts["shares"]) == 2
 
 
 BOARD = """
@@ -103,7 +138,8 @@ def test_the_link_test_leaves_the_users_variables_alone(monkeypatch):
 CORRUPTING = """
 import os, sys
 sys.path.insert(0, sys.argv[1])
-import link, torch.distributed as dist
+import torch.distributed as dist
+from runtime import link
 real = dist.all_reduce
 def all_reduce(tensor, group):
     real(tensor)
@@ -113,6 +149,7 @@ os._exit(link.probe("gloo", int(sys.argv[3]), int(sys.argv[4]), sys.argv[5]))
 """
 
 
+@pytest.mark.slow
 def test_the_real_probe_catches_a_wrong_sum(capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert link.find_working([sys.executable, "-c", CORRUPTING, str(ROOT)], 2, 60) == (

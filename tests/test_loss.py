@@ -11,12 +11,11 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-import architecture
 import loss
-import probes
 from config import Config
 from data import collate, pack
 from model import LanguageModel, build_model
+from modeling import architecture, probes
 
 CPU = torch.device("cpu")
 
@@ -129,6 +128,7 @@ def test_gelu_is_fused_and_attention_is_sdpa(model):
 
 
 @pytest.mark.parametrize(("dtype", "multiplier", "cap"), [(torch.float32, 0.5, 2.0), (torch.bfloat16, 1.0, None)])
+@pytest.mark.slow
 def test_the_fused_loss_matches_plain_cross_entropy(dtype, multiplier, cap):
     """Two chunks, the second ending inside a tile, and a vocabulary that 16 bits pad."""
     torch.manual_seed(0)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from harness import ROOT, words
+from harness import SOURCES, words
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from worker import train
@@ -16,7 +16,7 @@ from worker import train
 import train_ddp
 from data import collate
 from model import LanguageModel
-from probes import Traits
+from modeling.probes import Traits
 
 
 def collectives(ranks, flags):
@@ -128,6 +128,6 @@ def test_there_are_two_groups_on_cpus_too(pool):
 
 
 def test_our_code_uses_no_pickle():
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("techniques/*.py")]:
+    for path in SOURCES:
         assert not [word for word in ("import pickle", "torch.load(", "torch.save(", "_object") if word in
                     path.read_text().replace("tokenizer_object", "")], path  # fmt: skip

@@ -11,13 +11,14 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "bench"))
+sys.path.extend(map(str, [Path(__file__).parent.parent / "bench", *Path(__file__).parent.glob("*/")]))
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import config
 import control
-import storage
 import train_ddp
+from runtime import peers as peers_module
+from runtime import storage
 
 
 def train(ranks, flags, **entries):
@@ -35,7 +36,7 @@ def call(ranks, module, name, arguments):
 
 
 def main(folder, flags):
-    control.BEAT = 3  # or the heartbeats of idle pools take a part of the cores from every test
+    peers_module.BEAT = 3  # or the heartbeats of idle pools take a part of the cores from every test
     peers = control.Peers(*(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")), 120)
     ranks = train_ddp.connect(config.parse(flags), peers)
     gc.freeze()  # or every gc.collect() of a run walks through all of torch

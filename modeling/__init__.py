@@ -1,0 +1,1 @@
+"""How any Hugging Face model is loaded, probed and made fast."""

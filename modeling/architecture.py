@@ -1,0 +1,111 @@
+"""A model's Hugging Face config: loaded, checked, and resized for --from-scratch. No weights are loaded here."""
+
+import copy
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.utils import cached_file
+
+from config import Config
+from errors import UserError, first_line
+from runtime import storage
+
+
+def load_config(cfg: Config) -> Any:
+    transformers.logging.set_verbosity_error()
+    if Path(cfg.model).exists() and not (Path(cfg.model) / "config.json").is_file():
+        raise UserError(f"{cfg.model} is not a model folder (no config.json); for an earlier run, name its model/")
+    try:
+        config = transformers.AutoConfig.from_pretrained(cfg.model, trust_remote_code=cfg.trust_remote_code)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{cfg.model} needs to run its own code; add --trust-remote-code if you trust it") from None
+        raise UserError(
+            f"cannot load the model {cfg.model!r} ({first_line(error)}); check its spelling, the network, "
+            "and `hf auth login` if it is gated"
+        ) from None
+    own_code = cfg.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if config.is_encoder_decoder or not (own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        raise UserError(f"{cfg.model} ({config.model_type}) is not a causal language model; choose one like gpt2")
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"{cfg.model} is already quantized; name the original, with --lora 16 --quantize 4bit")
+    return config
+
+
+def context(config: Any) -> int | None:
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    return limit if limit and limit > 0 else None
+
+
+def width(config: Any) -> int:
+    return int(getattr(config.get_text_config(), "hidden_size", 768))
+
+
+def attention(config: Any) -> dict[str, Any]:
+    """Arguments for building the model. SDPA is the default, but would silently drop Gemma 2's attention cap."""
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager"} if capped else {}
+
+
+def options(cfg: Config, config: Any) -> dict[str, Any]:
+    return {"trust_remote_code": cfg.trust_remote_code, **attention(config)}
+
+
+def configure(cfg: Config, config: Any, tokenizer: Any) -> Any:
+    """A copy of the config with this run's dropout, size and vocabulary."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    for name, value in list(vars(text).items()):
+        if type(value) in (int, float) and name.endswith(("dropout", "pdrop", "dropout_prob", "dropout_rate")):
+            setattr(text, name, cfg.dropout)
+        elif name == "layerdrop":
+            text.layerdrop = 0.0
+    if cfg.from_scratch:
+        resize(cfg, text)
+        if cfg.tokenizer:
+            text.vocab_size = max(tokenizer.get_vocab().values()) + 1
+            text.bos_token_id, text.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+            text.pad_token_id = None
+    return config
+
+
+def resize(cfg: Config, text: Any) -> None:
+    if hasattr(text, "max_position_embeddings"):
+        text.max_position_embeddings = cfg.seq_len
+    if not (cfg.layers or cfg.heads or cfg.width):
+        return
+    if not all(hasattr(text, name) for name in ("num_hidden_layers", "num_attention_heads", "hidden_size")):
+        raise UserError(f"cannot resize a {text.model_type} model; edit a copy of its config.json, or use --model gpt2")
+    if cfg.layers:
+        text.num_hidden_layers = cfg.layers
+        if kinds := vars(text).get("layer_types"):
+            text.layer_types = (kinds * cfg.layers)[: cfg.layers]
+    if cfg.heads or cfg.width:
+        size = cfg.width or text.hidden_size
+        heads = cfg.heads or max(1, size // 64)
+        rotary = getattr(text, "rope_parameters", None)  # rotates pairs, so a head's width must be even
+        if size % (heads * (2 if rotary else 1)):
+            kind = "even heads" if rotary else "heads"
+            raise UserError(f"a width of {size} does not divide into {heads} {kind}; change --width or --heads")
+        for name in ("intermediate_size", "n_inner", "ffn_dim"):
+            if isinstance(vars(text).get(name), int):
+                setattr(text, name, 8 * max(1, round(getattr(text, name) * size / text.hidden_size / 8)))
+        text.hidden_size, text.num_attention_heads = size, heads
+        follow = {"num_key_value_heads": heads, "head_dim": size // heads, "query_pre_attn_scalar": size // heads}
+        follow["word_embed_proj_dim"] = size
+        for name in follow.keys() & vars(text).keys():
+            setattr(text, name, follow[name])
+
+
+def fingerprint(cfg: Config) -> str:
+    """Identifies --model by its files, so that a moved folder or another name for it is the same model."""
+    file = Path(cached_file(cfg.model, "config.json") or "")
+    settings = json.loads(file.read_text(encoding="utf-8"))
+    facts = [{k: v for k, v in settings.items() if k not in ("transformers_version", "_name_or_path")}]
+    weights = sorted(file.parent.glob("model*.safetensors")) or sorted(file.parent.glob("pytorch_model*.bin"))
+    digests = [] if cfg.from_scratch else [storage.sha256(path) for path in weights]
+    return hashlib.sha256(json.dumps(facts + digests, sort_keys=True).encode()).hexdigest()

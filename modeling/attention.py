@@ -1,0 +1,122 @@
+"""Causal attention that is told where the conversations end, and so needs no mask.
+
+Left alone, transformers reads the positions back from the GPU in every micro-batch, and builds a dense mask
+that rules out flash attention. But it hands a 4-D mask on to the attention function unread. So we send
+the bounds of the conversations in the mask's place (see `layout`), and `attend` takes them out again.
+A call that brings a real mask, or none, gets what transformers would have given it.
+"""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from modeling import sdpa
+
+NAME = "sdpa_by_conversation"
+SDPA = AttentionInterface()["sdpa"]
+
+
+def layout(bounds: Sequence[int], varlen_on: torch.device | None = None) -> Tensor:
+    """What stands in for the mask. With no bounds, each line is one sequence.
+
+    The variable-length kernel reads them as int32 on its GPU. For the loop they stay on the host, as int64.
+    """
+    if not bounds or varlen_on is None:
+        return torch.tensor([[[bounds]]], dtype=torch.int64)
+    ends = torch.tensor([[[bounds]]], dtype=torch.int32, pin_memory=varlen_on.type == "cuda")
+    return ends.to(varlen_on, non_blocking=True)
+
+
+def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+    """query, key and value are (lines, heads, width, size). The result is (lines, width, heads, size)."""
+    if mask is None:
+        key, value = sdpa.for_fused_kernel(query, key, value)
+        if key.shape[1] == query.shape[1]:  # hide the module's count of groups, or they would be repeated again
+            module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+        return SDPA(module, query, key, value, None, **options)
+    if mask.dtype not in (torch.int32, torch.int64):
+        return (by_conversation if query.is_cpu else SDPA)(module, query, key, value, mask, **options)
+
+    scale, window, dropout = options.get("scaling"), options.get("sliding_window") or 0, options.get("dropout", 0.0)
+    if not mask.numel():
+        return sdpa.causal(query, key, value, scale, window, dropout).transpose(1, 2).contiguous(), None
+    # Autocast does not reach into the kernels below, and rotary embeddings leave queries and keys in fp32.
+    dtype = sdpa.working_dtype(value)
+    q, k, v = (x.to(dtype).transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    if mask.dtype == torch.int32:
+        out = sdpa.varlen(q, k, v, mask.flatten(), scale, window)
+    elif torch.compiler.is_compiling() and not dropout:
+        out = sdpa.opaque_loop(q, k, v, mask.flatten(), scale, window)
+    else:
+        out = sdpa.loop(q, k, v, mask.flatten(), scale, window, dropout)
+    return out.unflatten(0, (len(query), -1)), None
+
+
+def by_conversation(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+    """On a CPU, SDPA multiplies even the pairs that a mask then throws away. So cut the lines up first."""
+    length = query.shape[2]
+    square = mask is not None and mask.dtype == torch.bool and mask.shape == (len(query), 1, length, length)
+    if not square or torch.compiler.is_compiling() or any(
+        isinstance(option, Tensor) and option.ndim > 2 for option in options.values()  # a bias for each pair
+    ):  # fmt: skip
+        return SDPA(module, query, key, value, mask, **options)
+    outputs = []
+    for line, *tensors in zip(mask.split(1), query.split(1), key.split(1), value.split(1), strict=True):
+        # A conversation starts where a token may not see the one before it.
+        starts = [0, *(1 + (~line[0, 0].diagonal(-1)).nonzero().flatten()).tolist()]
+        spans = list(zip(starts, [*starts[1:], length], strict=True))
+        pieces = zip(spans, *(tensor.split([b - a for a, b in spans], 2) for tensor in tensors), strict=True)
+        outputs += [SDPA(module, q, k, v, line[..., a:b, a:b], **options)[0] for (a, b), q, k, v in pieces]
+    return torch.cat(outputs, 1).unflatten(1, (len(query), length))[0], None
+
+
+def use_in(lm: Any) -> None:
+    if lm.config._attn_implementation == "sdpa":
+        AttentionInterface.register(NAME, attend)
+        AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+        lm.set_attn_implementation(NAME)
+
+
+def drop_masks(lm: Any) -> None:
+    """For the memory plan. transformers builds a mask for fake tensors where a real micro-batch has none."""
+    if lm.config._attn_implementation == "sdpa":
+        AttentionInterface.register("sdpa_unmasked", attend)  # a name with no mask function gets no mask
+        lm.set_attn_implementation("sdpa_unmasked")
+
+
+def survey(lm: Any, ids: Tensor) -> list[list[int]]:
+    """Each kind of layer as [heads, key heads, key size, value size, window]. Empty if `attend` cannot stand in.
+
+    A few tokens never reach the edge of a window, so no comparison of outputs would show a wrong one. Instead
+    each mask is replaced by a note of what was asked for, which must be what its layer tells the attention.
+    """
+    kinds: list[list[int]] = []
+
+    def note(local_size: int | None = None, use_vmap: bool = False, **ignored: Any) -> Tensor:
+        return torch.tensor([[[[-1 if use_vmap else local_size or 0]]]])  # vmap is for a rule of the model's own
+
+    def spy(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any) -> Any:
+        window = options.get("sliding_window") or 0
+        extras = [name for name, option in options.items() if isinstance(option, Tensor) and option.is_floating_point()]
+        if extras or options.get("softcap") or mask.tolist() != [[[[window]]]]:
+            raise ValueError("more than causal attention")
+        kinds.append([query.shape[1], key.shape[1], key.shape[3], value.shape[3], window])
+        return SDPA(module, query, key, value, None, **options)
+
+    before = lm.config._attn_implementation
+    if before not in ("sdpa", NAME):
+        return []
+    AttentionInterface.register("sdpa_survey", spy)
+    AttentionMaskInterface.register("sdpa_survey", note)
+    lm.set_attn_implementation("sdpa_survey")
+    try:
+        lm(input_ids=ids, use_cache=False)
+    except Exception:  # a model that computes with its mask fails on the note, each in its own way
+        return []
+    finally:
+        lm.set_attn_implementation(before)
+    return [list(kind) for kind in sorted(set(map(tuple, kinds)))]

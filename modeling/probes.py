@@ -1,0 +1,148 @@
+"""Ask a model, with a few tiny forward passes, which shortcuts are safe. Nothing here goes by its name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from errors import UserError, first_line
+from modeling import attention, sdpa
+from runtime import console
+
+
+@dataclass(frozen=True)
+class Traits:
+    plain_head: bool = True  # its logits are a linear head and then logit_rule, so the loss can be chunked
+    logit_rule: tuple[float, float | None] = (1.0, None)  # a multiplier, and a soft cap
+    packs: bool = False  # conversations in one row do not see each other
+    has_unused: bool = False  # some parameters get no gradient from text, such as a vision tower's
+    unmasked: Sequence[Sequence[int]] = ()  # its kinds of attention, if attention.py can run them without a mask
+
+
+def examine(name: str, lm: Any, device: torch.device) -> Traits:
+    lm.eval()
+    ids = some_ids(lm, device)
+    length, used = ids.shape[1], reached(lm(input_ids=ids, use_cache=False).logits)
+    has_unused = any(p.requires_grad and id(p) not in used for p in lm.parameters())
+    if influence(lm, slice(0, length - 1), input_ids=ids)[-1]:
+        raise UserError(f"{name} is not a causal language model (it sees later tokens); choose one like gpt2")
+    rule = logit_rule(lm.config.get_text_config())
+    packable = length == 6 and packs(lm, ids)
+    return Traits(head_follows(lm, ids, *rule), rule, packable, has_unused, unmasked(lm, ids) if packable else ())
+
+
+def some_ids(lm: Any, device: torch.device) -> Tensor:
+    length = min(6, getattr(lm.config.get_text_config(), "max_position_embeddings", None) or 6)
+    ids: Tensor = torch.arange(1, length + 1, device=device)[None] % lm.get_input_embeddings().num_embeddings
+    return ids
+
+
+def influence(lm: Any, positions: slice, **inputs: Tensor) -> list[bool]:
+    """For each token, whether the logits at `positions` depend on it. Unlike a difference, a gradient is exactly 0."""
+    leaves: list[Tensor] = []
+
+    def track(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        leaves.append(output.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    with lm.get_input_embeddings().register_forward_hook(track):
+        logits = lm(**inputs, use_cache=False).logits[:, positions]
+    (gradient,) = torch.autograd.grad(logits.float().square().mean(-1).sum(), leaves[0])
+    return list(gradient[0].nan_to_num(0, 0, 0).flatten(1).any(1).tolist())
+
+
+def differ(a: Tensor, b: Tensor, tolerance: float = 0) -> bool:
+    """By default, by more than rounding, which is coarser in 16 bits and with a GPU's TF32. A NaN differs."""
+    tolerance = tolerance or max(1e-2 if a.is_cuda else 1e-4, 8 * torch.finfo(a.dtype).eps)
+    return not bool((a - b).float().abs().sum() <= tolerance * a.float().abs().sum())
+
+
+def logit_rule(config: Any) -> tuple[float, float | None]:
+    multiplier = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return multiplier, getattr(config, "final_logit_softcapping", None)
+
+
+def head_follows(lm: Any, ids: Tensor, multiplier: float, cap: float | None) -> bool:
+    """Swap the head's output for a wide ramp, and see whether the model returns what the rule predicts."""
+    head, ramps = lm.get_output_embeddings(), []
+
+    def swap(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        ramps.append(torch.linspace(-100, 100, output.numel(), device=output.device).view_as(output))
+        return ramps[-1].clone()
+
+    if type(head) is not nn.Linear:
+        return False
+    with head.register_forward_hook(swap), torch.no_grad():
+        logits = lm(input_ids=ids, use_cache=False).logits
+    if len(ramps) != 1 or ramps[0].shape != logits.shape or logits.shape[:2] != ids.shape:
+        return False
+    expected = ramps[0] * multiplier
+    return torch.allclose(logits.float(), cap * torch.tanh(expected / cap) if cap else expected, rtol=1e-4, atol=1e-4)
+
+
+def packs(lm: Any, ids: Tensor) -> bool:
+    """Is the second half of a packed row deaf to the first, and the same as it is alone?"""
+    positions = torch.arange(6, device=ids.device)[None] % 3
+    try:
+        if any(influence(lm, slice(3, 6), input_ids=ids, position_ids=positions)[:3]):
+            return False
+    except (TypeError, ValueError):  # it takes no positions
+        return False
+    with torch.no_grad():
+        packed = lm(input_ids=ids, position_ids=positions, use_cache=False).logits[:, 3:]
+        return not differ(packed, lm(input_ids=ids[:, 3:], use_cache=False).logits)
+
+
+@torch.no_grad()
+def unmasked(lm: Any, ids: Tensor) -> list[list[int]]:
+    """Its kinds of attention, if it gives the same logits when it is sent bounds in place of a mask."""
+    kinds, before = attention.survey(lm, ids), lm.config._attn_implementation
+    if not kinds:
+        return []
+    packed = {"position_ids": torch.arange(6, device=ids.device)[None] % 3}
+    try:
+        for bounds, inputs in (((), {}), ((0, 3, 6), packed)):
+            expected = lm(input_ids=ids, use_cache=False, **inputs).logits
+            attention.use_in(lm)
+            found = lm(input_ids=ids, use_cache=False, attention_mask=attention.layout(bounds), **inputs).logits
+            lm.set_attn_implementation(before)
+            if differ(expected, found):
+                return []
+    except Exception:  # a model that reads its mask for something else, such as OPT for its positions
+        return []
+    finally:
+        lm.set_attn_implementation(before)
+    return kinds
+
+
+def varlen_works(kinds: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype) -> bool:
+    """Does this card's variable-length kernel give the loop's outputs and gradients, at the model's sizes?"""
+    bounds, random = torch.tensor([0, 5, 6, 16]), torch.Generator().manual_seed(0)
+    try:
+        for heads, key_heads, key_size, value_size, window in kinds:
+            shapes = (heads, key_size), (key_heads, key_size), (key_heads, value_size), (heads, value_size)
+            q, k, v, grad = (torch.randn(16, *s, generator=random).to(device, dtype).requires_grad_() for s in shapes)
+            settings = 0.1, min(window, 4)
+            plain = sdpa.loop(q, k, v, bounds, *settings, 0.0)
+            fast = sdpa.varlen(q, k, v, bounds.to(device, torch.int32), *settings)
+            expected, found = ([out, *torch.autograd.grad(out, (q, k, v), grad)] for out in (plain, fast))
+            if any(map(differ, expected, found)):
+                raise ValueError("its results differ")
+    except (RuntimeError, TypeError, ValueError) as error:
+        console.warn(f"variable-length attention is not used ({first_line(error)}); conversations go one at a time")
+        return False
+    return True
+
+
+def reached(output: Tensor) -> set[int]:
+    """The ids of the parameters that it depends on. Walking the autograd graph costs no memory for gradients."""
+    seen: set[Any] = set()
+    pending: list[Any] = [output.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

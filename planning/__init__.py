@@ -1,0 +1,1 @@
+"""From flags to a Job, before any weights are loaded."""

@@ -1,0 +1,94 @@
+"""What a run says before it starts: what it runs on, what it learns from, and how the work is split."""
+
+import math
+from collections import Counter
+from itertools import groupby
+from typing import Any
+
+import torch.distributed as dist
+
+import technique
+from config import Config
+from control import Ranks
+from corpus import Corpus
+from data import ChatRows, Rows, steps_per_epoch
+from planning.needs import Needs
+from planning.plan import Plan
+from runtime.console import plural, row, say, warn
+from runtime.hardware import Card
+from runtime.shares import Shares
+from tokenizing.tokens import Tokens
+
+
+def some(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def show_hardware(cfg: Config, ranks: Ranks, cards: list[Card], precision: str, why: str) -> None:
+    if not cfg.data:
+        say("This is a short demo. To train on your own text, add --data FILE.")
+    names = " + ".join(f"{count} x {name}" for name, count in Counter(card["name"] for card in cards).items())
+    row("devices", f"{names}, {dist.get_backend(ranks.gradients)}" if ranks.size > 1 else cards[0]["name"])
+    row("precision", f"{precision} ({why})")
+
+
+def show_data(
+    corpora: list[Corpus], skipped: list[str], encoded: list[Tokens], tokenizer: Any, train: Rows, val: Rows
+) -> None:
+    for label, corpus, tokens in zip(("data", "val data"), corpora, encoded, strict=False):
+        info = tokens.info
+        how = ", ".join([*info["encodings"], *(f"field {name}" for name in info["fields"])])
+        noun = "conversation" if info["chat"] else "document"
+        documents = plural(info["documents"], noun)
+        files = some([source.name for source in corpus.sources], 3) + (f" ({how})" if how else "")
+        row(label, f"{files}: {documents}, {plural(len(tokens.ids), 'token')}")
+        left_out = info["left_out"] | {"conversations with no target in reach": info.get("without_target")}
+        if counts := [f"{what}: {count:,}" for what, count in left_out.items() if count]:
+            row("left out", "; ".join(counts))
+        if info.get("truncated"):
+            row("truncated", f"{plural(info['truncated'], noun)}, at --seq-len")
+        if "round_trip" in info:
+            warn("the tokenizer cannot round-trip this text: {!r} comes back as {!r}".format(*info["round_trip"]))
+    if skipped:
+        row("skipped", some(skipped, 20))
+    targets = [f"{len(rows):,} ({plural(int(rows.targets.sum()), 'target')})" for rows in (train, val)]
+    row("rows", f"{targets[0]} for training, {targets[1]} for validation")
+    row("example", example(tokenizer, train) + "  (targets in [[ ]])")
+
+
+def example(tokenizer: Any, rows: Rows) -> str:
+    ids, wanted = rows[0]
+    if not isinstance(rows, ChatRows):
+        ids, wanted = ids[:41], wanted[:40]
+    shown, start = [], 0
+    for is_target, run in groupby([False, *wanted]):
+        end = start + len(list(run))
+        text = repr(tokenizer.decode(ids[start:end].tolist(), clean_up_tokenization_spaces=False))[1:-1]
+        text = text if len(text) <= 100 else f"{text[:45]} ... {text[-50:]}"
+        shown.append(f"[[{text}]]" if is_target else text)
+        start = end
+    return "".join(shown[:4]) + (" ..." if len(shown) > 4 else "")
+
+
+def show_training(cfg: Config, needs: Needs, plans: list[Plan], shares: Shares, train: Rows) -> None:
+    kind = "from scratch" if cfg.from_scratch else "pretrained"
+    lora = f", of which LoRA trains {needs.trainable / 1e6:.2f}M" if cfg.lora else ""
+    row("model", f"{cfg.model}, {kind}, {needs.parameters / 1e6:.2f}M parameters{lora}")
+    way = technique.of(cfg)
+    way.show(plans, shares)
+    if cfg.eval_only:
+        return
+    rows = shares.rows()
+    plans = plans[: len(rows)]  # several ranks may work on one share
+    micros = [math.ceil(count / plan.micro_batch_size) for count, plan in zip(rows, plans, strict=True)]
+    split = " + ".join(map(str, rows)) + (" to begin with" if shares.auto else "")
+    width = f"up to {cfg.seq_len:,} tokens" if isinstance(train, ChatRows) else f"{cfg.seq_len:,} tokens"
+    sizes = " + ".join(
+        f"{n} of {min(count, p.micro_batch_size)}" for n, count, p in zip(micros, rows, plans, strict=True)
+    )
+    if plans[0].tokens:
+        sizes = "of up to " + " + ".join(f"{plan.tokens:,}" for plan in plans) + " tokens"
+    row("batch", f"{plural(cfg.batch_size, 'row')} of {width}; by {way.sharer} {split}; micro-batches {sizes}")
+    epochs = cfg.max_steps / steps_per_epoch(train, cfg.batch_size)
+    row("training", f"{plural(cfg.max_steps, 'step')} ({epochs:.2f} epochs), {cfg.optimizer}, lr {cfg.lr:.3g}")
+    row("out", str(cfg.folder))

@@ -1,0 +1,121 @@
+"""What a model is made of, and what its backward keeps: the facts that the memory plan starts from.
+
+No weights are loaded. The model runs once on fake tensors, which have shapes and no data, while we
+count what autograd saves for backward. So the plan needs no formula for each model family.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import model
+from config import Config
+from errors import UserError, first_line
+from modeling import architecture, attention, recompute, sdpa
+from modeling.probes import Traits
+from optim import parameter_groups
+from runtime import hardware
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Facts about the model, for rows of the longest length."""
+
+    parameters: int
+    trainable: int
+    shapes: list[tuple[int, int]]  # of the trainable, each seen as a matrix
+    muon: int  # of the trainable, those with one optimizer slot instead of two
+    outside: int  # parameters that are in no block: the embedding and the head
+    tied: bool  # the head is the embedding
+    linear: int  # weights of the blocks' linear layers
+    lora_sides: int  # inputs + outputs of those layers: times the rank, LoRA's parameters
+    layers: int
+    width: int
+    vocab: int
+    length: int
+    saved_per_row: int  # bytes
+    saved_once: int  # bytes that do not grow with the rows: autocast's 16-bit copies of the weights
+    bytes_per_number: int  # of the arithmetic
+    frozen_bytes: int  # of one frozen weight, under LoRA
+    packed: bool = False  # the rows are conversations, most of them shorter
+    stored_bytes: int = 4  # of one weight in the model's files
+
+    @property
+    def embedding(self) -> int:
+        return self.outside if self.tied else self.outside - self.vocab * self.width
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """AdamW keeps two fp32 numbers for each parameter, and Muon one."""
+        return 8 * self.trainable - 4 * self.muon
+
+
+def measure(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, length: int, packed: bool) -> Needs:
+    weights = model.weight_dtype(cfg, device, dtype)
+    try:
+        lm = model.skeleton(cfg, config, weights)
+    except (ValueError, AssertionError, RuntimeError) as error:
+        raise UserError(f"cannot build {cfg.model} ({first_line(error)}); check its config and the flags") from None
+    wrapped = model.LanguageModel(lm, Traits(), recompute.pays(cfg)).train()
+    stack, width = model.blocks(lm), architecture.width(config)
+    matrices = [p for name, p in stack.named_parameters() if p.ndim == 2 and "lora_" not in name]
+    groups = parameter_groups(cfg, wrapped)
+    needs = Needs(
+        parameters=sum(p.numel() for p in lm.parameters()),
+        trainable=sum(p.numel() for group in groups for p in group["params"]),
+        shapes=[(len(p), p.numel() // len(p)) for group in groups for p in group["params"] if p.ndim],
+        muon=sum(p.numel() for group in groups if group["muon"] for p in group["params"]),
+        outside=sum(p.numel() for p in lm.parameters()) - sum(p.numel() for p in stack.parameters()),
+        tied=getattr(wrapped.head, "weight", None) is lm.get_input_embeddings().weight,
+        linear=sum(p.numel() for p in matrices),
+        lora_sides=sum(sum(p.shape) for p in matrices),
+        layers=max(1, len(stack)),
+        width=width,
+        vocab=config.get_text_config().vocab_size,
+        length=length,
+        saved_per_row=max(1, len(stack)) * length * width * 24 * dtype.itemsize,  # a typical block's
+        saved_once=0,
+        bytes_per_number=dtype.itemsize,
+        frozen_bytes=2 if device.type == "cuda" and dtype != torch.float32 else 4,
+        packed=packed,
+        stored_bytes=(getattr(config, "dtype", None) or torch.float32).itemsize,
+    )
+    if length < (getattr(config.get_text_config(), "sliding_window", None) or math.inf):
+        attention.drop_masks(lm)
+    try:
+        per_row, once = saved_for_backward(wrapped, device, dtype, length)
+    except Exception:  # a forward that looks at its data, such as routing to experts, cannot run on fakes
+        return needs
+    if packed and not sdpa.has_flash(device, dtype):  # the loop's outputs are kept apart, and again joined
+        per_row += needs.layers * length * width * dtype.itemsize
+    return replace(needs, saved_per_row=per_row, saved_once=once)
+
+
+def saved_for_backward(wrapped: Any, device: torch.device, dtype: torch.dtype, length: int) -> tuple[int, int]:
+    """Bytes for each row, and bytes for any number of rows."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for module in wrapped.modules():
+            for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+                fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+                is_weight = isinstance(tensor, torch.nn.Parameter)
+                setattr(module, name, torch.nn.Parameter(fake, tensor.requires_grad) if is_weight else fake)
+        weights = {id(p.untyped_storage()) for p in wrapped.parameters()}
+        saved: dict[int, Any] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            made_again = wrapped.recomputes and recompute.maker(tensor)
+            if not made_again and id(storage := tensor.untyped_storage()) not in weights:
+                saved[id(storage)] = storage
+            return tensor
+
+        # No other dimension has a factor of 1009, so a size tells whether it grows with the rows.
+        rows = 1009
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), hardware.autocast(device, dtype):
+            ids = torch.zeros(rows, length, dtype=torch.long, device=device)
+            wrapped.hidden_states({"input_ids": ids, "use_cache": False})
+    sizes = [storage.nbytes() for storage in saved.values()]
+    return sum(n // rows for n in sizes if n % rows == 0), sum(n for n in sizes if n % rows)

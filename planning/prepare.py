@@ -1,0 +1,181 @@
+"""From flags to a Job: read the data, work out the defaults, plan the memory, and say all of it."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+import corpus
+import optim
+import technique
+from checkpoint import Saved
+from config import Config
+from control import Ranks
+from corpus import Corpus, Source
+from data import make_rows, steps_per_epoch
+from errors import UserError, import_extra
+from job import Job
+from modeling import architecture
+from planning import banner, dry_run, pace, plan, traffic
+from planning.needs import measure
+from running import identity, run_folder
+from running.export import TRAINED_TOKENIZER
+from runtime import console, hardware, memory
+from runtime.shares import Shares
+from tokenizing import tokens
+from tokenizing.tokenizer import from_json, load_tokenizer, vocabulary_digest
+
+DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 12, 0.02, 1e-4
+
+
+def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
+    peers, way = ranks.peers, technique.of(cfg)
+    identity.compare_flags(cfg, ranks)
+    check_extras(cfg, ranks)
+    if ranks.device.type == "cpu":
+        memory.tune_allocator(way.keeps_freed_memory)
+    workers = find_workers(ranks)
+    shares = make_shares(cfg, ranks, workers)
+    cards = peers.gather(hardware.describe(ranks.device))
+    precision, why = hardware.pick_precision(cfg.precision, cards, way.secret_data)
+    corpora, skipped = find_data(cfg)
+    with peers.one_per_pc_first():
+        original = architecture.load_config(cfg)
+    cfg = replace(cfg, seq_len=choose_seq_len(cfg, original))
+    if not cfg.data and not cfg.val_data and cfg.val_fraction is None:
+        cfg = replace(cfg, val_fraction=DEMO_VAL_FRACTION)
+    banner.show_hardware(cfg, ranks, cards, precision, why)
+
+    trained = peers.from_rank_0(lambda: trained_tokenizer(cfg, corpora, saved)) if cfg.trains_tokenizer else None
+    with peers.one_per_pc_first():
+        tokenizer = from_json(trained) if trained else load_tokenizer(cfg)
+        config = architecture.configure(cfg, original, tokenizer)
+        encoded = [tokens.load_tokens(item, tokenizer, cfg.seq_len, way.secret_data) for item in corpora]
+    if max(item.info["largest_id"] for item in encoded) >= config.get_text_config().vocab_size:
+        raise UserError(f"the tokenizer has tokens that {cfg.model} lacks; use the model's own, or add --from-scratch")
+    train, val = make_rows(cfg, encoded[0], encoded[1] if cfg.val_data else None)
+    epoch = max(peers.gather(steps_per_epoch(train, cfg.batch_size)))  # of the largest client, if there are clients
+    cfg = work_out_defaults(cfg, epoch, architecture.width(config))
+    banner.show_data(corpora, skipped, encoded, tokenizer, train, val)
+
+    dtype = hardware.DTYPES[precision]
+    longest, usual = max(int(rows.lengths.max(initial=1)) for rows in (train, val)), float(train.lengths.mean())
+    if way.secret_data:  # the plan goes to every rank, so it must say nothing about the documents
+        longest = usual = cfg.seq_len
+    needs = measure(cfg, config, ranks.device, dtype, longest, packed=encoded[0].info["chat"] and not way.secret_data)
+    way.check_model(needs)
+    mine = plan.fit(cfg, needs, ranks, usual)
+    plans = [plan.Plan(**item) for item in peers.gather(vars(mine))]
+    banner.show_training(cfg, needs, plans[ranks.rank - peers.local_rank :] if way.own_data else plans, shares, train)
+    digests = {
+        "tokenizer": vocabulary_digest(tokenizer),
+        "data": encoded[0].info["digest"],
+        "validation data": encoded[1].info["digest"] if cfg.val_data else f"{val.targets.sum()} held out",
+    }
+    job = Job(
+        cfg=cfg,
+        ranks=ranks,
+        saved=saved,
+        architecture=config,
+        parameters=needs.parameters,
+        tokenizer=tokenizer,
+        trained_tokenizer=trained,
+        end_ids=encoded[0].info.get("end_ids", []),
+        train=train,
+        val=val,
+        digests=digests,
+        dtype=dtype,
+        micro_batch_size=mine.micro_batch_size,
+        planned_memory=sum(mine.parts.values()),
+        shares=shares,
+        workers=workers,
+        layers=mine.layers,
+        bytes_per_step=traffic.bytes_per_step(cfg, needs, ranks, len(workers), mine.micro_batch_size, train),
+        micro_batch_tokens=mine.tokens,
+    )
+    pace.show_link(job, needs)
+    if cfg.dry_run:
+        dry_run.show(job, needs, plans)
+    else:
+        plan.refuse_if_too_large(cfg, plans)
+        memory.cap_memory(ranks.device, mine.budget)
+        if ranks.rank == 0 and cfg.last_step > (saved.state["step"] if saved else 0):
+            run_folder.check_disk(cfg, *plan.disk_bytes(cfg, needs, len(workers)))
+    return job
+
+
+def check_extras(cfg: Config, ranks: Ranks) -> None:
+    """Before the slow work, not after it."""
+    if not (console.speaks() and os.isatty(1)):
+        transformers.logging.disable_progress_bar()
+    if cfg.lora:
+        import_extra("peft", "--lora")
+    way = technique.of(cfg)
+    way.check(ranks)
+    if (way.secret_data or way.own_data) and (mark := Path(cfg.tokenizer or cfg.model, TRAINED_TOKENIZER)).exists():
+        raise UserError(
+            f"the tokenizer in {mark.parent} was trained on a run's text and would give it away; "
+            f"name a published one, or delete {mark} if that text is public"
+        )
+    if cfg.quantize:
+        import_extra("bitsandbytes", "--quantize")
+    if cfg.tensorboard and ranks.rank == 0:
+        import_extra("tensorboard", "--tensorboard")
+
+
+def find_workers(ranks: Ranks) -> list[list[int]]:
+    nodes = ranks.peers.gather(ranks.peers.node)
+    pcs = [[rank for rank in range(ranks.size) if nodes[rank] == node] for node in sorted(set(nodes))]
+    return pcs if len(pcs) > 1 else [[rank] for rank in range(ranks.size)]
+
+
+def make_shares(cfg: Config, ranks: Ranks, workers: list[list[int]]) -> Shares:
+    return technique.of(cfg).shares(ranks, workers)
+
+
+def find_data(cfg: Config) -> tuple[list[Corpus], list[str]]:
+    """The training corpus, the validation corpus if there is one, and the files passed over."""
+    train, skipped = corpus.find(cfg.data) if cfg.data else ([Source(corpus.DEMO, "demo")], [])
+    val, also_skipped = corpus.find(cfg.val_data)
+    held_out = {os.path.realpath(source.name) for source in val}
+    train = [source for source in train if os.path.realpath(source.name) not in held_out]
+    train = train or (val if cfg.eval_only else [])
+    if not train:
+        raise UserError("--val-data is the same as --data; give other files, or use --val-fraction")
+    secret = technique.of(cfg).secret_data
+    return [
+        Corpus(sources, cfg.text_field, cfg.encoding, secret) for sources in (train, val) if sources
+    ], skipped + also_skipped
+
+
+def choose_seq_len(cfg: Config, config: Any) -> int:
+    context = architecture.context(config)
+    if context and cfg.seq_len > context and not cfg.from_scratch:
+        raise UserError(f"--seq-len {cfg.seq_len} is beyond the context of {cfg.model}; use {context} or less")
+    return cfg.seq_len or min(context or 1024, 1024 if cfg.data else DEMO_SEQ_LEN)
+
+
+def trained_tokenizer(cfg: Config, corpora: list[Corpus], saved: Saved | None) -> str:
+    """A run keeps the tokenizer that it began with, even if another library version would train another."""
+    if saved and saved.state["settings"]["tokenizer"] == cfg.tokenizer:
+        return str(saved.state["tokenizer"])
+    return tokens.trained_tokenizer(str(cfg.tokenizer), corpora)
+
+
+def work_out_defaults(cfg: Config, epoch: int, width: int) -> Config:
+    by_epochs = math.ceil(round((cfg.epochs or 1) * epoch, 6))
+    steps = cfg.max_steps or max(1, by_epochs if cfg.data or cfg.epochs else DEMO_STEPS)
+    lr = cfg.lr or max(optim.default_lr(cfg, width), 0 if cfg.data else DEMO_LR)
+    cfg = technique.of(cfg).with_defaults()
+    return replace(
+        cfg,
+        max_steps=steps,
+        epochs=None,
+        lr=lr,
+        min_lr=lr / 10 if cfg.min_lr is None else cfg.min_lr,
+        warmup_steps=min(100, steps // 10) if cfg.warmup_steps is None else cfg.warmup_steps,
+        eval_every=cfg.eval_every or (max(50, steps // 10) if cfg.data else math.ceil(steps / 2)),
+    )

@@ -1,0 +1,180 @@
+"""What a record means: which field is its text, or how it spells a conversation.
+
+A record that cannot be understood raises ValueError, to which corpus.py adds the file and the line.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from reading.records import column_name, is_number
+
+TEXT_NAMES = ("text", "content", "body", "document", "本文", "テキスト")
+CHAT_NAMES = ("messages", "conversations", "conversation")
+PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"))
+KNOWN_NAMES = {*TEXT_NAMES, *CHAT_NAMES, *(name for pair in PAIRS for name in pair)}
+HALVES = {"question", "answer", "input", "target", *(name for pair in PAIRS for name in pair)}  # of an exchange
+NOT_TEXT = re.compile(r"|(.*[_ -])?(id|uuid|key|index|url|date|time|timestamp|label|category|lang|language|source)")
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation"), "tool"),
+}
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]  # role and content; tool_calls; weight 0 on an assistant turn that is only context
+    tools: list[Any] | None = None
+
+
+def normalise(record: dict[str, Any]) -> dict[str, Any]:
+    named = {column_name(key): value for key, value in record.items()}
+    if len(named) < len(record):
+        raise ValueError("two keys differ only in letter case; rename one")
+    return named
+
+
+def chat_fields(record: dict[str, Any]) -> tuple[str, ...]:
+    shapes = [*((name,) for name in CHAT_NAMES), *PAIRS]
+    present = [shape for shape in shapes if all(name in record for name in shape)]
+    return next((shape for shape in present if record[shape[-1]]), present[0] if present else ())
+
+
+def prose_fields(record: dict[str, Any]) -> list[str]:
+    """The fields that might be what the user wants to train on."""
+    return [
+        name
+        for name, value in record.items()
+        if isinstance(value, str) and value.strip() and not is_number(value) and not NOT_TEXT.fullmatch(name)
+    ]
+
+
+def rivals(record: dict[str, Any]) -> list[str]:
+    """Where no field has a telling name: the prose, and whatever else could be the real content."""
+    return prose_fields(record) + [name for name, value in record.items() if value and isinstance(value, list | dict)]
+
+
+def any_value(record: dict[str, Any]) -> bool:
+    return any(record.get(name) for name in KNOWN_NAMES)
+
+
+def choose_fields(sample: Sequence[dict[str, Any]], given: str | None) -> tuple[str, ...]:
+    """One field for text or for a list of messages; two for a prompt and its reply."""
+    names = list(dict.fromkeys(name for record in sample for name in record))
+    listing = ", ".join(names[:12]) or "nothing"
+    if given:
+        chosen = (column_name(given),) if column_name(given) in names else tuple(map(column_name, given.split(",")))
+        if len(chosen) > 2 or not set(chosen) <= set(names):
+            raise ValueError(f"there is no field {given!r}, only {listing}; give one of those to --text-field")
+        return chosen
+    if shape := chat_fields(next(filter(any_value, sample), sample[0])):
+        return shape
+    candidates = [name for name in names if name in TEXT_NAMES] or list(
+        dict.fromkeys(name for record in sample for name in rivals(record))
+    )
+    if len(candidates) != 1 or candidates[0] in HALVES:
+        raise ValueError(
+            f"cannot tell which of {listing} is the text; give --text-field NAME, or --text-field PROMPT,REPLY"
+        )
+    return (candidates[0],)
+
+
+def understand(record: dict[str, Any], names: tuple[str, ...]) -> str | Chat | None:
+    """The record's text or conversation; None where it is null or blank."""
+    if missing := [name for name in names if name not in record]:
+        if set(prose_fields(record)) - set(names) or any(isinstance(value, list | dict) for value in record.values()):
+            raise ValueError(f"this record has no {missing[0]!r}, unlike those before; repair it, or give --text-field")
+        return None
+    value = record[names[-1]]
+    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+        return None
+    if len(names) == 2:
+        return chat(record, exchange(record, *names))
+    if isinstance(value, list) or names[0] in CHAT_NAMES:
+        return chat(record, [message(turn) for turn in as_list(value, names[0])])
+    if not isinstance(value, str):
+        raise ValueError(f"{names[0]!r} holds {type(value).__name__}, not text; repair it, or give --text-field")
+    return value
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    if isinstance(value, str):  # a table can hold a list only as JSON
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not isinstance(value, list):
+        raise ValueError(f"{name!r} is not a list; repair it, or give --text-field")
+    return value
+
+
+def chat(record: dict[str, Any], messages: list[Message]) -> Chat:
+    if record.get("system") and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": words(record["system"])})
+    return Chat(messages, as_list(record["tools"], "tools") if record.get("tools") else None)
+
+
+def exchange(record: dict[str, Any], asked: str, answered: str) -> list[Message]:
+    """Alpaca and prompt/completion. Either side may be a list of messages."""
+    prompt, reply = record[asked], record[answered]
+    turns: list[Message] = []
+    for pair in as_list(record.get("history") or [], "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise ValueError("'history' is not a list of [prompt, reply] pairs; repair it")
+        turns += [{"role": "user", "content": words(pair[0])}, {"role": "assistant", "content": words(pair[1])}]
+    if isinstance(prompt, list):
+        turns += [message(turn) | {"weight": 0} for turn in prompt]
+    else:
+        extras = [record.get(name) for name in ("input", "context", "document") if name not in (asked, answered)]
+        parts = [words(part) for part in (prompt, *extras)]
+        turns.append({"role": "user", "content": "\n\n".join(part for part in parts if part.strip())})
+    if isinstance(reply, list):
+        return turns + [message(turn) for turn in reply]
+    return [*turns, {"role": "assistant", "content": words(reply)}]
+
+
+def message(turn: Any) -> Message:
+    """OpenAI's role and content, or ShareGPT's from and value."""
+    turn = normalise(turn) if isinstance(turn, dict) else {}
+    role = turn.get("role", turn.get("from"))
+    if role is None or not turn.keys() & {"content", "value", "tool_calls", "function_call"}:
+        raise ValueError("a message needs role and content, or from and value; repair it, or give --text-field")
+    if column_name(str(role)) not in ROLES:
+        raise ValueError(f"unknown speaker {role!r}; call it system, user, assistant or tool")
+    result: Message = {"role": ROLES[column_name(role)], "content": words(turn.get("content", turn.get("value")))}
+    kept = ("name", "tool_call_id", "reasoning_content", "weight")
+    result |= {key: turn[key] for key in kept if turn.get(key) is not None}
+    calls = turn.get("tool_calls") or ([turn["function_call"]] if turn.get("function_call") else [])
+    if calls:
+        result["tool_calls"] = [tool_call(call) for call in as_list(calls, "tool_calls")]
+    return result
+
+
+def tool_call(call: Any) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or "name" not in function:
+        raise ValueError("a tool call needs a function with a name; repair it")
+    arguments = function.get("arguments", {})
+    with suppress(TypeError, ValueError, RecursionError):
+        arguments = json.loads(arguments)  # OpenAI stores a string, and templates expect an object
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def words(content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list):
+        return "".join(map(part_text, content))
+    return json.dumps(content, ensure_ascii=False, default=str)  # a number, or a tool's result
+
+
+def part_text(part: Any) -> str:
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        raise ValueError("a message has a part that is not text, such as an image; remove it")
+    return text

@@ -1,0 +1,62 @@
+"""Stop promptly even while one micro-batch, or its all-reduce, would outlast torchrun's 30 s of grace.
+
+Neither can be interrupted. But while gradients are computed, the weights are still those of the last
+whole step, so another thread can save them and end the process without waiting.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+
+from control import Ranks
+from runtime import console
+from runtime.failures import errors_end_all_ranks
+from runtime.peers import BEAT, leave
+
+PATIENCE = 3  # seconds that the main thread gets to stop by itself
+
+
+class Rescue:
+    """Inside `with rescue:`, a stop may be carried out by the other thread. Then the block is never left."""
+
+    def __init__(self, ranks: Ranks, wind_up: Callable[[], None]) -> None:
+        self.peers, self.device, self.wind_up = ranks.peers, ranks.device, wind_up
+        self.in_charge, self.closed = threading.Lock(), threading.Event()
+        self.in_charge.acquire()
+        self.began: float | None = None  # of the step under way
+        self.longest = 0.0  # seconds, of the steps so far
+        threading.Thread(target=self.stand_by, daemon=True).start()
+
+    def __enter__(self) -> None:
+        if self.device.type == "cuda":  # the GPU may still be applying the last step
+            self.stepped = torch.cuda.current_stream().record_event()
+        self.began = time.monotonic()
+        self.in_charge.release()
+
+    def __exit__(self, *error: object) -> None:
+        self.in_charge.acquire()
+        self.longest, self.began = max(self.longest, time.monotonic() - (self.began or time.monotonic())), None
+
+    def warn_if_stuck(self) -> None:
+        """A hung all-reduce leaves the heartbeats going, and looks like a slow step. So say it, and end nothing."""
+        began = self.began
+        if began and (taken := time.monotonic() - began) > max(self.peers.timeout, 10 * self.longest):
+            self.began, self.longest = None, taken
+            console.warn(
+                f"this step has taken {console.duration(taken)} so far; if the GPUs' link hangs, Ctrl-C saves, "
+                "and the run can go on with NCCL_P2P_DISABLE=1 or --backend gloo"
+            )
+
+    def stand_by(self) -> None:
+        while not self.closed.wait(BEAT):
+            self.warn_if_stuck()
+            if self.peers.stop.is_set() and not self.closed.wait(PATIENCE) and self.in_charge.acquire(blocking=False):
+                with errors_end_all_ranks(self.peers):
+                    if self.device.type == "cuda":  # on the usual stream, our copies would queue behind the step
+                        torch.cuda.set_device(self.device)
+                        torch.cuda.set_stream(torch.cuda.Stream(self.device))
+                        self.stepped.synchronize()
+                    self.wind_up()
+                leave(0)

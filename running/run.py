@@ -1,0 +1,225 @@
+"""When to log, evaluate, save and give up."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+import torch
+
+import generate
+import optim
+import technique
+from data import Batch, Loader
+from errors import Stopped, UserError
+from job import Job
+from model import LanguageModel
+from running import report, run_folder, summary
+from running.export import exported_step
+from running.identity import settings
+from running.report import Tally
+from running.rescue import Rescue
+from running.resume import Position, resume
+from runtime import console, hardware
+from runtime.clock import Stopwatch
+from strategy import Outcome, Strategy
+
+SAVE_SECONDS = 300
+MOST_SKIPS = 10  # in a row; under fp16, plus the 16 halvings that take the loss scale down to 1
+HIGH_WAIT, SETTLED_SECONDS = 0.3, 20  # a hint, once that share has held for that long
+DEMO_PROMPT = 'The "for" statement is used to'
+
+
+@dataclass
+class Run:
+    """Every rank has one, and all make the same calls. Only rank 0's writes files."""
+
+    job: Job
+    identity: dict[str, str]
+    strategy: Strategy
+    model: LanguageModel
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    loader: Loader
+    step: int = 0
+    tokens: int = 0
+    skips: int = 0  # steps skipped in a row
+    val_loss: float | None = None
+    evaluated: int = -1  # the step of val_loss
+    metrics: report.Metrics | None = None
+    logs: int = 0
+    hinted: bool = False
+    since_log: Tally = field(default_factory=Tally)
+    overall: Tally = field(default_factory=Tally)
+    start: Position | None = None  # what resume() returned; without it, the run resumes by itself
+
+    def __post_init__(self) -> None:
+        self.cfg, self.ranks, self.peers = self.job.cfg, self.job.ranks, self.job.ranks.peers
+        self.way, self.stopwatch = technique.of(self.cfg), Stopwatch(self.model, self.ranks.device)
+        self.start = self.start or resume(self.job, self.strategy, self.model, self.optimizer, self.scaler)
+        self.step, self.tokens, self.skips = self.start
+        self.first_step = self.saved_step = self.step
+        self.peers.has_work_to_save = True
+        self.evaluated = self.peers.from_rank_0(self.open_files)
+        self.rescue = Rescue(self.ranks, self.drop_step_and_finish)
+        self.progress = report.Progress(self.cfg, self.step)
+        self.clock = self.next_save = time.monotonic()
+        self.next_save += SAVE_SECONDS
+
+    def open_files(self) -> int:
+        """Returns the step of the last evaluation on record."""
+        run_folder.make_ready(self.cfg, self.step)
+        if not self.cfg.eval_only:
+            self.metrics = report.Metrics(self.cfg, self.step)
+        rows = [row for row in report.read_metrics(self.cfg.folder) if "val_loss" in row and self.metrics]
+        self.val_loss = rows[-1]["val_loss"] if rows else None
+        return int(rows[-1]["step"]) if rows else -1
+
+    def begin(self) -> None:
+        if self.step == 0 and not self.cfg.eval_only:
+            self.show_sample("before")
+        if self.cfg.eval_only or self.should_evaluate():
+            self.evaluate()
+        self.clock = time.monotonic()
+
+    @contextmanager
+    def computing(self, batch: Batch) -> Iterator[None]:
+        """Around a step's gradients. The weights do not change in here, so a stop need not wait for its end."""
+        hardware.seed_dropout(self.cfg.seed, batch.step, self.ranks.rank, self.ranks.device)
+        with self.rescue:
+            self.stopwatch.start()
+            yield
+
+    def outcome(self, batch: Batch, loss: torch.Tensor, norm: torch.Tensor) -> Outcome:
+        """This rank's view of the step. Reading the two numbers is the step's one wait for the GPU."""
+        self.stopwatch.stop()
+        my_loss, my_norm = torch.stack([loss, norm]).tolist()
+        computing, waiting = self.stopwatch.read()
+        due = self.save_is_due()
+        return Outcome(batch.step, batch.targets, my_loss, my_norm, [batch.tokens], [computing], [waiting], due)
+
+    def show_sample(self, label: str) -> None:
+        if self.way.whole_model and not (self.cfg.data or self.ranks.rank or self.peers.stop.is_set()):
+            console.row(label, repr(generate.sample(self.model.lm, self.job.tokenizer, DEMO_PROMPT)))
+
+    def passed(self, every: int | None, since: int) -> bool:
+        """Have we reached a new multiple? With local steps, one can go by in the middle of a round."""
+        return self.step // (every or 1) > since // (every or 1)
+
+    def log(self, done: Outcome) -> None:
+        previous, self.step, self.tokens = self.step, done.step, self.tokens + done.targets
+        before, self.clock = self.clock, time.monotonic()
+        if self.logs == 1:
+            self.overall = Tally()  # the first step paid for warming up
+        self.logs += 1
+        for tally in (self.since_log, self.overall):
+            tally.add(self.step - previous, done.targets, self.clock - before, sum(done.waiting) / len(done.waiting))
+        self.skips = 0 if math.isfinite(done.loss + done.norm) else self.skips + self.step - previous
+
+        if self.passed(self.cfg.log_every, previous) or not previous or self.step == self.cfg.max_steps or self.skips:
+            loss = done.loss if done.targets else math.nan  # a private run can draw no document
+            row = {"step": self.step, "loss": loss, "lr": optim.lr_at(self.step, self.cfg), "grad_norm": done.norm}
+            row |= {"tokens": self.tokens, **self.since_log.rates()} | ({"skipped": True} if self.skips else {})
+            self.since_log = Tally()
+            if self.metrics:
+                self.metrics.add(row)
+            self.progress.show(row, (self.cfg.last_step - self.step) * self.overall.seconds / self.overall.steps)
+        self.hint_if_waiting()
+        overflow = self.scaler.is_enabled() and math.isfinite(done.loss)  # routine, while the loss scale settles
+        if self.skips and not overflow:
+            console.warn(f"step {self.step} was skipped: its loss or gradient is not finite")
+        at_the_end = self.step == self.cfg.max_steps and self.skips >= min(2, self.step) and not overflow
+        if at_the_end or self.skips >= MOST_SKIPS + (16 if self.scaler.is_enabled() else 0):
+            self.diverged(f"the loss or gradient has not been finite since step {self.step - self.skips + 1}")
+
+    def hint_if_waiting(self) -> None:
+        settled = self.overall.steps >= 10 and self.overall.seconds >= SETTLED_SECONDS
+        if settled and not self.hinted and (share := self.overall.rates()["wait_share"]) > HIGH_WAIT:
+            self.hinted = True
+            fix = self.way.waiting_advice
+            if self.way.whole_model and not self.job.shares.auto:
+                fix += "; if the cards differ, use --shares auto"
+            console.row("hint", f"{share:.0%} of the time goes on communicating or waiting; {fix}")
+
+    def diverged(self, what: str) -> None:
+        advice = "lower --lr" + (", or use --precision fp32" if self.job.dtype == torch.float16 else "")
+        if not self.saved_step:
+            raise UserError(f"training diverged: {what}; {advice}")
+        raise UserError(
+            f"training diverged: {what}; {advice}. The run goes on from checkpoints/step-{self.saved_step}; "
+            "delete that folder to go on from the one before"
+        )
+
+    def should_evaluate(self) -> bool:
+        due = self.passed(self.cfg.eval_every, self.evaluated) or self.step >= self.cfg.last_step
+        return due and self.evaluated != self.step and len(self.job.val) > 0
+
+    def evaluate(self) -> None:
+        loss = self.strategy.val_loss(self.job, self.model, self.loader)
+        if not math.isfinite(loss):
+            self.diverged(f"the validation loss is not finite at step {self.step}")
+        self.val_loss, self.evaluated = loss, self.step
+        if self.metrics:
+            self.metrics.add({"step": self.step, "val_loss": loss, **self.strategy.facts()})
+        console.say(f"step {self.step}  validation loss {loss:.4f}")
+        self.clock = time.monotonic()
+
+    def save_is_due(self) -> bool:
+        """By this rank's clock. Clocks differ, so the ranks exchange this before they act on it."""
+        return not self.cfg.save_every and time.monotonic() >= self.next_save
+
+    def should_save(self, done: Outcome) -> bool:
+        due = done.save or bool(self.cfg.save_every and self.passed(self.cfg.save_every, self.saved_step))
+        return due and not self.skips  # weights under suspicion must not push out good checkpoints
+
+    def save(self) -> None:
+        started = time.monotonic()
+        facts = {
+            **{key: getattr(self, key) for key in ("step", "tokens", "skips", "identity")},
+            "scaler": self.scaler.state_dict(),
+            "settings": settings(self.cfg),
+            "versions": summary.versions(),
+            "tokenizer": self.job.trained_tokenizer,
+        }
+        tensors = self.strategy.state(self.model, self.optimizer)
+        if self.metrics:
+            self.metrics.flush()  # first, so that no checkpoint is ahead of its log
+        self.strategy.save(self.job, facts, tensors)
+        for _ in tensors:  # the other ranks may have something to send to rank 0
+            pass
+        self.peers.gather()
+        self.saved_step, self.clock = self.step, time.monotonic()
+        self.next_save = self.clock + max(SAVE_SECONDS, 10 * (self.clock - started))  # even on a slow disk
+
+    def drop_step_and_finish(self) -> None:
+        """What the loop does on a stop, for when the main thread cannot."""
+        with suppress(Stopped):
+            self.strategy.agree(self.ranks, Outcome(self.step + 1, 0, 0.0, 0.0, [0], [0.0], [0.0], False))
+        self.finish()
+
+    def finish(self) -> None:
+        self.rescue.closed.set()
+        self.progress.bar.close()
+        if self.step > self.saved_step:
+            self.save()
+        if self.step > self.first_step:
+            self.show_sample("after")
+        if self.peers.from_rank_0(self.model_is_stale):
+            self.strategy.export(self.job, self.model, self.step)
+        by_rank = summary.memory_by_rank(self.job)
+        self.peers.from_rank_0(lambda: self.write_summary(by_rank))
+        if not self.cfg.eval_only:
+            console.say(summary.last_line(self.cfg, self.step, trained=self.step > self.first_step))
+
+    def model_is_stale(self) -> bool:
+        if not self.metrics:
+            return False
+        self.metrics.flush()
+        written = None if self.way.own_data else exported_step(self.cfg.folder)  # another client's may be missing
+        return self.step > self.first_step or written != self.step > 0
+
+    def write_summary(self, by_rank: dict[str, list[float]]) -> None:
+        reached = {"steps": self.step, "tokens": self.tokens, "val_loss": self.val_loss}
+        speed = self.overall.rates() | by_rank
+        summary.write(self.job, reached, self.strategy.facts(), speed, trained=self.step > self.first_step)

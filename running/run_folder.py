@@ -1,0 +1,145 @@
+"""--out: one run at a time, room for its checkpoints, and deleting nothing but a run's own files."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+import checkpoint
+import technique
+from checkpoint import Saved
+from config import Config
+from control import Ranks
+from corpus import RUN_FILES, RUN_FOLDERS, RUN_MARKER
+from errors import UserError
+from runtime import console, hardware, storage
+
+EXPORTS = ("model", "adapter")
+LEDGER = "privacy.json"
+
+
+@contextmanager
+def claim(cfg: Config, ranks: Ranks) -> Iterator[Saved | None]:
+    """Hold the folder for this run, and give every rank the checkpoint to go on from, if there is one."""
+    way = technique.of(cfg)
+    leads_a_client = way.own_data and (ranks.peers.local_rank == 0 or hardware.local_size() == ranks.size)
+    ranks.peers.discreet = way.own_data
+    with ExitStack() as stack:
+        if (ranks.rank == 0 or leads_a_client) and not cfg.dry_run:
+            stack.enter_context(locked(cfg.folder))
+            refuse_foreign_files(cfg)
+        saved = find_checkpoint(cfg) if ranks.rank == 0 and not overwrites(cfg) else None
+        told = ranks.peers.from_rank_0(lambda: saved and vars(way.for_other_ranks(saved)))
+        yield saved or (Saved(**told) if told else None)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--out {folder} is a file; name a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / ".lock", timeout=2):  # the kernel drops it when its process dies
+            yield
+    except Timeout:
+        raise UserError(f"another run is using {folder}; wait for it, or choose another --out") from None
+
+
+def overwrites(cfg: Config) -> bool:
+    """Once for each torchrun: when it restarts the workers, the run in the folder may already be the new one."""
+    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    return cfg.overwrite and not (restarted and read_json(cfg.folder / RUN_MARKER).get("begun_by") == os.getppid())
+
+
+def refuse_foreign_files(cfg: Config) -> None:
+    folder = cfg.folder
+    for name in EXPORTS:
+        for used in filter(None, (cfg.model, cfg.tokenizer)):
+            if Path(used).resolve() == (folder / name).resolve():
+                raise UserError(f"the run would replace {used}, which it starts from; choose another --out")
+    if (folder / RUN_MARKER).exists() or any((path / "SHA256SUMS").exists() for path in checkpoint.listed(folder)):
+        return
+    if taken := [name for name in (*RUN_FILES, *RUN_FOLDERS) if (folder / name).exists()]:
+        raise UserError(f"{folder / taken[0]} was not written by a run, which would replace it; choose another --out")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    return {}
+
+
+def find_checkpoint(cfg: Config) -> Saved | None:
+    saved = checkpoint.newest_whole(cfg.folder)
+    if saved is None and (
+        read_json(cfg.folder / "summary.json").get("steps") or (cfg.folder / "model" / storage.WRITTEN).exists()
+    ):
+        raise UserError(
+            f"{cfg.folder} holds a trained run without its checkpoints; go on from --model {cfg.folder / 'model'} "
+            "in another --out, or start anew with --overwrite"
+        )
+    return saved
+
+
+def disk_needed(cfg: Config, checkpoint_bytes: int, model_bytes: int) -> int:
+    """A new checkpoint or model is written before the old one goes."""
+    held = [*checkpoint.listed(cfg.folder)[: checkpoint.KEEP], *cfg.folder.glob("checkpoints/.*.partial")]
+    reusable = sum(file.stat().st_size for path in held for file in path.glob("*"))
+    return max(0, (checkpoint.KEEP + 1) * checkpoint_bytes + model_bytes - reusable)
+
+
+def disk_free(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+
+
+def check_disk(cfg: Config, checkpoint_bytes: int, model_bytes: int) -> None:
+    needed, free = disk_needed(cfg, checkpoint_bytes, model_bytes), disk_free(cfg.folder)
+    if needed > free:
+        raise UserError(
+            f"the disk of {cfg.folder} has {console.size(free)} free, and the checkpoints and the model need "
+            f"{console.size(needed)}; free some space, or choose another --out"
+        )
+
+
+def earlier_ledgers(folder: Path) -> list[Path]:
+    return sorted(folder.glob("privacy-earlier-*.json"))
+
+
+def retire_ledger(folder: Path) -> None:
+    """Deleting a run does not take back what it released, so its ledger stays."""
+    if (folder / LEDGER).exists():
+        kept = next(path for n in count(1) if not (path := folder / f"privacy-earlier-{n}.json").exists())
+        storage.publish(folder / LEDGER, kept)
+        console.warn(f"privacy budgets add up: what the overwritten run spent still counts, and is kept in {kept}")
+
+
+def make_ready(cfg: Config, step: int) -> None:
+    """The first change to the folder, once every check has passed: a mistake must not cost the old run."""
+    folder = cfg.folder
+    marker = json.dumps({"written_by": "hometrain", "begun_by": os.getppid()}) + "\n"
+    if not (folder / RUN_MARKER).exists():
+        storage.write_text(folder / RUN_MARKER, marker)
+    if cfg.eval_only:
+        return
+    for name in EXPORTS:
+        storage.recover(folder / name)
+    if overwrites(cfg):
+        for name in RUN_FILES:
+            (folder / name).unlink(missing_ok=True)
+        for name in EXPORTS:
+            storage.remove_ours(folder / name)
+        for events in folder.glob("tensorboard/events.out.tfevents.*"):
+            events.unlink()
+        for path in [*folder.glob("checkpoints/step-*.damaged"), *reversed(checkpoint.listed(folder))]:
+            checkpoint.remove(path)
+        retire_ledger(folder)  # last: a checkpoint must never outlive its ledger
+        storage.write_text(folder / RUN_MARKER, marker)
+    checkpoint.set_aside_after(folder, step)
+    for path in folder.glob("checkpoints/.step-*.partial"):
+        shutil.rmtree(path)

@@ -1,0 +1,71 @@
+"""How a run ends: summary.json, and the last line on the screen."""
+
+import json
+import platform
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import technique
+from config import Config
+from job import Job
+from running import run_folder
+from running.identity import settings
+from runtime import hardware, memory, storage
+
+IN_A_CHECKOUT = (Path(__file__).resolve().parent.parent / "launch.sh").exists()
+
+
+@cache
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {
+        name: version(name) for name in ("torch", "transformers", "tokenizers")
+    }
+
+
+def memory_by_rank(job: Job) -> dict[str, list[float]]:
+    """All ranks call it."""
+    ranks, way = job.ranks, technique.of(job.cfg)
+    mine = {
+        "peak_memory_mb": memory.peak_memory(ranks.device) / 2**20,
+        "reserved_memory_mb": memory.reserved_memory(ranks.device) / 2**20,
+        "planned_memory_mb": job.planned_memory / 2**20,
+        "micro_batch_size": job.micro_batch_size,
+    }
+    keeps_quiet = way.own_data and way.secret_data  # a peak tells how long the longest document was
+    every = ranks.peers.gather(dict.fromkeys(mine) if keeps_quiet else mine)
+    every[ranks.rank] = mine
+    return {key: [rank[key] for rank in every] for key in mine}
+
+
+def write(job: Job, reached: dict[str, Any], facts: dict[str, Any], speed: dict[str, Any], trained: bool) -> None:
+    cfg, old = job.cfg, run_folder.read_json(job.cfg.folder / "summary.json")
+    if cfg.eval_only and reached["val_loss"] is None:
+        return  # it was stopped
+    summary = {
+        **reached,
+        **facts,
+        **speed,
+        "bytes_per_step": job.bytes_per_step,
+        "shares": job.shares.rows(),
+        "precision": next(name for name, dtype in hardware.DTYPES.items() if dtype == job.dtype),
+        "settings": settings(cfg),
+        "versions": versions(),
+    }
+    if not trained and old.get("steps") == reached["steps"] > 0:  # the speed and the settings stay the training's
+        summary = old | {"val_loss": reached["val_loss"]} | facts
+    if summary != old:
+        storage.write_text(cfg.folder / "summary.json", json.dumps(summary, indent=1) + "\n")
+
+
+def last_line(cfg: Config, step: int, trained: bool) -> str:
+    if step >= cfg.max_steps:
+        state = "finished" if trained else "already finished"
+        command = "python generate.py" if IN_A_CHECKOUT else "hometrain generate"
+        return f"{state} at step {step}; try it with: {command} {cfg.folder}"
+    paused = step >= cfg.last_step
+    state = ("paused" if paused else "stopped") + (" and saved" if step else "")
+    dropped = [flag for flag, given in (("--stop-after", paused), ("--overwrite", cfg.overwrite)) if given]
+    without = f"without {' and '.join(dropped)} " if dropped else ""
+    return f"{state} at step {step}; the same command {without}goes on"

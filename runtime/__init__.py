@@ -1,0 +1,1 @@
+"""Devices, links, the disk and the terminal."""

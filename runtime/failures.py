@@ -1,0 +1,70 @@
+"""From an exception on any rank to one `error:` line, and the end of all ranks."""
+
+import os
+import re
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from errors import LOST_CONTACT, RESUME, UserError, first_line
+from runtime import console
+from runtime.peers import Peers, leave
+
+
+def explain(error: BaseException) -> str | None:
+    """One line for a failure that is not a bug; None for one that is."""
+    text = str(error)
+    if isinstance(error, UserError):
+        return text
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search("out of memory|can't allocate mem", text):
+        return (
+            f"rank {os.environ.get('RANK', '0')} ran out of memory; lower --micro-batch-size, or add "
+            "--activation-checkpointing: the run goes on from its last checkpoint with either"
+        )
+    if isinstance(error, torch._dynamo.exc.ShortenTraceback):  # what the compiler's back end raises
+        return f"--compile failed ({first_line(error)}); it needs g++ and python3-dev, so install them or drop the flag"
+    if "NCCL" in text and isinstance(error, RuntimeError):
+        last = text.strip().splitlines()[-1][:300]
+        return f"NCCL failed ({last}); if no PC is down, try launch.sh, which tests the link, or --backend gloo"
+    if re.search("No space left on device|Disk quota exceeded", text):
+        return f"the disk is full ({first_line(error)}); free some space and {RESUME}, which is whole"
+    if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text.lower()):
+        detail = re.sub(r"\[[^]]*\.(cc|cpp|h):\d+\] ", "", first_line(error)).split(". ")[0]
+        return f"{LOST_CONTACT} ({detail}): it died, or its PC or the network is down; {RESUME}"
+    if isinstance(error, OSError) and error.filename:
+        return f"cannot use {error.filename}: {error.strerror}; check the path and its permissions"
+    return None
+
+
+@contextmanager
+def errors_end_all_ranks(peers: Peers) -> Iterator[None]:
+    try:
+        yield
+        peers.close()
+    except Exception as error:
+        message = explain(error)
+        details = traceback.format_exc() if message is None or os.environ.get("HOMETRAIN_TRACEBACK") else ""
+        message = message or f"rank {peers.rank} failed with {type(error).__name__}: {first_line(error)}"
+        vague = f"rank {peers.rank} has ended with an error, which its own screen shows"
+        peers.fail(message, details, instead=vague if peers.discreet else "")
+
+
+@contextmanager
+def flag_errors_printed_once() -> Iterator[None]:
+    """For mistakes that every rank finds alone, before it can talk to the others."""
+    console.make_safe()
+    if not console.speaks() and {"-h", "--help"} & set(sys.argv):
+        leave(0)
+    try:
+        yield
+    except UserError as error:
+        if console.speaks():
+            console.show_error(str(error))
+        else:
+            time.sleep(20)  # our exit would make torchrun kill the speaker; its exit ends this sleep
+        leave(2)

@@ -1,0 +1,100 @@
+"""Writing files so that a kill or a power cut leaves the old version or the new one, never half of one."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+WRITTEN = ".written"  # lists our files, so that anything the user put beside them is kept
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def flush(path: Path) -> None:
+    """Force a file, or a folder's list of names, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def flush_all(top: Path) -> None:
+    for path in [*top.rglob("*"), top]:
+        flush(path)
+
+
+def aside(final: Path) -> Path:
+    return final.with_name(f".{final.name}.partial")
+
+
+@contextmanager
+def folder_aside(final: Path) -> Iterator[Path]:
+    """An empty folder to fill and publish(). Whatever was not published is removed, now or the next time."""
+    folder = aside(final)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(finished: Path, final: Path) -> None:
+    """Give a finished file or folder its real name, once all of it is on the disk."""
+    flush_all(finished)
+    os.replace(finished, final)
+    flush(final.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    aside(path).write_text(text, encoding="utf-8")
+    publish(aside(path), path)
+
+
+def previous(final: Path) -> Path:
+    return final.with_name(f".{final.name}.old")
+
+
+def replace_folder(final: Path, write: Callable[[Path], object]) -> None:
+    recover(final)
+    with folder_aside(final) as new:
+        write(new)
+        (new / WRITTEN).write_text("\n".join(sorted(path.name for path in new.iterdir())), encoding="utf-8")
+        flush_all(new)  # first, so that the two renames follow each other at once
+        if final.exists():
+            final.rename(previous(final))
+        publish(new, final)
+    recover(final)
+
+
+def recover(final: Path) -> None:
+    """Complete a replacement, or undo one that was cut off between its two renames."""
+    old = previous(final)
+    if old.exists() and not final.exists():
+        old.rename(final)
+    elif old.exists():
+        remove_ours(old)
+        for path in list(old.iterdir()) if old.exists() else []:
+            taken = (final / path.name).exists()
+            path.replace(final / (f"{path.name}.old" if taken else path.name))
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def remove_ours(folder: Path) -> None:
+    listing = folder / WRITTEN
+    ours = listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
+    for path in list(folder.glob("*")):
+        if path.name in ours:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    listing.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()

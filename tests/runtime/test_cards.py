@@ -1,0 +1,279 @@
+"""What real cards, drivers and WSL2 do differently. The hardware is mocked, and the ranks are real."""
+
+import re
+import threading
+import time
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from common import common_precision
+from harness import ROOT, assert_identical, metrics, summary, torchrun, words
+from test_loss import rows
+from torch.utils._python_dispatch import TorchDispatchMode
+from worker import train
+
+import checkpoint
+import config
+import control
+import train_ddp
+from config import Config
+from data import collate
+from errors import UserError
+from model import build_model
+from modeling import architecture
+from planning import plan
+from planning.needs import measure
+from running import rescue
+from runtime import hardware, memory
+from techniques import local_steps, privacy, shard
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+QWEN_1_5B = {"vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
+QWEN_1_5B |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True, "dtype": "bfloat16"}
+
+
+def in_slices(ranks, flags):
+    with (
+        mock.patch.object(local_steps, "ROUND_SLICE", 1000),
+        mock.patch.object(local_steps.dist, "all_reduce", wraps=dist.all_reduce) as reduce,
+    ):
+        train(ranks, flags)
+    return max(call.args[0].numel() for call in reduce.call_args_list)
+
+
+def test_a_rounds_change_crosses_the_card_in_slices_that_the_plan_counts(pool, job, tmp_path):
+    flags = (*job, "--max-steps 4 --local-steps 2")
+    assert pool(2).call(in_slices, words(*flags, "--out", tmp_path / "sliced")) == [1000, 1000]
+    assert_identical(tmp_path / "sliced", pool(2).train(tmp_path / "whole", *flags))
+    cfg = Config(from_scratch=True, local_steps=2)
+    needs = measure(cfg, transformers.GPT2Config(n_layer=1), CPU, torch.float32, 8, packed=False)
+    assert plan.memory(cfg, needs, 1, plan.Room("cuda", 0, 0, 0, 2))["local steps"] == 7 * local_steps.ROUND_SLICE
+
+
+def offloading(ranks, flags):
+    """Whether it asked for pinned memory, and whether any gradient was there when a step's backward began."""
+    kept = []
+
+    def gradients(job, fsdp, batch, scaler):
+        kept.append(any(p.grad is not None for p in fsdp.parameters()))
+        return train_ddp.gradients(job, fsdp, batch, scaler)
+
+    with (
+        mock.patch.object(memory, "can_pin_much", lambda device: "asked"),
+        mock.patch.object(shard, "CPUOffloadPolicy", return_value=shard.CPUOffloadPolicy(False)) as policy,
+    ):
+        train(ranks, flags, gradients=gradients)
+    return policy.call_args.kwargs["pin_memory"], kept
+
+
+def test_offload_keeps_no_gradient_and_does_not_pin_under_wsl2(pool, job, tmp_path, monkeypatch):
+    flags = words(*job, "--shard model --offload --max-steps 2 --out", tmp_path)
+    assert pool(2).call(offloading, flags) == 2 * [["asked", [False, False]]]
+    for kernel, pins in (("6.8.0-51-generic", True), ("5.15.167.4-microsoft-standard-WSL2", False)):
+        monkeypatch.setattr("platform.release", lambda kernel=kernel: kernel)
+        assert memory.can_pin_much(GPU) == pins
+
+
+BROKEN_LINK = """
+import sys, time, torch.distributed as dist
+sys.path.insert(0, {root!r})
+real = dist.all_reduce
+def all_reduce(tensor, **options):
+    real(tensor, **options)
+    if len(tensor) > 99:
+        {fault}
+dist.all_reduce = all_reduce
+import train_ddp
+train_ddp.main()
+"""
+
+
+@pytest.mark.parametrize(("fault", "said"), [("time.sleep(99)", "hangs for 3 s"), ("tensor[-1] += 1", "wrong sum")])
+def test_plain_torchrun_tests_the_link(start, job, tmp_path, fault, said):
+    (tmp_path / "board.py").write_text(BROKEN_LINK.format(root=str(ROOT), fault=fault))
+    run = start(torchrun(2, tmp_path / "board.py", *job, "--timeout 3 --out out"))
+    assert run.wait(40) == 1 and not metrics(tmp_path / "out")
+    assert len(run.errors) == 1 and said in run.errors[0] and "NCCL_P2P_DISABLE=1" in run.errors[0]
+
+
+def test_a_step_that_hangs_later_is_not_silent(capsys, monkeypatch):
+    monkeypatch.setattr(rescue, "BEAT", 0.01)
+    peers = mock.Mock(timeout=0.1, stop=threading.Event())
+    guard = rescue.Rescue(mock.Mock(peers=peers, device=CPU), None)
+    for seconds, warnings in ((0, 0), (0.5, 1), (0.5, 0)):  # by the third, that is just how long a step takes
+        with guard:
+            time.sleep(seconds)
+        assert capsys.readouterr().out.count("if the GPUs' link hangs") == warnings
+    guard.closed.set()
+
+
+def over_a_link_of(ranks, flags, speed):
+    with mock.patch("planning.pace.operations_per_second", lambda *_: 1e9):
+        train(replace(ranks, link_speed=speed), flags)
+
+
+def test_the_banner_names_the_batch_size_that_cures_a_slow_link(pool, job, tmp_path):
+    (tmp_path / "long.txt").write_text("the cat " * 4000)
+
+    def link_row(speed, *more):
+        pool(2).call(over_a_link_of, words(*job, "--data", tmp_path / "long.txt", "--dry-run", *more), speed)
+        return re.search("^link .*", pool(2).output, re.MULTILINE)[0]
+
+    assert link_row(2**30) == "link       1.00 GiB/s between the ranks"
+    rows = int(re.search(r"about 3\d% of a step, and --batch-size (\d+) ", link_row(2e7))[1])
+    assert "--batch-size" in link_row(2e7, "--batch-size", rows - 4) and "step" not in link_row(
+        2e7, "--batch-size", rows
+    )
+    assert "--local-steps" in link_row(1e3)
+
+
+class OnABusyCard(torch.Tensor):
+    """While an all-reduce is stuck, a GPU can still copy, but it may never load another kernel."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        assert function.__name__ in ("cpu", "__get__"), function
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **kwargs or {})
+            return result.as_subclass(torch.Tensor) if function.__name__ == "cpu" else result
+
+
+def test_a_save_asks_the_card_for_nothing_but_copies(tmp_path):
+    checkpoint.write(tmp_path, {"step": 1}, [("model/a", torch.ones(2, 3).T.as_subclass(OnABusyCard))])
+    assert dict(checkpoint.read(tmp_path / "checkpoints" / "step-1"))["model/a"].sum() == 6
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    def install(*capabilities, built=("sm_75", "sm_80", "sm_86", "sm_120")):
+        for name, value in {
+            "is_available": lambda: True,
+            "device_count": lambda: len(capabilities),
+            "get_arch_list": lambda: built,
+            "get_device_capability": lambda card: capabilities[card if isinstance(card, int) else card.index],
+            "get_device_name": lambda card: "Some Card",
+        }.items():
+            monkeypatch.setattr(torch.cuda, name, value)
+
+    return install
+
+
+def test_old_and_new_cards_get_the_pip_command_that_runs_them(cards):
+    cu126 = ("sm_50", "sm_60", "sm_70", "sm_75", "sm_86")
+    for capabilities, built, advice in [
+        ([(6, 1), (8, 6)], {}, "-m pip install --force-reinstall torch --index-url .*/cu126$"),
+        ([(12, 0)], {"built": cu126}, "/cu130$"),
+        ([(6, 1), (12, 0)], {}, "CUDA_VISIBLE_DEVICES, since no build of torch runs both"),
+    ]:
+        cards(*capabilities, **built)
+        with pytest.raises(UserError, match=advice):
+            hardware.pick_device(Config(), 0, 1)
+    cards((6, 1), built=cu126)
+    with pytest.raises(UserError, match="too old .* drop --compile"):
+        hardware.pick_device(Config(compile=True), 0, 1)
+
+
+def test_a_compiler_that_fails_gets_one_line():
+    def backend(graph, inputs):
+        raise OSError("no Python.h")
+
+    with pytest.raises(Exception, match="no Python.h") as caught:
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert re.match("--compile failed .*python3-dev", control.explain(caught.value))
+
+
+@pytest.mark.parametrize("sign", ["/dev/nvidia0", "/usr/lib/wsl/lib/libcuda.so.1", None])
+def test_a_card_that_torch_cannot_use_gets_a_warning(monkeypatch, capsys, sign):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(hardware.Path, "exists", lambda path: str(path) == sign)
+    assert hardware.pick_device(Config(), 0, 1) == CPU
+    assert bool(re.search("there is an NVIDIA card.*pip install", capsys.readouterr().out)) == bool(sign)
+
+
+def test_the_benchmarks_precision_suits_every_card(cards):
+    cards((8, 6), (7, 5))
+    assert [common_precision(count) for count in (1, 2)] == ["bf16", "fp16"]
+
+
+def capped(ranks, flags):
+    with mock.patch.object(memory, "cap_memory") as cap:
+        train(ranks, flags)
+    return cap.call_args.args[1]
+
+
+def test_the_allocator_is_capped_at_the_budget_and_reserved_memory_is_reported(pool, job, tmp_path, monkeypatch):
+    assert pool(1).call(capped, words(*job, "--max-steps 1 --memory-gb 9 --out", tmp_path)) == [9 * 2**30]
+    assert summary(tmp_path)["reserved_memory_mb"][0] > 0
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 24 * 2**30))
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", cap := mock.Mock())
+    for budget in (12.25, 99):
+        memory.cap_memory(GPU, int(budget * 2**30))
+    assert [call.args for call in cap.call_args_list] == [(0.5, GPU), (1.0, GPU)]
+
+
+def test_the_host_plan_has_the_lora_merge():
+    cfg = Config(lora=16, quantize="4bit")
+    llama = transformers.LlamaConfig(num_hidden_layers=12, dtype="bfloat16")
+    needs = measure(cfg, llama, CPU, torch.float32, 8, packed=False)
+    with mock.patch.object(memory, "host_memory_in_use", lambda: 0):
+        host = [plan.host_memory(cfg, needs, mock.Mock(rank=r, size=2, device=GPU), {"weights": 7}) for r in (0, 1)]
+    assert host == [2 * needs.parameters, 7] and needs.parameters > 2e9
+
+
+def noise_comes_early(ranks, flags):
+    """Each micro-batch waits until its step's noise is being drawn elsewhere."""
+    drawing, draw, add = threading.Event(), privacy.draw_noise, privacy.Clipper.add
+
+    def slow_add(clipper, micro):
+        assert drawing.wait(10)
+        return add(clipper, micro)
+
+    with (
+        mock.patch.object(privacy, "draw_noise", lambda count: drawing.set() or draw(count)),
+        mock.patch.object(privacy.Clipper, "add", slow_add),
+    ):
+        train(ranks, flags)
+
+
+def test_noise_is_drawn_while_the_gradients_are_computed(pool, job, chats, tmp_path):
+    flags = words(*job, "--data", chats, "--seq-len 128 --noise-multiplier 1 --max-steps 1 --out", tmp_path)
+    pool(1).call(noise_comes_early, flags)
+    assert summary(tmp_path)["steps"] == 1
+
+
+def test_lora_makes_no_fp32_copy_of_its_inputs_under_autocast(model):
+    class Widenings(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function is torch.ops.aten._to_copy.default and (args[0].shape, result.dtype) == (
+                (1, 9, 64),
+                torch.float32,
+            ):
+                widened.append(args[0].dtype)
+            return result
+
+    cfg, widened, micro = Config(model=str(model("llama")), lora=2, seq_len=64), [], collate([rows(9)])
+    ours = build_model(cfg, architecture.load_config(cfg), CPU, torch.bfloat16)
+    with Widenings(), torch.autocast("cpu", torch.bfloat16):
+        mixed = ours(micro)
+    assert not widened
+    for p in ours.parameters():
+        p.data = p.data if p.requires_grad else p.data.bfloat16()  # as on a GPU, where a sample needs the cast
+    assert ours(micro).item() == pytest.approx(mixed.item(), rel=0.02)
+
+
+def test_the_manuals_example_fits_by_the_plan():
+    text = " ".join((ROOT / "docs" / "splitting.md").read_text().split())
+    flags, *stated = re.search(r"Qwen2.5-1.5B .*?`(.*?)`.*? (\d+) layers and (\d+)", text).groups()
+    cfg = config.parse(flags.split())
+    needs = measure(cfg, transformers.Qwen2Config(**QWEN_1_5B), CPU, torch.bfloat16, cfg.seq_len or 1024, packed=False)
+    rooms = [plan.Room("cuda", int((gb - 0.6) * 2**30), 2**29, 0, 2) for gb in (24, 12)]  # less the driver's part
+    layers = plan.cut(cfg, needs, 1, rooms)
+    assert layers == list(map(int, stated))
+    for rank, room in enumerate(rooms):
+        assert plan.HEADROOM * sum(plan.demand(cfg, needs, 1, rooms, rank, layers).values()) <= room.budget

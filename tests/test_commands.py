@@ -1,0 +1,88 @@
+"""Every command of the README and of docs/ja.md, and every set of flags in their tables, is run.
+
+The folders `gpt2` and `HuggingFaceTB/...` stand in for the Hub's models, and this interpreter for .venv.
+launch.sh's own work, and `pip install .`, have tests in test_launch.py and test_docs.py.
+"""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+import tiny
+from harness import LAUNCH, ROOT, TRAIN, free_port, summary, torchrun
+
+PAGES = {name: (ROOT / name).read_text() for name in ("README.md", "docs/ja.md")}
+
+
+@pytest.fixture
+def home(model, chats, tmp_path):
+    shutil.copytree(model("gpt2"), tmp_path / "gpt2")
+    shutil.copytree(model("llama", hidden_size=64), tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
+    shutil.copy(chats, tmp_path / "chats.jsonl")
+    (tmp_path / "book.txt").write_text(tiny.text(200))
+    (tmp_path / "novel.txt").write_bytes(("吾輩は猫である。名前はまだ無い。\n" * 30).encode("cp932"))
+    for client in (0, 1):
+        records = (json.dumps({"text": tiny.text(1, 200 * client + seed)}) + "\n" for seed in range(120))
+        (tmp_path / f"site{client}.jsonl").write_text("".join(records))
+    return tmp_path
+
+
+def commands(page):
+    lines = "".join(re.findall(r"```bash\n(.*?)```", PAGES[page], re.DOTALL)).replace("\\\n", "")
+    return [shlex.split(line, comments=True) for line in lines.splitlines()]
+
+
+def here(command):
+    match command:
+        case ["bash", "launch.sh", *flags]:
+            return [sys.executable, str(LAUNCH), *flags]
+        case ["bash", "tests/run.sh"]:  # the suite cannot run inside itself
+            return [sys.executable, "-m", "pytest", "--collect-only", "-q", str(ROOT / "tests" / "test_layout.py")]
+        case [".venv/bin/python", script, *flags]:
+            return [sys.executable, str(ROOT / script), *flags]
+        case [".venv/bin/pip", *rest]:
+            return [sys.executable, "-m", "pip", *rest, "--no-index"]
+        case ["torchrun", "--nproc_per_node=2", "train_ddp.py", *flags]:
+            return [*torchrun(2, TRAIN), *flags]
+    raise AssertionError(f"no test runs {command}")
+
+
+def test_the_commands_in_order(start, home):
+    for command in dict.fromkeys(map(tuple, commands("README.md") + commands("docs/ja.md"))):
+        real = here(command)
+        extras = bool({"--lora", "pip", "pytest"} & set(real))
+        output = start(real, env={"HIDDEN_PACKAGES": ""} if extras else None, cold=extras).succeed()
+        assert ("finished at step" in output) == trains(command), command
+    assert summary(home / "runs" / "chat")["settings"]["lora"] == 16
+
+
+def trains(command):
+    return bool({"launch.sh", "train_ddp.py"} & set(command)) and "--dry-run" not in command
+
+
+ROWS = [
+    re.findall(r"`(--.*?)`", line) for page in PAGES.values() for line in page.splitlines() if line.startswith("| ")
+]
+ON_ONE_PC = sorted({flags for row in ROWS for flags in row if "--nnodes" not in flags})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ON_ONE_PC)
+def test_the_flags_in_the_tables(pool, home, flags):
+    model = home / "HuggingFaceTB" / "SmolLM2-135M-Instruct"
+    added = [home / word if word.endswith(".jsonl") else word for word in shlex.split(flags)]
+    pool(2).train(home / "out", "--model", model, "--data", home / "book.txt", *added)
+    assert ("finished at step" in pool(2).output) == (flags != "--dry-run")
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if any("--nnodes" in flags for flags in row)])
+def test_the_rows_for_two_pcs(start, home, row):
+    env, command = (
+        {"MASTER_PORT": str(free_port())},
+        here(["bash", "launch.sh", "--model", "gpt2", "--data", "book.txt"]),
+    )
+    pcs = [start([*command, *flags.replace("PC0_IP", "127.0.0.1").split()], env=env) for flags in row]
+    assert len(pcs) == 2 and all("finished at step" in pc.succeed() for pc in pcs)

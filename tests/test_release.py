@@ -1,0 +1,84 @@
+"""What the first release gave to users keeps working. Never make the files in tests/release/ again."""
+
+import importlib
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from harness import ROOT, column, copy_of_the_checkout, metrics, torchrun, weights
+from safetensors.torch import load_file
+
+from runtime.moved import MOVED
+
+STORED, MODEL = ROOT / "tests" / "release", ROOT / "tests" / "format1"
+NAMES = json.loads((STORED / "names.json").read_text())  # by module: each name, and a callable's parameters
+TEXT = (
+    "--model",
+    MODEL,
+    "--data",
+    MODEL / "text.txt",
+    "--seq-len 16 --batch-size 4 --max-steps 8 --lr 1e-3 --device cpu",
+)
+
+
+def assert_as_released(out, name):
+    torch.testing.assert_close(weights(out), load_file(STORED / name / "final.safetensors"), rtol=0, atol=1e-4)
+    assert column(out, "loss") == pytest.approx(json.loads((STORED / name / "losses.json").read_text()), rel=1e-5)
+
+
+@pytest.mark.parametrize("way", ["", "--shard model"])
+def test_a_users_copy_of_its_train_ddp_trains_to_the_same_weights(start, tmp_path, way):
+    copy = copy_of_the_checkout(tmp_path / "copy", "techniques")
+    shutil.copy(STORED / "train_ddp.py.txt", copy / "my_train.py")
+    for pause in ("--stop-after 3", "") if not way else ("",):
+        start(torchrun(2, copy / "my_train.py", *TEXT, way, pause, "--out out")).succeed()
+    assert_as_released(tmp_path / "out", "text")
+
+
+def test_a_run_that_it_paused_goes_on(pool, tmp_path):
+    out = shutil.copytree(STORED / "text" / "run", tmp_path / "run")
+    assert len(metrics(out)) == 3
+    assert_as_released(pool(2).train(out, *TEXT), "text")
+    assert "from step 3" in pool(2).output and "changed" not in pool(2).output
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_every_name_is_still_there_and_takes_the_same_arguments(module):
+    for name, released in NAMES[module].items():
+        found = importlib.import_module(module)
+        for part in name.split("."):
+            found = getattr(found, part)
+        if released is not None:
+            now = list(inspect.signature(found).parameters.values())
+            named = [p for p in now if p.name in released]
+            assert [p.name for p in named] == released, name
+            assert all(p.default is not p.empty for p in now if p not in named), name
+            assert all(p.kind == p.KEYWORD_ONLY for p in named) or named == now[: len(named)], name
+
+
+def test_old_names_are_the_same_objects():
+    for name, (home, *_) in MOVED.items():
+        assert importlib.import_module(name) is importlib.import_module(home)
+
+
+def test_any_root_module_brings_the_old_names_and_a_users_own_file_still_wins(tmp_path):
+    (tmp_path / "report.py").write_text("mine = True")
+    (tmp_path / "storage").mkdir()  # a mere folder never hid one of our modules
+    script = f"""
+import importlib, sys
+sys.path.append({str(ROOT)!r})
+for name in {[path.stem for path in ROOT.glob("*.py")]}:
+    for loaded, module in list(sys.modules.items()):
+        if (vars(module).get("__file__") or "").startswith({str(ROOT)!r}) and "site-packages" not in module.__file__:
+            if not loaded.endswith("sdpa"):  # its operators can be registered only once
+                del sys.modules[loaded]
+    sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__name__ != "OldNames"]
+    importlib.import_module(name)
+    import report, storage
+    assert report.mine and storage.sha256, name
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=120)

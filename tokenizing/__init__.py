@@ -1,0 +1,1 @@
+"""From documents to cached tokens and targets."""

@@ -1,0 +1,98 @@
+"""The tokenizer: the model's own, another one, or one trained on the user's text."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tokenizers
+import transformers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from config import Config
+from corpus import Corpus
+from errors import UserError, first_line
+from reading.fields import Chat
+from runtime import console
+from tokenizing import chat
+
+EOS, UNKNOWN = "<|endoftext|>", "<|unknown|>"
+BPE_SAMPLE = 30_000_000  # bytes that BPE learns from; its memory grows with them
+PIECE = 10_000  # characters; the sample is taken in such pieces, evenly through the corpus
+
+
+def load_tokenizer(cfg: Config) -> Any:
+    name = cfg.tokenizer or cfg.model
+    advice = "give --tokenizer NAME, DIR, char or bpe:N"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=cfg.trust_remote_code)
+    except Exception as error:  # each tokenizer class fails in its own way
+        raise UserError(f"cannot load a tokenizer from {name!r} ({first_line(error)}); {advice}") from None
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # transformers invents an empty one
+        raise UserError(f"{name} has no tokenizer files; {advice}")
+    if tokenizer.eos_token_id is None:
+        raise UserError(f"the tokenizer of {name} has no end token, so it is not a causal language model's; {advice}")
+    return tokenizer
+
+
+def from_json(text: str) -> Any:
+    backend = tokenizers.Tokenizer.from_str(text)
+    unknown = UNKNOWN if backend.token_to_id(UNKNOWN) is not None else None
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=EOS, unk_token=unknown, clean_up_tokenization_spaces=False
+    )
+
+
+def texts(corpus: Corpus) -> Iterator[str]:
+    with console.byte_progress("vocabulary", corpus.size) as advance:
+        for _, document in corpus.documents(advance):
+            if isinstance(document, Chat):
+                for message in chat.spell_out_tools(document, "").messages:
+                    yield f"{message['role'].capitalize()}:\n{message['content']}\n"
+            else:
+                yield from document
+
+
+def train_tokenizer(kind: str, corpora: Sequence[Corpus]) -> str:
+    """`char` or `bpe:N`, as JSON. The first corpus is the training data; char also needs the others' letters."""
+    if kind == "char":
+        letters: set[str] = set()
+        for corpus in corpora:
+            for text in texts(corpus):
+                letters.update(text)
+        vocabulary = {token: i for i, token in enumerate([EOS, UNKNOWN, *sorted(letters)])}
+        backend = tokenizers.Tokenizer(models.BPE(vocabulary, [], unk_token=UNKNOWN))
+        backend.decoder = decoders.Fuse()
+        backend.add_special_tokens([EOS, UNKNOWN])
+        return str(backend.to_str())
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)  # bytes, so that no text is unknown
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=int(kind.removeprefix("bpe:")),
+        special_tokens=[EOS],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(even_sample(corpora[0]), trainer)
+    return str(backend.to_str())
+
+
+def even_sample(corpus: Corpus) -> list[str]:
+    """Every stride-th piece. Whenever that gets too much, every other one goes and the stride doubles."""
+    sample: list[str] = []
+    stride, size = 1, 0
+    pieces = (text[start : start + PIECE] for text in texts(corpus) for start in range(0, len(text), PIECE))
+    for i, piece in enumerate(pieces):
+        if i % stride == 0:
+            sample.append(piece)
+            size += len(piece.encode())
+        if size > BPE_SAMPLE:
+            sample, stride = sample[::2], 2 * stride
+            size = sum(len(kept.encode()) for kept in sample)
+    return sample
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    """What each id means. Unlike the tokenizer's JSON, this outlives a library upgrade."""
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()

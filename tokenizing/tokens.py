@@ -1,0 +1,242 @@
+"""Documents to tokens, cached on disk and memory-mapped.
+
+An entry is a folder named by a hash of the content, the tokenizer and the options:
+    ids.bin        every token, in 16 bits or, for a large vocabulary, 32
+    is_target.bin  where each document is a row: a byte for each token
+    chats.bin      there too: a CHAT record for each row
+    info.json      what the banner says
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from corpus import Corpus, Document
+from errors import UserError, first_line
+from reading.fields import Chat
+from runtime import console, storage
+from tokenizing.chat import SIMPLE_TEMPLATE, ChatEncoder
+from tokenizing.tokenizer import train_tokenizer
+
+VERSION = 1  # raise it when the same file would give other tokens
+CHAT = np.dtype([("start", "<i8"), ("size", "<i4"), ("targets", "<i4"), ("hash", "<u8")])
+PIECE, CONTEXT, BATCH = 2**15, 256, 2**19  # characters
+
+Encoded = tuple[np.ndarray, np.ndarray, bool]  # a row's tokens, which are targets, and whether it was cut short
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: np.ndarray
+    is_target: np.ndarray
+    chats: np.ndarray
+    info: dict[str, Any]
+
+
+def cached(key: list[Any], build: Callable[[Path], None]) -> Path:
+    """The folder for this key, which `build` fills if it is not there, or not whole."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hometrain"
+    root = Path(os.environ.get("HOMETRAIN_CACHE") or home)
+    root.mkdir(parents=True, exist_ok=True)
+    folder = root / hashlib.sha256(json.dumps([VERSION, *key]).encode()).hexdigest()[:32]
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "sizes").is_file() or (folder / "sizes").read_text() != sizes(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            with storage.folder_aside(folder) as aside:
+                build(aside)
+                (aside / "sizes").write_text(sizes(aside))
+                storage.publish(aside, folder)
+    return folder
+
+
+def sizes(folder: Path) -> str:
+    return str({path.name: path.stat().st_size for path in sorted(folder.glob("*.*"))})
+
+
+def trained_tokenizer(kind: str, corpora: Sequence[Corpus]) -> str:
+    def build(folder: Path) -> None:
+        (folder / "tokenizer.json").write_text(train_tokenizer(kind, corpora), encoding="utf-8")
+
+    folder = cached([kind, [corpus.digest for corpus in corpora]], build)
+    return (folder / "tokenizer.json").read_text(encoding="utf-8")
+
+
+def load_tokens(corpus: Corpus, tokenizer: Any, seq_len: int, apart: bool = False) -> Tokens:
+    """Also gives the tokenizer a chat template, if the data needs one and it has none.
+
+    With `apart`, each text is a row of its own, as a conversation always is.
+    """
+    is_chat = isinstance(next(corpus.documents())[1], Chat)
+    if is_chat and not tokenizer.is_fast:
+        raise UserError("conversations need a tokenizer with a tokenizer.json; give one with --tokenizer")
+    if is_chat and not tokenizer.chat_template:
+        tokenizer.chat_template = SIMPLE_TEMPLATE
+    if tokenizer.is_fast:
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    options = [tokenizer.chat_template, tokenizer.special_tokens_map, seq_len] if is_chat else []
+    options += [seq_len] if apart else []
+    key = [corpus.digest, rules, tokenizer.eos_token_id, options]
+    folder = cached(key, lambda aside: write_tokens(aside, corpus, tokenizer, seq_len, is_chat, apart))
+    info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
+
+    def mapped(name: str, dtype: Any) -> np.ndarray:
+        path = folder / name
+        return np.memmap(path, dtype, mode="r").view(np.ndarray) if path.exists() else np.empty(0, dtype)
+
+    return Tokens(mapped("ids.bin", info["dtype"]), mapped("is_target.bin", bool), mapped("chats.bin", CHAT), info)
+
+
+def write_tokens(folder: Path, corpus: Corpus, tokenizer: Any, seq_len: int, is_chat: bool, apart: bool) -> None:
+    dtype = "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4"
+    info: dict[str, Any] = {"chat": is_chat, "dtype": dtype, "documents": 0, "largest_id": 0}
+    digest = hashlib.sha256()
+    with console.byte_progress("tokenizing", corpus.size) as advance, open(folder / "ids.bin", "wb") as file:
+        documents = corpus.documents(advance)
+        if is_chat:
+            arrays = record_rows(encode_chats(documents, ChatEncoder(tokenizer, seq_len), info), folder, info)
+        elif apart:
+            arrays = record_rows(encode_apart(documents, tokenizer, seq_len, info), folder, info)
+        else:
+            arrays = encode_texts(documents, tokenizer, info)
+        for ids in arrays:
+            info["largest_id"] = max(info["largest_id"], int(ids.max(initial=0)))
+            stored = ids.astype(dtype).tobytes()
+            file.write(stored)
+            digest.update(stored)
+    if not info["documents"]:
+        raise UserError(
+            f"no conversation in {corpus.sources[0].name} has an assistant's reply within --seq-len {seq_len}; "
+            "raise it, or check the roles"
+        )
+    if info["chat"]:
+        digest.update(storage.sha256(folder / "is_target.bin").encode())
+    if is_chat and apart:  # they go into model/, so they must not depend on which turns the private data has
+        encoder = ChatEncoder(tokenizer, 99)
+        encoder.encode(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]))
+        info["end_ids"] = sorted(encoder.end_ids)
+    info |= {"digest": digest.hexdigest(), "encodings": sorted(corpus.encodings), "fields": sorted(corpus.field_names)}
+    info["left_out"] = {what: count for what, count in corpus.notes.items() if count}
+    (folder / "info.json").write_text(json.dumps(info), encoding="utf-8")
+
+
+def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    if tokenizer.is_fast:
+        return [item.ids for item in tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+
+
+def check_round_trip(tokenizer: Any, text: str, info: dict[str, Any]) -> None:
+    """Note the first text that the tokenizer changes."""
+    if "round_trip" not in info:
+        back = tokenizer.decode(encode(tokenizer, [text])[0], clean_up_tokenization_spaces=False)
+        text, back = text.strip(" "), back.strip(" ")  # many tokenizers put a space in front, or take one away
+        if back != text:
+            at = max(0, len(os.path.commonprefix([text, back])) - 8)
+            info["round_trip"] = [text[at : at + 24], back[at : at + 24]]
+
+
+def pieces(blocks: Iterable[str], tokenizer: Any) -> Iterator[tuple[str, int]]:
+    """Cut a long text so that the pieces give the tokens of the whole: (text, leading tokens to drop).
+
+    A tokenizer treats a text's start specially, so each piece repeats the end of the one before. A
+    cut is good where the tokens up to it stay the same once the text goes on.
+    """
+    text, drop = "", 0
+    for block in blocks:
+        text += block
+        start = 0
+        while len(text) - start > PIECE + CONTEXT:
+            near = range(start + PIECE, start + PIECE - 4 * CONTEXT, -1)
+            likely = (cut for cut in near if text[cut].isspace() != text[cut - 1].isspace())
+            for cut in chain(likely, near):
+                alone, continued = encode(tokenizer, [text[cut - CONTEXT : cut], text[cut - CONTEXT : cut + CONTEXT]])
+                if continued[: len(alone)] == alone:
+                    break
+            yield text[start:cut], drop
+            start, drop = cut - CONTEXT, len(alone)
+        text = text[start:]
+    yield text, drop
+
+
+def encode_texts(documents: Iterable[tuple[str, Document]], tokenizer: Any, info: dict[str, Any]) -> Iterator[Any]:
+    """Each document's tokens followed by EOS, many pieces at a time so that the tokenizer uses every core."""
+    waiting: list[tuple[str, int] | None] = []  # None ends a document
+    size = 0
+
+    def flush() -> np.ndarray:
+        texts = [piece[0] for piece in waiting if piece]
+        for text in texts[:: len(texts) // 4 + 1]:
+            check_round_trip(tokenizer, text[:2000], info)
+        encoded = iter(encode(tokenizer, texts))
+        parts = [next(encoded)[piece[1] :] if piece else [tokenizer.eos_token_id] for piece in waiting]
+        waiting.clear()
+        return np.fromiter(chain.from_iterable(parts), np.int64)
+
+    for _, document in documents:
+        assert not isinstance(document, Chat)
+        for piece in pieces(document, tokenizer):
+            waiting.append(piece)
+            if (size := size + len(piece[0]) + 64) > BATCH:  # a piece costs memory even if it is tiny
+                size = 0
+                yield flush()
+        waiting.append(None)
+        info["documents"] += 1
+    yield flush()
+
+
+def encode_chats(
+    documents: Iterable[tuple[str, Document]], encoder: ChatEncoder, info: dict[str, Any]
+) -> Iterator[Encoded]:
+    for place, chat in documents:
+        assert isinstance(chat, Chat)
+        try:
+            encoded = encoder.encode(chat)
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise UserError(f"{place}: the chat template refuses it ({first_line(error)}); repair it") from None
+        if info["documents"] < 100:
+            check_round_trip(encoder.tokenizer, chat.messages[-1]["content"][:2000], info)
+        yield encoded
+    info["end_ids"] = sorted(encoder.end_ids)
+
+
+def encode_apart(
+    documents: Iterable[tuple[str, Document]], tokenizer: Any, seq_len: int, info: dict[str, Any]
+) -> Iterator[Encoded]:
+    """Each text between two EOS, as it stands in the stream, so that its first token is a target too."""
+    for _, document in documents:
+        assert not isinstance(document, Chat)
+        ids = [tokenizer.eos_token_id]
+        for text, drop in pieces(document, tokenizer):
+            if len(ids) <= seq_len:
+                ids += encode(tokenizer, [text])[0][drop:]
+        if info["documents"] < 100:
+            check_round_trip(tokenizer, text[:2000], info)
+        row = np.array([*ids, tokenizer.eos_token_id][: seq_len + 1])
+        yield row, np.arange(len(row)) > 0, len(ids) > seq_len
+
+
+def record_rows(rows: Iterable[Encoded], folder: Path, info: dict[str, Any]) -> Iterator[Any]:
+    start = info["truncated"] = info["without_target"] = 0
+    with open(folder / "is_target.bin", "wb") as targets, open(folder / "chats.bin", "wb") as chats:
+        for ids, is_target, cut in rows:
+            if not len(ids):
+                info["without_target"] += 1
+                continue
+            content = int.from_bytes(hashlib.sha256(ids.astype("<u4").tobytes()).digest()[:8], "little")
+            chats.write(np.array((start, len(ids), is_target.sum(), content), CHAT).tobytes())
+            targets.write(is_target.tobytes())
+            start += len(ids)
+            info["documents"] += 1
+            info["truncated"] += cut
+            yield ids
