@@ -73,6 +73,8 @@ class Config:
     text_field: str | None = flag("data", None, "the key or column that holds the text (default: detected)",
                                   metavar="NAME")
     encoding: str | None = flag("data", None, "such as cp932 (default: detected)", metavar="NAME")
+    chat_template: str | None = flag("data", None, "lay conversations out with this Jinja file, or with this model's "
+                                     "template (default: the tokenizer's, or a simple one)", metavar="FILE|MODEL")
     seq_len: int = flag("data", 0, "tokens in a row (default: the model's context, at most 1024)", type=COUNT)
 
     batch_size: int = flag("training", 8, "rows in a step, over all ranks together", type=COUNT)
@@ -148,6 +150,8 @@ class Config:
     overwrite: bool = flag("the run", False, "delete the run in --out and start anew")
     eval_only: bool = flag("the run", False, "only measure the validation loss: of the run in --out, or of --model")
     dry_run: bool = flag("the run", False, "only print the plan: data, memory, disk, traffic and time")
+    show_rows: int | None = flag("the run", None, "only print the first N rows, with their targets in [[ ]] "
+                                 "(default: off)", type=COUNT)
     tensorboard: bool = flag("the run", False, "also log to OUT/tensorboard")
     # fmt: on
 
@@ -223,6 +227,8 @@ def check(cfg: Config) -> None:
          f"pretrained weights do not fit a new tokenizer; add --from-scratch or drop --tokenizer {cfg.tokenizer}"),
         (bpe and not (bpe[1].isdecimal() and 257 <= int(bpe[1]) <= 1_000_000),
          "--tokenizer bpe:N needs N from 257 (the bytes and the end token) to 1000000; try bpe:8000"),
+        (cfg.chat_template and cfg.tokenizer == "char",
+         "--tokenizer char knows only the text's characters, not a template's; use bpe:N, or drop --chat-template"),
         (cfg.lora and cfg.from_scratch, "--lora would freeze random weights; drop --lora or --from-scratch"),
         (cfg.quantize and not cfg.lora, "4-bit weights cannot be trained themselves; add --lora 16"),
         (cfg.val_data and cfg.val_fraction is not None, "--val-data and --val-fraction exclude each other; give one"),
@@ -307,6 +313,7 @@ def parse(argv: Sequence[str]) -> Config:
     values = vars(make_parser().parse_args(hyphenate(argv)))
     if values["eval_only"] and not values["data"]:
         values["data"] = values["val_data"]  # there is nothing to train on, and this is no demo
+    values["dry_run"] |= bool(values["show_rows"])  # it trains nothing, and writes nothing
     lists: dict[str, Any] = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     cfg = Config(**values | lists)
     return for_this_client(cfg) if cfg.federated else cfg

@@ -11,15 +11,16 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from errors import UserError, first_line, import_extra
-from reading import decoding, fields, records
+from reading import decoding, fields, records, shapes, sheets
 from reading.fields import Chat
 from runtime import storage
 
 KINDS = {".txt": "text", ".md": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
 KINDS |= {".csv": "table", ".tsv": "table", ".parquet": "parquet"}
+KINDS |= {".xlsx": "sheets"}
 RUN_MARKER = "run.json"
 RUN_FILES = ("summary.json", "metrics.jsonl", "loss.svg")
 RUN_FOLDERS = ("model", "adapter", "checkpoints", "tensorboard")
@@ -82,7 +83,7 @@ def walk(path: Path, skipped: list[str], above: frozenset[Path] = frozenset()) -
         skipped.append(str(path))
     elif path.is_dir() and path.resolve() not in above:
         for child in sorted(path.iterdir()):
-            if child.name.startswith("."):  # other programs' litter
+            if child.name.startswith((".", "~$")):  # other programs' litter
                 skipped.append(str(child))
             else:
                 yield from walk(child, skipped, above | {path.resolve()})
@@ -125,6 +126,16 @@ def parquet_rows(source: Source) -> Iterator[Any]:
         raise UserError(f"cannot read {source.name} as Parquet ({first_line(error)}); export it again") from None
 
 
+def first_rows(rows: Iterator[shapes.Numbered]) -> list[shapes.Numbered]:
+    """Enough to tell the shape by: the first record alone may be all nulls."""
+    sample, size = [], 0
+    for row in rows:
+        sample.append(row)
+        if len(sample) == 100 or (size := size + len(str(row))) > decoding.BLOCK:
+            break
+    return sample
+
+
 @dataclass
 class Corpus:
     """Reads the sources, and keeps what the banner says about them."""
@@ -136,6 +147,9 @@ class Corpus:
     encodings: set[str] = field(default_factory=set)
     field_names: set[str] = field(default_factory=set)
     notes: Counter[str] = field(default_factory=Counter)  # what was left out, and how often
+    unused: set[str] = field(default_factory=set)  # fields that had something in them
+    known_names: ClassVar[set[str]] = shapes.KNOWN_NAMES  # that give a header away
+    trims_cells: ClassVar[bool] = True
 
     @property
     def size(self) -> int:
@@ -158,6 +172,8 @@ class Corpus:
                     chat, text = (first[0], place) if first[1] else (place, first[0])
                     raise UserError(f"{chat} is a conversation but {text} is plain text; give --data one kind only")
                 yield place, document
+        if first is None and self.notes["rows labelled false"]:
+            raise UserError(f"every row of {self.sources[0].name} is labelled false; add some that are true")
         if first is None:
             raise UserError(f"there is no text in {self.sources[0].name}; give a file with text in it")
 
@@ -166,10 +182,18 @@ class Corpus:
             yield source.name, [demo_text()]
         elif source.kind in ("hub", "parquet"):
             rows = load_dataset(source) if source.kind == "hub" else parquet_rows(source)
-            yield from self.interpret(f"{source.name}, row", enumerate(rows, 1))
+            yield from self.interpret(f"{source.name}, row", enumerate(rows, 1), padded=True)
+            advance(source.size)
+        elif source.kind == "sheets":
+            for name, lines in sheets.sheets(Path(source.name)):
+                yield from self.read_table(Path(f"{source.name}, sheet {name}"), lines, trim=False)
             advance(source.size)
         else:
             yield from self.read_file(Path(source.name), source.kind, advance)
+
+    def how_decoded(self) -> tuple[str, ...]:
+        files = [Path(source.name) for source in self.sources if source.kind in ("text", "json", "table")]
+        return tuple(decoding.detect(path, self.encoding) for path in files)
 
     def read_file(self, path: Path, kind: str, advance: Callable[[int], None]) -> Iterator[tuple[str, Document]]:
         encoding = decoding.detect(path, self.encoding)
@@ -178,23 +202,39 @@ class Corpus:
         if kind == "json":
             yield from self.interpret(f"{path}, line", records.json_records(path, blocks, self.notes, self.private))
         elif kind == "table":
-            given = [self.text_field, *self.text_field.split(",")] if self.text_field else []
-            known = fields.KNOWN_NAMES | set(map(records.column_name, given))
-            yield from self.interpret(f"{path}, line", records.table_records(path, blocks, known, self.notes))
+            yield from self.read_table(path, blocks, self.trims_cells)
         elif (start := list(islice(blocks, 2))) and (len(start) > 1 or start[0].strip()):
             yield str(path), chain(start, blocks)
         else:
             self.notes["blank files"] += 1
 
-    def interpret(self, where: str, numbered: records.Records) -> Iterator[tuple[str, Document]]:
+    def read_table(self, path: Path, blocks: Iterator[str], trim: bool) -> Iterator[tuple[str, Document]]:
+        given = [self.text_field, *self.text_field.split(",")] if self.text_field else []
+        known = self.known_names | set(map(records.column_name, given))
+        return self.interpret(f"{path}, line", records.table_records(path, blocks, known, self.notes, trim))
+
+    def tidied(self, where: str, rows: Iterator[shapes.Numbered], padded: bool) -> Iterator[shapes.Numbered]:
+        """Whatever the data set's shape, a record for each document that is to be learnt."""
+        if padded:
+            rows = ((n, {name: shapes.without_nulls(value) for name, value in row.items()}) for n, row in rows)
+        first = first_rows(rows)
+        sample, rows = [record for _, record in first], chain(first, rows)
+        number, given = first[0][0] if first else 1, self.text_field or ""
+        try:
+            if sample and not given and shapes.is_a_message_a_row(sample):
+                rows = shapes.conversations(rows, sample, self.unused)
+            tidier = shapes.Tidier(sample, fields.choose_fields(sample, given) if given and sample else (), self.notes)
+            for number, record in rows:
+                if (tidy := tidier.tidy(record)) is not None:
+                    yield number, tidy
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{where} {number}: {error}") from None
+
+    def interpret(self, where: str, numbered: records.Records, padded: bool = False) -> Iterator[tuple[str, Document]]:
         number = 1
         try:
-            rows = self.as_dicts(where, numbered)
-            sample, size = [], 0
-            for row in rows:  # the first record alone may be all nulls
-                sample.append(row)
-                if len(sample) == 100 or (size := size + len(str(row))) > decoding.BLOCK:
-                    break
+            rows = self.tidied(where, self.as_dicts(where, numbered), padded)
+            sample = first_rows(rows)
             if not sample:
                 return
             number = sample[0][0]
@@ -206,7 +246,9 @@ class Corpus:
                     self.notes["null or blank texts"] += 1
                     continue
                 self.field_names.add(" + ".join(names))
-                json.dumps(vars(document) if isinstance(document, Chat) else document, ensure_ascii=False).encode()
+                self.unused |= shapes.unread(record, names, isinstance(document, Chat))
+                whole = vars(document) if isinstance(document, Chat) else document
+                json.dumps(whole, ensure_ascii=False, default=str).encode()
                 yield f"{where} {number}", document if isinstance(document, Chat) else [document]
         except UnicodeEncodeError:
             raise UserError(f"{where} {number}: half of a surrogate pair, such as \\ud83d; repair it") from None
@@ -238,5 +280,5 @@ class Corpus:
         if len(lists) != 1 or records.is_message(lists[0][0]):
             return []
         inner = set(map(records.column_name, lists[0][0]))
-        wanted = set(map(records.column_name, self.text_field.split(","))) if self.text_field else fields.KNOWN_NAMES
+        wanted = set(map(records.column_name, self.text_field.split(","))) if self.text_field else self.known_names
         return lists[0] if inner & wanted and not names.keys() & wanted - set(fields.CHAT_NAMES) else []

@@ -34,20 +34,33 @@ Row = tuple[np.ndarray, np.ndarray]  # n + 1 tokens, and for each of the last n 
 
 
 class TextRows(Dataset[Row]):
-    """One stream of tokens, cut every seq_len. Row i reads stream[iT : iT+T] and predicts the next token of each."""
+    """One stream of tokens, cut every seq_len. Row i reads stream[iT : iT+T] and predicts the next token of each.
 
-    def __init__(self, stream: np.ndarray, seq_len: int) -> None:
+    A model that was trained with BOS first leans on it, and Gemma fails without. So a row cut from the middle of a
+    document gets that `opening` too, and takes that much less of the stream. BOS is never a target.
+    """
+
+    def __init__(self, stream: np.ndarray, seq_len: int, opening: Sequence[int] = (), end: int | None = None) -> None:
         self.stream, self.seq_len = stream, seq_len
-        self.lengths = np.full(math.ceil(max(0, len(stream) - 1) / seq_len), seq_len, dtype=np.int32)
-        self.lengths[-1:] = (len(stream) - 2) % seq_len + 1
-        self.targets = self.lengths
+        self.opening = np.array(opening if len(opening) < seq_len else (), dtype=stream.dtype)
+        self.unwritten = [token for token in opening if token != end]
+        self.stride = stride = seq_len - len(self.opening)
+        self.targets = np.full(math.ceil(max(0, len(stream) - 1) / stride), stride, dtype=np.int32)
+        self.targets[-1:] = (len(stream) - 2) % stride + 1
+        self.lengths = self.targets + len(self.opening)
+        for start in range(1, len(stream) if self.unwritten else 0, 2**24):  # in slices: it may be larger than memory
+            found = start - 1 + np.flatnonzero(np.isin(stream[start : start + 2**24], self.unwritten))
+            np.subtract.at(self.targets, found // stride, 1)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Row:
-        ids = self.stream[index * self.seq_len : (index + 1) * self.seq_len + 1]
-        return ids, np.ones(len(ids) - 1, dtype=bool)
+        ids = self.stream[index * self.stride : (index + 1) * self.stride + 1]
+        wanted = ~np.isin(ids[1:], self.unwritten)
+        if np.array_equal(ids[: len(self.opening)], self.opening):
+            return ids, wanted
+        return np.concatenate([self.opening, ids]), np.concatenate([np.zeros(len(self.opening), dtype=bool), wanted])
 
 
 class ChatRows(Dataset[Row]):
@@ -68,6 +81,15 @@ class ChatRows(Dataset[Row]):
 Rows = TextRows | ChatRows
 
 
+def text_rows(tokens: Tokens, seq_len: int, part: slice) -> TextRows:
+    return TextRows(tokens.ids[part], seq_len, tokens.info.get("opening", ()), end=int(tokens.ids[-1]))
+
+
+def all_rows(tokens: Tokens, seq_len: int) -> Rows:
+    """In the order of the files."""
+    return ChatRows(tokens, tokens.chats) if len(tokens.chats) else text_rows(tokens, seq_len, slice(None))
+
+
 def make_rows(cfg: Config, tokens: Tokens, val_tokens: Tokens | None) -> tuple[Rows, Rows]:
     """Training rows and validation rows, which share no token."""
     total = len(tokens.ids)
@@ -79,10 +101,9 @@ def make_rows(cfg: Config, tokens: Tokens, val_tokens: Tokens | None) -> tuple[R
         train, val = ChatRows(tokens, tokens.chats[~chosen]), ChatRows(tokens, tokens.chats[chosen])
     else:
         cut = total - (max(2, round(held)) if held and val_tokens is None else 0)
-        train, val = TextRows(tokens.ids[: max(cut, 0)], cfg.seq_len), TextRows(tokens.ids[cut:], cfg.seq_len)
+        train, val = (text_rows(tokens, cfg.seq_len, part) for part in (slice(max(cut, 0)), slice(cut, None)))
     if val_tokens is not None:
-        chat = len(val_tokens.chats)
-        val = ChatRows(val_tokens, val_tokens.chats) if chat else TextRows(val_tokens.ids, cfg.seq_len)
+        val = all_rows(val_tokens, cfg.seq_len)
     if not len(train):
         raise UserError("no data is left to train on after holding some out; add more, or use --val-fraction 0")
     return train, val

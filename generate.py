@@ -19,12 +19,15 @@ import config
 from errors import UserError, first_line
 from modeling import architecture
 from runtime import console
+from tokenizing.template import opening
 
 
 def write(lm: Any, tokenizer: Any, ids: list[int], limit: int, temperature: float, **options: Any) -> str:
-    """Up to `limit` new tokens. A prompt too long for the context loses its beginning."""
+    """Up to `limit` new tokens. A prompt too long for the context loses its beginning, but not BOS."""
     if context := architecture.context(lm.config):
-        ids = ids[-max(context - limit, context // 2, 1) :]
+        room, bos = max(context - limit, context // 2, 1), opening(tokenizer)
+        kept = len(bos) if ids[: len(bos)] == bos and len(bos) < room else 0
+        ids = ids[:kept] + ids[kept:][kept - room :]
         limit = max(1, min(limit, context - len(ids)))
     inputs = torch.tensor([ids or [tokenizer.eos_token_id]], device=lm.device)
     sampling = {"do_sample": True, "temperature": temperature, "top_p": 0.95} if temperature else {"do_sample": False}
@@ -43,7 +46,14 @@ def sample(lm: Any, tokenizer: Any, prompt: str) -> str:
     """The demo's before and after: greedy, so that only training can change it."""
     lm.eval()
     with torch.compiler.set_stance("force_eager"):
-        text = write(lm, tokenizer, tokenizer.encode(prompt, add_special_tokens=False), 32, 0, no_repeat_ngram_size=4)
+        text = write(
+            lm,
+            tokenizer,
+            opening(tokenizer) + tokenizer.encode(prompt, add_special_tokens=False),
+            32,
+            0,
+            no_repeat_ngram_size=4,
+        )
     lm.train()
     return prompt + text
 
@@ -105,7 +115,8 @@ def main() -> None:
         messages.append({"role": "user", "content": line})
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) if chats else line
         print("" if chats else line, end="", flush=True)
-        ids = tokenizer.encode(text, add_special_tokens=False)  # as in training
+        # As in training: a template writes BOS itself.
+        ids = ([] if chats else opening(tokenizer)) + tokenizer.encode(text, add_special_tokens=False)
         streamer = Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         reply = write(lm, tokenizer, ids, args.max_new_tokens, args.temperature, streamer=streamer)
         messages.append({"role": "assistant", "content": reply})

@@ -1,6 +1,6 @@
 """Everything that is settled before the weights are loaded. prepare.py fills it in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,3 +33,4 @@ class Job:
     layers: list[int]  # of each pipeline stage
     bytes_per_step: int  # that a rank sends
     micro_batch_tokens: int = 0  # what the plan allows, where conversations are counted in tokens and not in rows
+    reading: dict[str, Any] = field(default_factory=dict)  # for the checkpoint: by which rules the data is read

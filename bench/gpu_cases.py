@@ -29,7 +29,8 @@ from runtime import (
     memory,  # noqa: E402
     storage,  # noqa: E402
 )
-from tokenizing.chat import SIMPLE_TEMPLATE, ChatEncoder  # noqa: E402
+from tokenizing.chat import ChatEncoder  # noqa: E402
+from tokenizing.template import SIMPLE_TEMPLATE  # noqa: E402
 from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
 MODELS: dict[str, dict[str, Any]] = {

@@ -3,6 +3,7 @@
     torchrun --nproc_per_node=2 minimal_ddp.py --model gpt2 --data book.txt --out run --max-steps 100
 
 It gives the losses of `train_ddp.py --val-fraction 0`, on any number of ranks. The same command resumes.
+(For a tokenizer that adds BOS, such as Gemma's, train_ddp.py also puts one in front of every row.)
 """
 
 import argparse

@@ -1,8 +1,10 @@
 """What a run says before it starts: what it runs on, what it learns from, and how the work is split."""
 
 import math
+import re
 from collections import Counter
 from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 import torch.distributed as dist
@@ -45,6 +47,13 @@ def show_data(
         left_out = info["left_out"] | {"conversations with no target in reach": info.get("without_target")}
         if counts := [f"{what}: {count:,}" for what, count in left_out.items() if count]:
             row("left out", "; ".join(counts))
+        if unused := info.get("unused"):
+            row("not used", f"the fields {some(unused, 12)}; --text-field chooses others")
+        notes = [f"{what}: {count:,}" for what, count in info.get("template", {}).items()]
+        if rewritten := [note for note in notes if not note.startswith("dropped: ")]:
+            row("rewritten", f"for the chat template, {'; '.join(rewritten)}")
+        if dropped := [note.removeprefix("dropped: ") for note in notes if note not in rewritten]:
+            row("dropped", f"by the chat template, {'; '.join(dropped)}; another --chat-template may keep them")
         if info.get("truncated"):
             row("truncated", f"{plural(info['truncated'], noun)}, at --seq-len")
         if "round_trip" in info:
@@ -56,18 +65,39 @@ def show_data(
     row("example", example(tokenizer, train) + "  (targets in [[ ]])")
 
 
+def stretches(tokenizer: Any, ids: Any, wanted: Any) -> list[tuple[bool, str]]:
+    """A row as text, and whether each stretch is a target. Decoded whole, since a token may be half a character."""
+
+    def decode(count: int) -> str:
+        return str(tokenizer.decode(ids[:count].tolist(), clean_up_tokenization_spaces=False))
+
+    whole, found, count, start = decode(len(ids)), [], 0, 0
+    for is_target, run in groupby([False, *wanted]):
+        count += len(list(run))
+        end = max(start, len(commonprefix([decode(count), whole])))
+        # A row stays on one line, and cannot steer the terminal.
+        found.append(
+            (is_target, re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda c: ascii(c[0])[1:-1], whole[start:end]))
+        )
+        start = end
+    return found
+
+
 def example(tokenizer: Any, rows: Rows) -> str:
     ids, wanted = rows[0]
     if not isinstance(rows, ChatRows):
         ids, wanted = ids[:41], wanted[:40]
-    shown, start = [], 0
-    for is_target, run in groupby([False, *wanted]):
-        end = start + len(list(run))
-        text = repr(tokenizer.decode(ids[start:end].tolist(), clean_up_tokenization_spaces=False))[1:-1]
+    shown = []
+    for is_target, text in stretches(tokenizer, ids, wanted):
         text = text if len(text) <= 100 else f"{text[:45]} ... {text[-50:]}"
         shown.append(f"[[{text}]]" if is_target else text)
-        start = end
     return "".join(shown[:4]) + (" ..." if len(shown) > 4 else "")
+
+
+def show_rows(tokenizer: Any, rows: Rows, count: int) -> None:
+    for number in range(min(count, len(rows))):
+        parts = stretches(tokenizer, *rows[number])
+        row(f"row {number + 1}", "".join(f"[[{text}]]" if is_target else text for is_target, text in parts))
 
 
 def show_training(cfg: Config, needs: Needs, plans: list[Plan], shares: Shares, train: Rows) -> None:

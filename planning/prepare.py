@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from checkpoint import Saved
 from config import Config
 from control import Ranks
 from corpus import Corpus, Source
-from data import make_rows, steps_per_epoch
+from data import all_rows, make_rows, steps_per_epoch
 from errors import UserError, import_extra
 from job import Job
 from modeling import architecture
@@ -25,7 +26,7 @@ from running import identity, run_folder
 from running.export import TRAINED_TOKENIZER
 from runtime import console, hardware, memory
 from runtime.shares import Shares
-from tokenizing import tokens
+from tokenizing import first_release, template, tokens
 from tokenizing.tokenizer import from_json, load_tokenizer, vocabulary_digest
 
 DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 12, 0.02, 1e-4
@@ -50,10 +51,13 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     banner.show_hardware(cfg, ranks, cards, precision, why)
 
     trained = peers.from_rank_0(lambda: trained_tokenizer(cfg, corpora, saved)) if cfg.trains_tokenizer else None
+    reading = peers.from_rank_0(lambda: rules_of_reading(cfg, saved))
     with peers.one_per_pc_first():
         tokenizer = from_json(trained) if trained else load_tokenizer(cfg)
         config = architecture.configure(cfg, original, tokenizer)
-        encoded = [tokens.load_tokens(item, tokenizer, cfg.seq_len, way.secret_data) for item in corpora]
+        if cfg.chat_template:
+            template.choose(tokenizer, cfg.chat_template, cfg.trust_remote_code)
+        encoded = encode(cfg, corpora, tokenizer, saved, reading)
     if max(item.info["largest_id"] for item in encoded) >= config.get_text_config().vocab_size:
         raise UserError(f"the tokenizer has tokens that {cfg.model} lacks; use the model's own, or add --from-scratch")
     train, val = make_rows(cfg, encoded[0], encoded[1] if cfg.val_data else None)
@@ -95,9 +99,12 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
         layers=mine.layers,
         bytes_per_step=traffic.bytes_per_step(cfg, needs, ranks, len(workers), mine.micro_batch_size, train),
         micro_batch_tokens=mine.tokens,
+        reading=reading,
     )
     pace.show_link(job, needs)
-    if cfg.dry_run:
+    if cfg.show_rows:
+        banner.show_rows(tokenizer, all_rows(encoded[0], cfg.seq_len), cfg.show_rows)
+    elif cfg.dry_run:
         dry_run.show(job, needs, plans)
     else:
         plan.refuse_if_too_large(cfg, plans)
@@ -149,6 +156,30 @@ def find_data(cfg: Config) -> tuple[list[Corpus], list[str]]:
     return [
         Corpus(sources, cfg.text_field, cfg.encoding, secret) for sources in (train, val) if sources
     ], skipped + also_skipped
+
+
+def rules_of_reading(cfg: Config, saved: Saved | None) -> dict[str, Any]:
+    """A run keeps those that it began with. The first release's checkpoints name none."""
+    if not saved or saved.state.get("reading"):
+        return dict(saved.state["reading"]) if saved else {"version": tokens.VERSION}
+    oldest = min(path.stat().st_mtime for path in (cfg.folder / corpus.RUN_MARKER, Path(saved.path)) if path.exists())
+    return {"version": 1, "began": date.fromtimestamp(oldest).isoformat()}
+
+
+def encode(
+    cfg: Config, corpora: list[Corpus], tokenizer: Any, saved: Saved | None, reading: dict[str, Any]
+) -> list[tokens.Tokens]:
+    apart = technique.of(cfg).secret_data
+    if not saved or reading["version"] != 1:
+        return [tokens.load_tokens(item, tokenizer, cfg.seq_len, apart) for item in corpora]
+    console.row(
+        "reading", "the first release began this run, so it goes on with the tokens and targets that it had then"
+    )
+    began, digests = date.fromisoformat(reading["began"]), saved.state["identity"]
+    return [
+        first_release.load_tokens(item, tokenizer, cfg.seq_len, apart, digests.get(name), began)
+        for item, name in zip(corpora, ("data", "validation data"), strict=False)
+    ]
 
 
 def choose_seq_len(cfg: Config, config: Any) -> int:

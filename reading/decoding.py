@@ -9,17 +9,20 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import chardet
+
 from errors import UserError
 
 BLOCK = 2**20
-BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-WESTERN_MARKS = "‘’“”–—…•€£¥¢©®™°±×÷¼½¾²§¶·«»¿¡ºªµ´\xa0\xad"
+NO_IDEA = 0.01  # chardet names an encoding for any bytes, such as damaged UTF-8, but with less confidence than this
+# UTF-8 that is also valid in these encodings, as rubbish: its English and Japanese, and its quotes and accents.
+UTF8_INSIDE = {
+    **dict.fromkeys(("utf-16", "utf-16-le", "utf-16-be"), rb"([a-z]{2,20} ){2}[a-z]{2}|([\xe3-\xe9][\x80-\xbf]{2}){5}"),
+    **dict.fromkeys(("cp1250", "cp1252", "cp1254", "cp1257", "cp1258"), rb"\xe2\x80[\x80-\xbf]|\xc3[\xa1-\xbf]"),
+}
+# chardet's names for what we read otherwise: a file that Windows wrote has Windows's characters.
+READ_AS = {"ascii": "utf-8", "shift_jis": "cp932", "shift_jis_2004": "cp932", "euc_jis_2004": "euc_jp"}
+READ_AS |= {"iso2022_jp_2": "iso2022_jp_ext"}
 
 
 def windows_euc(error: UnicodeError) -> tuple[str, int]:
@@ -55,80 +58,27 @@ def byte_blocks(path: Path, advance: Callable[[int], None] = lambda count: None)
             raise UserError(f"{path} is a damaged gzip file ({error}); fetch or pack it again") from None
 
 
-def read_as(sample: bytes, encoding: str) -> str | None:
-    """The sample as text, if it is valid. A long one may end in the middle of a character."""
-    try:
-        return decoder(encoding).decode(sample, final=len(sample) < BLOCK)
-    except UnicodeError:
-        return None
-
-
-def count(pattern: str, text: str) -> int:
-    return sum(map(len, re.findall(pattern, text)))
-
-
-def looks_japanese(text: str) -> bool:
-    """Kana are the evidence. Kanji alone could be Chinese, Korean or accented letters misread."""
-    foreign = count(r"[^\x00-\x7f]+", text)
-    kana, half_width = count("[ぁ-ヿ]+", text), count("[｡-ﾟ]+", text)
-    return kana >= 0.05 * foreign > 0 and half_width < foreign / 2 and count("[\x80\uf8f0-\uf8f3]", text) == 0
-
-
-def looks_western(text: str) -> bool:
-    """Accents stand in words, a few at a time."""
-    letter, mark = "[À-ÖØ-öø-ÿœŒ]", f"[{WESTERN_MARKS}]"
-    few = f"(?:{letter}|{mark}){{1,3}}"
-    run = f"(?<![^\\x00-\\x7f])(?:(?<=[A-Za-z]){few}|{few}(?=[A-Za-z])|{mark}*{letter}?{mark}*)(?![^\\x00-\\x7f])"
-    utf8_misread = re.search("[ÂÃ][\xa0-\xbf]|â€", text)
-    return not utf8_misread and count(run, text) >= 0.95 * count(r"[^\x00-\x7f]+", text)
-
-
 def detect(path: Path, given: str | None) -> str:
-    """A BOM or plain UTF-8 speaks for itself, so that --encoding can settle one file in a mixed folder."""
+    """Unicode speaks for itself, so that --encoding can settle one file in a mixed folder."""
+    sample, era = excerpt(path), chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(sample, encoding_era=era, prefer_superset=True, compat_names=False)
+    name = codecs.lookup(found["encoding"]).name if found["encoding"] and found["confidence"] > NO_IDEA else ""
+    if given and not (sample and name.startswith("utf")):
+        given = codecs.lookup(given).name
+        return "cp932" if given == "shift_jis" else given  # what Windows means by it, and a superset
+    return READ_AS.get(name, name) or "utf-8"  # and reading will name the first line that is not
+
+
+def excerpt(path: Path) -> bytes:
+    """The part that tells an encoding, which may be far in. Long stretches that tell nothing would drown it."""
     blocks = byte_blocks(path)
-    sample = next(blocks, b"")
-    for bom, name in BOMS:
-        if sample.startswith(bom):
-            return name
-    given = given and codecs.lookup(given).name
-    if given == "shift_jis":
-        given = "cp932"  # what Windows means by it, and a superset
-    if b"\0" in sample:
-        return given or wide_encoding(path, sample)
-    if sample.isascii() and b"\x1b$B" in sample:
-        return given or "iso2022_jp_ext"
-    line = 1
-    while sample.isascii() and (block := next(blocks, b"")):
-        line, sample = line + sample.count(b"\n"), block
+    sample = next((block for block in blocks if not block.isascii() or b"\0" in block or b"\x1b" in block), b"")
     sample += next(blocks, b"")
-    if read_as(sample, "utf-8") is not None:
-        clearly = count(r"[^\x00-\x7f]+", sample.decode("utf-8", "ignore")) >= 4
-        return "utf-8" if clearly or not given else given
-    return given or legacy_encoding(path, sample, line)
-
-
-def wide_encoding(path: Path, sample: bytes) -> str:
-    """UTF-16 without a BOM: the zero bytes of spaces and line ends show the byte order."""
-    for name in ("utf-16-le", "utf-16-be"):
-        text = read_as(sample, name) or ""
-        if count("[ \n\r]", text) > count("[\u2000\u0a00\u0d00]", text) and not re.search("[\0-\x08]", text):
-            return name
-    return "utf-8"  # and reading will name the line of the first zero byte
-
-
-def legacy_encoding(path: Path, sample: bytes, line: int) -> str:
-    loose = sample.decode("utf-8", "surrogateescape")
-    invalid = count("[\udc80-\udcff]+", loose)
-    if count("[^\0-\x7f\udc80-\udcff]+", loose) >= invalid:
-        return "utf-8"  # mostly it is, and reading will name the damaged line
-    tests = {"cp932": looks_japanese, "euc_jp": looks_japanese, "cp1252": looks_western}
-    valid = {name: text for name in tests if (text := read_as(sample, name)) is not None}
-    likely = [name for name, text in valid.items() if tests[name](text)]
-    if len(likely) == 1:
-        return likely[0]
-    line += len(re.findall("\r\n?|\n", re.split("[\udc80-\udcff]", loose, maxsplit=1)[0]))
-    choices = " or ".join(f"--encoding {name}" for name in likely or valid) or "--encoding NAME"
-    raise UserError(f"{path}, line {line}: this is not UTF-8, and its encoding is not certain; give {choices}")
+    if sample.count(0) > 3:  # in UTF-16 the zero bytes tell, and a cut must keep the pairs
+        return re.sub(rb"([^\0]{8})(?:[^\0]{2})+([^\0]{8})", rb"\1\2", sample)
+    if sample.isascii() or 0 in sample:
+        return sample
+    return re.sub(rb"([\0-\x7f]{8})[\0-\x7f]+([\0-\x7f]{8})", rb"\1\2", sample)
 
 
 def text_blocks(path: Path, encoding: str, advance: Callable[[int], None]) -> Iterator[str]:
@@ -145,6 +95,9 @@ def text_blocks(path: Path, encoding: str, advance: Callable[[int], None]) -> It
             raise UserError(
                 f"{path}, line {line}: bytes that are not valid {encoding}; repair them, or give the right --encoding"
             ) from None
+        if encoding in UTF8_INSIDE and re.search(UTF8_INSIDE[encoding], block):
+            damage = "has zero bytes" if "16" in encoding else "is damaged"
+            raise UserError(f"{path} is partly UTF-8 and partly {encoding}, or it {damage}; save it in one encoding")
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
             raise UserError(f"{path}, line {line}: this is not text (it has zero bytes); repair it, or give --encoding")

@@ -5,9 +5,10 @@ A record that cannot be understood raises ValueError, to which corpus.py adds th
 
 import json
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from reading.records import column_name, is_number
@@ -20,9 +21,13 @@ HALVES = {"question", "answer", "input", "target", *(name for pair in PAIRS for 
 NOT_TEXT = re.compile(r"|(.*[_ -])?(id|uuid|key|index|url|date|time|timestamp|label|category|lang|language|source)")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation"), "tool"),
+    **dict.fromkeys(("user", "human", "prompter", "ユーザー"), "user"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "bot", "ai", "model", "function_call", "アシスタント"), "assistant"
+    ),
+    **dict.fromkeys(
+        ("tool", "function", "observation", "ipython", "environment", "tool_response", "function_response"), "tool"
+    ),
 }
 Message = dict[str, Any]
 
@@ -31,6 +36,7 @@ Message = dict[str, Any]
 class Chat:
     messages: list[Message]  # role and content; tool_calls; weight 0 on an assistant turn that is only context
     tools: list[Any] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # more values for the template
 
 
 def normalise(record: dict[str, Any]) -> dict[str, Any]:
@@ -115,7 +121,12 @@ def as_list(value: Any, name: str) -> list[Any]:
 def chat(record: dict[str, Any], messages: list[Message]) -> Chat:
     if record.get("system") and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": words(record["system"])})
-    return Chat(messages, as_list(record["tools"], "tools") if record.get("tools") else None)
+    speakers = {message["role"] for message in messages}
+    if "assistant" not in speakers and (unknown := speakers - set(ROLES.values())):  # else the template may know them
+        raise ValueError(f"unknown speaker {min(unknown)!r}; call it system, user, assistant or tool")
+    options = record.get("chat_template_kwargs")
+    tools = as_list(record["tools"], "tools") if record.get("tools") else None
+    return Chat(messages, tools, options if isinstance(options, dict) else {})
 
 
 def exchange(record: dict[str, Any], asked: str, answered: str) -> list[Message]:
@@ -137,17 +148,23 @@ def exchange(record: dict[str, Any], asked: str, answered: str) -> list[Message]
     return [*turns, {"role": "assistant", "content": words(reply)}]
 
 
+def speaker(role: Any) -> str:
+    """Our word for it, however it was typed, or else its own."""
+    name = column_name(unicodedata.normalize("NFKC", str(role))).rstrip(".:")
+    return ROLES.get(name, name)
+
+
 def message(turn: Any) -> Message:
     """OpenAI's role and content, or ShareGPT's from and value."""
     turn = normalise(turn) if isinstance(turn, dict) else {}
     role = turn.get("role", turn.get("from"))
     if role is None or not turn.keys() & {"content", "value", "tool_calls", "function_call"}:
         raise ValueError("a message needs role and content, or from and value; repair it, or give --text-field")
-    if column_name(str(role)) not in ROLES:
-        raise ValueError(f"unknown speaker {role!r}; call it system, user, assistant or tool")
-    result: Message = {"role": ROLES[column_name(role)], "content": words(turn.get("content", turn.get("value")))}
-    kept = ("name", "tool_call_id", "reasoning_content", "weight")
-    result |= {key: turn[key] for key in kept if turn.get(key) is not None}
+    if not speaker(role):
+        raise ValueError("a message has no speaker; call it system, user, assistant or tool")
+    result: Message = {"role": speaker(role), "content": words(turn.get("content", turn.get("value")))}
+    read = ("role", "from", "content", "value", "tool_calls", "function_call")
+    result |= {key: value for key, value in turn.items() if key not in read and value is not None}
     calls = turn.get("tool_calls") or ([turn["function_call"]] if turn.get("function_call") else [])
     if calls:
         result["tool_calls"] = [tool_call(call) for call in as_list(calls, "tool_calls")]
@@ -174,7 +191,9 @@ def words(content: Any) -> str:
 
 
 def part_text(part: Any) -> str:
-    text = part.get("text") if isinstance(part, dict) else part
+    text = part
+    if isinstance(part, dict):
+        text = part.get("text", part.get("value") if part.get("type", "text") == "text" else None)
     if not isinstance(text, str):
         raise ValueError("a message has a part that is not text, such as an image; remove it")
     return text

@@ -17,8 +17,12 @@ SPACE = re.compile("[ \t\n\ufeff]*")  # files joined with cat have a BOM in the 
 Records = Iterator[tuple[int, Any]]
 
 
+class TooLarge(UserError):
+    pass
+
+
 def too_large(path: Path, line: int) -> UserError:
-    return UserError(
+    return TooLarge(
         f"{path}, line {line}: one record has over {MAX_RECORD:,} characters; look for an unclosed quote, "
         "or write one record a line (a .txt file has no limit)"
     )
@@ -105,6 +109,31 @@ class JsonStream:
             if not self.take(",") and self.peek() != "]":
                 raise self.invalid("expected , or ]", self.line)
 
+    def wrapped_elements(self, too_much: TooLarge, notes: Counter[str]) -> Records:
+        """The records of a {"data": [...]} that is too large to take at once."""
+        found = False
+        self.take("{")
+        while not self.take("}"):
+            _, key = self.value()
+            if not isinstance(key, str) or not self.take(":"):
+                raise self.invalid("expected a key and :", self.line)
+            if not self.take("["):
+                self.value()
+            else:
+                for number, (line, item) in enumerate(self.elements()):
+                    is_record = isinstance(item, dict) and not is_message(item)
+                    if is_message(item) or (is_record and found and not number):
+                        raise too_much  # one conversation, or several lists
+                    if is_record:
+                        found = True
+                        yield line, item
+                    else:
+                        notes[f"values under {key!r}"] += 1
+            if not self.take(",") and self.peek() != "}":
+                raise self.invalid("expected , or }", self.line)
+        if not found:
+            raise too_much
+
 
 def several_documents(place: str) -> UserError:
     return UserError(
@@ -120,7 +149,12 @@ def json_records(path: Path, blocks: Iterator[str], notes: Counter[str], private
     while stream.peek():
         notes["blank lines"] += max(0, stream.line - ended - 1)
         if not stream.take("["):
-            yield stream.value()
+            try:
+                yield stream.value()
+            except TooLarge as too_much:
+                if stream.peek() != "{" or private:
+                    raise
+                yield from stream.wrapped_elements(too_much, notes)
         else:
             elements = stream.elements()
             for line, first in elements:
@@ -188,8 +222,20 @@ def swallowed_rows(row: list[str]) -> bool:
     return len(row) > 1 and len(parts) > 1 and all(part.count("\t") == len(row) - 1 for part in parts)
 
 
-def table_records(path: Path, blocks: Iterator[str], known: Collection[str], notes: Counter[str]) -> Records:
-    """The rows of a CSV or TSV file, as dicts. `known` are the column names that give a header away."""
+def is_spaced(sample: list[str], delimiter: str) -> bool:
+    """Is there a space after each delimiter of the header, or after the first of every row?"""
+    header, *rows = [row for row in csv.reader(sample, delimiter=delimiter) if any(row)] or [[]]
+    seconds = [row[1] for row in rows if len(row) > 1 and row[1]]
+    return len(header) > 1 and any(cells and all(cell[:1] == " " for cell in cells) for cells in (header[1:], seconds))
+
+
+def table_records(
+    path: Path, blocks: Iterator[str], known: Collection[str], notes: Counter[str], trim: bool = True
+) -> Records:
+    """The rows of a CSV or TSV file, as dicts. `known` are the column names that give a header away.
+
+    With `trim`, a space that follows every delimiter, as in `1, "Hello"`, is not a part of the cell.
+    """
     csv.field_size_limit(MAX_RECORD)
     text = lines(path, blocks)
     sample = list(islice(text, 200))
@@ -203,7 +249,8 @@ def table_records(path: Path, blocks: Iterator[str], known: Collection[str], not
             return
         raise UserError(f"{path}, line 1: no header row; add one with a column called text, or give --text-field")
     notes["lines above a header"] += skipped
-    reader = csv.reader(chain(sample[skipped:], text), **dialects[best])
+    spaced = trim and is_spaced(sample[skipped:], dialects[best]["delimiter"])
+    reader = csv.reader(chain(sample[skipped:], text), skipinitialspace=spaced, **dialects[best])
     line = skipped + 1
     try:
         header = [column_name(cell) for cell in next(reader)]

@@ -19,7 +19,18 @@ FIXED = (
 )
 # Each PC has its own paths and hardware. Only rank 0 writes, so only its --out and --overwrite count.
 PER_PC = (
-    *("model", "tokenizer", "data", "val_data", "text_field", "encoding", "trust_remote_code", "device", "backend"),
+    *(
+        "model",
+        "tokenizer",
+        "data",
+        "val_data",
+        "text_field",
+        "encoding",
+        "chat_template",
+        "trust_remote_code",
+        "device",
+        "backend",
+    ),
     *("micro_batch_size", "memory_gb", "activation_checkpointing", "compile", "timeout"),
     *("out", "overwrite", "tensorboard"),
 )
@@ -27,7 +38,7 @@ PER_PC = (
 UNSAID = (
     *PER_PC,
     *("val_fraction", "epochs", "precision", "shares", "shard", "offload", "pipeline", "pipeline_layers", "bucket_mb"),
-    *("log_every", "eval_every", "save_every", "stop_after", "eval_only", "dry_run"),
+    *("log_every", "eval_every", "save_every", "stop_after", "eval_only", "dry_run", "show_rows"),
 )
 ANNOUNCED = tuple(item.name for item in fields(Config) if item.name not in FIXED + UNSAID)
 
@@ -84,6 +95,8 @@ def compare_with_checkpoint(cfg: Config, identity: dict[str, str], saved: Saved)
         "validation data": old["val_data"] or f"--val-fraction {shown(old['val_fraction'])}",
     }
     changes += [f"{name} (from {shown(was[name])})" for name in differing(saved.state["identity"], identity)]
+    if changes and old["chat_template"] != new["chat_template"]:
+        changes.append(f"--chat-template ({shown(old['chat_template'])}, now {shown(new['chat_template'])})")
     if changes:
         raise UserError(
             f"the run in {cfg.folder} has a different {', '.join(changes)}; "

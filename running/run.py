@@ -181,6 +181,7 @@ class Run:
             "settings": settings(self.cfg),
             "versions": summary.versions(),
             "tokenizer": self.job.trained_tokenizer,
+            "reading": self.job.reading,
         }
         tensors = self.strategy.state(self.model, self.optimizer)
         if self.metrics:

@@ -77,7 +77,9 @@ class Technique(local_steps.Technique):
 
 def for_other_clients(saved: Saved) -> Saved:
     """Without what names or identifies client 0's data."""
-    settings = saved.state["settings"] | dict.fromkeys(("data", "val_data", "text_field", "encoding", "out"))
+    settings = saved.state["settings"] | dict.fromkeys(
+        ("data", "val_data", "text_field", "encoding", "chat_template", "out")
+    )
     identity = {name: saved.state["identity"][name] for name in ("model", "tokenizer")}
     hidden = {"settings": settings, "identity": identity, "tokenizer": None, "tokens": 0}
     return Saved("client 0's checkpoint", saved.state | hidden)

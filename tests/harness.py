@@ -17,6 +17,7 @@ from warm import Forked
 
 ROOT = Path(__file__).resolve().parent.parent
 TRAIN, LAUNCH = ROOT / "train_ddp.py", ROOT / "launch.py"
+CASES = ROOT / "tests" / "cases"
 FOLDERS = [
     "techniques",
     "planning",

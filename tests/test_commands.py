@@ -60,7 +60,7 @@ def test_the_commands_in_order(start, home):
 
 
 def trains(command):
-    return bool({"launch.sh", "train_ddp.py"} & set(command)) and "--dry-run" not in command
+    return bool({"launch.sh", "train_ddp.py"} & set(command)) and not {"--dry-run", "--show-rows"} & set(command)
 
 
 ROWS = [

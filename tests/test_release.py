@@ -3,14 +3,18 @@
 import importlib
 import inspect
 import json
+import os
 import shutil
 import subprocess
 import sys
+from datetime import datetime
+from unittest import mock
 
 import pytest
 import torch
-from harness import ROOT, column, copy_of_the_checkout, metrics, torchrun, weights
+from harness import ROOT, column, copy_of_the_checkout, metrics, torchrun, weights, words
 from safetensors.torch import load_file
+from worker import train
 
 from runtime.moved import MOVED
 
@@ -23,6 +27,8 @@ TEXT = (
     MODEL / "text.txt",
     "--seq-len 16 --batch-size 4 --max-steps 8 --lr 1e-3 --device cpu",
 )
+# What chardet has replaced. Only decoding.detect called them.
+DETECTION = "BOMS WESTERN_MARKS read_as count looks_japanese looks_western wide_encoding legacy_encoding".split()  # noqa: SIM905
 
 
 def assert_as_released(out, name):
@@ -46,9 +52,41 @@ def test_a_run_that_it_paused_goes_on(pool, tmp_path):
     assert "from step 3" in pool(2).output and "changed" not in pool(2).output
 
 
+def in_a_cache_of_its_own(ranks, flags, cache):
+    with mock.patch.dict(os.environ, HOMETRAIN_CACHE=cache):
+        train(ranks, flags)
+
+
+@pytest.mark.parametrize(("name", "data"), [("chats", "chats.jsonl"), ("prose", "prose")])
+def test_a_run_that_it_misread_goes_on_as_it_began_with_no_cache(pool, tmp_path, name, data):
+    """Its tokenizer adds BOS, and its template has a date. The chats have a false row, a call and reasoning, and the
+    prose a question with its answer, a spaced table and Hungarian that was taken for Windows-1252."""
+    out = shutil.copytree(STORED / name / "run", tmp_path / "run")
+    noon = datetime.fromisoformat((STORED / "made").read_text().strip()).timestamp()
+    os.utime(out / "run.json", (noon + 86400, noon + 86400))  # a day after its tokens were made
+    flags = words(
+        *TEXT,
+        "--tokenizer",
+        STORED / "tokenizer",
+        "--data",
+        STORED / name / data,
+        "--from-scratch --val-fraction 0 --seq-len 96",
+    )
+    for number, pause in enumerate(["--stop-after 5", ""]):
+        pool(2).call(in_a_cache_of_its_own, [*flags, *words(pause, "--out", out)], tmp_path / f"cache-{number}")
+        assert "the first release began this run" in pool(2).output
+        os.utime(out / "run.json", (0, 0))  # from now on, the checkpoint knows
+    assert_as_released(out, name)
+    if name == "chats":  # a new run reads them rightly; the prose it refuses, as half of it is a conversation
+        pool(2).call(in_a_cache_of_its_own, [*flags, *words("--overwrite --out", out)], tmp_path / "cache-1")
+        assert "first release" not in pool(2).output and "rows labelled false: 1" in pool(2).output
+
+
 @pytest.mark.parametrize("module", NAMES)
 def test_every_name_is_still_there_and_takes_the_same_arguments(module):
     for name, released in NAMES[module].items():
+        if module == "decoding" and name in DETECTION:
+            continue
         found = importlib.import_module(module)
         for part in name.split("."):
             found = getattr(found, part)

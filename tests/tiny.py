@@ -4,7 +4,7 @@ import random
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 WORDS = "the a cat dog bird sees likes chases finds red small old happy garden river and then because it was".split()  # noqa: SIM905
 SIZE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
@@ -52,6 +52,18 @@ def tokenizer():
     )
     backend.train_from_iterator([text(200), "User Assistant\n\n    "], trainer)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
+
+
+def byte_tokenizer(template=None, adds_bos=False):
+    """For the templates in tests/cases."""
+    backend = Tokenizer(models.BPE({byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens([f"<|{name}|>" for name in ("bos", "eos", "open", "close", "pause", "result", "resume")])
+    if adds_bos:
+        backend.post_processor = processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", 256)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<|bos|>", eos_token="<|eos|>", chat_template=template
+    )
 
 
 def save(family, folder, seed=0, **changes):

@@ -1,93 +1,168 @@
-"""A conversation as tokens, through the tokenizer's chat template, with the assistant's tokens marked.
+"""A conversation as tokens, with those that the model must write as its targets.
 
-Most templates do not say which text is the assistant's, and some rewrite earlier turns. So a turn is
-found by rendering the conversation with that turn swapped for a marker, and seeing what changed.
+In use, the model writes from the end of the generation prompt up to a stop token. So that is a turn's span here:
+its reasoning, its calls in the template's own syntax, its text and its end, but never a tool's result.
 """
 
-import json
 import re
 from bisect import bisect_left, bisect_right
-from os.path import commonprefix
+from collections import Counter
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from reading.fields import Chat, Message
+from tokenizing import template
+from tokenizing.dialect import Dialect
+from tokenizing.endings import Endings
+from tokenizing.template import REASONING_KEYS, THOUGHT, Piece, Places, shared_start
 
-# For a base model. It needs no new token, so it works with frozen embeddings too.
-SIMPLE_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize + ':\\n' + message.content }}"
-    "{{ eos_token if message.role == 'assistant' else '\\n' }}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
-)
-MARKER = "\ue000\ue001"
 CHARS_PER_TOKEN = 64  # more than any real text has, so cutting there loses nothing that would fit a row
+OUR_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", *REASONING_KEYS}
+EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*")
 
-
-def spell_out_tools(chat: Chat, template: str) -> Chat:
-    """A template that knows nothing of tools would drop them, so they become JSON in the text."""
-    messages = list(chat.messages)
-    if "tool_calls" not in template:
-        for i, message in enumerate(messages):
-            if calls := message.get("tool_calls"):
-                lines = [message["content"], *(json.dumps(call["function"], ensure_ascii=False) for call in calls)]
-                messages[i] = {**message, "content": "\n".join(filter(None, lines)), "tool_calls": None}
-    if not chat.tools or "tools" in template:
-        return Chat(messages, chat.tools)
-    system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-    listing = "\n\n".join([*system, "Tools: " + json.dumps(chat.tools, ensure_ascii=False)])
-    return Chat([{"role": "system", "content": listing}, *messages])
+Span = tuple[int, int]
 
 
 class ChatEncoder:
     def __init__(self, tokenizer: Any, seq_len: int) -> None:
         self.tokenizer, self.seq_len = tokenizer, seq_len
         self.template = str(tokenizer.chat_template)
-        added = tokenizer.added_tokens_decoder
-        self.special = {token.content: i for i, token in added.items() if token.special or i == tokenizer.eos_token_id}
-        self.turn_end = re.compile(rf"\s*({'|'.join(map(re.escape, sorted(self.special, key=len, reverse=True)))})")
-        self.end_ids: set[int] = set()  # the tokens that closed a turn, at which generation should stop
+        self.dialect = Dialect(tokenizer)
+        self.endings = Endings(self.dialect)
+        self.has_calls = False
+        self.notes: Counter[str] = Counter()  # what was rewritten or dropped, for the banner
+
+    @property
+    def end_ids(self) -> set[int]:
+        """The tokens at which generation should stop."""
+        return self.endings.stop_ids(self.has_calls)
 
     def render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
-        return str(
-            self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=prompt)
-        )
+        return template.render(self.tokenizer, Chat(messages, tools), prompt)
 
-    def spans(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
-        """The rendered text, and where in it each assistant turn lies, with its end-of-turn token."""
-        messages = chat.messages
-        spans: list[tuple[int, int]] = []
-        text = self.render(messages, chat.tools)
-        turns = [
-            i
-            for i, message in enumerate(messages)
-            if message["role"] == "assistant"
-            and message.get("weight") != 0
-            and (message["content"].strip() or message.get("tool_calls"))
-        ]
-        for i in turns:
-            swapped = [*messages[:i], {"role": "assistant", "content": MARKER}, *messages[i + 1 :]]
-            before, found, after = self.render(swapped, chat.tools).rpartition(MARKER)
-            if not found:
-                continue  # the template leaves this turn out
-            start = len(commonprefix([before, text]))
-            end = max(start, len(text) - len(commonprefix([after[::-1], text[::-1]])))
-            # What follows the generation prompt is the model's to write, such as an empty reasoning block.
-            if i and text.startswith(prompt := self.render(messages[:i], chat.tools, prompt=True)):
-                start = min(start, len(prompt))
-            if closing := self.turn_end.match(text, end):
-                end = closing.end()
-                self.end_ids.add(self.special[closing[1]])
-            elif not text[end:].strip():  # without an end token the model would never learn to stop
-                return text[:end] + self.tokenizer.eos_token, [*spans, (start, end + len(self.tokenizer.eos_token))]
+    def lay_out(self, given: Chat) -> tuple[Chat, str, Places, dict[Piece, str]]:
+        """The first form that the template takes, its text, where the pieces stand, and what they say."""
+        refusals = []
+        for chat, notes in self.dialect.forms(given):
+            try:
+                text = template.render(self.tokenizer, chat)
+                traced, places, pieces = template.trace(self.tokenizer, chat)
+            except Exception as error:  # a template raises what it likes
+                refusals.append(error)
+                continue
+            self.notes += notes
+            return chat, text, places if traced == text else template.carry_over(places, traced, text), pieces
+        raise refusals[0]
+
+    def spans(self, chat: Chat) -> tuple[str, list[Span]]:
+        """The rendered text, and the parts of it that the model writes."""
+        self.count_unread(chat)
+        chat, text, places, pieces = self.lay_out(chat)
+        runs = [list(run) for _, run in groupby(places, lambda piece: piece.message)]
+        taught = {p.message for p, says in pieces.items() if says and self.is_taught(chat.messages[p.message])}
+        asked, spans, begun = 0, [], set()
+        for number, run in enumerate(runs):
+            at, following = run[0].message, runs[number + 1][0] if number + 1 < len(runs) else None
+            asked = at if chat.messages[at]["role"] == "user" else asked
+            if at not in taught:
+                continue
+            start, supplied = places[run[0]][0], ""
+            if at not in begun and number:  # else it goes on after a result inside its own turn
+                start, supplied = self.start_of(chat, text, places, asked, runs[number - 1][-1], run[0])
+            begun.add(at)
+            limit = places[following][0] if following else len(text)
+            end, text = self.end_of(text, run[-1], places[run[-1]][1], limit, following is None)
+            if following is None and (thought := Piece(at, "reasoning")) in pieces.keys() - places.keys():
+                lead = places[runs[number - 1][-1]][1] if number else 0
+                text, start, end = self.put_back(chat.messages[at], text, lead, start, places[run[0]][0], end, supplied)
+                del pieces[thought]
             spans.append((start, end))
-            if end > CHARS_PER_TOKEN * self.seq_len:
-                break
+        for piece, says in pieces.items():
+            if says and piece not in places:
+                self.notes[f"dropped: {describe(piece, chat.messages[piece.message])}"] += 1
         return text, spans
+
+    @staticmethod
+    def is_taught(message: Message) -> bool:
+        return message["role"] == "assistant" and message.get("weight") != 0
+
+    def count_unread(self, chat: Chat) -> None:
+        keys = [
+            key for m in chat.messages for key, value in m.items() if value and (key, m["role"]) != ("name", "tool")
+        ]
+        unread = (key for key in [*keys, *chat.options] if key not in OUR_KEYS and key not in self.template)
+        strangers = (m["role"] for m in chat.messages if m["role"] not in ("system", "user", "assistant", "tool"))
+        self.notes.update(f"messages of the unknown speaker {name!r} taken as context" for name in strangers)
+        self.notes.update(f"dropped: values of {key!r}" for key in unread)
+
+    def start_of(self, chat: Chat, text: str, places: Places, asked: int, before: Piece, own: Piece) -> tuple[int, str]:
+        """Where the generation prompt ends, and what more it has than the text shows, such as <think>.
+
+        The prompt is rendered for the question and the latest calls alone, so that the time stays linear.
+        """
+        first = max(asked, own.message - 1)
+        while first > asked and chat.messages[first]["role"] == "tool":
+            first -= 1
+        recent = replace(
+            chat, messages=chat.messages[asked : min(asked + 1, first)] + chat.messages[first : own.message]
+        )
+        lead, latest = places[before][1], places[own][0]
+        try:
+            prompt, seen, _ = template.trace(self.tokenizer, recent, prompt=True)
+            header = prompt[max(end for _, end in seen.values()) :]
+            if (shared := shared_start(header, text[lead:latest])) == len(header):
+                return lead + shared, ""
+            opener = prompt[shared_start(template.render(self.tokenizer, recent), prompt) :]
+        except Exception:  # a template that cannot wait at this point, such as after another answer
+            return latest, ""
+        if shared >= len(header) - len(opener):
+            return lead + shared, header[shared:]
+        # The template ends the question otherwise when it is the last. So look for the prompt's own part.
+        size = next(size for size in range(len(opener), -1, -1) if opener[:size] in text[lead:latest])
+        size = shared_start(opener, opener[:size])
+        return (text.rindex(opener[:size], lead, latest) + size, opener[size:]) if size else (latest, "")
+
+    def end_of(self, text: str, piece: Piece, end: int, limit: int, is_last: bool) -> tuple[int, str]:
+        """Where the turn ends, and the text, which gains an end token if it had none: or the model would never stop."""
+        endings, calls = self.endings, piece.kind == "call"
+        self.has_calls |= calls
+        if closer := (endings.of_call if calls else endings.of_answer).search(text, end, limit):
+            end = closer.end()
+        elif calls:
+            end = len(text.rstrip()) if is_last else max(end, limit - endings.after_call[1])
+        if is_last and not (closer and closer[0] in (endings.eos, *endings.ids)):
+            token = endings.after_call[0] if calls and endings.after_call[0] in endings.ids else endings.eos
+            return end + len(token), text[:end] + token
+        return end, text
+
+    def put_back(
+        self, message: Message, text: str, lead: int, start: int, own: int, end: int, supplied: str
+    ) -> tuple[str, int, int]:
+        """Write the last turn's reasoning where the model would, for a template that is made for inference only."""
+        if (around := self.dialect.around_reasoning) and message.get(REASONING_KEYS[0]):
+            thought = message[REASONING_KEYS[0]].join(around)
+        else:
+            content = message["content"]
+            tagged: Any = THOUGHT.fullmatch(content[0]["text"] if isinstance(content, list) else content)
+            thought = f"<think>{tagged[2]}{tagged[3]}"
+        rest = start
+        if empty := EMPTY_THOUGHT.search(text, lead, own):
+            opened = empty.start() < start < empty.end() and text[empty.start() : start].strip() == "<think>"
+            start, rest, supplied = empty.start(), empty.end(), text[empty.start() : start] if opened else ""
+        if supplied.strip() and thought.startswith(supplied.strip()):
+            thought = thought.removeprefix(supplied.strip()).removeprefix(supplied[len(supplied.rstrip()) :])
+        else:
+            supplied = ""
+        thought = thought.rstrip() if text[rest : rest + 1].isspace() else thought  # the template has left that
+        grown = len(supplied + thought) - (rest - start)
+        return text[:start] + supplied + thought + text[rest:], start + len(supplied), end + grown
 
     def encode(self, chat: Chat) -> tuple[np.ndarray, np.ndarray, bool]:
         """At most seq_len + 1 tokens, which of them are targets, and whether a target was cut off."""
-        text, spans = self.spans(spell_out_tools(chat, self.template))
+        text, spans = self.spans(chat)
         kept = text[: CHARS_PER_TOKEN * (self.seq_len + 1)]
         # The template has written any BOS already.
         encoded = self.tokenizer.backend_tokenizer.encode(kept, add_special_tokens=False)
@@ -100,3 +175,11 @@ class ChatEncoder:
         cut = bool(is_target[self.seq_len + 1 :].any() or (spans and spans[-1][1] > len(kept)))
         size = max(np.flatnonzero(is_target[: self.seq_len + 1]), default=-1) + 1  # what follows teaches nothing
         return np.array(encoded.ids[:size]), is_target[:size], cut
+
+
+def describe(piece: Piece, message: Message) -> str:
+    if piece.kind != "text":
+        return "calls" if piece.kind == "call" else "reasoning in earlier turns"
+    if message.get("tool_calls"):
+        return "texts beside a call"
+    return {"tool": "tool results", "system": "system prompts"}.get(message["role"], f"{message['role']} messages")

@@ -14,7 +14,8 @@ from corpus import Corpus
 from errors import UserError, first_line
 from reading.fields import Chat
 from runtime import console
-from tokenizing import chat
+from tokenizing.dialect import Dialect
+from tokenizing.template import SIMPLE_TEMPLATE
 
 EOS, UNKNOWN = "<|endoftext|>", "<|unknown|>"
 BPE_SAMPLE = 30_000_000  # bytes that BPE learns from; its memory grows with them
@@ -44,10 +45,14 @@ def from_json(text: str) -> Any:
 
 
 def texts(corpus: Corpus) -> Iterator[str]:
+    """Conversations come as the simple template will spell them, with their reasoning and calls."""
+    speller = from_json(tokenizers.Tokenizer(models.BPE({EOS: 0}, [])).to_str())
+    speller.chat_template = SIMPLE_TEMPLATE
+    simple = Dialect(speller)
     with console.byte_progress("vocabulary", corpus.size) as advance:
         for _, document in corpus.documents(advance):
             if isinstance(document, Chat):
-                for message in chat.spell_out_tools(document, "").messages:
+                for message in simple.rewrite(document)[0].messages:
                     yield f"{message['role'].capitalize()}:\n{message['content']}\n"
             else:
                 yield from document

@@ -24,10 +24,11 @@ from corpus import Corpus, Document
 from errors import UserError, first_line
 from reading.fields import Chat
 from runtime import console, storage
-from tokenizing.chat import SIMPLE_TEMPLATE, ChatEncoder
+from tokenizing import template
+from tokenizing.chat import ChatEncoder
 from tokenizing.tokenizer import train_tokenizer
 
-VERSION = 1  # raise it when the same file would give other tokens
+VERSION = 2  # raise it when the same file would give other tokens
 CHAT = np.dtype([("start", "<i8"), ("size", "<i4"), ("targets", "<i4"), ("hash", "<u8")])
 PIECE, CONTEXT, BATCH = 2**15, 256, 2**19  # characters
 
@@ -42,12 +43,21 @@ class Tokens:
     info: dict[str, Any]
 
 
-def cached(key: list[Any], build: Callable[[Path], None]) -> Path:
+@dataclass(frozen=True)
+class Rules:
+    """What first_release.py does otherwise."""
+
+    version: list[Any]
+    opening: list[int]  # the tokens in front of every document: BOS, if the tokenizer adds one
+    encoder: Callable[[Any, int], ChatEncoder]
+
+
+def cached(key: list[Any], build: Callable[[Path], None], version: Sequence[Any] = (VERSION,)) -> Path:
     """The folder for this key, which `build` fills if it is not there, or not whole."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hometrain"
     root = Path(os.environ.get("HOMETRAIN_CACHE") or home)
     root.mkdir(parents=True, exist_ok=True)
-    folder = root / hashlib.sha256(json.dumps([VERSION, *key]).encode()).hexdigest()[:32]
+    folder = root / hashlib.sha256(json.dumps([*version, *key]).encode()).hexdigest()[:32]
     with FileLock(folder.with_suffix(".lock")):
         if not (folder / "sizes").is_file() or (folder / "sizes").read_text() != sizes(folder):
             shutil.rmtree(folder, ignore_errors=True)
@@ -70,7 +80,14 @@ def trained_tokenizer(kind: str, corpora: Sequence[Corpus]) -> str:
     return (folder / "tokenizer.json").read_text(encoding="utf-8")
 
 
-def load_tokens(corpus: Corpus, tokenizer: Any, seq_len: int, apart: bool = False) -> Tokens:
+def todays_rules(tokenizer: Any) -> Rules:
+    opening = template.opening(tokenizer)
+    return Rules([VERSION, opening], opening, ChatEncoder)
+
+
+def load_tokens(
+    corpus: Corpus, tokenizer: Any, seq_len: int, apart: bool = False, rules: Rules | None = None
+) -> Tokens:
     """Also gives the tokenizer a chat template, if the data needs one and it has none.
 
     With `apart`, each text is a row of its own, as a conversation always is.
@@ -78,17 +95,20 @@ def load_tokens(corpus: Corpus, tokenizer: Any, seq_len: int, apart: bool = Fals
     is_chat = isinstance(next(corpus.documents())[1], Chat)
     if is_chat and not tokenizer.is_fast:
         raise UserError("conversations need a tokenizer with a tokenizer.json; give one with --tokenizer")
-    if is_chat and not tokenizer.chat_template:
-        tokenizer.chat_template = SIMPLE_TEMPLATE
+    if is_chat:
+        template.choose(tokenizer)
+    rules = rules or todays_rules(tokenizer)
     if tokenizer.is_fast:
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
-    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    coding = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
     options = [tokenizer.chat_template, tokenizer.special_tokens_map, seq_len] if is_chat else []
     options += [seq_len] if apart else []
-    key = [corpus.digest, rules, tokenizer.eos_token_id, options]
-    folder = cached(key, lambda aside: write_tokens(aside, corpus, tokenizer, seq_len, is_chat, apart))
-    info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
+    key = [corpus.digest, coding, tokenizer.eos_token_id, options]
+    folder = cached(
+        key, lambda aside: write_tokens(aside, corpus, tokenizer, seq_len, is_chat, apart, rules), rules.version
+    )
+    info = json.loads((folder / "info.json").read_text(encoding="utf-8")) | {"folder": str(folder)}
 
     def mapped(name: str, dtype: Any) -> np.ndarray:
         path = folder / name
@@ -97,14 +117,17 @@ def load_tokens(corpus: Corpus, tokenizer: Any, seq_len: int, apart: bool = Fals
     return Tokens(mapped("ids.bin", info["dtype"]), mapped("is_target.bin", bool), mapped("chats.bin", CHAT), info)
 
 
-def write_tokens(folder: Path, corpus: Corpus, tokenizer: Any, seq_len: int, is_chat: bool, apart: bool) -> None:
+def write_tokens(
+    folder: Path, corpus: Corpus, tokenizer: Any, seq_len: int, is_chat: bool, apart: bool, rules: Rules | None = None
+) -> None:
+    rules = rules or todays_rules(tokenizer)
     dtype = "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4"
-    info: dict[str, Any] = {"chat": is_chat, "dtype": dtype, "documents": 0, "largest_id": 0}
+    info: dict[str, Any] = {"chat": is_chat, "dtype": dtype, "documents": 0, "largest_id": 0, "opening": rules.opening}
     digest = hashlib.sha256()
     with console.byte_progress("tokenizing", corpus.size) as advance, open(folder / "ids.bin", "wb") as file:
         documents = corpus.documents(advance)
         if is_chat:
-            arrays = record_rows(encode_chats(documents, ChatEncoder(tokenizer, seq_len), info), folder, info)
+            arrays = record_rows(encode_chats(documents, rules.encoder(tokenizer, seq_len), info), folder, info)
         elif apart:
             arrays = record_rows(encode_apart(documents, tokenizer, seq_len, info), folder, info)
         else:
@@ -122,10 +145,11 @@ def write_tokens(folder: Path, corpus: Corpus, tokenizer: Any, seq_len: int, is_
     if info["chat"]:
         digest.update(storage.sha256(folder / "is_target.bin").encode())
     if is_chat and apart:  # they go into model/, so they must not depend on which turns the private data has
-        encoder = ChatEncoder(tokenizer, 99)
+        encoder = rules.encoder(tokenizer, 99)
         encoder.encode(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]))
         info["end_ids"] = sorted(encoder.end_ids)
     info |= {"digest": digest.hexdigest(), "encodings": sorted(corpus.encodings), "fields": sorted(corpus.field_names)}
+    info["unused"] = sorted(corpus.unused)
     info["left_out"] = {what: count for what, count in corpus.notes.items() if count}
     (folder / "info.json").write_text(json.dumps(info), encoding="utf-8")
 
@@ -170,27 +194,29 @@ def pieces(blocks: Iterable[str], tokenizer: Any) -> Iterator[tuple[str, int]]:
 
 
 def encode_texts(documents: Iterable[tuple[str, Document]], tokenizer: Any, info: dict[str, Any]) -> Iterator[Any]:
-    """Each document's tokens followed by EOS, many pieces at a time so that the tokenizer uses every core."""
-    waiting: list[tuple[str, int] | None] = []  # None ends a document
-    size = 0
+    """Each document's tokens between any BOS and EOS, many pieces at a time so that the tokenizer uses every core."""
+    waiting: list[tuple[str, int] | list[int]] = []  # pieces of text, and the tokens around them
+    size, opening, closing = 0, info.get("opening", []), [tokenizer.eos_token_id]
 
     def flush() -> np.ndarray:
-        texts = [piece[0] for piece in waiting if piece]
+        texts = [piece[0] for piece in waiting if isinstance(piece, tuple)]
         for text in texts[:: len(texts) // 4 + 1]:
             check_round_trip(tokenizer, text[:2000], info)
         encoded = iter(encode(tokenizer, texts))
-        parts = [next(encoded)[piece[1] :] if piece else [tokenizer.eos_token_id] for piece in waiting]
+        parts = [next(encoded)[piece[1] :] if isinstance(piece, tuple) else piece for piece in waiting]
         waiting.clear()
         return np.fromiter(chain.from_iterable(parts), np.int64)
 
     for _, document in documents:
         assert not isinstance(document, Chat)
+        if opening != closing or not info["documents"]:  # where BOS is EOS, one between two documents is both
+            waiting.append(opening)
         for piece in pieces(document, tokenizer):
             waiting.append(piece)
             if (size := size + len(piece[0]) + 64) > BATCH:  # a piece costs memory even if it is tiny
                 size = 0
                 yield flush()
-        waiting.append(None)
+        waiting.append(closing)
         info["documents"] += 1
     yield flush()
 
@@ -203,27 +229,30 @@ def encode_chats(
         try:
             encoded = encoder.encode(chat)
         except Exception as error:  # a template is a program, and raises what it likes
-            raise UserError(f"{place}: the chat template refuses it ({first_line(error)}); repair it") from None
+            raise UserError(
+                f"{place}: the chat template refuses it ({first_line(error)}); repair it, or give --chat-template"
+            ) from None
         if info["documents"] < 100:
             check_round_trip(encoder.tokenizer, chat.messages[-1]["content"][:2000], info)
         yield encoded
-    info["end_ids"] = sorted(encoder.end_ids)
+    info["end_ids"], info["template"] = sorted(encoder.end_ids), +encoder.notes
 
 
 def encode_apart(
     documents: Iterable[tuple[str, Document]], tokenizer: Any, seq_len: int, info: dict[str, Any]
 ) -> Iterator[Encoded]:
-    """Each text between two EOS, as it stands in the stream, so that its first token is a target too."""
+    """Each text after BOS, or else after an EOS as it stands in the stream, so that its first token is a target too."""
     for _, document in documents:
         assert not isinstance(document, Chat)
-        ids = [tokenizer.eos_token_id]
+        opening = info.get("opening") or [tokenizer.eos_token_id]
+        ids = list(opening)
         for text, drop in pieces(document, tokenizer):
             if len(ids) <= seq_len:
                 ids += encode(tokenizer, [text])[0][drop:]
         if info["documents"] < 100:
             check_round_trip(tokenizer, text[:2000], info)
         row = np.array([*ids, tokenizer.eos_token_id][: seq_len + 1])
-        yield row, np.arange(len(row)) > 0, len(ids) > seq_len
+        yield row, np.arange(len(row)) >= len(opening), len(ids) > seq_len
 
 
 def record_rows(rows: Iterable[Encoded], folder: Path, info: dict[str, Any]) -> Iterator[Any]:

@@ -8,6 +8,7 @@ import random
 import re
 
 import pytest
+from harness import CASES
 
 import corpus
 from errors import UserError
@@ -61,16 +62,27 @@ def test_the_encoding_may_show_only_late_in_a_file(read):
     ("text", "encoding"),
     [
         ("東京\n大阪\n", "cp932"),
-        ("ｶﾀｶﾅ", "cp932"),
         ("Привет, как дела", "cp1251"),
         ("今天天气很好", "gbk"),
         ("안녕하세요", "euc_kr"),
+        ("Proszę pana, to jest już koniec tej długiej drogi.", "cp1250"),
+        ((JAPANESE.replace("\n", "") * 20 + "\n") * 9, "utf-16-le"),
+        ("a ~{ab~} c +AOk- \x1b[1mbold", "ascii"),
+        ("plain words, " * 999 + JAPANESE[:12] + "plain words, " * 999, "cp932"),
     ],
+    ids=lambda value: value[:12],
 )
-def test_an_uncertain_encoding_is_asked_for(read, text, encoding):
-    with pytest.raises(UserError, match=r"a.txt, line 2: .*--encoding"):
-        read("a.txt", f"ok\n{text}".encode(encoding))
-    assert read("a.txt", text.encode(encoding), encoding=encoding) == [text]
+def test_other_languages_are_detected(read, text, encoding):
+    assert read("a.txt", text.encode(encoding)) == read("a.txt", text.encode(encoding), encoding=encoding) == [text]
+
+
+def test_encoding_settles_a_file_and_leaves_its_utf8_neighbours_alone(read):
+    assert read("a.txt", "ｶﾀｶﾅ".encode("cp932"), encoding="shift_jis") == ["ｶﾀｶﾅ"]
+    assert (
+        read("a.txt", JAPANESE, encoding="cp932")
+        == read("a.txt", JAPANESE.encode("utf-16"), encoding="cp932")
+        == [JAPANESE]
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,6 +90,22 @@ def test_an_uncertain_encoding_is_asked_for(read, text, encoding):
     [
         ("a.txt", JAPANESE.encode() + b"\xff", "line 3: bytes that are not valid utf-8.*--encoding"),
         ("a.txt", b"one\nPK\0\0\0\x01\x02", "line 2: this is not text"),
+        ("a.txt", b"An English line.\n" * 39 + b"with a\0 NUL in it.\n", "line 40: this is not text"),
+        ("a.txt", (CASES / "utf8_then_utf16.txt").read_bytes(), "partly UTF-8 and partly utf-16"),
+        (
+            "a.txt",
+            "It’s what he’d said of the matter. ".encode() * 9 + b"It\x92s so.",
+            "(partly UTF-8|not valid utf-8)",
+        ),
+        ("a.txt", (JAPANESE * 9 + "\0" + JAPANESE * 9).encode(), "line 19: this is not text"),
+        ("a.txt", (JAPANESE.replace("\n", "\0\n") * 10).encode(), "zero bytes"),
+        ("a.xlsx", "not a workbook", "as an Excel workbook"),
+        ("a.jsonl", jsonl({"text": "Why?", "reply": "So."}), "line 1: 'text' stands beside 'reply'.*--text-field"),
+        ("a.csv", "question,text,answer\nWhy?,An article.,So.\n", "line 2: .*--text-field PROMPT,REPLY"),
+        ("a.csv", "speaker,text\nRomeo,Hi\nJuliet,Yo\n", "line 2: .*'speaker'.*--text-field text"),
+        ("a.jsonl", jsonl({"chosen": "Human: a", "rejected": "Human: b"}), "line 1: there is no prompt.*--text-field"),
+        ("a.csv", "parent_id,role,text\n,prompter,Hi\n1,assistant,Yo\n", "line 2: .*tree"),
+        ("a.jsonl", jsonl({"prompt": "a", "completion": "b", "label": False}), "labelled false"),
         ("a.txt.gz", gzip.compress(b"hello" * 99)[:-9], "damaged gzip"),
         ("a.jsonl", '{"text": "a"}\n{"text": oops}\n', "line 2: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": "cut', "line 2: not valid JSON"),
@@ -210,7 +238,11 @@ def test_random_documents_survive_any_container(read, monkeypatch, seed):
         table.writerows(rows)
         content = file.getvalue()
     data = content.replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(encoding)
-    assert (read(f"a.{suffix}.gz", gzip.compress(data)) if rng.random() < 0.3 else read(f"a.{suffix}", data)) == texts
+    file = (f"a.{suffix}.gz", gzip.compress(data)) if rng.random() < 0.3 else (f"a.{suffix}", data)
+    if seed == 94:  # EUC-JP with hiragana and no kanji, which chardet never names: it must be asked for, not misread
+        with pytest.raises(UserError, match="line 2: .*--encoding"):
+            read(*file)
+    assert read(*file, encoding=encoding if seed == 94 else None) == texts
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -271,3 +303,90 @@ def test_parquet_and_hub_names_go_through_datasets(read, tmp_path, monkeypatch):
 def test_the_demo_text_repeats_no_paragraph():
     paragraphs = [" ".join(part.split()) for part in re.split(r"\n\s*\n", corpus.demo_text())]
     assert len(paragraphs) == len(set(paragraphs)) > 1000
+
+
+def said(documents):
+    return [
+        [(m["role"][0], m["content"], *(["context"] if m.get("weight") == 0 else [])) for m in d] for d in documents
+    ]
+
+
+HI = [("u", "Hi"), ("a", "Hello")]
+NO = [HELLO[0], {"role": "assistant", "content": "No"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.jsonl", jsonl({"prompt": "Hi", "chosen": "Hello", "rejected": "No"}), [HI]),
+        ("a.csv", "question,chosen,rejected\nHi,Hello,No\n", [HI]),
+        ("a.jsonl", jsonl({"chosen": HELLO, "rejected": NO}), [[("u", "Hi", "context"), HI[1]]]),
+        (
+            "a.jsonl",
+            jsonl({"prompt": "Hi", "chosen": HELLO, "rejected": NO, "messages": NO}),
+            [[("u", "Hi", "context"), HI[1]]],
+        ),
+        (
+            "a.jsonl",
+            jsonl({"prompt": HELLO[:1], "chosen": HELLO[1:], "rejected": NO[1:]}),
+            [[("u", "Hi", "context"), HI[1]]],
+        ),
+        ("a.csv", "prompt,completion,label\nHi,No,FALSE\nHi,Hello,TRUE\n", [HI]),
+        ("a.jsonl", jsonl({"messages": NO, "kto_tag": False}, {"messages": HELLO, "kto_tag": True}), [HI]),
+        ("a.csv", "prompt,completion,label\nHi,Hello,0\nHi,Hello,2\n", [HI, HI]),  # categories
+        ("a.csv", "id,role,text\n1,ｕｓｅｒ,Hi\n1,Assistant:,Hello\n", [HI]),
+        ("a.csv", "本文,回答\nHi,Hello\n", [HI]),
+        ("a.jsonl", jsonl({"instruction": "Hi", "output": "Hello", "text": "### Hi ### Hello"}), [HI]),
+        (
+            "a.csv",
+            "chat_id,role,text\n1,user,Hi\n2,user,Hi\n2,assistant,No\n1,assistant,Hello\n",
+            [HI, [HI[0], ("a", "No")]],
+        ),
+        ("a.csv", "id,turn,from,value\n7,2,gpt,Hello\n7,1,human,Hi\n", [HI]),
+        ("a.jsonl", jsonl(*2 * [{"role": "system", "content": "S"}, *HELLO]), 2 * [[("s", "S"), *HI]]),
+        ("a.jsonl", jsonl({"messages": [{"role": "narrator", "content": "N"}, *HELLO]}), [[("n", "N"), *HI]]),
+        ("a.jsonl", jsonl({"messages": [HELLO[0], HELLO[1] | {"train": False}]}), [[HI[0], ("a", "Hello", "context")]]),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_published_shapes_of_chats(read, name, content, expected):
+    assert said(read(name, content)) == expected
+
+
+def test_a_label_drops_no_plain_text_and_unused_fields_are_named(read):
+    assert read("a.csv", "title,text,label,note\nT,good,true,\nT,bad,false,\n") == ["good", "bad"]
+    assert read.corpus.unused == {"title", "label"} and not +read.corpus.notes
+    assert read("a.csv", "speaker,text\nRomeo,Hi\n", text_field="text") == ["Hi"]
+
+
+@pytest.mark.parametrize("header", ["id, text", "id,text"])
+def test_a_space_after_each_comma_is_not_text(read, header):
+    assert read("a.csv", f'{header}\n1, "Hello, world"\n2, Bye\n') == ["Hello, world", "Bye"]
+    assert read("a.csv", "id,text\n1,  indented\n2,not\n") == ["  indented", "not"]
+
+
+def test_a_wrapped_list_may_be_larger_than_a_record(read, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    texts = [f"text {number}" for number in range(200_000)]
+    whole = {"version": 1, "tags": [], "data": [{"text": text} for text in texts], "end": {"a": 1}}
+    assert read("a.json", json.dumps(whole, indent=1)) == texts
+    with pytest.raises(UserError, match="one record has over 1,000"):
+        read("a.json", json.dumps({"messages": 99 * HELLO}))
+
+
+def test_a_workbook_reads_like_its_tables(read):
+    book, file = pytest.importorskip("openpyxl").Workbook(), io.BytesIO()
+    for row in (
+        ["My notes"],
+        [],
+        ["ID", "Prompt", "Completion", "label"],
+        [1, "Hi", "Hello", True],
+        [2, "Hi", "No", False],
+    ):
+        book.active.append(row)
+    book.create_sheet("empty")
+    second = book.create_sheet("二")
+    for row in (["prompt", "completion", "note"], ['a, "b";\n猫', 42]):
+        second.append(row)
+    book.save(file)
+    assert said(read("a.xlsx", file.getvalue())) == [HI, [("u", 'a, "b";\n猫'), ("a", "42")]]

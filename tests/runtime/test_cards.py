@@ -220,7 +220,7 @@ def test_the_host_plan_has_the_lora_merge():
     cfg = Config(lora=16, quantize="4bit")
     llama = transformers.LlamaConfig(num_hidden_layers=12, dtype="bfloat16")
     needs = measure(cfg, llama, CPU, torch.float32, 8, packed=False)
-    with mock.patch.object(memory, "host_memory_in_use", lambda: 0):
+    with mock.patch.object(plan, "host_memory_in_use", lambda: 0):
         host = [plan.host_memory(cfg, needs, mock.Mock(rank=r, size=2, device=GPU), {"weights": 7}) for r in (0, 1)]
     assert host == [2 * needs.parameters, 7] and needs.parameters > 2e9
 

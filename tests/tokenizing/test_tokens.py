@@ -17,7 +17,8 @@ from errors import UserError
 from reading.fields import Chat
 from runtime.shares import Shares
 from tokenizing import tokenizer, tokens
-from tokenizing.chat import SIMPLE_TEMPLATE, ChatEncoder
+from tokenizing.chat import ChatEncoder
+from tokenizing.template import SIMPLE_TEMPLATE
 
 TURNS = "{% for m in messages %}<|start|>{{ m.role }}\n{{ CONTENT }}<|end|>\n{% endfor %}"
 CHATML = (TURNS + "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}").replace("CONTENT", "m.content")

@@ -1,0 +1,40 @@
+"""An Excel workbook's sheets as CSV text, so that they are read like any other table."""
+
+import csv
+import io
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from errors import UserError, first_line, import_extra
+
+
+def sheets(path: Path) -> Iterator[tuple[str, Iterator[str]]]:
+    """Each sheet's name, and its rows. A formula gives the value that Excel last showed."""
+    openpyxl = import_extra("openpyxl", f"reading {path}")
+    unescape = import_extra("openpyxl.utils.escape", f"reading {path}").unescape
+
+    def lines(sheet: Any) -> Iterator[str]:
+        width = 0
+        sheet.reset_dimensions()  # some programs state a wrong size, which would cut the sheet short
+        try:
+            for row in sheet.iter_rows(values_only=True):
+                cells = ["" if cell is None else unescape(str(cell)).replace("\r\n", "\n") for cell in row]
+                width, line = max(width, len(cells)), io.StringIO()
+                csv.writer(line, lineterminator="\n").writerow(cells + [""] * (width - len(cells)))
+                yield line.getvalue()
+        except Exception as error:  # of zip, XML or the library
+            raise damaged(path, error) from None
+
+    with open(path, "rb") as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which we do not read
+        try:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        except Exception as error:
+            raise damaged(path, error) from None
+        yield from ((sheet.title, lines(sheet)) for sheet in book.worksheets)
+
+
+def damaged(path: Path, error: Exception) -> UserError:
+    return UserError(f"cannot read {path} as an Excel workbook ({first_line(error)}); save it again, or as CSV")
