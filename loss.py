@@ -122,6 +122,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         grad_bias = torch.zeros_like(bias) if wanted[2] and bias is not None else None
         total = hidden.new_zeros((), dtype=torch.float32)
 
+        fused = fused and factor is not None  # evaluation is not compiled, and must not take the larger chunks
         rows = (fused_rows if fused else chunk_rows)(hidden.device, vocab)
         tile = tile_rows(hidden.device) if fused else 1
         room = head.new_empty(math.ceil(min(rows, len(hidden)) / tile) * tile, len(head))

@@ -99,7 +99,7 @@ def equip(
     model = LanguageModel(lm, traits, recompute.pays(cfg))
     if not model.traits.plain_head:
         console.warn("this model's loss needs its whole logits, which the memory plan leaves out: auto means 1 row")
-    if traits.packs:
+    if traits.packs or (device.type == "cuda" and not sdpa.has_flash(device, dtype)):  # see sdpa.for_fused_kernel
         attention.use_in(lm)
     model.unmasked, model.fused_loss = bool(traits.unmasked), cfg.compile
     if model.unmasked and sdpa.has_flash(device, dtype) and not cfg.dropout:  # the kernel has none

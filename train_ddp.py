@@ -63,7 +63,8 @@ def fit(job: Job, strategy: Strategy) -> None:
             optim.set_lr(optimizer, optim.lr_at(batch.step, cfg))
             optimizer.zero_grad(set_to_none=False)  # keep the tensors: they are DDP's buckets
             with run.computing(batch):
-                loss = strategy.gradients(job, ddp, batch, scaler)
+                with run.stopwatch:
+                    loss = strategy.gradients(job, ddp, batch, scaler)
                 scaler.unscale_(optimizer)  # before clipping, which is about the gradients' true size
                 norm = strategy.clip(cfg, model)
                 mine = run.outcome(batch, loss, norm)

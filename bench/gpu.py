@@ -48,9 +48,18 @@ def stop(process: "subprocess.Popen[bytes]") -> None:
 
 
 def run_tests(args: Any, work: Path, deadline: float) -> list[list[str]]:
-    command = [sys.executable, "-m", "pytest", "-vv", "-p", "no:cacheprovider", f"--basetemp={work / 'tests'}"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-vv",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={work / 'tests'}",
+    ]
     command += ["tests/test_cuda.py", *(["-k", TOY_TESTS] if args.device == "cpu" else [])]
-    env = ENV | {"HOMETRAIN_TEST_DEVICE": args.device, "PYTEST_TIMEOUT": "90", "COLUMNS": "400"}
+    env = ENV | {"HOMETRAIN_TEST_DEVICE": args.device, "PYTEST_TIMEOUT": "90"}
     env["HOMETRAIN_TEST_LIST"] = str(work / "tests.txt")
     with open(work / "tests.log", "w") as log:
         process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log)
@@ -63,13 +72,8 @@ def run_tests(args: Any, work: Path, deadline: float) -> list[list[str]]:
     output = (work / "tests.log").read_text(errors="replace")
     if not (work / "tests.txt").exists():
         return [["pytest", f"failed: {(output.strip().splitlines() or ['it did not start in time'])[-1]}"]]
-    ended = dict(re.findall(r"^\S+::(.+?) (PASSED|FAILED|ERROR|SKIPPED)", output, re.MULTILINE))
-    causes = dict(re.findall(r"^(?:FAILED|ERROR) \S+::(.+?) - (.*)", output, re.MULTILINE))
-    rows = []
-    for name in (work / "tests.txt").read_text().splitlines():
-        result = ended.get(name, "not reached").lower().replace("error", "failed")
-        rows.append([f"`{name}`", f"{result}: {causes[name][:200]}" if name in causes else result])
-    return rows
+    results = dict(map(json.loads, (work / "tests.txt").read_text().splitlines()))  # a later line wins
+    return [[f"`{name}`", result] for name, result in results.items()]
 
 
 def list_cases(args: Any, card_gb: float) -> list[Case]:
@@ -83,7 +87,8 @@ def list_cases(args: Any, card_gb: float) -> list[Case]:
             cases += [sizes | {"side": side} for side in SIDES]
         return cases
 
-    caps = [{"job": job, "batch": 16 * args.ranks, "side": SIDES[0], "cap": cap} for cap in CAPS for job in JOBS]
+    rows = dict(zip(JOBS, (16, 16, 96), strict=True))  # for each rank: enough to fill the micro-batch that is planned
+    caps = [{"job": job, "batch": rows[job] * args.ranks, "side": SIDES[0], "cap": cap} for cap in CAPS for job in JOBS]
     cases = [*speed(BATCHES[0]), *caps, *speed(BATCHES[1])]
     for case in cases:
         if case.get("cap", 0) > card_gb + 1:  # a card has a little less than its name says
@@ -190,6 +195,8 @@ def main() -> None:
         print("running the CUDA tests", flush=True)
         tests = run_tests(args, Path(folder), time.monotonic() + TESTS_SHARE * seconds)
         run_cases(args, cases, Path(folder), began + seconds)
+        logs = [path.read_bytes() for path in (Path(folder, "tests.log"), *Path(folder).glob("*/log"))]
+        args.report.with_suffix(".log").write_bytes(b"\n".join(logs))
     parts = [
         "# hometrain on this machine",
         "\n".join(f"- {line}" for line in [*describe(args), *notes, f"{time.monotonic() - began:.0f} s in all"]),
@@ -200,12 +207,12 @@ def main() -> None:
         "`--compile` the textbook loop's speed.",
         speed_table(cases),
         "## The memory plan",
-        "The goal is an error within 10%.",
+        "The goal is an error within 10%. NCCL's buffers are in neither the plan nor the peak here.",
         plan_table(cases),
     ]
     report = "\n\n".join(parts) + "\n"
     args.report.write_text(report, encoding="utf-8")
-    print(f"\n{report}\nwritten to {args.report}")
+    print(f"\n{report}\nwritten to {args.report}, with the full output in {args.report.with_suffix('.log')}")
     sys.exit(bool(re.search(r"[|-] (failed|not reached)", report)))
 
 

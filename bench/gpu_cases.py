@@ -23,6 +23,7 @@ import config  # noqa: E402
 import control  # noqa: E402
 import corpus  # noqa: E402
 import train_ddp  # noqa: E402
+from planning import plan  # noqa: E402
 from reading.fields import Chat  # noqa: E402
 from runtime import (
     hardware,  # noqa: E402
@@ -86,6 +87,7 @@ def ours(ranks: control.Ranks, case: Case, args: Any) -> dict[str, float]:
     summary = read_json(args.out / "summary.json")
     fullest = max(range(ranks.size), key=summary["peak_memory_mb"].__getitem__)
     found = {key: summary[f"{key}_memory_mb"][fullest] for key in ("peak", "planned", "reserved")}
+    found["planned"] -= plan.LIBRARIES["cuda"] / 2**20 if ranks.device.type == "cuda" else 0
     return found | {"speed": timed_speed(args.out, args.warm_up), "rows": summary["micro_batch_size"][fullest]}
 
 
@@ -138,8 +140,8 @@ def main(work: Path, folder: Path) -> None:
                 compile="compile" in case["side"],
                 lora=lora,
                 seq_len=seq_len,
-                warm_up=2,
-                steps=3 if "cap" in case or not gpu else 4 if case["job"] == JOBS[1] else 8,
+                warm_up=1 if "cap" in case else 2,
+                steps=2 if "cap" in case else 3 if not gpu else 4 if case["job"] == JOBS[1] else 8,
             )
             result = (ours if case["side"].startswith("hometrain") else theirs)(ranks, case, args)
             if ranks.rank == 0:

@@ -24,29 +24,30 @@ class Compiled:
         self.dynamic = torch.compile(call)
 
     def take_over(self, block: nn.Module) -> None:
-        block.forward = partial(self.forward, block)
+        # A user's own forward may be set on the block itself.
+        block.forward = partial(self.forward, block, vars(block).get("forward"))
         # transformers would checkpoint inside the graph, and the compiler then gives up on the whole block.
         if getattr(block, "gradient_checkpointing", False):
             vars(block)["gradient_checkpointing"] = False
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
-    def forward(self, block: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, block: nn.Module, own: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         """It chooses by its inputs, so that activation checkpointing's second forward goes the same way."""
         width = hidden_states.shape[1]
         if not block.training or width <= EMPTY_WIDTH:  # too little work to be worth a graph
-            return call(block, hidden_states, *args, **kwargs)
+            return call(block, own, hidden_states, *args, **kwargs)
         if not hidden_states.requires_grad:  # LoRA's first block would need a graph of its own
             hidden_states = hidden_states.detach().requires_grad_()
         tensors = [x for x in tree_leaves((hidden_states, args, kwargs)) if isinstance(x, Tensor)]
         packed = any(x.ndim == 4 and x.numel() and not x.is_floating_point() and x.shape[2] == 1 for x in tensors)
         self.varies |= packed or width != self.seq_len  # packed: see attention.layout
         if not self.varies:
-            return self.static(block, hidden_states, *args, **kwargs)
+            return self.static(block, own, hidden_states, *args, **kwargs)
         for x in tensors:
             features = 2 if x.ndim == 3 else None  # the one dimension that is the model's, not the batch's
             torch._dynamo.maybe_mark_dynamic(x, [dim for dim in range(x.ndim) if x.shape[dim] > 1 and dim != features])
-        return self.dynamic(block, hidden_states, *args, **kwargs)
+        return self.dynamic(block, own, hidden_states, *args, **kwargs)
 
 
-def call(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(block).forward(block, *args, **kwargs)
+def call(block: nn.Module, own: Any, *args: Any, **kwargs: Any) -> Any:
+    return own(*args, **kwargs) if own else type(block).forward(block, *args, **kwargs)

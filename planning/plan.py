@@ -21,6 +21,7 @@ from runtime.memory import free_host_memory, free_memory, host_memory_in_use, me
 HEADROOM = 1.10  # for the plan's own error, and an allocator's gaps
 HEAP_GAPS = 1.35  # on a CPU the freed activations stay in the heap, which cannot reuse all of them; measured
 ENOUGH_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}  # a larger micro-batch is no faster
+LIBRARIES = {"cpu": 2**26, "mps": 2**26, "cuda": 2**29}  # bytes of work space, and NCCL's buffers
 FOUR_BITS = 0.5625  # bytes a weight, with a scale for every 64
 
 
@@ -125,7 +126,7 @@ def fit(cfg: Config, needs: Needs, ranks: Ranks, usual_length: float) -> Plan:
     ranks.peers.gather()  # ranks that share memory look at it together
     in_use = memory_in_use(device)
     budget = int(cfg.memory_gb * 2**30) if cfg.memory_gb else free_memory(device) + in_use
-    base = in_use + (2**29 if device.type == "cuda" else 2**26)  # the libraries' work space, and NCCL's buffers
+    base = in_use + LIBRARIES[device.type]
     host = free_host_memory() // hardware.local_size()
     rooms = [Room(*room) for room in ranks.peers.gather([device.type, max(1, budget), base, host, ranks.size])]
 
@@ -163,6 +164,8 @@ def fit(cfg: Config, needs: Needs, ranks: Ranks, usual_length: float) -> Plan:
             "the checkpoint and adapter/ are written first"
         )
     tokens = rows * needs.length if by_tokens(cfg, needs) else 0
+    if not way.whole_model:  # so if one counts in rows, all do
+        tokens = min(ranks.peers.gather(tokens))
     host = host_memory(cfg, needs, ranks, parts)
     return Plan(rows, not cfg.micro_batch_size, parts, budget, advice, host, layers, tokens)
 

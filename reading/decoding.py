@@ -22,7 +22,7 @@ UTF8_INSIDE = {
 }
 # chardet's names for what we read otherwise: a file that Windows wrote has Windows's characters.
 READ_AS = {"ascii": "utf-8", "shift_jis": "cp932", "shift_jis_2004": "cp932", "euc_jis_2004": "euc_jp"}
-READ_AS |= {"iso2022_jp_2": "iso2022_jp_ext"}
+READ_AS |= {"iso2022_jp_2": "iso2022_jp_ext", "euc_kr": "cp949", "tis-620": "cp874"}
 
 
 def windows_euc(error: UnicodeError) -> tuple[str, int]:
@@ -61,7 +61,7 @@ def byte_blocks(path: Path, advance: Callable[[int], None] = lambda count: None)
 def detect(path: Path, given: str | None) -> str:
     """Unicode speaks for itself, so that --encoding can settle one file in a mixed folder."""
     sample, era = excerpt(path), chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(sample, encoding_era=era, prefer_superset=True, compat_names=False)
+    found = chardet.detect(sample, encoding_era=era, compat_names=False)
     name = codecs.lookup(found["encoding"]).name if found["encoding"] and found["confidence"] > NO_IDEA else ""
     if given and not (sample and name.startswith("utf")):
         given = codecs.lookup(given).name
@@ -71,9 +71,11 @@ def detect(path: Path, given: str | None) -> str:
 
 def excerpt(path: Path) -> bytes:
     """The part that tells an encoding, which may be far in. Long stretches that tell nothing would drown it."""
-    blocks = byte_blocks(path)
-    sample = next((block for block in blocks if not block.isascii() or b"\0" in block or b"\x1b" in block), b"")
-    sample += next(blocks, b"")
+    blocks, sample = byte_blocks(path), b""
+    for block in blocks:
+        if not block.isascii() or 0 in block or b"\x1b$" in block:  # the last is how ISO-2022 leaves ASCII
+            sample = block + next(blocks, b"")
+            break
     if sample.count(0) > 3:  # in UTF-16 the zero bytes tell, and a cut must keep the pairs
         return re.sub(rb"([^\0]{8})(?:[^\0]{2})+([^\0]{8})", rb"\1\2", sample)
     if sample.isascii() or 0 in sample:

@@ -33,7 +33,9 @@ REASONINGS = ("reasoning_content", "reasoning", "thinking")
 WITH_AN_EXCHANGE = ("input", "context", "document", "history")
 WITH_ANY_CHAT = ("system", "tools", "chat_template_kwargs")
 KNOWN_NAMES = fields.KNOWN_NAMES | {"chosen", "rejected", "role"}
-FALSE, TRUE = ("false", "0"), ("true", "1")
+FLAGS = ("train", "training", "loss")  # on a message, false for one that is only context
+FALSE, TRUE = ("false", "0", "0.0", "-1", "-1.0"), ("true", "1", "1.0")
+MOST_WITHOUT_ID = 200  # messages; more are surely several conversations
 
 
 def first_of(names: Iterable[str], record: Record) -> str | None:
@@ -54,35 +56,46 @@ def is_a_message_a_row(sample: Sequence[Record]) -> bool:
     )
 
 
-def conversations(rows: Iterable[Numbered], sample: Sequence[Record], unused: set[str]) -> Iterator[Numbered]:
-    """Rows with one id are one conversation, even if others come between. Without ids, a system prompt begins one."""
-    thread = first_of((*THREADS, "conversation", "chat", "dialogue", "session", "thread"), sample[0])
-    if not thread and len({str(row.get("id")) for row in sample}) < len(sample) and "id" in sample[0]:
-        thread = "id"
+def thread_column(sample: Sequence[Record]) -> str | None:
+    """The one that says which conversation a message belongs to: by its name, or as the only id that repeats."""
     if "parent_id" in sample[0]:
         raise ValueError(
             "these messages are a tree (parent_id); write each conversation as a record, or give --text-field"
         )
-    threads: dict[Any, tuple[int, list[Record]]] = {}
-    key: Any = 0
+    if named := first_of((*THREADS, "conversation", "conv", "chat", "dialogue", "session", "thread"), sample[0]):
+        return named
+    ids = [name for name in sample[0] if name.endswith("id") and not name.startswith(("tool_call", *TURNS))]
+    repeating = [name for name in ids if len({str(row.get(name)) for row in sample}) < len(sample)]
+    if len(repeating) > 1:
+        raise ValueError(f"{' or '.join(repeating)} may tell the conversations apart; call that one conversation_id")
+    return repeating[0] if repeating else None
+
+
+def conversations(rows: Iterable[Numbered], sample: Sequence[Record], unused: set[str]) -> Iterator[Numbered]:
+    """Rows with one id are one conversation, even if others come between. Without ids, a system prompt begins one."""
+    thread, key = thread_column(sample), ""
+    threads: dict[str, tuple[int, list[tuple[Any, Record]]]] = {}
     for number, row in rows:
-        speaker, said, turn = (first_of(names, row) for names in (SPEAKERS, SAID, TURNS))
-        kept = {
-            name: row[name] for name in (*REASONINGS, "tool_calls", "tool_call_id", "weight") if row.get(name, "") != ""
-        }
-        message = kept | {"role": row.get(speaker or ""), "content": row.get(said or ""), "": row.get(turn or "")}
+        speaker, said, turn, label = (first_of(names, row) or "" for names in (SPEAKERS, SAID, TURNS, LABELS))
+        filled = {name: value for name, value in row.items() if value not in (None, "")}
+        own = (*REASONINGS, *FLAGS, "tool_calls", "function_call", "tool_call_id", "weight")
+        message = {name: filled[name] for name in own if name in filled}
+        message |= {"role": row.get(speaker), "content": row.get(said) if said else None}
+        if column_name(str(row.get(label))) == "false":
+            message["weight"] = 0
         if thread:
-            key = (
-                key if row.get(thread) in (None, "") else str(row[thread])
-            )  # a sheet may give it once, in a merged cell
+            key = str(filled.get(thread, key))  # a sheet may give it once, in a merged cell
         elif fields.speaker(message["role"]) == "system":
-            key = number
-        threads.setdefault(key, (number, []))[1].append(message)
-        unused.update(name for name, value in row.items() if value and name not in (speaker, said, turn, thread, *kept))
+            key = str(number)
+        messages = threads.setdefault(key, (number, []))[1]
+        messages.append((row.get(turn) if turn else None, message))
+        if not thread and len(messages) > MOST_WITHOUT_ID:
+            raise ValueError("nothing tells where one conversation ends; add a column called conversation_id")
+        unused.update(filled.keys() - {speaker, said, turn, thread, "", *own})
     for number, messages in threads.values():
         with suppress(TypeError, ValueError):
-            messages = sorted(messages, key=lambda message: float(message[""]))
-        yield number, {"messages": [{key: value for key, value in message.items() if key} for message in messages]}
+            messages = sorted(messages, key=lambda pair: float(pair[0]))
+        yield number, {"messages": [message for _, message in messages]}
 
 
 class Tidier:
@@ -90,30 +103,40 @@ class Tidier:
 
     def __init__(self, sample: Sequence[Record], given: Sequence[str], notes: Counter[str]) -> None:
         self.given, self.notes = tuple(given), notes
-        # Numbers are true and false only where there are no others: else they are categories.
-        self.label = next(
-            (
-                name
-                for name in LABELS
-                if all(column_name(str(row.get(name))) in (*FALSE, *TRUE, "none", "") for row in sample)
-                and any(name in row for row in sample)
-            ),
-            None,
-        )
+        self.label = next((name for name in LABELS if any(name in row for row in sample)), "")
+        # Numbers mean true and false only in KTO's own shapes, and if there are no others: else they are categories.
+        kto = self.label == "kto_tag" or any("completion" in row for row in sample)
+        self.by_number = kto and not given and all(self.verdict(row) in (*FALSE, *TRUE, "") for row in sample)
+
+    def verdict(self, record: Record) -> str:
+        return "" if record.get(self.label) is None or not self.label else column_name(str(record[self.label]))
+
+    def is_false(self, record: Record) -> bool:
+        """It takes the label out of the record, if it has read it."""
+        verdict = self.verdict(record)
+        if self.by_number and verdict not in (*FALSE, *TRUE, ""):
+            raise ValueError(
+                f"{self.label} is {verdict} here, so it is not true or false; give --text-field PROMPT,REPLY"
+            )
+        if not (self.by_number or verdict in ("true", "false")):
+            return False
+        record.pop(self.label, None)
+        return verdict in FALSE
 
     def tidy(self, record: Record) -> Record | None:
         """None for a record that is not to be learnt."""
         if not self.given:
-            record = self.preferred(record) if "chosen" in record and "rejected" in record else record
+            record = self.preferred(record) if record.get("chosen") and "rejected" in record else record
             record = record if fields.chat_fields(record) else with_answer_beside_text(record)
         names = self.given or fields.chat_fields(record)
         value = record.get(names[-1]) if names else None
         if not (len(names) == 2 or isinstance(value, list) or (names and names[0] in CHAT_NAMES)):
             return record  # plain text, whatever its label
-        if self.label and column_name(str(record.get(self.label))) in FALSE:
+        if self.is_false(record := dict(record)):
             self.notes["rows labelled false"] += 1
             return None
-        record = {name: item for name, item in record.items() if name != self.label}
+        if isinstance(options := record.get("chat_template_kwargs"), str) and options:
+            record["chat_template_kwargs"] = json.loads(options)  # as a table holds it
         for name, usual in (("functions", "tools"), ("system_prompt", "system")):
             if record.get(name) and not record.get(usual):
                 record[usual] = record.pop(name)
@@ -125,6 +148,9 @@ class Tidier:
         for name in names:
             if record.get(name) and (isinstance(record[name], list) or name in CHAT_NAMES):
                 record[name] = [tidy_message(turn) for turn in as_list(record[name], name)]
+                first = fields.message(record[name][0]) if record[name] and record.get("system") else {}
+                if first.get("role") == "system" and first["content"] != record["system"]:
+                    record["system (the messages have their own)"] = record.pop("system")
         return record
 
     def preferred(self, record: Record) -> Record:
@@ -132,6 +158,9 @@ class Tidier:
         record = dict(record)
         chosen, rejected = (structured(record.pop(name)) for name in ("chosen", "rejected"))
         asked = first_of((*PROMPTS[:-1], *CHAT_NAMES, "input"), {name: 0 for name, value in record.items() if value})
+        history = structured(record.get(first_of(CHAT_NAMES, record) or ""))
+        if history and isinstance(history, list) and fields.message(history[-1])["role"] != "assistant":
+            asked = first_of(CHAT_NAMES, record)  # it has the earlier turns too
         prompt = structured(record.pop(asked)) if asked else None
         chosen = [chosen] if isinstance(chosen, dict) else chosen
         if isinstance(chosen, list) and len(chosen) > 1 and fields.message(chosen[0])["role"] != "assistant":
@@ -141,7 +170,8 @@ class Tidier:
         if prompt is None:
             raise ValueError("there is no prompt beside chosen and rejected; add one, or give --text-field chosen")
         self.notes["rejected answers (it trains on the chosen ones)"] += 1
-        rest = {name: value for name, value in record.items() if name not in (*CHAT_NAMES, "instruction")}
+        rivals = (*CHAT_NAMES, "instruction", "prompt", "completion")  # under other names, they are listed as not used
+        rest = {f"{name} (beside chosen)" if name in rivals else name: value for name, value in record.items()}
         return rest | {"prompt": prompt, "completion": chosen}
 
 
@@ -152,6 +182,12 @@ def structured(value: Any) -> Any:
         fields.message(parsed[0] if isinstance(parsed, list) else parsed)
         return parsed
     return value
+
+
+def only_repeats(text: Any, prompt: Any, reply: Any) -> bool:
+    """Is it the exchange again, as Alpaca's `text` is? In the prompt, that would give the answer away."""
+    text, prompt, reply = ("".join(str(part or "").split()) for part in (text, prompt, reply))
+    return text in (prompt, reply) or bool(prompt and prompt in text and reply in text)
 
 
 def with_answer_beside_text(record: Record) -> Record:
@@ -166,6 +202,8 @@ def with_answer_beside_text(record: Record) -> Record:
             f"{text!r} stands beside {' and '.join(map(repr, others))}, so it may be only a part of a conversation; "
             f"give --text-field PROMPT,REPLY, or --text-field {text} for plain text"
         )
+    if record.get("input") and only_repeats(record[text], record["input"], record[others[0]]):
+        text = "input"
     rest = {name: value for name, value in record.items() if name not in (text, others[0])}
     return rest | {"prompt": record[text], "completion": record[others[0]]}
 
@@ -177,7 +215,7 @@ def with_all_of_the_exchange(record: Record, asked: str, answered: str) -> Recor
         text = record.get(name)
         if name in (asked, answered, *WITH_AN_EXCHANGE) or not (isinstance(text, str) and isinstance(prompt, str)):
             continue
-        if not prompt.strip() or prompt.strip() not in text:  # else it is the whole exchange again, as in Alpaca
+        if not only_repeats(text, prompt, record.get(answered)):
             parts = words(record.get("document")), record.pop(name)
             record["document"] = "\n\n".join(filter(None, parts))
     reply = record.get(answered)
@@ -185,6 +223,16 @@ def with_all_of_the_exchange(record: Record, asked: str, answered: str) -> Recor
     if thought and isinstance(reply, str) and reply.strip():
         record[answered] = [{"role": "assistant", "content": reply, "reasoning_content": words(record.pop(thought))}]
     return record
+
+
+def with_arguments(call: Any) -> Any:
+    """Llama calls them parameters, LangChain args and Anthropic input."""
+    if not isinstance(call, dict):
+        return call
+    if isinstance(call.get("function"), dict):
+        return call | {"function": with_arguments(call["function"])}
+    name = first_of(("arguments", "parameters", "args", "input"), call)
+    return call | {"arguments": call[name]} if name else call
 
 
 def tidy_message(turn: Any) -> Any:
@@ -196,8 +244,11 @@ def tidy_message(turn: Any) -> Any:
         calls = turn.get(said)
         with suppress(TypeError, ValueError, RecursionError):
             calls = json.loads(calls)
-        if isinstance(calls, dict | list):
-            return turn | {"role": "assistant", said: "", "tool_calls": calls if isinstance(calls, list) else [calls]}
+        listed = calls if isinstance(calls, list) else [calls]
+        if listed and all(isinstance(call, dict) and call.keys() & {"name", "function"} for call in listed):
+            turn |= {"role": "assistant", said: "", "tool_calls": listed}
+    if calls := turn.get("tool_calls") or ([turn["function_call"]] if turn.get("function_call") else None):
+        turn["tool_calls"] = list(map(with_arguments, as_list(calls, "tool_calls")))
     if isinstance(turn.get(said), list):
         thoughts = [part for part in turn[said] if isinstance(part, dict) and part.get("type") in REASONINGS]
         if thoughts:
@@ -206,8 +257,8 @@ def tidy_message(turn: Any) -> Any:
                 said: [part for part in turn[said] if part not in thoughts],
                 "reasoning_content": "".join(map(words, texts)),
             }
-    flags = [turn.pop(name) for name in ("train", "training", "loss") if name in turn]
-    if any(column_name(str(flag)) in (*FALSE, "0.0") for flag in (*flags, turn.get("weight"))):
+    flags = [turn.pop(name) for name in FLAGS if name in turn]
+    if any(column_name(str(flag)) in FALSE for flag in (*flags, turn.get("weight"))):
         turn["weight"] = 0
     return turn
 

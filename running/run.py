@@ -88,12 +88,10 @@ class Run:
         """Around a step's gradients. The weights do not change in here, so a stop need not wait for its end."""
         hardware.seed_dropout(self.cfg.seed, batch.step, self.ranks.rank, self.ranks.device)
         with self.rescue:
-            self.stopwatch.start()
             yield
 
     def outcome(self, batch: Batch, loss: torch.Tensor, norm: torch.Tensor) -> Outcome:
         """This rank's view of the step. Reading the two numbers is the step's one wait for the GPU."""
-        self.stopwatch.stop()
         my_loss, my_norm = torch.stack([loss, norm]).tolist()
         computing, waiting = self.stopwatch.read()
         due = self.save_is_due()

@@ -31,13 +31,11 @@ class Stopwatch:
         first = next(p for p in model.parameters() if p.requires_grad)
         first.register_post_accumulate_grad_hook(lambda _: self.marks.update(computed=now(device)))
 
-    def start(self) -> None:
+    def __enter__(self) -> None:
         self.marks = {"start": now(self.device)}
 
-    def stop(self, *error: object) -> None:
+    def __exit__(self, *error: object) -> None:
         self.marks["end"] = now(self.device)
-
-    __enter__, __exit__ = start, stop
 
     def read(self) -> tuple[float, float]:
         """Seconds spent computing, and waiting."""

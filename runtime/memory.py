@@ -27,7 +27,6 @@ def free_host_memory() -> int:
 def free_memory(device: torch.device) -> int:
     """What this rank can take of its device, in addition to memory_in_use()."""
     if device.type == "cuda":
-        torch.cuda.empty_cache()  # what the link test left behind is free too
         sharing = len(range(device.index, local_size(), torch.cuda.device_count()))
         return torch.cuda.mem_get_info(device)[0] // sharing
     if device.type == "mps":
@@ -54,6 +53,9 @@ def host_memory_in_use() -> int:
 
 
 def memory_in_use(device: torch.device) -> int:
+    if device.type == "cuda":  # a modified script may have a model there already
+        torch.cuda.empty_cache()  # but what the link test left behind is free
+        return torch.cuda.memory_reserved(device)
     return host_memory_in_use() if device.type == "cpu" else 0
 
 

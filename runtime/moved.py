@@ -44,6 +44,8 @@ class OldNames:
         home, *heirs = MOVED[placeholder.__name__]
 
         def inherited(name: str) -> Any:
+            if name == "__all__":  # for `import *`
+                return [key for part in (home, *heirs) for key in vars(import_module(part)) if not key.startswith("_")]
             for heir in () if name.startswith("_") else map(import_module, heirs):
                 if name in vars(heir):
                     return vars(heir)[name]

@@ -35,10 +35,24 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in slow]
 
 
+def tell_gpu_report(test, result):
+    """As it goes, since bench/gpu.py may have to end us."""
+    if path := os.environ.get("HOMETRAIN_TEST_LIST"):
+        with open(path, "a") as file:
+            print(json.dumps([test.nodeid.partition("::")[2], result]), file=file)
+
+
 def pytest_collection_finish(session):
-    if path := os.environ.get("HOMETRAIN_TEST_LIST"):  # bench/gpu.py also reports the tests that it had no time for
-        with open(path, "w") as file:
-            file.writelines(f"{item.name}\n" for item in session.items)
+    for item in session.items:
+        tell_gpu_report(item, "not reached")
+
+
+def pytest_runtest_logreport(report):
+    if report.failed:
+        said = [line[1:].strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
+        tell_gpu_report(report, f"failed: {' '.join(said)[-300:]}")
+    elif report.skipped or report.when == "call":
+        tell_gpu_report(report, report.outcome)
 
 
 @pytest.fixture(scope="session")

@@ -144,3 +144,14 @@ def test_the_fused_loss_matches_plain_cross_entropy(dtype, multiplier, cap):
     ours, theirs = ([x, *torch.autograd.grad(3 * x, [hidden, head.weight, head.bias])] for x in (found, expected))
     for a, b in zip(ours, theirs, strict=True):
         assert (a - b).norm() < (1e-5 if dtype == torch.float32 else 1e-2) * b.norm()
+
+
+def test_evaluation_keeps_the_small_chunks_under_compile():
+    head, hidden, targets = torch.nn.Linear(16, 333), torch.randn(20, 16), torch.randint(333, (20,))
+    with (
+        mock.patch.object(loss, "fused_rows", lambda *_: 64),
+        mock.patch.object(loss, "score", wraps=loss.score) as score,
+        torch.no_grad(),
+    ):
+        loss.chunked_cross_entropy(hidden, head, targets, fused=True)
+    assert [len(call.args[0]) for call in score.call_args_list] == [7, 7, 6]

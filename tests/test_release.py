@@ -101,6 +101,9 @@ def test_every_name_is_still_there_and_takes_the_same_arguments(module):
 def test_old_names_are_the_same_objects():
     for name, (home, *_) in MOVED.items():
         assert importlib.import_module(name) is importlib.import_module(home)
+    names = {}
+    exec("from hardware import *", names)
+    assert names.keys() >= {name.partition(".")[0] for name in NAMES["hardware"]}
 
 
 def test_any_root_module_brings_the_old_names_and_a_users_own_file_still_wins(tmp_path):

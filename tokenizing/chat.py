@@ -8,7 +8,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -74,7 +74,7 @@ class ChatEncoder:
                 start, supplied = self.start_of(chat, text, places, asked, runs[number - 1][-1], run[0])
             begun.add(at)
             limit = places[following][0] if following else len(text)
-            end, text = self.end_of(text, run[-1], places[run[-1]][1], limit, following is None)
+            end, text = self.end_of(text, chat.messages[at], run[-1], places[run[-1]][1], limit, following is None)
             if following is None and (thought := Piece(at, "reasoning")) in pieces.keys() - places.keys():
                 lead = places[runs[number - 1][-1]][1] if number else 0
                 text, start, end = self.put_back(chat.messages[at], text, lead, start, places[run[0]][0], end, supplied)
@@ -123,16 +123,21 @@ class ChatEncoder:
         # The template ends the question otherwise when it is the last. So look for the prompt's own part.
         size = next(size for size in range(len(opener), -1, -1) if opener[:size] in text[lead:latest])
         size = shared_start(opener, opener[:size])
-        return (text.rindex(opener[:size], lead, latest) + size, opener[size:]) if size else (latest, "")
+        return (text.rindex(opener[:size], lead, latest) + size, opener[size:]) if size else (lead + shared, "")
 
-    def end_of(self, text: str, piece: Piece, end: int, limit: int, is_last: bool) -> tuple[int, str]:
+    def end_of(self, text: str, message: Message, piece: Piece, end: int, limit: int, is_last: bool) -> tuple[int, str]:
         """Where the turn ends, and the text, which gains an end token if it had none: or the model would never stop."""
         endings, calls = self.endings, piece.kind == "call"
         self.has_calls |= calls
-        if closer := (endings.of_call if calls else endings.of_answer).search(text, end, limit):
+        pattern = endings.of_call if calls else endings.of_answer
+        quoted = (
+            len(pattern.findall(str(message["tool_calls"][piece.number]["function"]))) if calls else 0
+        )  # by its arguments
+        if closer := next(islice(pattern.finditer(text, end, limit), quoted, None), None):
             end = closer.end()
         elif calls:
-            end = len(text.rstrip()) if is_last else max(end, limit - endings.after_call[1])
+            tail = endings.after_call[1]
+            end = len(text.rstrip()) if is_last else max(end, text.rfind(tail, end, limit) + len(tail))
         if is_last and not (closer and closer[0] in (endings.eos, *endings.ids)):
             token = endings.after_call[0] if calls and endings.after_call[0] in endings.ids else endings.eos
             return end + len(token), text[:end] + token
@@ -162,7 +167,7 @@ class ChatEncoder:
 
     def encode(self, chat: Chat) -> tuple[np.ndarray, np.ndarray, bool]:
         """At most seq_len + 1 tokens, which of them are targets, and whether a target was cut off."""
-        text, spans = self.spans(chat)
+        text, spans = self.spans(within_reach(chat, self.seq_len))
         kept = text[: CHARS_PER_TOKEN * (self.seq_len + 1)]
         # The template has written any BOS already.
         encoded = self.tokenizer.backend_tokenizer.encode(kept, add_special_tokens=False)
@@ -175,6 +180,17 @@ class ChatEncoder:
         cut = bool(is_target[self.seq_len + 1 :].any() or (spans and spans[-1][1] > len(kept)))
         size = max(np.flatnonzero(is_target[: self.seq_len + 1]), default=-1) + 1  # what follows teaches nothing
         return np.array(encoded.ids[:size]), is_target[:size], cut
+
+
+def within_reach(chat: Chat, seq_len: int) -> Chat:
+    """Without the turns far past the row's end: some templates take time in the square of their number."""
+    words, questions = 0, 0
+    for at, message in enumerate(chat.messages):
+        if words > 2 * seq_len and message["role"] == "user" and (questions := questions + 1) > 1:
+            return replace(chat, messages=chat.messages[:at])
+        if message["role"] in ("user", "assistant") and not message.get("tool_calls"):  # what no template drops
+            words += 1 + len(message["content"].rpartition("</think>")[2].split())
+    return chat
 
 
 def describe(piece: Piece, message: Message) -> str:

@@ -164,7 +164,9 @@ class Dialect:
         if self.around_reasoning is None:
             tags = f"<think>\n{reasoning}\n</think>\n\n" if reasoning.strip() else ""
             return bare | {"content": tags + message["content"]}
-        if thought and not reasoning:
+        if (
+            thought and not reasoning and (thought[1].strip() or thought[2].endswith("\n"))
+        ):  # not a mere mention of the tag
             reasoning, bare["content"] = thought[2].strip(), thought[4]
         return bare | {REASONING_KEYS[0]: reasoning} if reasoning else bare
 

@@ -47,21 +47,20 @@ class Endings:
         return str(next((token for token in self.usual if token in tokens), tokens[0]))
 
     @cached_property
-    def after_call(self) -> tuple[str, int]:
-        """The token that ends a turn of calls, and how many characters then lead up to a result."""
+    def after_call(self) -> tuple[str, str]:
+        """The token that ends a turn of calls, and what a call itself ends in."""
         dialect, call = self.dialect, self.dialect.native(CALL)
         alone, followed, between = (
             self.gap(*dialect.ask(messages), Piece(1, "call"))
             for messages in ([USER, call], [USER, call, RESULT], dialect.two_calls if dialect.parallel_calls else [])
         )
         own = shared_start(alone, followed or alone)
-        lead = len(followed) - len(alone[:own].rstrip())
         if usual := self.of_answer.search(followed or alone):
-            return usual[0], lead
+            return usual[0], alone.partition(usual[0])[0].rstrip()[-1:]
         ends = [token for token in self.special.findall(alone[:own])[-1:] if alone[:own].rstrip().endswith(token)]
         # If the call has no token of its own to end it, the model stops by opening the result.
         candidates = [*(token for token in ends if token not in between), *self.special.findall(followed[own:]), ""]
-        return candidates[0], lead
+        return candidates[0], ends[0] if ends else alone[:own].rstrip()[-1:]
 
     @cached_property
     def of_call(self) -> re.Pattern[str]:

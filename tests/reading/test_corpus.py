@@ -67,6 +67,7 @@ def test_the_encoding_may_show_only_late_in_a_file(read):
         ("안녕하세요", "euc_kr"),
         ("Proszę pana, to jest już koniec tej długiej drogi.", "cp1250"),
         ((JAPANESE.replace("\n", "") * 20 + "\n") * 9, "utf-16-le"),
+        ("\x1b[31mred" + "plain\n" * 400_000 + "Привет, мир", "utf-8"),
         ("a ~{ab~} c +AOk- \x1b[1mbold", "ascii"),
         ("plain words, " * 999 + JAPANESE[:12] + "plain words, " * 999, "cp932"),
     ],
@@ -99,6 +100,8 @@ def test_encoding_settles_a_file_and_leaves_its_utf8_neighbours_alone(read):
         ),
         ("a.txt", (JAPANESE * 9 + "\0" + JAPANESE * 9).encode(), "line 19: this is not text"),
         ("a.txt", (JAPANESE.replace("\n", "\0\n") * 10).encode(), "zero bytes"),
+        ("a.jsonl", jsonl(*101 * HELLO), "nothing tells where one conversation ends"),
+        ("a.csv", "prompt,completion,label\n" + "a,b,0\n" * 100 + "a,b,2\n", "line 102: label is 2.*--text-field"),
         ("a.xlsx", "not a workbook", "as an Excel workbook"),
         ("a.jsonl", jsonl({"text": "Why?", "reply": "So."}), "line 1: 'text' stands beside 'reply'.*--text-field"),
         ("a.csv", "question,text,answer\nWhy?,An article.,So.\n", "line 2: .*--text-field PROMPT,REPLY"),
@@ -335,6 +338,29 @@ NO = [HELLO[0], {"role": "assistant", "content": "No"}]
         ("a.jsonl", jsonl({"messages": NO, "kto_tag": False}, {"messages": HELLO, "kto_tag": True}), [HI]),
         ("a.csv", "prompt,completion,label\nHi,Hello,0\nHi,Hello,2\n", [HI, HI]),  # categories
         ("a.csv", "id,role,text\n1,ｕｓｅｒ,Hi\n1,Assistant:,Hello\n", [HI]),
+        ("a.csv", "prompt,completion,label\nHi,No,0.0\nHi,No,-1\nHi,Hello,1.0\n", [HI]),
+        ("a.csv", "instruction,output,label\nHi,Hello,0\nHi,Hello,1\n", [HI, HI]),
+        (
+            "a.jsonl",
+            jsonl({"instruction": "Hi", "output": "Hello", "text": "Hello", "chosen": None, "rejected": None}),
+            [HI],
+        ),
+        ("a.jsonl", jsonl({"input": "Hi", "output": "Hello", "text": "# Hi # Hello"}), [HI]),
+        (
+            "a.jsonl",
+            jsonl({"instruction": "Sum", "output": "x", "text": "Summer"}),
+            [[("u", "Sum\n\nSummer"), ("a", "x")]],
+        ),
+        (
+            "a.jsonl",
+            jsonl({"prompt": "Hi", "messages": [*NO, NO[0]], "chosen": "Hello", "rejected": "No"}),
+            [[(*turn, "context") for turn in (HI[0], ("a", "No"), HI[0])] + HI[1:]],
+        ),
+        (
+            "a.csv",
+            "ticket_id,role,text,train\n1,user,Hi,\n2,user,Hi,\n1,bot,Hello,true\n2,bot,No,false\n",
+            [HI, [HI[0], ("a", "No", "context")]],
+        ),
         ("a.csv", "本文,回答\nHi,Hello\n", [HI]),
         ("a.jsonl", jsonl({"instruction": "Hi", "output": "Hello", "text": "### Hi ### Hello"}), [HI]),
         (
@@ -390,3 +416,16 @@ def test_a_workbook_reads_like_its_tables(read):
         second.append(row)
     book.save(file)
     assert said(read("a.xlsx", file.getvalue())) == [HI, [("u", 'a, "b";\n猫'), ("a", "42")]]
+
+
+@pytest.mark.parametrize("key", ["parameters", "args"])
+def test_a_calls_arguments_under_their_other_names(read, key):
+    call = {"name": "f", key: {"city": "Oslo"}}
+    for turn in ({"from": "function_call", "value": json.dumps(call)}, {"role": "assistant", "tool_calls": [call]}):
+        ((_, reply),) = read("a.jsonl", jsonl({"messages": [HELLO[0], turn]}))
+        assert reply["tool_calls"][0]["function"] == {"name": "f", "arguments": {"city": "Oslo"}}
+
+
+def test_a_second_system_prompt_is_named_as_not_used(read):
+    read("a.jsonl", jsonl({"system": "One", "messages": [{"role": "system", "content": "Two"}, *HELLO]}))
+    assert read.corpus.unused == {"system (the messages have their own)"}

@@ -23,8 +23,9 @@ import train_ddp
 from config import Config
 from data import collate
 from errors import UserError
-from model import build_model
-from modeling import architecture
+from model import build_model, equip
+from modeling import architecture, attention
+from modeling.probes import Traits
 from planning import plan
 from planning.needs import measure
 from running import rescue
@@ -277,3 +278,21 @@ def test_the_manuals_example_fits_by_the_plan():
     assert layers == list(map(int, stated))
     for rank, room in enumerate(rooms):
         assert plan.HEADROOM * sum(plan.demand(cfg, needs, 1, rooms, rank, layers).values()) <= room.budget
+
+
+def test_what_a_script_already_holds_on_the_card_counts_in_its_budget(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 8 * 2**30)
+    assert memory.memory_in_use(GPU) == 8 * 2**30
+
+
+def test_a_model_that_cannot_pack_also_gets_its_keys_repeated_on_an_old_card(model, cards):
+    cards((7, 5))
+    lm = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
+    assert equip(Config(), lm, Traits(packs=False), GPU, torch.float16).lm.config._attn_implementation == attention.NAME
+
+
+def test_compile_keeps_a_forward_that_a_user_has_set_on_a_block(model):
+    lm = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
+    lm.model.layers[0].forward = own = mock.Mock(wraps=lm.model.layers[0].forward)
+    equip(Config(compile=True), lm, Traits(), CPU).eval()(collate([rows(9)]))
+    assert own.call_count == 1

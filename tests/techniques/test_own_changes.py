@@ -41,7 +41,7 @@ def test_a_users_optimizer_gives_the_result_of_one_process(pool, job, tmp_path, 
         seen = pool(2).call(changed, words(*flags, way, "--stop-after", last, "--out", tmp_path / "split"))
         assert seen == 2 * [{"batches": [first, last], "after_step": [first, last], "save": [last]}]
     assert_same_to_rounding(tmp_path / "split", tmp_path / "alone")
-    assert "warning" not in pool(2).output
+    assert ("replaces   the strategy's build, wrap, clip" in pool(2).output) == ("optimizer" not in way)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_the_techniques_that_change_the_result_keep_a_users_entries_too(pool, jo
     first, second = pool(2).call(changed, flags)
     assert first == second and first["after_step"] == after and first["save"][-1] == 4
     assert first["batches"] == ([] if "noise" in way else [1, 2, 3, 4])
-    assert ("your own `batches` is not used" in pool(2).output) == ("noise" in way)
+    assert ("replaces   the strategy's batches, wrap, gradients" in pool(2).output) == ("noise" in way)
     assert not [name for name, _ in train_ddp.checkpoint.read(tmp_path / "checkpoints" / "step-4") if "exp_avg" in name]
 
 

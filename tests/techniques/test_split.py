@@ -275,3 +275,13 @@ def test_dry_run_names_a_split_that_fits(pool, job, large, tmp_path):
         pool(2).train(tmp_path / "out", *flags, advice[-1])
         assert "too large" not in pool(2).output
     assert advice == ["--shard optimizer", "--pipeline 2"] and "layers by stage 9 + 9" in pool(2).output
+
+
+def one_pc_counts_in_rows(ranks, flags):
+    train(ranks, [*flags, *(["--micro-batch-size", "2"] if ranks.rank else [])])
+
+
+def test_sharded_ranks_stay_in_step_when_only_one_is_given_a_micro_batch_size(pool, job, chats, tmp_path):
+    flags = (*job, "--data", chats, "--seq-len 128 --batch-size 16 --max-steps 2")
+    pool(2).call(one_pc_counts_in_rows, words(*flags, "--shard model --out", tmp_path / "split"), seconds=60)
+    assert_same_to_rounding(tmp_path / "split", pool(1).train(tmp_path / "alone", *flags))

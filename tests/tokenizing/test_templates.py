@@ -267,3 +267,21 @@ def test_show_rows_and_the_banner_with_another_template(pool, byte_model, tmp_pa
     ):
         with pytest.raises(Refused, match=message):
             pool(1).train(tmp_path / "out", *flags, name)
+
+
+def test_tokens_that_are_only_mentioned_end_nothing():
+    said = "Write </think> first."
+    assert f"[[ says:{said}<|eos|>]]" in lay_out(source("channels"), TALK[0], ("assistant", said))[0]
+    assert f"[[<call>{CALL.replace('Kobe', C)}</call>{C}]]" in lay_out(source("turns"), TALK[0], calls(C), *TALK[2:])[0]
+
+
+def test_a_call_with_no_result_after_it_is_whole():
+    assert f"{A}[[{CALL}]]{U}c" in lay_out(source("inline_result"), TALK[0], calls("Kobe"), *TALK[2:])[0]
+
+
+def test_turns_far_past_the_row_are_not_rendered():
+    encoder, turns = ChatEncoder(tiny.byte_tokenizer(source("turns")), 50), [{"role": r, "content": t} for r, t in TALK]
+    with mock.patch.object(template, "render", wraps=template.render) as render:
+        ids, is_target, cut = encoder.encode(Chat(turns * 1000))
+    assert max(len(call.args[1].messages) for call in render.call_args_list) < 60 and cut
+    assert [ids.tolist(), is_target.tolist()] == [each.tolist() for each in encoder.encode(Chat(turns * 3))[:2]]
