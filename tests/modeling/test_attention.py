@@ -6,10 +6,12 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
+from counts import fresh_compiler
 from test_loss import CPU, assert_matches_own_logits, build, rows
 
 from data import collate
 from modeling import attention, probes, sdpa
+from modeling.compiling import Compiled
 
 
 def plain(q, k, v, bounds, scale, left):
@@ -136,3 +138,21 @@ def test_keys_are_repeated_on_a_gpu_without_flash(mask, has_flash):
 def test_which_cards_have_flash(card, dtype, expected):
     with mock.patch("torch.cuda.get_device_capability", lambda device: card):
         assert sdpa.has_flash(torch.device("cuda"), getattr(torch, dtype)) == expected
+
+
+@pytest.mark.slow
+def test_the_variable_length_kernel_compiles_into_the_blocks_one_graph(model, flash):
+    ours, graphs = build(model("llama"), torch.bfloat16), []
+    batches = [one_line(rows(*lengths)) for lengths in ((40, 20, 3), (32,), (9, 9, 9, 5))]
+    eager = [loss_and_gradient(ours, micros) for micros in batches]
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    with fresh_compiler(backend=backend):
+        compiled = Compiled(64)
+        for block in ours.lm.model.layers:
+            compiled.take_over(block)
+        torch.testing.assert_close([loss_and_gradient(ours, micros) for micros in batches], eager, rtol=0.02, atol=0.02)
+    assert len(graphs) == 1 and "varlen_attn" in graphs[0]
