@@ -56,11 +56,13 @@ def pytest_runtest_logreport(report):
 
 
 @pytest.fixture(scope="session")
-def pool(tmp_path_factory):
+def pool(tmp_path_factory, pytestconfig):
     """pool(3) is three real ranks."""
     pools = {}
 
     def get(size, flags="--device cpu"):
+        if size > 2 and pytestconfig.getoption("--quick"):
+            pytest.skip("--quick starts two ranks at most")
         if (size, flags) not in pools or pools[size, flags].process.popen.poll() is not None:
             pools[size, flags] = Pool(size, tmp_path_factory.mktemp("pool"), flags)
         return pools[size, flags]

@@ -4,6 +4,8 @@ import counts
 import pytest
 from harness import ROOT, python, words
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
@@ -51,7 +53,6 @@ def test_the_counts_see_what_transformers_does_by_itself(pool, flags, model):
         ("qwen3", "chats", "--activation-checkpointing --batch-size 3", {"static": 1, "dynamic": 1, "eager": 0}),
     ],
 )
-@pytest.mark.slow
 def test_compile_builds_few_graphs_in_30_steps_with_evaluation(pool, flags, family, kind, extra, expected):
     assert pool(2).call(counts.graphs, flags(family, kind, "--max-steps 30 --eval-every 10", extra))[0] == expected
 
@@ -60,7 +61,6 @@ def test_conversations_fill_the_planned_micro_batch(pool, flags):
     assert min(pool(2).call(counts.fullness, flags("llama", "chats", "--max-steps 2 --batch-size 64"))) > 0.9
 
 
-@pytest.mark.slow
 def test_the_fused_loss_moves_at_most_15_bytes_a_logit():
     assert counts.bytes_a_logit(fused=True) <= 15
 

@@ -154,5 +154,7 @@ def test_the_variable_length_kernel_compiles_into_the_blocks_one_graph(model, fl
         compiled = Compiled(64)
         for block in ours.lm.model.layers:
             compiled.take_over(block)
-        torch.testing.assert_close([loss_and_gradient(ours, micros) for micros in batches], eager, rtol=0.02, atol=0.02)
+        for micros, plain_way in zip(batches, eager, strict=True):
+            for found, expected in zip(loss_and_gradient(ours, micros), plain_way, strict=True):
+                assert (found - expected).norm() < 0.02 * expected.norm()
     assert len(graphs) == 1 and "varlen_attn" in graphs[0]

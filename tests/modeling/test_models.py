@@ -19,6 +19,8 @@ from errors import UserError, import_extra
 from model import LanguageModel
 from modeling.probes import Traits
 
+pytestmark = pytest.mark.slow
+
 
 def chat_rows(folder, chats):
     """The simple template, spelled out by hand."""
@@ -203,7 +205,6 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
         import_extra("peft", "--lora")
 
 
-@pytest.mark.slow
 def test_compiled_chats_with_lora_match_eager_ones(pool, job, model, chats, tmp_path):
     flags = (*job, "--model", model("llama"), "--data", chats, "--seq-len 128 --max-steps 4 --lora 2")
     assert_same_to_rounding(

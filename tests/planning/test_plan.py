@@ -85,6 +85,7 @@ def out_of_memory(ranks, flags):
     train(ranks, flags, gradients=gradients)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_says_what_to_change_and_resumes(pool, job, tmp_path):
     flags = (*job, "--max-steps 5 --save-every 2")
     with pytest.raises(Refused, match="rank 1 ran out of memory; lower --micro-batch-size"):

@@ -53,6 +53,7 @@ def with_a_slow_rank(ranks, flags):
         train(ranks, flags)
 
 
+@pytest.mark.slow
 def test_auto_measures_computing_not_waiting_and_keeps_the_result(pool, job, tmp_path):
     for setting in ("auto", "equal"):
         flags = words(*job, f"--batch-size 8 --max-steps 20 --shares {setting} --out", tmp_path / setting)
