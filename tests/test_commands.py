@@ -50,7 +50,8 @@ def here(command):
     raise AssertionError(f"no test runs {command}")
 
 
-def test_the_commands_in_order(start, home):
+def test_the_commands_in_order(start, home, monkeypatch):
+    monkeypatch.delenv("PIP_CONSTRAINT", raising=False)  # CI's is a path from the checkout
     for command in dict.fromkeys(map(tuple, commands("README.md") + commands("docs/ja.md"))):
         real = here(command)
         extras = bool({"--lora", "pip", "pytest"} & set(real))
