@@ -8,7 +8,7 @@ import copy
 import heapq
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -271,12 +271,14 @@ class Loader:
 
     def arrange(self, rows: Rows, numbers: Sequence[int]) -> Iterator[list[list[Row]]]:
         """The lines of each micro-batch."""
-        ordered = [rows[number] for number in sorted(numbers, key=lambda number: -rows.lengths[number])]
+        numbers = sorted(numbers, key=lambda number: -rows.lengths[number])
         # The memory plan counted on the chunked loss, and whole logits can be many times larger.
         size = self.micro_batch_size if self.traits.plain_head or self.cfg.micro_batch_size else 1
-        groups = [ordered[start : start + size] for start in range(0, len(ordered), size)]
+        groups: Iterable[list[Row]]
         if isinstance(rows, ChatRows) and self.micro_batch_tokens and self.traits.plain_head:
-            groups = fill(ordered, self.micro_batch_tokens)
+            groups = fill([rows[number] for number in numbers], self.micro_batch_tokens)
+        else:  # a group at a time, since the validation text may be large
+            groups = ([rows[number] for number in numbers[at : at + size]] for at in range(0, len(numbers), size))
         for group in groups:
             if not isinstance(rows, ChatRows):
                 yield [[row] for row in group]
