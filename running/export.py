@@ -38,16 +38,21 @@ def write_folders(job: Job, lm: Any, step: int) -> None:
     folder = job.cfg.folder
     # No rank has all of a split model, but the checkpoint does.
     saved = folder / "checkpoints" / f"step-{step}" if not technique.of(job.cfg).whole_model else None
+    write_from(job, lm, saved, step, folder / "model", folder / "adapter")
+
+
+def write_from(job: Job, lm: Any, saved: Path | None, step: int, model: Path, adapter: Path) -> None:
+    """The trained weights come from the parts in `saved`, or else from `lm`. Only LoRA writes `adapter`."""
     transformers.logging.disable_progress_bar()
     if job.cfg.lora:
         adapters = saved and weights_in(saved, [name for name, _ in lm.named_parameters()])
         options = {"state_dict": adapters, "save_embedding_layers": False}
-        replace_folder(folder / "adapter", lambda path: lm.save_pretrained(path, **options))
+        replace_folder(adapter, lambda path: lm.save_pretrained(path, **options))
         # The weights in training may be rounded or quantized, so merge into a fresh copy of the originals.
         dtype: Any = torch.float32 if job.parameters <= MERGE_IN_FP32 else "auto"
         base = pretrained_model(job.cfg, job.architecture, dtype)
         peft = import_extra("peft", "--lora")
-        lm = peft.PeftModel.from_pretrained(base, folder / "adapter", torch_device="cpu").merge_and_unload()
+        lm = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
     generation = lm.generation_config
     if job.end_ids:  # generation should stop where the training turns did
         known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
@@ -65,7 +70,7 @@ def write_folders(job: Job, lm: Any, step: int) -> None:
             (path / TRAINED_TOKENIZER).touch()
         (path / STEP).write_text(str(step))
 
-    replace_folder(folder / "model", write)
+    replace_folder(model, write)
 
 
 def weights_in(saved: Path, names: list[str]) -> dict[str, Tensor]:
