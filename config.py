@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import json
 import math
 import os
 import re
@@ -43,6 +44,10 @@ def count_or_auto(text: str) -> int | None:
     return None if text == "auto" else int(COUNT(text))
 
 
+def gigabytes(text: str) -> tuple[float, ...]:
+    return tuple(POSITIVE(word) for word in text.split(","))
+
+
 def flag(group: str, default: Any, text: str, **options: Any) -> Any:
     """`options` go to argparse, but for technique="name": giving the flag then chooses techniques/name.py."""
     return field(default=default, metadata={"group": group, "help": text, **options})
@@ -51,15 +56,21 @@ def flag(group: str, default: Any, text: str, **options: Any) -> Any:
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    model: str = flag("model", "gpt2", "a Hugging Face causal language model", metavar="NAME|DIR")
+    model: str = flag("model", "gpt2", "a Hugging Face causal language model, or an adapter's folder", metavar="NAME|DIR")
     from_scratch: bool = flag("model", False, "take that model's architecture, with random weights")
     layers: int | None = flag("model", None, "with --from-scratch (default: the model's)", type=COUNT)
     heads: int | None = flag("model", None, "with --from-scratch (default: the model's, or --width / 64)", type=COUNT)
     width: int | None = flag("model", None, "with --from-scratch (default: the model's)", type=COUNT)
     tokenizer: str | None = flag("model", None, "char and bpe:N are trained on your text (default: the model's)",
                                  metavar="NAME|DIR|char|bpe:N")
+    add_tokens: tuple[str, ...] = flag("model", (), "new tokens for the tokenizer and the model (default: none)",
+                                       nargs="+", metavar="TOKEN")
     dropout: float = flag("model", 0.0, "its masks depend on how a batch is split", type=FRACTION, metavar="P")
     lora: int | None = flag("model", None, "train only low-rank adapters (default: off)", type=COUNT, metavar="RANK")
+    lora_alpha: float | None = flag("model", None, "the adapters are scaled by this over the rank (default: twice the "
+                                    "rank)", type=POSITIVE, metavar="A")
+    lora_targets: tuple[str, ...] = flag("model", ("all",), "the layers that get adapters", nargs="+",
+                                         metavar="all|attention|NAME")
     quantize: str | None = flag("model", None, "shrink the weights that --lora freezes (default: off)",
                                 choices=["4bit"])
     trust_remote_code: bool = flag("model", False, "let the model run its own Python code")
@@ -82,6 +93,9 @@ class Config:
     epochs: float | None = flag("training", None, "length of the run in passes over the data (default: 1)",
                                 type=POSITIVE, metavar="E")
     optimizer: str = flag("training", "adamw", "muon suits --from-scratch", choices=["adamw", "muon"])
+    lean: bool = flag("training", False, "tune every weight in 6 bytes and not 16; changes the result slightly")
+    balance_loss: float | None = flag("training", None, "the weight of the loss that keeps a mixture's experts equally "
+                                      "busy (default: off)", type=POSITIVE, metavar="W")
     lr: float = flag("training", 0.0, "peak learning rate (default: chosen for fine-tuning, LoRA or from scratch)",
                      type=POSITIVE, metavar="RATE")
     min_lr: float | None = flag("training", None, "where the cosine ends (default: --lr / 10)",
@@ -99,8 +113,11 @@ class Config:
     micro_batch_size: int | None = flag("hardware", None, "rows that a rank computes at once (default: auto)",
                                         type=count_or_auto, metavar="auto|N")
     shares: str = flag("hardware", "auto", "how each batch is divided between the ranks", metavar="auto|equal|3,1")
-    memory_gb: float | None = flag("hardware", None, "memory that one rank may use, in GiB (default: what is free)",
-                                   type=POSITIVE, metavar="GB")
+    memory_gb: float | tuple[float, ...] | None = flag(
+        "hardware", None, "memory that a rank may use, in GiB: one number, or one for each (default: what is free)",
+        type=lambda text: gigabytes(text) if "," in text else POSITIVE(text), metavar="GB|22,10")
+    cards: tuple[float, ...] = flag("hardware", (), "plan for CUDA cards of these sizes, from config.json alone "
+                                    "(default: off)", type=gigabytes, metavar="24,12")
     activation_checkpointing: bool = flag("hardware", False, "recompute activations: less memory, a third more work")
     compile: bool = flag("hardware", False, "run the model's blocks through torch.compile")
     timeout: float = flag("hardware", 300.0, "how long a rank may be silent", type=SECONDS, metavar="SECONDS")
@@ -152,7 +169,13 @@ class Config:
     dry_run: bool = flag("the run", False, "only print the plan: data, memory, disk, traffic and time")
     show_rows: int | None = flag("the run", None, "only print the first N rows, with their targets in [[ ]] "
                                  "(default: off)", type=COUNT)
+    skip_merge: bool = flag("the run", False, "with --lora, write adapter/ and no model/")
     tensorboard: bool = flag("the run", False, "also log to OUT/tensorboard")
+
+    # No flags: the start-up works these out.
+    rules: int = 2  # 1 if the first release began the run: it keeps its quantization, adapters and model class
+    token_rows: tuple[int, ...] = ()  # of the embedding and the head, which LoRA trains too
+    inputs_on_host: bool = False  # those that activation checkpointing keeps
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -163,6 +186,11 @@ class Config:
         return self.tokenizer == "char" or (self.tokenizer or "").startswith("bpe:")
 
     @property
+    def base(self) -> str:
+        """The model that has the weights: --model, or the one that its adapter was made for."""
+        return str(adapter_settings(self.model).get("base_model_name_or_path", self.model))
+
+    @property
     def last_step(self) -> int:
         """The step after which this command ends."""
         round_length = self.local_steps or 1  # a pause waits for the round's end
@@ -171,7 +199,7 @@ class Config:
 
     @property
     def uses_techniques(self) -> bool:
-        return self.technique is not None
+        return bool(self.technique or self.balance_loss)
 
     @property
     def technique(self) -> str | None:
@@ -212,6 +240,20 @@ def technique_flags() -> dict[str, str]:
     return {item.name: item.metadata["technique"] for item in fields(Config) if "technique" in item.metadata}
 
 
+def adapter_settings(model: str) -> dict[str, Any]:
+    """Empty, unless it is an adapter's folder."""
+    file = Path(model, "adapter_config.json")
+    if not file.is_file() or file.with_name("config.json").exists():
+        return {}
+    try:
+        settings = dict(json.loads(file.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{file} is damaged ({error}); restore it") from None
+    if settings.get("peft_type") != "LORA" or not settings.get("base_model_name_or_path"):
+        raise UserError(f"{file} is not of a LoRA adapter that names its base; merge it, and name the merged model")
+    return settings
+
+
 def spelling(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -231,6 +273,19 @@ def check(cfg: Config) -> None:
          "--tokenizer char knows only the text's characters, not a template's; use bpe:N, or drop --chat-template"),
         (cfg.lora and cfg.from_scratch, "--lora would freeze random weights; drop --lora or --from-scratch"),
         (cfg.quantize and not cfg.lora, "4-bit weights cannot be trained themselves; add --lora 16"),
+        (not cfg.lora and (cfg.lora_alpha or cfg.lora_targets != Config.lora_targets or cfg.skip_merge),
+         "--lora-alpha, --lora-targets and --skip-merge belong to LoRA; add --lora 16"),
+        (cfg.lean and cfg.lora, "--lean is for tuning every weight, and --lora freezes them; give one"),
+        (cfg.lean and cfg.precision in ("fp32", "fp16"), "--lean keeps the weights in bf16; drop --precision"),
+        (cfg.lean and cfg.optimizer == "muon", "--lean is a form of AdamW; drop it or --optimizer muon"),
+        (cfg.lean and (cfg.private or cfg.local_steps or cfg.compress != "none"),
+         "privacy, --local-steps and --compress need weights and gradients in fp32; drop --lean"),
+        (cfg.balance_loss and (cfg.private or cfg.local_steps),
+         "--balance-loss ties together all the rows of a step, which privacy and --local-steps keep apart; drop it"),
+        (cfg.add_tokens and cfg.private and cfg.lora,
+         "privacy cannot clip the rows that LoRA trains for new tokens; drop --add-tokens"),
+        (not all(map(str.strip, cfg.add_tokens)), "--add-tokens has an empty token; check its quotes"),
+        (cfg.cards and cfg.memory_gb, "--cards and --memory-gb both give the memory; give one"),
         (cfg.val_data and cfg.val_fraction is not None, "--val-data and --val-fraction exclude each other; give one"),
         (cfg.max_steps and cfg.epochs, "--max-steps and --epochs both set the run's length; give one"),
         (cfg.lr and (cfg.min_lr or 0) > cfg.lr, f"--min-lr is above the learning rate {cfg.lr:g}; lower it"),
@@ -240,8 +295,6 @@ def check(cfg: Config) -> None:
         (cfg.pipeline == 1, "a pipeline needs 2 stages or more; raise --pipeline, or drop it"),
         (cfg.pipeline_layers and len(cfg.pipeline_layers) != cfg.pipeline,
          f"--pipeline-layers needs a number for each stage; add --pipeline {len(cfg.pipeline_layers)}"),
-        (cfg.quantize and cfg.splits_model,
-         "4-bit weights are packed on one card and cannot be split; drop --quantize, --pipeline or --shard model"),
         (cfg.compile and cfg.splits_model,
          "--compile would take in the hooks that move a split model's weights and hidden states; drop it"),
         (cfg.optimizer == "muon" and cfg.shard == "model",
@@ -287,7 +340,7 @@ def make_parser() -> Parser:
         usage="%(prog)s [flags]", description="Train a language model on the GPUs you have.", allow_abbrev=False
     )
     groups: dict[str, Any] = {}
-    for item in fields(Config):
+    for item in (item for item in fields(Config) if item.metadata):
         options = dict(item.metadata)
         title = options.pop("group")
         options.pop("technique", None)
@@ -313,7 +366,11 @@ def parse(argv: Sequence[str]) -> Config:
     values = vars(make_parser().parse_args(hyphenate(argv)))
     if values["eval_only"] and not values["data"]:
         values["data"] = values["val_data"]  # there is nothing to train on, and this is no demo
-    values["dry_run"] |= bool(values["show_rows"])  # it trains nothing, and writes nothing
+    values["dry_run"] |= bool(values["show_rows"] or values["cards"])  # they train nothing, and write nothing
+    if adapter := adapter_settings(values["model"]):
+        if values["lora"] not in (None, adapter["r"]) or values["lora_alpha"] or "all" not in values["lora_targets"]:
+            raise UserError(f"the adapter in {values['model']} keeps its rank, alpha and layers; drop the --lora flags")
+        values["lora"] = adapter["r"]
     lists: dict[str, Any] = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     cfg = Config(**values | lists)
     return for_this_client(cfg) if cfg.federated else cfg

@@ -2,23 +2,24 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor, nn
 
 from config import Config
 from data import MicroBatch
-from errors import UserError, first_line, import_extra
+from errors import UserError
 from loss import chunked_cross_entropy
-from modeling import architecture, attention, lora, probes, recompute, sdpa
+from modeling import architecture, attention, four_bits, lora, parts, probes, recompute, sdpa
 from modeling.compiling import Compiled
-from runtime import console
+from modeling.loading import Pretrained
+from modeling.parts import blocks
+from runtime import console, memory
 
-MERGE_IN_FP32 = 2e9  # parameters; a larger base for LoRA is merged in its own 16 bits, to fit in RAM
+MERGE_IN_FP32 = 2e9  # parameters; a larger base for LoRA is merged in its own 16 bits, to spare the disk
 
 
 class LanguageModel(nn.Module):
@@ -28,7 +29,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.lm, self.traits, self.recomputes = lm, traits, recomputes
         # equip() turns these on.
-        self.unmasked = self.varlen = self.fused_loss = False
+        self.unmasked = self.varlen = self.fused_loss = self.inputs_on_host = False
 
     @property
     def head(self) -> Any:
@@ -47,12 +48,18 @@ class LanguageModel(nn.Module):
         if not self.traits.plain_head:
             logits = self.lm(**inputs).logits.flatten(0, 1).index_select(0, micro.where)
             return F.cross_entropy(logits.float(), micro.targets, reduction="sum") * micro.weight
-        with recompute.cheap_activations() if self.recomputes else nullcontext():
+        with self.keeping():
             hidden = self.hidden_states(inputs).flatten(0, 1).index_select(0, micro.where)
         upstream = scale(hidden.new_full((), micro.weight, dtype=torch.float32))
         multiplier, cap = self.traits.logit_rule
         loss = chunked_cross_entropy(hidden, self.head, micro.targets, upstream, multiplier, cap, self.fused_loss)
         return loss * micro.weight
+
+    def keeping(self) -> AbstractContextManager[Any]:
+        """How autograd keeps what backward needs. Under activation checkpointing, that is each block's input."""
+        if self.inputs_on_host:
+            return torch.autograd.graph.save_on_cpu(pin_memory=memory.can_pin_much(self.lm.device))
+        return recompute.cheap_activations() if self.recomputes else nullcontext()
 
     def hidden_states(self, inputs: dict[str, Any]) -> Tensor:
         """Run the model's own forward, take what it gives its head, and let the head compute nothing."""
@@ -69,21 +76,34 @@ class LanguageModel(nn.Module):
 
 def build_model(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype) -> LanguageModel:
     """`config` is from architecture.py, and `dtype` is the precision of the arithmetic."""
-    lm = load(cfg, config, device, dtype)
-    if device.type == "cpu" and not cfg.from_scratch:
-        for p in lm.parameters():
-            if p.data_ptr() % 64:  # still mapped from its file, at an address that is slow to compute on
-                p.data = p.data.clone()
-    lm.to(device)
+    lm = load(cfg, config, device, dtype, onto=device)
     return equip(cfg, lm, probes.examine(cfg.model, lm, device), device, dtype)
 
 
-def load(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """The weights that training starts from, in host memory."""
-    torch.manual_seed(cfg.seed)  # new weights are drawn on the CPU, so that they are the same on any hardware
+def load(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, onto: torch.device | None = None) -> Any:
+    """The weights that training starts from: in host memory, unless they are quantized or `onto` says where."""
+    onto, weights = onto or (device if cfg.quantize else torch.device("cpu")), weight_dtype(cfg, device, dtype)
     if cfg.from_scratch:
-        return adapt(cfg, random_model(cfg, config))
-    return adapt(cfg, pretrained_model(cfg, config, weight_dtype(cfg, device, dtype), device if cfg.quantize else None))
+        torch.manual_seed(cfg.seed)  # new weights are drawn on the CPU, so that they are the same on any hardware
+        lm = adapt(cfg, random_model(cfg, config))
+        for p in lm.parameters():
+            p.data = p.data.to(onto, weights)
+    else:
+        base = Pretrained(cfg, config, weights, packs=bool(cfg.quantize))
+        lm = adapt_hollow(cfg, base)
+        base.fill(lm.parameters(), onto)
+        four_bits.unpack_experts_in_forward(lm, cfg.activation_checkpointing)
+    parts.move_buffers(lm, onto)
+    memory.give_back_host_memory()
+    return lm
+
+
+def adapt_hollow(cfg: Config, base: Pretrained) -> Any:
+    torch.manual_seed(cfg.seed)
+    lm = adapt(cfg, base.lm)
+    for layer in lora.row_layers(lm) if cfg.token_rows else ():  # peft has copied them from a stand-in
+        layer.trainable_tokens_delta["default"].data = base.read(layer.base_layer.weight)[list(cfg.token_rows)].float()
+    return lm
 
 
 def skeleton(cfg: Config, config: Any, dtype: torch.dtype) -> Any:
@@ -108,6 +128,7 @@ def equip(
         if not lm.supports_gradient_checkpointing:
             raise UserError(f"{cfg.model} does not support --activation-checkpointing; drop the flag")
         lm.gradient_checkpointing_enable({"use_reentrant": False})
+        model.inputs_on_host = cfg.inputs_on_host
     if cfg.compile:
         compiled = Compiled(cfg.seq_len)
         for block in blocks(lm):
@@ -116,51 +137,29 @@ def equip(
 
 
 def weight_dtype(cfg: Config, device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """Small updates round away in 16 bits, so only weights that LoRA freezes are kept in them."""
-    return dtype if cfg.lora and device.type == "cuda" else torch.float32
+    """Small updates round away in 16 bits, so those are for weights that LoRA freezes, and for --lean's rounding."""
+    return dtype if cfg.lean or (cfg.lora and device.type == "cuda") else torch.float32
 
 
 def random_model(cfg: Config, config: Any, dtype: torch.dtype = torch.float32) -> Any:
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **architecture.options(cfg, config))
+    return architecture.auto_class(cfg, config).from_config(config, dtype=dtype, **architecture.options(cfg, config))
 
 
 def pretrained_model(cfg: Config, config: Any, dtype: torch.dtype, quantize_on: torch.device | None = None) -> Any:
-    options = architecture.options(cfg, config)
-    if quantize_on is not None:
-        import_extra("bitsandbytes", "--quantize")
-        options["device_map"] = {"": quantize_on}
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-        )
-    try:
-        lm, loaded = transformers.AutoModelForCausalLM.from_pretrained(
-            cfg.model, config=config, dtype=dtype, output_loading_info=True, **options
-        )
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # each file format has exceptions of its own
-        raise UserError(
-            f"cannot load the weights of {cfg.model} ({first_line(error)}); fetch them again, or add --from-scratch"
-        ) from error
-    if missing := sorted(loaded["missing_keys"]):
-        raise UserError(f"{cfg.model} has no weights for {missing[0]}; choose a whole causal language model")
-    for module in lm.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            # Or bitsandbytes would repack its weights at the first evaluation, into a form that cannot train.
-            module.support_avx512bf16_for_cpu = False
-    return lm
+    """All of the base, with no adapters."""
+    base = Pretrained(cfg, config, dtype, packs=bool(quantize_on))
+    base.fill(base.lm.parameters(), device := quantize_on or torch.device("cpu"))
+    four_bits.unpack_experts_in_forward(base.lm, False)
+    parts.move_buffers(base.lm, device)
+    return base.lm.eval()
 
 
 def adapt(cfg: Config, lm: Any) -> Any:
-    """Fuse GELU, and add LoRA's adapters."""
+    """Take out a vision tower, fuse GELU, and add LoRA's adapters."""
+    if architecture.sets_tower_aside(cfg, lm.config):
+        parts.drop_towers(lm)
     for module in list(lm.modules()):
         for name, child in module.named_children():
             if type(child).__name__ in ("NewGELUActivation", "FastGELUActivation"):
                 setattr(module, name, nn.GELU(approximate="tanh"))  # the same function, in one kernel
-    return lora.add(lm, cfg.lora, cfg.dropout) if cfg.lora else lm
-
-
-def blocks(lm: nn.Module) -> nn.ModuleList:
-    """The stack of decoder blocks: the list of modules that holds the most parameters."""
-    lists = [module for module in lm.modules() if isinstance(module, nn.ModuleList)]
-    return max(lists, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())
+    return lora.add_for(cfg, lm) if cfg.lora else lm

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from config import Config
+from modeling.lean import LeanAdamW, pieces
 
 
 def default_lr(cfg: Config, width: int) -> float:
@@ -34,7 +35,8 @@ def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
 
 def parameter_groups(cfg: Config, model: Any) -> list[dict[str, Any]]:
     """Weight decay is for matrices. Muon is for the matrices between the embedding and the head."""
-    tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding) or m is model.head}
+    ends = [m for m in model.modules() if isinstance(m, nn.Embedding) or m is model.head or hasattr(m, "token_adapter")]
+    tables = {id(p) for m in ends for p in m.parameters()}
     groups: dict[tuple[bool, bool], list[Tensor]] = {}
     for p in model.parameters():
         if p.requires_grad:
@@ -88,13 +90,22 @@ def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
 def for_groups(cfg: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     if cfg.optimizer == "muon":
         return MuonWithAdamW(groups, cfg.lr, cfg.betas)
+    if cfg.lean:
+        return LeanAdamW(groups, cfg.lr, cfg.betas, cfg.seed)
     return torch.optim.AdamW(groups, lr=cfg.lr, betas=cfg.betas, fused=True)
+
+
+def total_norm(grads: list[Tensor], order: float = 2.0) -> Tensor:
+    """In fp32, also of the bf16 gradients of --lean."""
+    if grads and grads[0].dtype == torch.bfloat16:
+        grads = [torch.linalg.vector_norm(part, order, dtype=torch.float32) for g in grads for part in pieces(g)]
+    return torch.nn.utils.get_total_norm(grads, order)
 
 
 def clip_gradients(cfg: Config, model: nn.Module) -> Tensor:
     """Clip to --grad-clip and return the norm before. After the all-reduce every rank finds the same one."""
     params = [p for p in model.parameters() if p.grad is not None]
-    norm = torch.nn.utils.get_total_norm([p.grad for p in params if p.grad is not None])
+    norm = total_norm([p.grad for p in params if p.grad is not None])
     if cfg.grad_clip:
         torch.nn.utils.clip_grads_with_norm_(params, cfg.grad_clip, norm)
     return norm

@@ -13,26 +13,56 @@ from config import Config
 from errors import UserError, first_line
 from runtime import storage
 
+UNPACKED = ("fp8", "mxfp4")  # the ways of quantizing that transformers can undo as it reads
+
 
 def load_config(cfg: Config) -> Any:
     transformers.logging.set_verbosity_error()
-    if Path(cfg.model).exists() and not (Path(cfg.model) / "config.json").is_file():
-        raise UserError(f"{cfg.model} is not a model folder (no config.json); for an earlier run, name its model/")
+    if Path(cfg.base).exists() and not (Path(cfg.base) / "config.json").is_file():
+        raise UserError(f"{cfg.base} is not a model folder (no config.json); for an earlier run, name its model/")
     try:
-        config = transformers.AutoConfig.from_pretrained(cfg.model, trust_remote_code=cfg.trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(cfg.base, trust_remote_code=cfg.trust_remote_code)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(f"{cfg.model} needs to run its own code; add --trust-remote-code if you trust it") from None
+        named = f", which {cfg.model}/adapter_config.json names" if cfg.base != cfg.model else ""
         raise UserError(
-            f"cannot load the model {cfg.model!r} ({first_line(error)}); check its spelling, the network, "
+            f"cannot load the model {cfg.base!r}{named} ({first_line(error)}); check its spelling, the network, "
             "and `hf auth login` if it is gated"
         ) from None
     own_code = cfg.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if config.is_encoder_decoder or not (own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+    known = own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or has_tower(config)
+    if config.is_encoder_decoder or not known:
         raise UserError(f"{cfg.model} ({config.model_type}) is not a causal language model; choose one like gpt2")
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"{cfg.model} is already quantized; name the original, with --lora 16 --quantize 4bit")
+    if (method := quantization(config)) and not cfg.from_scratch:
+        if method not in ("4bit", *UNPACKED):
+            raise UserError(
+                f"{cfg.model} is already quantized, by {method}; name the original, with --lora 16 --quantize 4bit"
+            )
+        if not cfg.lora:
+            raise UserError(f"{cfg.model} is already quantized, so only adapters can be trained on it; add --lora 16")
     return config
+
+
+def quantization(config: Any) -> str | None:
+    """Of the weights in its files. `4bit` is that of bitsandbytes."""
+    settings = getattr(config, "quantization_config", None)
+    return ("4bit" if settings.get("load_in_4bit") else settings.get("quant_method", "8 bits")) if settings else None
+
+
+def has_tower(config: Any) -> bool:
+    """Is it a text model inside one that also sees or hears?"""
+    return config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def sets_tower_aside(cfg: Config, config: Any) -> bool:
+    return has_tower(config) and cfg.rules > 1 and not cfg.from_scratch
+
+
+def auto_class(cfg: Config, config: Any) -> Any:
+    """The class that the base names, so that an adapter's layers have the names that they have there."""
+    whole = sets_tower_aside(cfg, config)
+    return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
 
 
 def context(config: Any) -> int | None:
@@ -57,6 +87,8 @@ def options(cfg: Config, config: Any) -> dict[str, Any]:
 
 def configure(cfg: Config, config: Any, tokenizer: Any) -> Any:
     """A copy of the config with this run's dropout, size and vocabulary."""
+    if cfg.from_scratch and has_tower(config) and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        config = config.get_text_config()
     config = copy.deepcopy(config)
     text = config.get_text_config()
     for name, value in list(vars(text).items()):
@@ -65,8 +97,9 @@ def configure(cfg: Config, config: Any, tokenizer: Any) -> Any:
         elif name == "layerdrop":
             text.layerdrop = 0.0
     if cfg.from_scratch:
+        vars(config).pop("quantization_config", None)
         resize(cfg, text)
-        if cfg.tokenizer:
+        if cfg.tokenizer and tokenizer is not None:
             text.vocab_size = max(tokenizer.get_vocab().values()) + 1
             text.bos_token_id, text.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
             text.pad_token_id = None
@@ -103,9 +136,11 @@ def resize(cfg: Config, text: Any) -> None:
 
 def fingerprint(cfg: Config) -> str:
     """Identifies --model by its files, so that a moved folder or another name for it is the same model."""
-    file = Path(cached_file(cfg.model, "config.json") or "")
+    file = Path(cached_file(cfg.base, "config.json") or "")
     settings = json.loads(file.read_text(encoding="utf-8"))
     facts = [{k: v for k, v in settings.items() if k not in ("transformers_version", "_name_or_path")}]
     weights = sorted(file.parent.glob("model*.safetensors")) or sorted(file.parent.glob("pytorch_model*.bin"))
+    if cfg.base != cfg.model:
+        weights += sorted(Path(cfg.model).glob("adapter_model.*"))
     digests = [] if cfg.from_scratch else [storage.sha256(path) for path in weights]
     return hashlib.sha256(json.dumps(facts + digests, sort_keys=True).encode()).hexdigest()

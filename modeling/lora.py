@@ -1,26 +1,117 @@
-"""LoRA's adapters, from peft."""
+"""LoRA's adapters, from peft, and the rule for which layers get them."""
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from errors import import_extra
+from config import Config
+from errors import UserError, first_line, import_extra
+from modeling import architecture, parts
+
+FUSED = r".*\.gate_up_proj"  # of experts: two matrices in one, which get a rank each
 
 
-def add(lm: Any, rank: int, dropout: float) -> Any:
+def add(lm: Any, rank: int, dropout: float, **settings: Any) -> Any:
+    """`settings` are for peft's LoraConfig."""
     peft = import_extra("peft", "--lora")
-    settings = peft.LoraConfig(
-        r=rank, lora_alpha=2 * rank, lora_dropout=dropout, target_modules="all-linear", task_type="CAUSAL_LM"
-    )
+    usual = {"r": rank, "lora_alpha": 2 * rank, "lora_dropout": dropout, "target_modules": "all-linear"}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft corrects it for GPT-2 by itself
-        adapted = peft.get_peft_model(lm, settings)  # the adapters are fp32 whatever the frozen weights are
+        # The adapters are fp32 whatever the frozen weights are.
+        adapted = peft.get_peft_model(lm, peft.LoraConfig(task_type="CAUSAL_LM", **usual | settings))
+    if "target_modules" in settings:  # peft shortens the names, which would then also match a tower's layers
+        adapted.peft_config["default"].target_modules = set(settings["target_modules"])
+    return with_fewer_casts(adapted)
+
+
+def add_for(cfg: Config, lm: Any) -> Any:
+    """New adapters as the flags say, or those in the folder that --model names."""
+    if cfg.base != cfg.model:
+        return read(lm, cfg.model, cfg.dropout)
+    rank = cfg.lora or 0
+    alpha = cfg.lora_alpha or 2 * rank
+    settings: dict[str, Any] = {"lora_alpha": int(alpha) if alpha == int(alpha) else alpha}
+    layers, weights = targets(lm, cfg.lora_targets)
+    plain = cfg.lora_targets == Config.lora_targets and not weights and not architecture.has_tower(lm.config)
+    if cfg.rules > 1 and not plain:
+        settings |= {"target_modules": layers, "target_parameters": weights or None}
+        if any(name.endswith(".gate_up_proj") for name in weights):
+            settings |= {"rank_pattern": {FUSED: 2 * rank}, "alpha_pattern": {FUSED: 2 * settings["lora_alpha"]}}
+        if weights and cfg.dropout:
+            raise UserError("adapters on experts take no dropout; drop --dropout, or add --lora-targets attention")
+    if cfg.token_rows:
+        embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
+        tables = [embedding] if head.weight is embedding.weight else [embedding, head]  # peft ties the rows too
+        names = [name for name, module in lm.named_modules() if module in tables]
+        settings["trainable_token_indices"] = dict.fromkeys(names, list(cfg.token_rows))
+    return add(lm, rank, cfg.dropout, **settings)
+
+
+def targets(lm: Any, wanted: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The linear layers to adapt, and the weights of experts and routers. `all` is all of them, but not the head."""
+    layers, weights = [], []
+    for name, module in lm.named_modules():
+        if parts.is_router(module) and isinstance(getattr(module, "weight", None), nn.Parameter):
+            weights.append(f"{name}.weight")
+        elif isinstance(module, nn.Linear | Conv1D) and module is not lm.get_output_embeddings():
+            layers.append(name)
+        weights += [f"{name}.{own}" for own in parts.expert_weights(module)]
+    for word in wanted:
+        if not any(matches(word, name) for name in layers + weights):
+            known = ", ".join(short_names(layers + weights)) or "none"
+            raise UserError(f"--lora-targets {word} matches no layer; give all, attention, or some of these: {known}")
+    layers, weights = ([name for name in names if any(matches(w, name) for w in wanted)] for names in (layers, weights))
+    return layers, weights
+
+
+def matches(word: str, name: str) -> bool:
+    if word == "attention":
+        return "attn" in name or "attention" in name.lower()
+    return word == "all" or f".{word}." in f".{name}."
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """Without repeats: q_proj for a linear layer, and experts.down_proj for a weight of the experts."""
+    paths = [name.removesuffix(".weight").replace(".base_layer", "").split(".") for name in names]
+    return list(dict.fromkeys(".".join(path[-2:] if "experts" in path[-2:] else path[-1:]) for path in paths))
+
+
+def adapted(lm: nn.Module) -> list[str]:
+    """The names of what has adapters."""
+    found = [(name, module) for name, module in lm.named_modules() if hasattr(module, "lora_A")]
+    return [f"{name}.{own}" if (own := getattr(module, "parameter_name", None)) else name for name, module in found]
+
+
+def read(lm: Any, folder: Any, dropout: float = 0.0) -> Any:
+    """The adapter in that folder on this model, ready to train."""
+    peft = import_extra("peft", "--lora")
+    try:
+        settings = peft.LoraConfig.from_pretrained(folder)
+        settings.lora_dropout, settings.inference_mode = dropout, False
+        if settings.use_dora or settings.modules_to_save or settings.bias != "none":
+            raise ValueError("it has DoRA, biases or whole layers, which only merging keeps")
+        names = settings.target_modules
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message="Found missing adapter keys")
+            if lm.device.type == "meta":  # only its shapes are wanted
+                model = peft.get_peft_model(lm, settings)
+            else:
+                model = peft.PeftModel.from_pretrained(lm, folder, is_trainable=True, config=settings, torch_device="cpu")
+    except Exception as error:  # each file format has exceptions of its own
+        raise UserError(f"cannot put the adapter in {folder} on its base ({first_line(error)[:200]})") from error
+    settings.target_modules = names
+    return with_fewer_casts(model)
+
+
+def with_fewer_casts(lm: Any) -> Any:
     layers = [module for module in lm.modules() if hasattr(module, "cast_input_dtype_enabled")]
     lm.get_input_embeddings().register_forward_hook(partial(cast_only_without_autocast, layers))
-    return adapted
+    return lm
 
 
 def cast_only_without_autocast(layers: list[Any], embedding: nn.Module, args: Any, output: Tensor) -> None:
@@ -29,3 +120,8 @@ def cast_only_without_autocast(layers: list[Any], embedding: nn.Module, args: An
     if layers and layers[0].cast_input_dtype_enabled != needed:
         for layer in layers:
             layer.cast_input_dtype_enabled = needed
+
+
+def row_layers(lm: nn.Module) -> list[Any]:
+    """Those of the embedding and the head, where some tokens have trainable rows."""
+    return [module for module in lm.modules() if type(module).__name__ == "TrainableTokensLayer"]

@@ -72,7 +72,7 @@ def head_follows(lm: Any, ids: Tensor, multiplier: float, cap: float | None) -> 
         ramps.append(torch.linspace(-100, 100, output.numel(), device=output.device).view_as(output))
         return ramps[-1].clone()
 
-    if type(head) is not nn.Linear:
+    if type(getattr(head, "original_module", head)) is not nn.Linear:  # peft wraps a head that has trainable rows
         return False
     with head.register_forward_hook(swap), torch.no_grad():
         logits = lm(input_ids=ids, use_cache=False).logits

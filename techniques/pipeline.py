@@ -22,6 +22,7 @@ from control import Ranks
 from data import Batch, Loader, MicroBatch, collate
 from errors import UserError
 from job import Job
+from modeling import lora
 from planning.needs import Needs
 from planning.plan import HEADROOM, Plan, Room, memory
 from runtime import hardware
@@ -154,24 +155,40 @@ class Pipeline:
 
     def build(self, job: Job) -> models.LanguageModel:
         device, source = self.ranks.device, split.Source(job)
-        survey = self.ranks.peers.from_rank_0(lambda: vars(stages.survey(job.cfg.model, source.whole, job.layers)))
-        self.cut, lm = stages.Cut(**survey), source.skeleton
-        names, own = dict(lm.named_parameters()), set(self.cut.weights[self.number])
-        for name, value in source.tensors(list(split.named_tensors(lm))):
-            foreign = name in names and name not in own
-            split.assign(lm, name, stages.stand_in(value, device) if foreign else value.to(device, copy=True), foreign)
+        self.cut, lm = stages.Cut(**self.ranks.peers.from_rank_0(lambda: self.survey(source))), source.skeleton
+        names = dict(lm.named_parameters())
+        held = [self.held_by(number, source) for number in range(self.stages)]
+        holders = {name: [n for n in range(self.stages) if p in held[n]] for name, p in names.items()}
+        tied = {name: tuple(numbers) for name, numbers in holders.items() if numbers[1:] and names[name].requires_grad}
+        own = {name for name, numbers in holders.items() if self.number in numbers}
+        for p in set(names.values()) - held[self.number]:
+            p.requires_grad_(False).data = stages.stand_in(p, device)
+        for layer in lora.row_layers(lm):
+            if layer.base_layer.weight not in held[self.number]:
+                layer.enable_adapters(False)  # or it would make a whole table out of the stand-in
+        source.fill(list(lm.buffers()))
+        source.fill(list(names.values()), held[self.number].__contains__)
         source.close()
         self.model = models.equip(job.cfg, lm, source.traits, device, job.dtype)
         self.stage = stages.Stage(lm, stages.spans(job.layers)[self.number], self.cut.extras)
 
         # A tied weight has a copy on each stage that uses it. Its gradient is their sum, and counts once.
-        holders = {name: [n for n, held in enumerate(self.cut.weights) if name in held] for name in names}
-        tied = {name: tuple(numbers) for name, numbers in holders.items() if numbers[1:] and names[name].requires_grad}
         groups = {numbers: self.group(numbers) for numbers in sorted(set(tied.values()))}
         self.tied = [(lm.get_parameter(name), groups[numbers]) for name, numbers in tied.items() if name in own]
         self.foreign = {f"lm.{name}" for name in names if name not in own}
         self.counted = {f"lm.{name}" for name in own if holders[name][0] == self.number and self.replica == 0}
         return self.model
+
+    def survey(self, source: split.Source) -> dict[str, Any]:
+        with source.sketch(source.dtype) as lm:
+            return vars(stages.survey(self.job.cfg.model, lm, self.job.layers))
+
+    def held_by(self, number: int, source: split.Source) -> set[Tensor]:
+        """A stage's parameters: those that the survey found, and the adapters on them."""
+        held: set[Tensor] = {source.originals[name] for name in self.cut.weights[number]}
+        adapted = [module for module in source.skeleton.modules() if hasattr(module, "adapter_layer_names")]
+        own = [module for module in adapted if not held.isdisjoint(module.parameters())]
+        return held.union(*(module.parameters() for module in own))
 
     def replica_loader(self, loader: Loader) -> Loader:
         """Gradients are added over the replicas, not averaged, so each weighs its rows as a lone rank would."""

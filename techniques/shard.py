@@ -4,6 +4,7 @@ optimizer   ZeroRedundancyOptimizer. A rank updates its share of the weights and
 model       FSDP2. A rank keeps a slice of every weight, and gathers a block only while computing it.
 """
 
+import copy
 import math
 import threading
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from control import Ranks
 from data import Batch, Loader, MicroBatch, StepSampler, collate
 from errors import UserError
 from job import Job
+from modeling.parts import stand_in
 from planning.needs import Needs
 from planning.plan import Room
 from runtime import hardware, memory
@@ -166,8 +168,10 @@ class Sharded:
 
     def build(self, job: Job) -> models.LanguageModel:
         cfg, device, source = job.cfg, self.ranks.device, split.Source(job)
-        lm, twin = source.skeleton, models.skeleton(cfg, job.architecture, torch.float32)
-        twin.generation_config = lm.generation_config
+        lm = source.skeleton
+        blanks = {id(p): nn.Parameter(stand_in(p, p.device), p.requires_grad) for p in lm.parameters()}
+        twin, unfilled = copy.deepcopy(lm, blanks), list(lm.parameters())
+        source.fill(list(lm.buffers()))
         self.fsdp: Any = models.equip(cfg, lm, source.traits, device, job.dtype)
         options: dict[str, Any] = {"mesh": DeviceMesh.from_group(self.ranks.gradients, device.type)}
         if cfg.offload:
@@ -177,9 +181,9 @@ class Sharded:
             "mp_policy": MixedPrecisionPolicy(job.dtype, torch.float32, models.weight_dtype(cfg, device, job.dtype))
         }
         for unit in [*models.blocks(lm), self.fsdp]:  # the root comes last, and takes what is left
-            empty = {id(tensor) for tensor in split.named_tensors(unit).values() if tensor.is_meta}
-            for name, value in source.tensors([n for n, t in split.named_tensors(lm).items() if id(t) in empty]):
-                split.assign(lm, name, value.to(device))
+            inside = set(unit.parameters())
+            source.fill([p for p in unfilled if p in inside])
+            unfilled = [p for p in unfilled if p not in inside]
             self.shard(unit, options if unit is self.fsdp else options | mixed)
         source.close()
 
@@ -187,8 +191,13 @@ class Sharded:
             self.fsdp(collate([]).to(device))  # FSDP may move its slices until the first forward
             cast(Any, self.fsdp).reshard()
             self.sharded: dict[str, Any] = dict(self.fsdp.named_parameters())
-            for name, tensor in split.named_tensors(lm).items():
-                split.assign(twin, name, tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor)
+            found: dict[str, Any] = split.named_tensors(lm)
+            for name, tensor in split.named_tensors(twin).items():
+                if isinstance(found[name], DTensor):
+                    vars(tensor)["first_row"] = self.ranks.rank * math.ceil(len(tensor) / self.ranks.size)  # for --lean
+                    tensor.data = found[name].to_local()
+                else:
+                    tensor.data = found[name]
         self.twin = models.LanguageModel(twin, source.traits)
         return self.twin
 
@@ -213,7 +222,7 @@ class Sharded:
         scaler.scale(next(self.twin.parameters()).new_zeros(()))  # its state goes where it is first used: by the slices
         loss = self.plain.gradients(job, fsdp, batch, scaler)
         for name, p in self.twin.named_parameters():
-            if (grad := self.sharded[name].grad) is not None:
+            if p.requires_grad and (grad := self.sharded[name].grad) is not None:
                 p.grad = grad.to_local()
         split.share_overflow(self.twin, scaler, self.ranks)
         return loss

@@ -1,11 +1,13 @@
 """What sharding and pipelines share: loading, clipping, evaluating and saving a model that is in pieces.
 
-Rank 0 alone keeps the whole model, in host memory and only at the start. The other ranks begin with a
-skeleton, which has shapes and no data, and fill in their own pieces as rank 0 sends them.
+No rank ever has the whole model. Each begins with a hollow one, and reads its own pieces from the files. New
+weights are drawn by rank 0, into a file of its own, and sent.
 """
 
 import copy
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
@@ -15,12 +17,13 @@ from torch import Tensor, nn
 
 import checkpoint
 import model as models
+import optim
 from config import Config
 from control import Ranks
 from data import MicroBatch, collate
 from errors import UserError
 from job import Job
-from modeling import probes
+from modeling import architecture, four_bits, loading, parts, probes, sketch
 from runtime import hardware, memory
 from technique import Plain
 
@@ -32,26 +35,45 @@ class Technique(Plain):
 
 class Source:
     def __init__(self, job: Job) -> None:
-        cfg, self.ranks = job.cfg, job.ranks
-        dtype = models.weight_dtype(cfg, self.ranks.device, job.dtype)
-        self.skeleton = models.skeleton(cfg, job.architecture, dtype)
+        self.cfg, self.config, self.ranks = job.cfg, job.architecture, job.ranks
+        self.dtype = models.weight_dtype(job.cfg, job.ranks.device, job.dtype)
+        self.base: loading.Pretrained | None = None
         self.whole: Any = None
-        if self.ranks.peers.local_rank == 0:  # each PC fetches the files, to check that it means the same model
-            self.whole = models.load(cfg, copy.deepcopy(job.architecture), self.ranks.device, job.dtype)
-            self.skeleton.generation_config = self.whole.generation_config
-        if self.ranks.rank != 0:
-            self.whole = None
-        self.traits = probes.Traits(**self.ranks.peers.from_rank_0(lambda: vars(self.examine(cfg))))
+        if job.cfg.from_scratch:
+            bare = loading.hollow(job.cfg, self.config, self.dtype)
+            self.whole = self.draw() if self.ranks.rank == 0 else None
+        else:
+            with self.ranks.peers.one_per_pc_first():  # the first may have to download it
+                self.base = loading.Pretrained(job.cfg, self.config, self.dtype, packs=bool(job.cfg.quantize))
+            bare = self.base.lm
+        if architecture.sets_tower_aside(job.cfg, self.config):
+            parts.drop_towers(bare)
+        self.bare, self.originals = copy.deepcopy(bare), dict(bare.named_parameters())  # as they are without adapters
+        self.skeleton = models.adapt_hollow(job.cfg, self.base) if self.base else models.adapt(job.cfg, bare)
+        self.traits = probes.Traits(**self.ranks.peers.from_rank_0(lambda: vars(self.examine(job.cfg))))
+
+    def draw(self) -> Any:
+        """The same numbers as one process draws, but in a mapped file, which the kernel can drop from memory."""
+        blank = models.skeleton(self.cfg, self.config, torch.float32)
+        count = sum(p.numel() for _, p in blank.named_parameters(remove_duplicate=False))  # ties come afterwards
+        with tempfile.NamedTemporaryFile(dir=self.cfg.folder) as file:
+            free = [torch.from_file(file.name, shared=True, size=count)]
+
+        def place(weight: Tensor) -> Tensor:
+            taken, free[0] = free[0][: weight.numel()], free[0][weight.numel() :]
+            return taken.view_as(weight).copy_(weight) if taken.numel() == weight.numel() else weight
+
+        torch.manual_seed(self.cfg.seed)
+        return loading.built_with(self.cfg, self.config, torch.float32, place)
+
+    def sketch(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        return sketch.of(copy.deepcopy(self.bare), dtype)
 
     def examine(self, cfg: Config) -> probes.Traits:
-        stack, cpu = models.blocks(self.whole), torch.device("cpu")
-        if odd := named_tensors(self.whole).keys() ^ named_tensors(self.skeleton).keys():
-            raise UserError(
-                f"{cfg.model} cannot be split: its weights and its config.json disagree about {min(odd)}; "
-                "check tie_word_embeddings there"
-            )
-        traits = probes.examine(cfg.model, self.whole, cpu)
-        reached = probes.reached(self.whole(input_ids=probes.some_ids(self.whole, cpu), use_cache=False).logits)
+        with self.sketch(torch.float32) as lm:
+            stack, cpu = models.blocks(lm), torch.device("cpu")
+            traits = probes.examine(cfg.model, lm, cpu)
+            reached = probes.reached(lm(input_ids=probes.some_ids(lm, cpu), use_cache=False).logits)
         if not len(stack) or any(p.requires_grad and id(p) not in reached for p in stack.parameters()):
             raise UserError(
                 f"{cfg.model} cannot be split: it is not a stack of blocks that use all their weights for every "
@@ -62,13 +84,28 @@ class Source:
     def tensors(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         """These tensors of the whole model, on every rank."""
         expected, source = named_tensors(self.skeleton), named_tensors(self.whole) if self.whole else {}
+        if base := self.base:
+            for name, blank in zip(names, map(expected.__getitem__, names), strict=True):
+                yield name, base.read(blank).to(blank.dtype) if blank in base.name_of else blank.detach()
+            return
         for name, value in checkpoint.broadcast(lambda: ((n, source[n].detach()) for n in names), self.ranks):
             if name not in expected or value.shape != expected[name].shape:
                 raise UserError(f"rank {self.ranks.rank} has a different model than rank 0; copy the same files to it")
             yield name, value
 
+    def fill(self, params: list[Tensor], own: Callable[[Tensor], bool] = lambda p: True) -> None:
+        """Give values to those of the skeleton's tensors that are this rank's. All ranks call it with the same."""
+        if self.base:
+            return self.base.fill(filter(own, params), self.ranks.device)
+        asked = set(params)
+        named = {name: p for name, p in named_tensors(self.skeleton).items() if p in asked}
+        for name, value in self.tensors(list(named)):
+            if own(p := named[name]):
+                p.data = value.to(self.ranks.device, p.dtype, copy=True)
+
     def close(self) -> None:
-        self.whole = None
+        four_bits.unpack_experts_in_forward(self.skeleton, self.cfg.activation_checkpointing)
+        self.whole = self.base = None
         memory.give_back_host_memory()
 
 
@@ -88,7 +125,7 @@ def assign(lm: nn.Module, name: str, value: Tensor, frozen: bool = False) -> Non
 
 def global_norm(grads: list[Tensor], ranks: Ranks, order: float = 2.0) -> Tensor:
     """Of all the ranks' gradients together. Each piece must be given on one rank only."""
-    mine = torch.nn.utils.get_total_norm([grad for grad in grads if grad.numel()], order).to(ranks.device)
+    mine = optim.total_norm([grad for grad in grads if grad.numel()], order).to(ranks.device)
     total = mine.square() if order == 2 else mine
     dist.all_reduce(total, group=ranks.gradients)
     return total.sqrt()

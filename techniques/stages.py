@@ -18,11 +18,12 @@ from torch import Tensor
 from errors import UserError, first_line
 from model import blocks
 from modeling import probes
+from modeling.parts import stand_in
 
 
 @dataclass(frozen=True)
 class Cut:
-    """What the whole model showed. JSON, since only rank 0 has seen it."""
+    """What the survey showed. JSON, since only rank 0 has made it."""
 
     weights: list[list[str]]  # the names that each stage holds; a tied weight is in several
     extras: int | None  # how many more values a block returns with the hidden state, if it returns a tuple
@@ -67,11 +68,6 @@ class Stage:
 
 def spans(layers: list[int]) -> list[range]:
     return [range(first, end) for first, end in pairwise([0, *accumulate(layers)])]
-
-
-def stand_in(weight: Tensor, device: torch.device) -> Tensor:
-    """The weight's shape in the memory of one number. What is computed from it is thrown away."""
-    return torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)
 
 
 @contextmanager

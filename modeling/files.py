@@ -1,0 +1,122 @@
+"""A model's weight files, read a tensor at a time and by the names that the model has in memory.
+
+Files often differ from the model: layers have been renamed since, a mixture's experts are stored apart, or the
+numbers are quantized. transformers has the recipes for all of that, but from_pretrained runs them on everything at
+once. Here each runs when its tensor is asked for.
+"""
+
+import copy
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import core_model_loading as recipes
+from transformers import modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.quantizers import AutoHfQuantizer
+
+from errors import UserError, first_line, import_extra
+from modeling import architecture
+
+PACKED_STATE = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map") + tuple(
+    f".quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")
+)  # what bitsandbytes stores beside a 4-bit weight
+
+
+class Files:
+    def __init__(self, name: str, lm: Any, quantized_as: Any = None) -> None:
+        """`quantized_as` is the config that says how the files are quantized, if they are."""
+        self.name, self.lm, self.pickled = name, lm, cache(modeling_utils.load_state_dict)
+        try:
+            paths, _ = modeling_utils._get_resolved_checkpoint_files(
+                name, None, None, None, {}, False, getattr(lm.config, "transformers_weights", None)
+            )
+            self.path_of = {key: str(path) for path in paths for key in self.keys_in(str(path))}
+        except Exception as error:  # each file format has exceptions of its own
+            raise self.unreadable(error) from error
+        self.quantizer = None
+        if quantized_as and architecture.quantization(quantized_as) in architecture.UNPACKED:
+            settings = quantized_as.quantization_config | {"dequantize": True}
+            self.quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
+        self.sources: dict[str, list[tuple[str, str | None]]] = defaultdict(list)  # keys, and the recipe's pattern
+        self.first_of: dict[str, str] = {}  # a recipe that makes several tensors goes by the name of the first
+        self.unused: list[str] = []
+        self.match_keys()
+
+    def unreadable(self, error: Exception) -> UserError:
+        return UserError(
+            f"cannot load the weights of {self.name} ({first_line(error)}); fetch them again, or add --from-scratch"
+        )
+
+    def keys_in(self, path: str) -> list[str]:
+        return list(safe_open(path, "pt").keys() if path.endswith(".safetensors") else self.pickled(path))
+
+    def match_keys(self) -> None:
+        steps = get_model_conversion_mapping(self.lm, None, self.quantizer)
+        renamings = [step for step in steps if isinstance(step, recipes.WeightRenaming)]
+        converters = [step for step in steps if isinstance(step, recipes.WeightConverter)]
+        self.converter_of = {pattern: step for step in converters for pattern in step.source_patterns}
+        names, prefix = self.lm.state_dict(), self.lm.base_model_prefix
+        keys = [key for key in self.path_of if not key.endswith(PACKED_STATE)]
+        for key in sorted(keys, key=recipes.dot_natural_key):
+            name, pattern = recipes.rename_source_key(key, renamings, converters, prefix, names)
+            if name not in names and key in names:
+                name, pattern = key, None
+            if name not in names:
+                self.unused.append(key)
+                continue
+            self.sources[name].append((key, pattern))
+            targets = self.converter_of[pattern].target_patterns if pattern else [name]
+            self.first_of |= {name.replace(targets[0], target): name for target in targets}
+        # For the way back, when it is written. Quantized files get the layout of plain ones.
+        self.lm._weight_conversions = None if self.quantizer else [step for step in steps if step.was_used()]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.first_of
+
+    def mapped(self, key: str) -> Tensor:
+        """Opened anew each time, so that its pages leave the process when the tensor does."""
+        path = self.path_of[key]
+        found: Tensor = safe_open(path, "pt").get_tensor(key) if path.endswith(".safetensors") else self.pickled(path)[key]
+        return found
+
+    def is_packed(self, name: str) -> bool:
+        return any(f"{key}.absmax" in self.path_of for key, _ in self.sources[self.first_of[name]])
+
+    def packed(self, key: str) -> tuple[Tensor, Any]:
+        """A 4-bit weight's bytes, and the state of bitsandbytes that goes with them."""
+        state = {key + end: self.mapped(key + end) for end in PACKED_STATE if key + end in self.path_of}
+        functional = import_extra("bitsandbytes", "a 4-bit model").functional
+        return self.mapped(key).view(torch.uint8), functional.QuantState.from_dict(state, torch.device("cpu"))
+
+    def as_packed(self, name: str) -> tuple[Tensor, Any] | None:
+        """The same by the model's name, if no recipe stands between the two."""
+        (key, pattern), *_ = self.sources[self.first_of[name]]
+        return self.packed(key) if self.is_packed(name) and not pattern else None
+
+    def numbers(self, key: str) -> Tensor:
+        if f"{key}.absmax" not in self.path_of:
+            return self.mapped(key)
+        codes, state = self.packed(key)
+        state.dtype = torch.float32
+        unpacked: Tensor = import_extra("bitsandbytes", "a 4-bit model").functional.dequantize_4bit(codes, state)
+        return unpacked
+
+    def read(self, name: str) -> Tensor:
+        """In the files' own type. It may still be mapped from them, so copy it before changing or keeping it."""
+        first = self.first_of[name]
+        key, pattern = self.sources[first][0]
+        if pattern is None:
+            return self.numbers(key)
+        recipe = copy.deepcopy(self.converter_of[pattern])
+        for key, pattern in self.sources[first]:
+            recipe.add_tensor(first, key, pattern, self.numbers(key))
+        try:
+            made = recipe.convert(first, model=self.lm, config=self.lm.config, hf_quantizer=self.quantizer)[name]
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise self.unreadable(error) from error
+        tensor: Tensor = made[0] if isinstance(made, list) else made
+        return tensor

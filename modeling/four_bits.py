@@ -1,0 +1,133 @@
+"""--quantize 4bit: frozen matrices in the NF4 of bitsandbytes, unpacked only for the moment of their product.
+
+The bytes are ordinary frozen parameters, so FSDP slices, gathers and offloads them like any others. The layers of
+bitsandbytes itself keep them where FSDP cannot bring them back for backward.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import Conv1D
+
+from errors import import_extra
+from modeling import parts
+from modeling.sdpa import working_dtype
+
+BLOCK, SCALES_BLOCK = 64, 256  # weights that share a scale, and 8-bit scales that share one of 32 bits
+BYTES = 0.5 + 1 / BLOCK + 4 / BLOCK / SCALES_BLOCK  # for each weight
+CHUNK = 2**20  # weights quantized at once, which takes about 20 bytes each on a CPU
+
+
+def functional() -> Any:
+    return import_extra("bitsandbytes", "--quantize").functional
+
+
+def candidates(lm: Any, rules: int) -> Iterator[Tensor]:
+    """Every linear layer but the head, and the experts, which the first release left out."""
+    head = parts.head_layers(lm)
+    for name, module in lm.named_modules():
+        if type(module) in (nn.Linear, Conv1D) and module not in head and "lora_" not in name:
+            yield module.weight
+        elif rules > 1:
+            yield from parts.expert_weights(module).values()
+
+
+def quantize(weight: Tensor, dtype: torch.dtype, device: torch.device, nested: bool) -> tuple[Tensor, Any]:
+    """What quantize_4bit gives, but a chunk at a time. `nested` quantizes the scales too."""
+    bnb, flat = functional(), weight.reshape(-1)
+    codes = torch.empty(-(-len(flat) // 2), dtype=torch.uint8, device=device)
+    scales = torch.empty(-(-len(flat) // BLOCK), dtype=torch.float32, device=device)
+    for chunk, its_codes, its_scales in zip(
+        flat.split(CHUNK), codes.split(CHUNK // 2), scales.split(CHUNK // BLOCK), strict=True
+    ):
+        made, state = bnb.quantize_4bit(chunk.to(device, dtype), blocksize=BLOCK, quant_type="nf4")
+        its_codes[:], its_scales[:] = made.flatten(), state.absmax
+    more = {}
+    if nested:
+        offset = scales.double().mean().float()  # in fp32, the order of the sum would vary with the hardware
+        scales, inner = bnb.quantize_blockwise(scales - offset, blocksize=SCALES_BLOCK)
+        more = {"offset": offset, "state2": inner}
+    return codes, bnb.QuantState(scales, weight.shape, state.code, BLOCK, "nf4", dtype, **more)
+
+
+class Packed(nn.Module):
+    def __init__(self, codes: Tensor, state: Any) -> None:
+        super().__init__()
+        self.shape, self.block, self.kind = state.shape, state.blocksize, state.quant_type
+        self.inner_block = state.state2.blocksize if state.nested else 0
+        # Both as bytes, which mixed precision leaves alone.
+        self.codes = nn.Parameter(codes.flatten().clone(), requires_grad=False)
+        self.scales = nn.Parameter(state.absmax.view(torch.uint8).clone(), requires_grad=False)
+        inner = (state.state2.absmax, state.state2.code, state.offset) if state.nested else (None,) * 3
+        for name, tensor in zip(("inner_scales", "inner_code", "offset"), inner, strict=True):
+            self.register_buffer(name, None if tensor is None else tensor.clone(), persistent=False)
+
+    def unpack(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """The bytes are arguments, because backward must use those that autograd kept."""
+        bnb = functional()
+        if self.inner_block:
+            scales = bnb.dequantize_blockwise(scales, None, self.inner_scales, self.inner_code, None, self.inner_block)
+            scales += self.offset
+        state = bnb.QuantState(scales.view(torch.float32), self.shape, None, self.block, self.kind, dtype)
+        weight: Tensor = bnb.dequantize_4bit(codes[:, None], state)
+        return weight
+
+
+class Product(torch.autograd.Function):
+    """x @ weight.T + bias. Backward unpacks the weight again, where autograd would have kept it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, packed: Packed) -> Tensor:
+        ctx.save_for_backward(codes, scales)
+        ctx.packed = packed
+        return F.linear(x, packed.unpack(codes, scales, x.dtype), None if bias is None else bias.to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad @ ctx.packed.unpack(*ctx.saved_tensors, grad.dtype), None, None, None, None
+
+
+@torch.compiler.disable
+def linear(layer: Any, x: Tensor) -> Tensor:
+    packed = layer.packed["weight"]
+    out: Tensor = Product.apply(x.to(working_dtype(x)), packed.codes, packed.scales, layer.bias, packed)
+    return out
+
+
+def install(layer: Any, name: str, packed: Packed) -> None:
+    """The weight keeps its shape and type, for code that asks. Code that computed with it would get NaN."""
+    old = getattr(layer, name)
+    delattr(layer, name)
+    layer.register_buffer(name, packed.codes.new_full((), torch.nan, dtype=old.dtype).expand(old.shape), False)
+    if not hasattr(layer, "packed"):
+        layer.packed = nn.ModuleDict()
+    layer.packed[name] = packed
+    if old.ndim == 2:
+        layer.forward = partial(linear, layer)
+
+
+def unpack_experts_in_forward(lm: nn.Module, kept_for_backward: bool) -> None:
+    """Around the adapters too, if they have any. Unless a block is recomputed anyway, its experts are."""
+    for module in lm.children():
+        experts = module.get_base_layer() if hasattr(module, "get_base_layer") else module
+        if "Expert" in type(experts).__name__ and hasattr(experts, "packed"):
+            forward = torch.compiler.disable(partial(with_experts, experts, module.forward))
+            module.forward = forward if kept_for_backward else partial(checkpoint, forward, use_reentrant=False)
+        else:
+            unpack_experts_in_forward(module, kept_for_backward)
+
+
+def with_experts(experts: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    blanks = {name: getattr(experts, name) for name in experts.packed}
+    try:
+        for name, packed in experts.packed.items():
+            setattr(experts, name, packed.unpack(packed.codes, packed.scales, blanks[name].dtype))
+        return forward(*args, **kwargs)
+    finally:
+        for name, blank in blanks.items():
+            setattr(experts, name, blank)

@@ -1,0 +1,109 @@
+"""Load a pretrained model without ever holding it whole.
+
+It is built hollow: each weight is a stand-in, with the right shape in the memory of one number. Adapters go on
+that, and then a rank fills in the weights that it needs, one at a time, straight onto its device.
+"""
+
+import copy
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.pytorch_utils import Conv1D
+
+from config import Config
+from errors import UserError
+from modeling import architecture, four_bits, parts
+from modeling.files import Files
+
+
+def built_with(cfg: Config, config: Any, dtype: torch.dtype, place: Callable[[Tensor], Tensor]) -> Any:
+    """A new model, each of whose parameters is put somewhere else as soon as it is made. Buffers stay real."""
+    placed: set[nn.Parameter] = set()
+
+    def move(module: nn.Module, name: str, p: nn.Parameter) -> nn.Parameter:
+        if p not in placed:  # a tied weight comes twice
+            placed.add(p := nn.Parameter(place(p.detach()), p.requires_grad))
+        return p
+
+    with register_module_parameter_registration_hook(move):
+        options = architecture.options(cfg, config)
+        return architecture.auto_class(cfg, config).from_config(copy.deepcopy(config), dtype=dtype, **options)
+
+
+def hollow(cfg: Config, config: Any, dtype: torch.dtype) -> Any:
+    lm = built_with(cfg, config, dtype, lambda weight: weight.to("meta"))
+    # transformers keeps a few small weights of some models in fp32. Sharding wants all that train in one type.
+    wide = [pattern.replace("*", ".*") for pattern in lm._get_dtype_plan(dtype)] if cfg.lora else []
+    for name, p in lm.named_parameters():
+        kind = torch.float32 if any(re.search(pattern, name) for pattern in wide) else p.dtype if cfg.lora else dtype
+        blank = parts.stand_in(p.detach().to(kind), torch.device("cpu"))
+        torch.utils.swap_tensors(p, nn.Parameter(blank, p.requires_grad))
+    return lm
+
+
+class Pretrained:
+    """`lm` is hollow until it is filled. Its parameters stay the same objects, whatever wraps their layers."""
+
+    def __init__(self, cfg: Config, config: Any, dtype: torch.dtype, packs: bool = False) -> None:
+        self.cfg, self.lm = cfg, hollow(cfg, config, dtype)
+        self.files = Files(cfg.base, self.lm, config)
+        self.name_of = self.find_weights()
+        self.owner_of = {p: (m, name) for m in self.lm.modules() for name, p in m.named_parameters(recurse=False)}
+        self.to_pack = set(four_bits.candidates(self.lm, cfg.rules)) if packs else set()
+        if architecture.quantization(config) == "4bit":  # its maker chose which layers
+            self.to_pack = {p for p in self.to_pack if self.files.is_packed(self.name_of[p])}
+        for name, buffer in self.lm.named_buffers():
+            if name in self.files:
+                buffer.copy_(self.files.read(name))
+        if self.lm.can_generate():
+            with suppress(OSError):  # it has no such file
+                self.lm.generation_config = transformers.GenerationConfig.from_pretrained(cfg.base)
+
+    def find_weights(self) -> dict[Tensor, str]:
+        """Each parameter's name in the files. Two that the config ties stay apart if the files have two values."""
+        found: dict[Tensor, str] = {}
+        for name, p in list(self.lm.named_parameters(remove_duplicate=False)):
+            if name not in self.files:
+                continue
+            if p in found and not torch.equal(self.files.read(found[p]), self.files.read(name)):
+                path, _, attribute = name.rpartition(".")
+                setattr(self.lm.get_submodule(path), attribute, p := nn.Parameter(p.detach()))
+            found.setdefault(p, name)
+        if missing := [name for name, p in self.lm.named_parameters() if p not in found]:
+            raise UserError(f"{self.cfg.model} has no weights for {min(missing)}; choose a whole causal language model")
+        return found
+
+    def read(self, p: Tensor) -> Tensor:
+        name = self.name_of[p]
+        value, layer = self.files.read(name), self.owner_of[p][0]
+        if isinstance(layer, Conv1D) and self.files.is_packed(name):
+            value = value.T
+        grows = isinstance(layer, nn.Embedding) or layer in parts.head_layers(self.lm)
+        if grows and len(value) < len(p) == self.lm.config.get_text_config().vocab_size:
+            # A new token starts as the average one, which leaves the odds of the others much as they were.
+            average = sum(rows.sum(0, dtype=torch.float64) for rows in value.split(1024)) / len(value)
+            value = torch.cat([value, torch.as_tensor(average).to(value.dtype).expand(len(p) - len(value), *p.shape[1:])])
+        if value.shape != p.shape:
+            raise self.files.unreadable(ValueError(f"{name} is {list(value.shape)}, and the config says {list(p.shape)}"))
+        return value
+
+    def fill(self, params: Iterable[Tensor], device: torch.device) -> None:
+        """Give these their values, on the device. Those that are not the base's, such as adapters, only move there."""
+        for p in list(params):
+            if p in self.to_pack:
+                layer, name = self.owner_of[p]
+                packed = self.files.as_packed(self.name_of[p])
+                if packed is None:
+                    value = self.read(p).T if isinstance(layer, Conv1D) else self.read(p)
+                    packed = four_bits.quantize(value, p.dtype, device, nested=self.cfg.rules > 1)
+                four_bits.install(layer, name, four_bits.Packed(*packed).to(device))
+            elif p in self.name_of:
+                p.data = torch.empty(p.shape, dtype=p.dtype, device=device).copy_(self.read(p))
+            else:
+                p.data = p.data.to(device)

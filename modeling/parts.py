@@ -1,0 +1,55 @@
+"""Find the parts of any Hugging Face model: its blocks, its experts and routers, and a vision tower."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def blocks(lm: nn.Module) -> nn.ModuleList:
+    """The stack of decoder blocks: the list of modules that holds the most parameters."""
+    lists = [module for module in lm.modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())
+
+
+def head_layers(lm: Any) -> list[nn.Module]:
+    """The head, and the layer inside it if peft has wrapped it."""
+    head = lm.get_output_embeddings()
+    return [] if head is None else list(head.modules())
+
+
+def expert_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    """A mixture keeps the matrices of a block's experts together, as (experts, rows, columns)."""
+    own = module.named_parameters(recurse=False) if "Expert" in type(module).__name__ else ()
+    return {name: p for name, p in own if p.ndim == 3}
+
+
+def is_router(module: nn.Module) -> bool:
+    return type(module).__name__.endswith(("Router", "MoEGate", "MoeGate"))
+
+
+def drop_towers(lm: Any) -> Any:
+    """Take out all that text does not pass through, and leave the names of the rest as they are."""
+    text = {lm.get_decoder(), lm.get_input_embeddings(), lm.get_output_embeddings()}
+
+    def prune(module: nn.Module) -> None:
+        for name, _ in list(module.named_parameters(recurse=False)):
+            setattr(module, name, None)
+        for name, child in list(module.named_children()):
+            if text.isdisjoint(child.modules()):
+                setattr(module, name, None)
+            elif child not in text:
+                prune(child)
+
+    prune(lm)
+    return lm
+
+
+def stand_in(weight: Tensor, device: torch.device) -> Tensor:
+    """The weight's shape in the memory of one number. What is computed from it is thrown away."""
+    return torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)
+
+
+def move_buffers(lm: nn.Module, device: torch.device) -> None:
+    for buffer in lm.buffers():
+        buffer.data = buffer.data.to(device)

@@ -1,0 +1,80 @@
+"""What model/ is made of: the trained weights or the merged ones, and whatever of the base did not train."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from job import Job
+from model import MERGE_IN_FP32
+from modeling import architecture, lora, parts
+from modeling.loading import Pretrained
+from running.weight_files import Weights
+
+
+def own_tensors(lm: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and the buffers that it saves. A tied weight is there once."""
+    state = lm.state_dict(keep_vars=True)
+    return dict(lm.named_parameters()) | {name: t for name, t in state.items() if not isinstance(t, nn.Parameter)}
+
+
+def trained(lm: Any, saved: Path | None) -> Weights:
+    """Every weight has trained, and is in the checkpoint's parts or else in `lm`."""
+    tensors: dict[str, Tensor] = own_tensors(lm)
+    part_of = {
+        name: part
+        for part in (saved.glob("part-*.safetensors") if saved else ())
+        for key in safe_open(part, "pt").keys()  # noqa: SIM118
+        if (name := key.removeprefix("model/lm.")) in tensors
+    }
+
+    def read(name: str) -> Tensor:
+        return safe_open(part_of[name], "pt").get_tensor(f"model/lm.{name}") if name in part_of else tensors[name]
+
+    return Weights(lm, {name: read(name).to("meta") for name in tensors}, read)
+
+
+def merged(job: Job, adapter: Path) -> Weights:
+    """The weights in training may be rounded or quantized, so the adapter goes into the originals."""
+    large = job.parameters > MERGE_IN_FP32
+    base = Pretrained(job.cfg, job.architecture, (large and job.architecture.dtype) or torch.float32)
+    vars(base.lm.config).pop("quantization_config", None)
+    tensors, layers = own_tensors(base.lm), defaultdict(list)
+    for module in lora.read(base.lm, adapter).modules():
+        if hasattr(module, "get_base_layer"):
+            layers[getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))].append(module)
+
+    def read(name: str) -> Tensor:
+        if (p := tensors[name]) not in layers:
+            return base.read(p).to(p.dtype) if p in base.name_of else p
+        blank = p.data
+        base.fill([p], blank.device)
+        for layer in layers[p]:
+            layer.merge()
+        value, p.data = p.data, blank
+        return value
+
+    return Weights(base.lm, tensors, read)
+
+
+def with_towers(job: Job, weights: Weights) -> Weights:
+    """Add what was set aside, just as the base's files have it."""
+    if not architecture.sets_tower_aside(job.cfg, job.architecture):
+        return weights
+    base = Pretrained(job.cfg, job.architecture, torch.float32)
+    whole, files = own_tensors(base.lm), base.files
+    aside = whole.keys() - own_tensors(parts.drop_towers(base.lm)).keys()
+
+    def read(name: str) -> Tensor:
+        return files.read(name) if name in aside else weights.read(name)
+
+    shapes = weights.shapes | {name: read(name).to("meta") for name in sorted(aside)}
+    unused = [] if files.quantizer else files.unused  # such as a head that predicts several tokens
+    more: dict[str, Callable[[], Tensor]] = {key: partial(files.numbers, key) for key in unused}
+    return replace(weights, shapes=shapes, read=read, as_stored=more)
