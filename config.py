@@ -174,6 +174,7 @@ class Config:
 
     # No flags: the start-up works these out.
     rules: int = 2  # 1 if the first release began the run: it keeps its quantization, adapters and model class
+    vocabulary: int = 0  # rows of the embedding, if it has grown
     token_rows: tuple[int, ...] = ()  # of the embedding and the head, which LoRA trains too
     inputs_on_host: bool = False  # those that activation checkpointing keeps
     # fmt: on
@@ -282,8 +283,10 @@ def check(cfg: Config) -> None:
          "privacy, --local-steps and --compress need weights and gradients in fp32; drop --lean"),
         (cfg.balance_loss and (cfg.private or cfg.local_steps),
          "--balance-loss ties together all the rows of a step, which privacy and --local-steps keep apart; drop it"),
+        (cfg.balance_loss and cfg.compile, "--compile would take in the hooks of --balance-loss; drop one"),
         (cfg.add_tokens and cfg.private and cfg.lora,
          "privacy cannot clip the rows that LoRA trains for new tokens; drop --add-tokens"),
+        (cfg.add_tokens and cfg.base != cfg.model, "an adapter keeps its tokens; for --add-tokens, name its run's model/"),
         (not all(map(str.strip, cfg.add_tokens)), "--add-tokens has an empty token; check its quotes"),
         (cfg.cards and cfg.memory_gb, "--cards and --memory-gb both give the memory; give one"),
         (cfg.val_data and cfg.val_fraction is not None, "--val-data and --val-fraction exclude each other; give one"),

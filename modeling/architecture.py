@@ -99,7 +99,7 @@ def configure(cfg: Config, config: Any, tokenizer: Any) -> Any:
     if cfg.from_scratch:
         vars(config).pop("quantization_config", None)
         resize(cfg, text)
-        if cfg.tokenizer and tokenizer is not None:
+        if (cfg.tokenizer or cfg.add_tokens) and tokenizer is not None:
             text.vocab_size = max(tokenizer.get_vocab().values()) + 1
             text.bos_token_id, text.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
             text.pad_token_id = None

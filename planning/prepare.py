@@ -20,14 +20,14 @@ from data import all_rows, make_rows, steps_per_epoch
 from errors import UserError, import_extra
 from job import Job
 from modeling import architecture
-from planning import banner, dry_run, pace, plan, traffic
+from planning import banner, dry_run, pace, plan, settling, traffic
 from planning.needs import measure
 from running import identity, run_folder
 from running.export import TRAINED_TOKENIZER
 from runtime import console, hardware, memory
 from runtime.shares import Shares
 from tokenizing import first_release, template, tokens
-from tokenizing.tokenizer import from_json, load_tokenizer, vocabulary_digest
+from tokenizing.tokenizer import add_tokens, from_json, load_tokenizer, vocabulary_digest
 
 DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 12, 0.02, 1e-4
 
@@ -41,11 +41,11 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     workers = find_workers(ranks)
     shares = make_shares(cfg, ranks, workers)
     cards = peers.gather(hardware.describe(ranks.device))
-    precision, why = hardware.pick_precision(cfg.precision, cards, way.secret_data)
+    precision, why = hardware.pick_precision("bf16" if cfg.lean else cfg.precision, cards, way.secret_data)
     corpora, skipped = find_data(cfg)
     with peers.one_per_pc_first():
         original = architecture.load_config(cfg)
-    cfg = replace(cfg, seq_len=choose_seq_len(cfg, original))
+    cfg = replace(settling.by_the_model(cfg, original, saved), seq_len=choose_seq_len(cfg, original))
     if not cfg.data and not cfg.val_data and cfg.val_fraction is None:
         cfg = replace(cfg, val_fraction=DEMO_VAL_FRACTION)
     banner.show_hardware(cfg, ranks, cards, precision, why)
@@ -54,12 +54,12 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     reading = peers.from_rank_0(lambda: rules_of_reading(cfg, saved))
     with peers.one_per_pc_first():
         tokenizer = from_json(trained) if trained else load_tokenizer(cfg)
+        add_tokens(tokenizer, cfg.add_tokens)
         config = architecture.configure(cfg, original, tokenizer)
         if cfg.chat_template:
             template.choose(tokenizer, cfg.chat_template, cfg.trust_remote_code)
         encoded = encode(cfg, corpora, tokenizer, saved, reading)
-    if max(item.info["largest_id"] for item in encoded) >= config.get_text_config().vocab_size:
-        raise UserError(f"the tokenizer has tokens that {cfg.model} lacks; use the model's own, or add --from-scratch")
+    cfg = settling.by_the_tokens(cfg, config, tokenizer, encoded, ranks, saved)
     train, val = make_rows(cfg, encoded[0], encoded[1] if cfg.val_data else None)
     epoch = max(peers.gather(steps_per_epoch(train, cfg.batch_size)))  # of the largest client, if there are clients
     cfg = work_out_defaults(cfg, epoch, architecture.width(config))
@@ -127,8 +127,8 @@ def check_extras(cfg: Config, ranks: Ranks) -> None:
             f"the tokenizer in {mark.parent} was trained on a run's text and would give it away; "
             f"name a published one, or delete {mark} if that text is public"
         )
-    if cfg.quantize:
-        import_extra("bitsandbytes", "--quantize")
+    if cfg.quantize or cfg.lean:
+        import_extra("bitsandbytes", "--lean" if cfg.lean else "--quantize")
     if cfg.tensorboard and ranks.rank == 0:
         import_extra("tensorboard", "--tensorboard")
 

@@ -15,7 +15,7 @@ from runtime import console
 # A run cannot go on if one of these changes, nor if the model, the tokenizer or the data do.
 FIXED = (
     *("from_scratch", "layers", "heads", "width", "lora", "quantize", "optimizer"),
-    *("seq_len", "batch_size", "seed", "federated"),
+    *("lora_alpha", "lora_targets", "add_tokens", "lean", "seq_len", "batch_size", "seed", "federated"),
 )
 # Each PC has its own paths and hardware. Only rank 0 writes, so only its --out and --overwrite count.
 PER_PC = (
@@ -31,14 +31,15 @@ PER_PC = (
         "device",
         "backend",
     ),
-    *("micro_batch_size", "memory_gb", "activation_checkpointing", "compile", "timeout"),
-    *("out", "overwrite", "tensorboard"),
+    *("micro_batch_size", "memory_gb", "activation_checkpointing", "compile", "timeout", "cards", "inputs_on_host"),
+    *("out", "overwrite", "tensorboard", "skip_merge"),
 )
 # These change no result, or are checked by the content that they name. A change of any other flag is announced.
 UNSAID = (
     *PER_PC,
     *("val_fraction", "epochs", "precision", "shares", "shard", "offload", "pipeline", "pipeline_layers", "bucket_mb"),
     *("log_every", "eval_every", "save_every", "stop_after", "eval_only", "dry_run", "show_rows"),
+    *("rules", "vocabulary", "token_rows"),  # a run takes these from its checkpoint
 )
 ANNOUNCED = tuple(item.name for item in fields(Config) if item.name not in FIXED + UNSAID)
 

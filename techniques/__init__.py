@@ -14,5 +14,6 @@ def apply(strategy: Strategy, job: Job) -> Strategy:
     """config.py has refused the pairs that do not combine."""
     if replaced := technique.of(job.cfg).replaces:  # so that a change to one of them is not lost in silence
         console.row("replaces", f"the strategy's {', '.join(replaced)}, with the technique's own")
-    changed: Strategy = technique.named(str(job.cfg.technique)).apply(strategy, job)
-    return changed
+    for name in filter(None, [job.cfg.technique, job.cfg.balance_loss and "balance"]):
+        strategy = technique.named(name).apply(strategy, job)
+    return strategy

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -23,7 +24,8 @@ PIECE = 10_000  # characters; the sample is taken in such pieces, evenly through
 
 
 def load_tokenizer(cfg: Config) -> Any:
-    name = cfg.tokenizer or cfg.model
+    bare_adapter = cfg.base != cfg.model and not Path(cfg.model, "tokenizer_config.json").exists()
+    name = cfg.tokenizer or (cfg.base if bare_adapter else cfg.model)
     advice = "give --tokenizer NAME, DIR, char or bpe:N"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=cfg.trust_remote_code)
@@ -34,6 +36,12 @@ def load_tokenizer(cfg: Config) -> Any:
     if tokenizer.eos_token_id is None:
         raise UserError(f"the tokenizer of {name} has no end token, so it is not a causal language model's; {advice}")
     return tokenizer
+
+
+def add_tokens(tokenizer: Any, words: Sequence[str]) -> None:
+    """As ordinary tokens, so that they stay in a reply. One that it has already keeps its id and its kind."""
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words if word not in known])
 
 
 def from_json(text: str) -> Any:

@@ -1,0 +1,72 @@
+"""Tokens that the model has yet to learn: those that its embedding lacks, and those that it was never trained on."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.utils import cached_file
+
+from config import Config, adapter_settings
+from modeling.loading import Pretrained
+
+ALIKE, FAINT = 0.999, 0.01  # the cosine of two rows that never moved apart, and a norm over the usual one
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+
+def rows_needed(cfg: Config, tokenizer: Any, largest_id: int) -> int:
+    """Some tokenizers ship with more tokens than their own model has. Those count only once the data uses them."""
+    listed = adapter_settings(cfg.model).get("trainable_token_indices") or []
+    in_adapter = [row for rows in listed.values() for row in rows] if isinstance(listed, dict) else listed
+    chosen = tokenizer.get_vocab().values() if cfg.tokenizer or cfg.add_tokens else ()
+    return int(max([largest_id, *in_adapter, *chosen])) + 1
+
+
+def grow(config: Any, rows: int) -> None:
+    """loading.py gives the new rows their first values."""
+    text = config.get_text_config()
+    if getattr(text, "vocab_size_per_layer_input", None) == text.vocab_size:
+        text.vocab_size_per_layer_input = rows
+    text.vocab_size = rows
+
+
+def special_in(tokenizer: Any, ids: Any) -> set[int]:
+    """The tokenizer's added tokens that are among these ids. With no ids, those that its template writes."""
+    added = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items()}
+    if ids is None:
+        return {number for number, text in added.items() if text in str(tokenizer.chat_template)}
+    wanted, step = np.array(list(added)), 2**22
+    return {int(n) for start in range(0, len(ids), step) for n in np.intersect1d(ids[start : start + step], wanted)}
+
+
+def is_at_hand(name: str) -> bool:
+    for file in WEIGHT_FILES:
+        with suppress(OSError):
+            if Path(cached_file(name, file, local_files_only=True) or "").is_file():
+                return True
+    return False
+
+
+def untrained(cfg: Config, config: Any, candidates: Iterable[int]) -> set[int]:
+    """Tokens that pre-training never saw get the same updates, so their rows end up alike, or near zero."""
+    ids = sorted(candidates)
+    if not ids or (cfg.dry_run and not is_at_hand(cfg.base)):  # a dry run downloads no weights
+        return set()
+    base = Pretrained(cfg, config, torch.float32)
+    tables = dict.fromkeys(layer.weight for layer in (base.lm.get_input_embeddings(), base.lm.get_output_embeddings()))
+    return {number for table in tables for number in blank_rows(base.files.read(base.name_of[table]), ids)}
+
+
+def blank_rows(table: Tensor, ids: list[int]) -> list[int]:
+    ids = [number for number in ids if number < len(table)]
+    rows, twins, norms = F.normalize(table[ids].float()), torch.zeros(len(ids)), []
+    for part in table.split(4096):
+        twins += (rows @ F.normalize(part.float()).T >= ALIKE).sum(1)
+        norms.append(part.float().norm(dim=1))
+    norm = torch.cat(norms)
+    blank = (twins > 1) | (norm[ids] <= FAINT * norm.median())  # each row is its own twin
+    return [number for number, is_blank in zip(ids, blank.tolist(), strict=True) if is_blank]
