@@ -370,6 +370,7 @@ def parse(argv: Sequence[str]) -> Config:
     if values["eval_only"] and not values["data"]:
         values["data"] = values["val_data"]  # there is nothing to train on, and this is no demo
     values["dry_run"] |= bool(values["show_rows"] or values["cards"])  # they train nothing, and write nothing
+    values["device"] = "cpu" if values["cards"] else values["device"]  # and --cards needs no card
     if adapter := adapter_settings(values["model"]):
         if values["lora"] not in (None, adapter["r"]) or values["lora_alpha"] or "all" not in values["lora_targets"]:
             raise UserError(f"the adapter in {values['model']} keeps its rank, alpha and layers; drop the --lora flags")

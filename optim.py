@@ -95,17 +95,18 @@ def for_groups(cfg: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimiz
     return torch.optim.AdamW(groups, lr=cfg.lr, betas=cfg.betas, fused=True)
 
 
-def total_norm(grads: list[Tensor], order: float = 2.0) -> Tensor:
+def norms(grads: list[Tensor], order: float = 2.0) -> list[Tensor]:
     """In fp32, also of the bf16 gradients of --lean."""
     if grads and grads[0].dtype == torch.bfloat16:
-        grads = [torch.linalg.vector_norm(part, order, dtype=torch.float32) for g in grads for part in pieces(g)]
-    return torch.nn.utils.get_total_norm(grads, order)
+        return [torch.linalg.vector_norm(part, order, dtype=torch.float32) for g in grads for part in pieces(g)]
+    return list(torch._foreach_norm(grads, order)) if grads else []
 
 
 def clip_gradients(cfg: Config, model: nn.Module) -> Tensor:
     """Clip to --grad-clip and return the norm before. After the all-reduce every rank finds the same one."""
     params = [p for p in model.parameters() if p.grad is not None]
-    norm = total_norm([p.grad for p in params if p.grad is not None])
+    grads = [p.grad for p in params if p.grad is not None]
+    norm = torch.nn.utils.get_total_norm(norms(grads) if cfg.lean else grads)
     if cfg.grad_clip:
         torch.nn.utils.clip_grads_with_norm_(params, cfg.grad_clip, norm)
     return norm

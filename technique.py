@@ -86,7 +86,7 @@ class Plain:
 
     def traffic(self, needs: Any, ranks: Ranks, workers: int, micro: int, length: float) -> float:
         """The bytes that the average sender sends in a step, with `micro` rows of that length in a micro-batch."""
-        return ring(ranks.size, 4 * needs.trainable)
+        return ring(ranks.size, needs.trained_bytes * needs.trainable)
 
     def busy_share(self, micro: int) -> float:
         """The part of a step in which a rank has work."""

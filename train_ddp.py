@@ -35,6 +35,7 @@ from data import Batch, Loader, Steps, StepSampler, a_step_ahead
 from errors import Stopped
 from job import Job
 from model import LanguageModel, build_model
+from planning import cards
 from planning.prepare import prepare
 from running import run_folder
 from running.ddp import CONSTANT_BUFFERS, is_needed, warmed_up
@@ -178,8 +179,8 @@ PLAIN_DDP = Strategy(
 def connect(cfg: Config, peers: Peers) -> Ranks:
     """Take a device, and join two process groups: a fast one for gradients and a small one for control."""
     device = hardware.pick_device(cfg, peers.local_rank, peers.size)  # cuda:LOCAL_RANK, if there is one
-    cards = peers.gather(hardware.describe(device))
-    backend = "nccl" if hardware.can_use_nccl(peers.gather(cfg.backend), cards) else "gloo"  # it needs a GPU each
+    found = peers.gather(hardware.describe(device))
+    backend = "nccl" if hardware.can_use_nccl(peers.gather(cfg.backend), found) else "gloo"  # it needs a GPU each
     network.choose_interface(peers.node, peers.gather)
     dist.init_process_group(backend, store=peers.store, rank=peers.rank, world_size=peers.size, timeout=cfg.patience)
     control_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=cfg.timeout))
@@ -189,6 +190,8 @@ def connect(cfg: Config, peers: Peers) -> Ranks:
 
 
 def train(cfg: Config, ranks: Ranks, strategy: Strategy = PLAIN_DDP) -> None:
+    if cfg.cards:
+        return cards.show(cfg, ranks)
     with run_folder.claim(cfg, ranks) as saved:
         job = prepare(cfg, ranks, saved)  # the tokens, the defaults, the memory plan and the banner
         if cfg.uses_techniques:

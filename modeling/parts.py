@@ -24,6 +24,12 @@ def expert_weights(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in own if p.ndim == 3}
 
 
+def top_k(text_config: Any) -> int:
+    """The experts that each token goes to."""
+    names = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    return next((count for name in names if isinstance(count := getattr(text_config, name, None), int)), 1)
+
+
 def is_router(module: nn.Module) -> bool:
     return type(module).__name__.endswith(("Router", "MoEGate", "MoeGate"))
 

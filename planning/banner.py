@@ -14,6 +14,7 @@ from config import Config
 from control import Ranks
 from corpus import Corpus
 from data import ChatRows, Rows, steps_per_epoch
+from modeling import architecture
 from planning.needs import Needs
 from planning.plan import Plan
 from runtime.console import plural, row, say, warn
@@ -100,10 +101,36 @@ def show_rows(tokenizer: Any, rows: Rows, count: int) -> None:
         row(f"row {number + 1}", "".join(f"[[{text}]]" if is_target else text for is_target, text in parts))
 
 
-def show_training(cfg: Config, needs: Needs, plans: list[Plan], shares: Shares, train: Rows) -> None:
+def show_model(cfg: Config, needs: Needs) -> None:
     kind = "from scratch" if cfg.from_scratch else "pretrained"
     lora = f", of which LoRA trains {needs.trainable / 1e6:.2f}M" if cfg.lora else ""
     row("model", f"{cfg.model}, {kind}, {needs.parameters / 1e6:.2f}M parameters{lora}")
+    if cfg.lora:
+        row("adapters", f"rank {cfg.lora}, on {', '.join(needs.adapted)}")
+    if cfg.lean:
+        row("lean", "bf16 weights, rounded at random, and 8-bit moments: the result differs slightly from AdamW's")
+
+
+def show_inputs(plans: list[Plan]) -> None:
+    if moved := [str(rank) for rank, plan in enumerate(plans) if plan.inputs_on_host]:
+        row("inputs", f"the blocks' inputs wait for backward in host memory, to make room on rank {', '.join(moved)}")
+
+
+def show_base(cfg: Config, config: Any) -> None:
+    """What is done with a base that is more, or less, than plain weights for text."""
+    if architecture.sets_tower_aside(cfg, config):
+        row("text only", "the parts that see or hear are not loaded, and go into model/ unchanged")
+    stored = None if cfg.from_scratch else architecture.quantization(config)
+    if (stored or cfg.quantize) and not cfg.eval_only:
+        weights = "in 4 bits" if cfg.quantize else f"unpacked from {stored}"
+        into = f"the base's {stored} weights, unpacked" if stored else "the base's original weights"
+        merge = "is not merged" if cfg.skip_merge else f"is merged into {into}, so model/ is not quantized"
+        row("base", f"frozen weights are {weights}; the adapter {merge}")
+
+
+def show_training(cfg: Config, needs: Needs, plans: list[Plan], shares: Shares, train: Rows) -> None:
+    show_model(cfg, needs)
+    show_inputs(plans)
     way = technique.of(cfg)
     way.show(plans, shares)
     if cfg.eval_only:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 
 import model
 from config import Config
 from errors import UserError, first_line
-from modeling import architecture, attention, recompute, sdpa
+from modeling import architecture, attention, four_bits, lean, lora, parts, recompute, sdpa
 from modeling.probes import Traits
 from optim import parameter_groups
 from runtime import hardware
@@ -31,7 +32,7 @@ class Needs:
     muon: int  # of the trainable, those with one optimizer slot instead of two
     outside: int  # parameters that are in no block: the embedding and the head
     tied: bool  # the head is the embedding
-    linear: int  # weights of the blocks' linear layers
+    linear: int  # weights of the blocks that a token is multiplied by
     lora_sides: int  # inputs + outputs of those layers: times the rank, LoRA's parameters
     layers: int
     width: int
@@ -43,6 +44,13 @@ class Needs:
     frozen_bytes: int  # of one frozen weight, under LoRA
     packed: bool = False  # the rows are conversations, most of them shorter
     stored_bytes: int = 4  # of one weight in the model's files
+    trained_bytes: int = 4  # of one weight that trains, and of its gradient
+    packable: tuple[int, ...] = ()  # the sizes of the blocks' tensors that --quantize shrinks
+    others: tuple[int, ...] = ()  # and of the base's other tensors
+    unpacked: int = 0  # the most of those weights that a product needs at once
+    attention_sides: int = 0  # the part of lora_sides that is in attention
+    adapted: tuple[str, ...] = ()  # the kinds of layer that have adapters
+    bf16: bool = False  # is the arithmetic
 
     @property
     def embedding(self) -> int:
@@ -51,7 +59,46 @@ class Needs:
     @property
     def optimizer_bytes(self) -> int:
         """AdamW keeps two fp32 numbers for each parameter, and Muon one."""
-        return 8 * self.trainable - 4 * self.muon
+        return int((lean.BYTES if self.trained_bytes == 2 else 8) * self.trainable) - 4 * self.muon
+
+    @property
+    def largest(self) -> int:
+        return max((self.vocab * self.width, *self.packable, *self.others))
+
+    def at_length(self, length: int) -> "Needs":
+        return replace(self, length=length, saved_per_row=self.saved_per_row * length // self.length)
+
+
+class OneExpert(TorchFunctionMode):
+    """Fakes have no routing, and refuse grouped products in fp32. One expert for all tokens keeps as much."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "grouped_mm" in getattr(function, "__name__", ""):
+            with torch.autocast(args[0].device.type, enabled=False):
+                return args[0] @ args[1][0]
+        return function(*args, **kwargs or {})
+
+
+def matrix_facts(cfg: Config, lm: Any) -> dict[str, Any]:
+    """Of the blocks' matrices. A token meets only its own few of the experts."""
+    stack, text = model.blocks(lm), lm.config.get_text_config()
+    own = {name: p for name, p in stack.named_parameters() if "lora_" not in name}
+    by_block = [parts.expert_weights(module).values() for module in stack.modules()]
+    experts = {p for group in by_block for p in group}
+    dense = {name: p for name, p in own.items() if p.ndim == 2}
+    ranks = {p: len(p) * (2 if name.endswith("gate_up_proj") else 1) for name, p in own.items() if p in experts}
+    packable = set(four_bits.candidates(lm, cfg.rules)) & set(own.values())
+    base = [p for name, p in lm.named_parameters() if "lora_" not in name]
+    together = [sum(p.numel() for p in group if p in packable) for group in by_block]
+    return {
+        "linear": sum(p.numel() for p in dense.values()) + parts.top_k(text) * sum(p[0].numel() for p in experts),
+        "lora_sides": sum(sum(p.shape) for p in dense.values()) + sum(n * sum(p.shape[1:]) for p, n in ranks.items()),
+        "attention_sides": sum(sum(p.shape) for name, p in dense.items() if lora.matches("attention", name)),
+        "packable": tuple(p.numel() for p in base if p in packable),
+        "others": tuple(p.numel() for p in base if p not in packable),
+        "unpacked": max([0, *together, *(p.numel() for p in packable)]),
+        "adapted": tuple(lora.short_names(lora.adapted(lm))),
+    }
 
 
 def measure(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, length: int, packed: bool) -> Needs:
@@ -62,7 +109,7 @@ def measure(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, 
         raise UserError(f"cannot build {cfg.model} ({first_line(error)}); check its config and the flags") from None
     wrapped = model.LanguageModel(lm, Traits(), recompute.pays(cfg)).train()
     stack, width = model.blocks(lm), architecture.width(config)
-    matrices = [p for name, p in stack.named_parameters() if p.ndim == 2 and "lora_" not in name]
+    embedding, head = (getattr(m, "original_module", m) for m in (lm.get_input_embeddings(), wrapped.head))
     groups = parameter_groups(cfg, wrapped)
     needs = Needs(
         parameters=sum(p.numel() for p in lm.parameters()),
@@ -70,9 +117,7 @@ def measure(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, 
         shapes=[(len(p), p.numel() // len(p)) for group in groups for p in group["params"] if p.ndim],
         muon=sum(p.numel() for group in groups if group["muon"] for p in group["params"]),
         outside=sum(p.numel() for p in lm.parameters()) - sum(p.numel() for p in stack.parameters()),
-        tied=getattr(wrapped.head, "weight", None) is lm.get_input_embeddings().weight,
-        linear=sum(p.numel() for p in matrices),
-        lora_sides=sum(sum(p.shape) for p in matrices),
+        tied=getattr(head, "weight", None) is embedding.weight,
         layers=max(1, len(stack)),
         width=width,
         vocab=config.get_text_config().vocab_size,
@@ -83,12 +128,16 @@ def measure(cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, 
         frozen_bytes=2 if device.type == "cuda" and dtype != torch.float32 else 4,
         packed=packed,
         stored_bytes=(getattr(config, "dtype", None) or torch.float32).itemsize,
+        trained_bytes=2 if cfg.lean else 4,
+        bf16=dtype == torch.bfloat16,
+        **matrix_facts(cfg, lm),
     )
+    device = torch.device("cpu") if cfg.cards else device  # even fakes want the card to exist
     if length < (getattr(config.get_text_config(), "sliding_window", None) or math.inf):
         attention.drop_masks(lm)
     try:
         per_row, once = saved_for_backward(wrapped, device, dtype, length)
-    except Exception:  # a forward that looks at its data, such as routing to experts, cannot run on fakes
+    except Exception:  # a forward that looks at its data cannot run on fakes
         return needs
     if packed and not sdpa.has_flash(device, dtype):  # the loop's outputs are kept apart, and again joined
         per_row += needs.layers * length * width * dtype.itemsize
@@ -116,6 +165,7 @@ def saved_for_backward(wrapped: Any, device: torch.device, dtype: torch.dtype, l
         rows = 1009
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), hardware.autocast(device, dtype):
             ids = torch.zeros(rows, length, dtype=torch.long, device=device)
-            wrapped.hidden_states({"input_ids": ids, "use_cache": False})
+            with OneExpert():
+                wrapped.hidden_states({"input_ids": ids, "use_cache": False})
     sizes = [storage.nbytes() for storage in saved.values()]
     return sum(n // rows for n in sizes if n % rows == 0), sum(n for n in sizes if n % rows)

@@ -7,11 +7,14 @@ from functools import cache
 import torch
 
 import technique
+from config import Config
+from control import Ranks
 from job import Job
 from planning.needs import Needs
 from runtime.console import row, size
 
 LINK_SHARE = 0.2  # of a step; above it, the banner names a cure
+ALIKE = 0.85  # of the fastest rank's speed; a smaller difference is noise
 
 
 @cache
@@ -24,6 +27,29 @@ def operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * side**3 / min(times)
+
+
+@cache
+def sustained_speed(device: torch.device, dtype: torch.dtype) -> float:
+    """Products a second, over long enough to meet a power limit, or another program on the same card."""
+    side = 256 if device.type == "cpu" else 4096
+    matrix = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    (matrix @ matrix)[0, 0].item()
+    start, count = time.perf_counter(), 0
+    while (spent := time.perf_counter() - start) < 0.5:
+        (matrix @ matrix)[0, 0].item()
+        count += 1
+    return count * side**3 / spent
+
+
+def relative_speed(cfg: Config, needs: Needs, ranks: Ranks) -> float:
+    """Against the fastest rank's, where a pipeline's cut is to follow it. All ranks call it."""
+    if technique.of(cfg).stages == 1 or cfg.pipeline_layers or cfg.shares == "equal":
+        return 1.0
+    ranks.peers.gather()  # they measure at once, as they will train
+    dtype = torch.bfloat16 if needs.bf16 else torch.float16 if needs.bytes_per_number == 2 else torch.float32
+    speeds = ranks.peers.gather(sustained_speed(ranks.device, dtype))
+    return 1.0 if (relative := speeds[ranks.rank] / max(speeds)) > ALIKE else float(relative)
 
 
 def step_seconds(job: Job, needs: Needs) -> float:

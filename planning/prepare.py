@@ -72,7 +72,9 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     needs = measure(cfg, config, ranks.device, dtype, longest, packed=encoded[0].info["chat"] and not way.secret_data)
     way.check_model(needs)
     mine = plan.fit(cfg, needs, ranks, usual)
+    cfg = replace(cfg, inputs_on_host=mine.inputs_on_host)
     plans = [plan.Plan(**item) for item in peers.gather(vars(mine))]
+    banner.show_base(cfg, config)
     banner.show_training(cfg, needs, plans[ranks.rank - peers.local_rank :] if way.own_data else plans, shares, train)
     digests = {
         "tokenizer": vocabulary_digest(tokenizer),

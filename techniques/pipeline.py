@@ -24,7 +24,8 @@ from errors import UserError
 from job import Job
 from modeling import lora
 from planning.needs import Needs
-from planning.plan import HEADROOM, Plan, Room, memory
+from planning.peak import HEADROOM, Room, hidden_bytes, memory
+from planning.plan import Plan
 from runtime import hardware
 from runtime.console import plural, row
 from runtime.shares import Shares
@@ -66,7 +67,7 @@ class Technique(split.Technique):
         return self.cfg.batch_size // (ranks.size * MICRO_BATCHES_A_STAGE)
 
     def cut(self, needs: Needs, rows: int, rooms: list[Room]) -> list[int]:
-        """One at a time, each layer goes to the stage that has room for it and the least work."""
+        """One at a time, each layer goes to the stage that has room for it and would be done soonest."""
         cfg, stages, replicas = self.cfg, self.stages, len(rooms) // self.stages
         if cfg.pipeline_layers:
             return list(cfg.pipeline_layers)
@@ -79,7 +80,7 @@ class Technique(split.Technique):
         def with_one_more(stage: int) -> tuple[float, float]:
             count, own = layers[stage] + 1, rooms[stage * replicas :][:replicas]
             fullness = max(HEADROOM * sum(memory(cfg, needs, rows, r, stage, count).values()) / r.budget for r in own)
-            return max(1, fullness), ends[stage] + count * block
+            return max(1, fullness), (ends[stage] + count * block) / sum(r.speed for r in own)
 
         while sum(layers) < needs.layers:
             layers[min(range(stages), key=with_one_more)] += 1
@@ -87,13 +88,15 @@ class Technique(split.Technique):
 
     def memory(self, needs: Needs, rows: int, room: Room, parts: dict[str, float]) -> dict[str, float]:
         """A step's hidden states and their gradients."""
-        return {"messages": 8 * math.ceil(self.cfg.batch_size * self.stages / room.ranks) * needs.length * needs.width}
+        rows = math.ceil(self.cfg.batch_size * self.stages / room.ranks)
+        return {"messages": 2 * hidden_bytes(self.cfg, needs) * rows * needs.length * needs.width}
 
     def traffic(self, needs: Needs, ranks: Ranks, workers: int, micro: int, length: float) -> float:
         cfg, replicas = self.cfg, ranks.size // self.stages
-        hidden = 2 * (self.stages - 1) * cfg.batch_size * length * needs.width * (needs.frozen_bytes if cfg.lora else 4)
-        tied = 4 * needs.vocab * needs.width if needs.tied and not cfg.lora else 0
-        return hidden / ranks.size + (2 * tied + ring(replicas, 4 * needs.trainable + tied)) / self.stages
+        hidden = 2 * (self.stages - 1) * cfg.batch_size * length * needs.width * hidden_bytes(cfg, needs)
+        tied = needs.trained_bytes * needs.vocab * needs.width if needs.tied and not cfg.lora else 0
+        gradients = needs.trained_bytes * needs.trainable + tied
+        return hidden / ranks.size + (2 * tied + ring(replicas, gradients)) / self.stages
 
     def busy_share(self, micro: int) -> float:
         return self.cfg.batch_size / (self.cfg.batch_size + (self.stages - 1) * micro)

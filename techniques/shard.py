@@ -25,9 +25,10 @@ from control import Ranks
 from data import Batch, Loader, MicroBatch, StepSampler, collate
 from errors import UserError
 from job import Job
+from modeling import four_bits
 from modeling.parts import stand_in
 from planning.needs import Needs
-from planning.plan import Room
+from planning.peak import Room, pinned, saved_by_packing
 from runtime import hardware, memory
 from runtime.shares import Shares
 from strategy import NamedTensors, Outcome, Strategy
@@ -63,13 +64,14 @@ class Technique(Plain):
 
     def memory(self, needs: Needs, rows: int, room: Room, parts: dict[str, float]) -> dict[str, float]:
         if self.whole_model:  # it deals out whole tensors
-            largest = 8 * max(n * m for n, m in needs.shapes)
+            largest = needs.optimizer_bytes / needs.trainable * max(n * m for n, m in needs.shapes)
             return {"optimizer": min(parts["optimizer"], max(parts["optimizer"] / room.ranks, largest))}
         on_device = 0 if self.cfg.offload and room.kind != "cpu" else 1 / room.ranks
         # The embedding and the head stay gathered, beside a block and the next; each passes through a buffer.
         gathered = needs.outside + 2 * (needs.parameters - needs.outside) / needs.layers
+        packing = 4 * saved_by_packing(self.cfg, needs) / needs.layers
         return {name: on_device * parts[name] for name in ("weights", "gradients", "optimizer")} | {
-            "gathered": gathered * (2 * needs.frozen_bytes if self.cfg.lora else 8)
+            "gathered": gathered * (2 * needs.frozen_bytes if self.cfg.lora else 8) - packing
         }
 
     def host_memory(self, needs: Needs, ranks: int) -> int:
@@ -78,17 +80,25 @@ class Technique(Plain):
     def traffic(self, needs: Needs, ranks: Ranks, workers: int, micro: int, length: float) -> float:
         gradients = 4 * needs.trainable
         if self.whole_model:
-            return ring(ranks.size, 1.5 * gradients)  # the updated weights follow
+            return ring(ranks.size, 1.5 * needs.trained_bytes * needs.trainable)  # the updated weights follow
         # For each micro-batch: the weights, the blocks again for backward, and the gradients.
         gathered = 2 * (needs.parameters - needs.outside) * needs.bytes_per_number + 4 * needs.outside
-        if dist.get_backend(ranks.gradients) == "gloo":
+        gathered -= int(2 * saved_by_packing(self.cfg, needs))
+        if dist.get_backend(ranks.gradients) == "gloo" and not self.cfg.cards:
             gradients *= 2  # its reduce-scatter is an all-reduce
         return math.ceil(self.cfg.batch_size / ranks.size / micro) * ring(ranks.size, gathered + gradients) / 2
 
 
 def offloaded(cfg: Config, needs: Needs, ranks: int) -> int:
-    """Weights and gradients are pinned, and pinned blocks are rounded up to a power of two: by a half, on average."""
-    return (20 * needs.trainable + 3 * (needs.parameters - needs.trainable)) // ranks if cfg.offload else 0
+    """Weights and gradients are pinned, and the optimizer's state is not."""
+    if not cfg.offload:
+        return 0
+    trained = [needs.trained_bytes * n * m for n, m in needs.shapes] * 2
+    frozen = [needs.frozen_bytes * n for n in needs.others + (() if cfg.quantize else needs.packable)]
+    frozen += [n // part for n in needs.packable for part in (2, four_bits.BLOCK) if cfg.quantize]
+    if cfg.lora:  # an adapter's shapes may be unknown, and rounding up adds a half on average
+        return sum(pinned(count / ranks) for count in frozen) + 20 * needs.trainable // ranks
+    return sum(pinned(count / ranks) for count in trained) + needs.optimizer_bytes // ranks
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:

@@ -125,10 +125,10 @@ def assign(lm: nn.Module, name: str, value: Tensor, frozen: bool = False) -> Non
 
 def global_norm(grads: list[Tensor], ranks: Ranks, order: float = 2.0) -> Tensor:
     """Of all the ranks' gradients together. Each piece must be given on one rank only."""
-    mine = optim.total_norm([grad for grad in grads if grad.numel()], order).to(ranks.device)
-    total = mine.square() if order == 2 else mine
+    norms = optim.norms([grad for grad in grads if grad.numel()], order) or [torch.zeros(())]
+    total = torch.stack(norms).double().square().sum().to(ranks.device)  # wide, so that the cut cannot change it
     dist.all_reduce(total, group=ranks.gradients)
-    return total.sqrt()
+    return total.sqrt().float()
 
 
 def clip(cfg: Config, model: nn.Module, counted: Iterable[Tensor], ranks: Ranks) -> Tensor:

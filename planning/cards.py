@@ -1,0 +1,92 @@
+"""--cards: the plan for CUDA cards that are not here, from a model's config.json alone."""
+
+from bisect import bisect
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+
+import technique
+from config import Config
+from control import Ranks
+from errors import import_extra
+from modeling import architecture
+from planning import banner, dry_run, plan, settling
+from planning.needs import Needs, measure
+from planning.peak import Room, in_passing
+from planning.prepare import choose_seq_len
+from runtime import hardware, memory
+from runtime.console import plural, row, size
+
+CUDA = torch.device("cuda")
+USABLE, CONTEXT = 0.985, 0.3  # the part of a card that its driver leaves, and the GiB that CUDA then takes of that
+ORDINARY_PC = 32 * 2**30  # advice assumes this much host memory, unless this PC has more
+SYSTEM, PROCESS = 2 * 2**30, 2 * 2**30  # of that, for the desktop and for each rank's libraries
+LENGTH_STEP = 128
+
+
+def rooms_for(cards: tuple[float, ...], host: int) -> list[Room]:
+    each = (host - SYSTEM) // len(cards) - PROCESS
+    budgets = [max(1, int((card * USABLE - CONTEXT) * 2**30)) for card in cards]
+    return [Room("cuda", budget, plan.LIBRARIES["cuda"], each, len(cards)) for budget in budgets]
+
+
+def facts(cfg: Config) -> tuple[Config, Any, Needs]:
+    """For rows of the full length, and cards that have bf16."""
+    if cfg.lora:
+        import_extra("peft", "--lora")
+    config = architecture.load_config(cfg)
+    length = choose_seq_len(replace(cfg, data=cfg.data or ("any",)), config)  # it is no demo
+    cfg = replace(settling.by_the_model(cfg, config, None), seq_len=length)
+    config = architecture.configure(cfg, config, None)
+    dtype = hardware.DTYPES["bf16" if cfg.precision == "auto" else cfg.precision]
+    return cfg, config, measure(cfg, config, CUDA, dtype, length, packed=False)
+
+
+def longest(cfg: Config, needs: Needs, rooms: list[Room], context: int) -> int:
+    """The longest --seq-len that fits with these flags, or 0."""
+    lengths, rows = [*range(LENGTH_STEP, context, LENGTH_STEP), context], cfg.micro_batch_size or 1
+    fitting = bisect(lengths, False, key=lambda length: not plan.can_run(cfg, needs.at_length(length), rooms, rows))
+    return lengths[fitting - 1] if fitting else 0
+
+
+def show(cfg: Config, here: Ranks) -> None:
+    if here.rank:
+        return
+    alone = replace(here, size=len(cfg.cards), device=CUDA, peers=cast(Any, Alone()))
+    way = technique.of(cfg)
+    if way.stages > 1:
+        way.check(alone)
+    cfg, config, needs = facts(cfg)
+    way, host = technique.of(cfg), max(ORDINARY_PC, memory.free_host_memory())
+    way.check_model(needs)
+    rooms = rooms_for(cfg.cards, host - in_passing(cfg, needs))
+    plans = [plan.choose(cfg, needs, replace(alone, rank=n), needs.length, rooms) for n in range(alone.size)]
+
+    row("devices", f"{' + '.join(f'{card:g}' for card in cfg.cards)} GB of CUDA cards, planned and not measured")
+    banner.show_base(cfg, config)
+    banner.show_model(cfg, needs)
+    banner.show_inputs(plans)
+    if way.stages > 1:
+        row("pipeline", f"layers by stage {' + '.join(map(str, plans[0].layers))}, for cards of equal speed")
+    sizes = " + ".join(str(each.micro_batch_size) for each in plans)
+    row("batch", f"{plural(cfg.batch_size, 'row')} of {cfg.seq_len:,} tokens; micro-batches of up to {sizes}")
+    dry_run.show_ranks(plans)
+    needed = sum(each.host + PROCESS - memory.host_memory_in_use() for each in plans)
+    more = f", which is more than {size(host)} leaves" if needed > host - SYSTEM else ""
+    row("host", f"{size(needed)}{more}")
+    dry_run.show_disk(cfg, needs, alone.size)
+    dry_run.show_traffic(cfg, way.traffic(needs, alone, alone.size, plans[0].micro_batch_size, needs.length))
+    dry_run.show_shortfalls(cfg, plans)
+    rooms = [replace(room, host=max(room.host, each.host)) for room, each in zip(rooms, plans, strict=True)]
+    length = longest(cfg, needs, rooms, architecture.context(config) or 2**17)
+    row("longest", f"--seq-len {length} fits with these flags" if length else "no --seq-len fits with these flags")
+
+
+class Alone:
+    """Every imagined rank has the same flags, so each would only hear what it knows."""
+
+    local_rank = 0
+
+    def gather(self, value: Any = None) -> list[Any]:
+        return [value]
