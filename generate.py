@@ -17,9 +17,10 @@ import transformers
 
 import config
 from errors import UserError, first_line
-from modeling import architecture
+from modeling import architecture, lora, vocabulary
 from runtime import console
 from tokenizing.template import opening
+from tokenizing.tokenizer import load_tokenizer
 
 
 def write(lm: Any, tokenizer: Any, ids: list[int], limit: int, temperature: float, **options: Any) -> str:
@@ -73,20 +74,27 @@ def make_parser() -> config.Parser:
 
 
 def load(args: Any) -> tuple[Any, Any]:
+    places = [Path(args.run) / "model", Path(args.run), Path(args.run) / "adapter"]
     folder = next(
-        (path for path in (Path(args.run) / "model", Path(args.run)) if (path / "config.json").exists()), None
+        (path for path in places if (path / "config.json").exists() or config.adapter_settings(str(path))), None
     )
     if folder is None:
         raise UserError(f"there is no model in {args.run}; a run writes model/ when it finishes or is stopped")
     best = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    cfg = config.Config(model=str(folder), trust_remote_code=args.trust_remote_code, lora=1)
     options = {"trust_remote_code": args.trust_remote_code}
     try:
-        settings = transformers.AutoConfig.from_pretrained(folder, **options)
-        lm: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, **options, **architecture.attention(settings)
+        settings, tokenizer = transformers.AutoConfig.from_pretrained(cfg.base, **options), load_tokenizer(cfg)
+        lm: Any = architecture.auto_class(cfg, settings).from_pretrained(
+            cfg.base, **architecture.options(cfg, settings)
         )
-        lm.to(best if args.device == "auto" else args.device)
-        return lm, transformers.AutoTokenizer.from_pretrained(folder, **options)
+        if cfg.base != cfg.model:  # --skip-merge left only the adapter
+            if (rows := vocabulary.rows_needed(cfg, tokenizer, 0)) > settings.get_text_config().vocab_size:
+                lm.resize_token_embeddings(rows, mean_resizing=False)  # the adapter has the new rows
+            lm = lora.read(lm, folder).eval()
+            with suppress(OSError):
+                lm.get_base_model().generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        return lm.to(best if args.device == "auto" else args.device), tokenizer
     except Exception as error:  # each file format and device has exceptions of its own
         raise UserError(f"cannot load {folder} ({first_line(error)}); check it, or try --device cpu") from None
 

@@ -159,7 +159,7 @@ def cause(error: BaseException, folder: Path, own: argparse.Namespace, timeout: 
 def launch(argv: list[str]) -> int:
     own, cfg, flags = parse(argv)
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we explain failures ourselves
-    ranks, gpus = count_ranks(cfg, own.nproc_per_node)
+    ranks, gpus = count_ranks(cfg, 1 if cfg.cards else own.nproc_per_node)
     if not gpus:
         # glibc's caches of small blocks keep the space between freed tensors from merging, and the heap grows.
         os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")

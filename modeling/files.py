@@ -80,7 +80,9 @@ class Files:
     def mapped(self, key: str) -> Tensor:
         """Opened anew each time, so that its pages leave the process when the tensor does."""
         path = self.path_of[key]
-        found: Tensor = safe_open(path, "pt").get_tensor(key) if path.endswith(".safetensors") else self.pickled(path)[key]
+        found: Tensor = (
+            safe_open(path, "pt").get_tensor(key) if path.endswith(".safetensors") else self.pickled(path)[key]
+        )
         return found
 
     def is_packed(self, name: str) -> bool:

@@ -88,9 +88,13 @@ class Pretrained:
         if grows and len(value) < len(p) == self.lm.config.get_text_config().vocab_size:
             # A new token starts as the average one, which leaves the odds of the others much as they were.
             average = sum(rows.sum(0, dtype=torch.float64) for rows in value.split(1024)) / len(value)
-            value = torch.cat([value, torch.as_tensor(average).to(value.dtype).expand(len(p) - len(value), *p.shape[1:])])
+            value = torch.cat(
+                [value, torch.as_tensor(average).to(value.dtype).expand(len(p) - len(value), *p.shape[1:])]
+            )
         if value.shape != p.shape:
-            raise self.files.unreadable(ValueError(f"{name} is {list(value.shape)}, and the config says {list(p.shape)}"))
+            raise self.files.unreadable(
+                ValueError(f"{name} is {list(value.shape)}, and the config says {list(p.shape)}")
+            )
         return value
 
     def fill(self, params: Iterable[Tensor], device: torch.device) -> None:

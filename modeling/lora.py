@@ -101,7 +101,9 @@ def read(lm: Any, folder: Any, dropout: float = 0.0) -> Any:
             if lm.device.type == "meta":  # only its shapes are wanted
                 model = peft.get_peft_model(lm, settings)
             else:
-                model = peft.PeftModel.from_pretrained(lm, folder, is_trainable=True, config=settings, torch_device="cpu")
+                model = peft.PeftModel.from_pretrained(
+                    lm, folder, is_trainable=True, config=settings, torch_device="cpu"
+                )
     except Exception as error:  # each file format has exceptions of its own
         raise UserError(f"cannot put the adapter in {folder} on its base ({first_line(error)[:200]})") from error
     settings.target_modules = names

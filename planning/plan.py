@@ -111,7 +111,9 @@ def own_gigabytes(cfg: Config, ranks: Ranks) -> float | None:
         return cfg.memory_gb[ranks.rank]
     if len(cfg.memory_gb) == hardware.local_size():
         return cfg.memory_gb[ranks.peers.local_rank]
-    raise UserError(f"--memory-gb has {len(cfg.memory_gb)} numbers; give one, or one for each of the {ranks.size} ranks")
+    raise UserError(
+        f"--memory-gb has {len(cfg.memory_gb)} numbers; give one, or one for each of the {ranks.size} ranks"
+    )
 
 
 def choose(cfg: Config, needs: Needs, ranks: Ranks, usual_length: float, rooms: list[Room]) -> Plan:
@@ -175,7 +177,10 @@ def changes(cfg: Config, needs: Needs, rooms: list[Room]) -> Iterator[tuple[list
         flags, cfg = [*flags, "--quantize 4bit"], replace(cfg, quantize="4bit")
         yield flags, cfg, needs
     if cfg.lora and cfg.base == cfg.model and "all" in cfg.lora_targets and needs.attention_sides:
-        flags, needs = [*flags, "--lora-targets attention"], with_adapters(needs, cfg.lora * needs.attention_sides, True)
+        flags, needs = (
+            [*flags, "--lora-targets attention"],
+            with_adapters(needs, cfg.lora * needs.attention_sides, True),
+        )
         yield flags, cfg, needs
     for length in (n for n in (2048, 1024, 512, 256, 128) if n < needs.length):
         yield [*flags, f"--seq-len {length}"], cfg, needs.at_length(length)

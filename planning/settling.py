@@ -35,7 +35,9 @@ def by_the_tokens(
         rows = vocabulary.rows_needed(cfg, tokenizer, 0 if hidden else largest)
     rows = rows if (rows or 0) > had else 0
     if largest >= (rows or had):
-        raise UserError(f"the data has tokens that {cfg.model} lacks; in a new run, name their tokenizer with --tokenizer")
+        raise UserError(
+            f"the data has tokens that {cfg.model} lacks; in a new run, name their tokenizer with --tokenizer"
+        )
     if rows:
         vocabulary.grow(config, rows)
         console.row("tokens", f"the embedding grows from {had:,} to {rows:,} rows")
