@@ -56,7 +56,7 @@ def flag(group: str, default: Any, text: str, **options: Any) -> Any:
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    model: str = flag("model", "gpt2", "a Hugging Face causal language model, or an adapter's folder", metavar="NAME|DIR")
+    model: str = flag("model", "gpt2", "a Hugging Face causal language model, or a LoRA adapter", metavar="NAME|DIR")
     from_scratch: bool = flag("model", False, "take that model's architecture, with random weights")
     layers: int | None = flag("model", None, "with --from-scratch (default: the model's)", type=COUNT)
     heads: int | None = flag("model", None, "with --from-scratch (default: the model's, or --width / 64)", type=COUNT)
@@ -286,7 +286,7 @@ def check(cfg: Config) -> None:
         (cfg.balance_loss and cfg.compile, "--compile would take in the hooks of --balance-loss; drop one"),
         (cfg.add_tokens and cfg.private and cfg.lora,
          "privacy cannot clip the rows that LoRA trains for new tokens; drop --add-tokens"),
-        (cfg.add_tokens and cfg.base != cfg.model, "an adapter keeps its tokens; for --add-tokens, name its run's model/"),
+        (cfg.add_tokens and cfg.base != cfg.model, "an adapter keeps its tokens; for --add-tokens, name a merged model"),
         (not all(map(str.strip, cfg.add_tokens)), "--add-tokens has an empty token; check its quotes"),
         (cfg.cards and cfg.memory_gb, "--cards and --memory-gb both give the memory; give one"),
         (cfg.val_data and cfg.val_fraction is not None, "--val-data and --val-fraction exclude each other; give one"),

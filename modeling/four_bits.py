@@ -111,7 +111,7 @@ def install(layer: Any, name: str, packed: Packed) -> None:
         layer.forward = partial(linear, layer)
 
 
-def unpack_experts_in_forward(lm: nn.Module, kept_for_backward: bool) -> None:
+def unpack_experts_in_forward(lm: Any, kept_for_backward: bool) -> None:
     """Around the adapters too, if they have any. Unless a block is recomputed anyway, its experts are."""
     for module in lm.children():
         experts = module.get_base_layer() if hasattr(module, "get_base_layer") else module

@@ -26,7 +26,7 @@ def built_with(cfg: Config, config: Any, dtype: torch.dtype, place: Callable[[Te
     """A new model, each of whose parameters is put somewhere else as soon as it is made. Buffers stay real."""
     placed: set[nn.Parameter] = set()
 
-    def move(module: nn.Module, name: str, p: nn.Parameter) -> nn.Parameter:
+    def move(module: nn.Module, name: str, p: nn.Parameter) -> Any:
         if p not in placed:  # a tied weight comes twice
             placed.add(p := nn.Parameter(place(p.detach()), p.requires_grad))
         return p

@@ -22,7 +22,7 @@ class FewOutputs(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear and not kwargs and len(args[1]) > OUTPUTS:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if args[2:] else None
             out = F.linear(x, weight[:OUTPUTS])[..., torch.arange(len(weight)) % OUTPUTS]
             return out if bias is None else out + bias
         if function is F.embedding:  # a lookup would first make the table contiguous

@@ -14,6 +14,6 @@ def apply(strategy: Strategy, job: Job) -> Strategy:
     """config.py has refused the pairs that do not combine."""
     if replaced := technique.of(job.cfg).replaces:  # so that a change to one of them is not lost in silence
         console.row("replaces", f"the strategy's {', '.join(replaced)}, with the technique's own")
-    for name in filter(None, [job.cfg.technique, job.cfg.balance_loss and "balance"]):
+    for name in filter(None, [job.cfg.technique, "balance" if job.cfg.balance_loss else None]):
         strategy = technique.named(name).apply(strategy, job)
     return strategy
