@@ -286,7 +286,7 @@ def check(cfg: Config) -> None:
         (cfg.balance_loss and cfg.compile, "--compile would take in the hooks of --balance-loss; drop one"),
         (cfg.add_tokens and cfg.private and cfg.lora,
          "privacy cannot clip the rows that LoRA trains for new tokens; drop --add-tokens"),
-        (cfg.add_tokens and cfg.base != cfg.model, "an adapter keeps its tokens; for --add-tokens, name a merged model"),
+        (cfg.add_tokens and cfg.base != cfg.model, "an adapter keeps its tokens; name its merged model instead"),
         (not all(map(str.strip, cfg.add_tokens)), "--add-tokens has an empty token; check its quotes"),
         (cfg.cards and cfg.memory_gb, "--cards and --memory-gb both give the memory; give one"),
         (cfg.val_data and cfg.val_fraction is not None, "--val-data and --val-fraction exclude each other; give one"),

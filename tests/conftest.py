@@ -137,6 +137,15 @@ def job(model, text):
 
 
 @pytest.fixture
+def short(text):
+    """short(folder) gives the flags of three steps on that model. See reference.short_run."""
+    return lambda folder: (
+        *("--model", folder, "--data", text, "--device cpu --shares equal --val-fraction 0"),
+        "--seq-len 16 --batch-size 6 --micro-batch-size 2 --lr 1e-2 --max-steps 3 --warmup-steps 1",
+    )
+
+
+@pytest.fixture
 def large(model, tmp_path):
     """The config of a 1.2B model, and no weights for a dry run to load."""
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 18, "num_attention_heads": 16}

@@ -197,6 +197,11 @@ def assert_identical(a, b):
         assert column(a, key) == column(b, key)
 
 
+def assert_follows(out, losses, norms):
+    torch.testing.assert_close(column(out, "loss"), losses, rtol=2e-5, atol=0)
+    torch.testing.assert_close(column(out, "grad_norm"), norms, rtol=2e-4, atol=0)
+
+
 def assert_close_weights(a, b, atol=1e-4):
     """All but the bias of the attention keys. Softmax ignores it, so its true gradient is 0 and no loss depends
     on it, and Adam makes whole steps out of the rounding noise that it gets instead."""

@@ -66,9 +66,27 @@ def step(model, optimizer, rows, lr):
 def train(folder, rows, batch_size, steps, lr, warmup):
     """The trained model, and each step's loss and gradient norm."""
     model = load(folder)
+    return model, *run(model, rows, batch_size, steps, lr, warmup)
+
+
+def with_adapters(model, rank, **settings):
+    import peft
+
+    torch.manual_seed(0)
+    usual = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **usual | settings))
+
+
+def run(model, rows, batch_size, steps, lr, warmup):
+    """Train this model. Returns each step's loss and gradient norm."""
     optimizer = adamw(model)
     log = [
         step(model, optimizer, batch, rate(number, steps, lr, warmup))
         for number, batch in enumerate(batches(rows, batch_size, steps), 1)
     ]
-    return model, [loss for loss, _ in log], [norm for _, norm in log]
+    return [loss for loss, _ in log], [norm for _, norm in log]
+
+
+def short_run(model, folder, text):
+    """The same for the flags of the `short` fixture."""
+    return run(model, cut(stream(folder, text), 16), 6, 3, 1e-2, 1)

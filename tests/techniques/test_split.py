@@ -167,7 +167,7 @@ def test_each_rank_holds_only_its_part(pool, job, deep, tmp_path):
         assert sum(optimizer) == pytest.approx(slots, rel=0.04) and max(optimizer) < 0.45 * slots
         if way != "--shard optimizer":
             assert sum(weights) == pytest.approx(whole, rel=0.04) and max(weights) < 0.45 * whole
-            assert loaded == (True, False, False)
+            assert not any(loaded)
 
 
 def in_small_parts(ranks, flags):
@@ -238,7 +238,6 @@ def test_a_model_whose_blocks_share_more_than_the_hidden_state_is_refused(deep, 
         (1, "--shard optimizer --compress fp16", "give one of them"),
         (1, "--pipeline 2 --local-steps 5", "give one of them"),
         (1, "--shard model --optimizer muon", "Muon needs whole matrices"),
-        (1, "--pipeline 2 --lora 2 --quantize 4bit", "cannot be split"),
     ],
 )
 def test_refusals(pool, job, tmp_path, size, wrong, message):
@@ -246,12 +245,12 @@ def test_refusals(pool, job, tmp_path, size, wrong, message):
         pool(size).train(tmp_path, *job, wrong)
 
 
-def test_weights_that_belie_their_configs_tie_are_refused(pool, job, model, tmp_path):
+def test_weights_that_belie_their_configs_tie_stay_apart(pool, short, model, tmp_path):
     folder = shutil.copytree(model("llama"), tmp_path / "llama")
     settings = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True}
     (folder / "config.json").write_text(json.dumps(settings))
-    with pytest.raises(Refused, match="disagree about lm_head.weight"):
-        pool(1).train(tmp_path / "out", *job, "--model", folder, "--shard model")
+    ours = pool(2).train(tmp_path / "out", *short(folder), "--shard model")
+    assert_same_to_rounding(ours, pool(1).train(tmp_path / "untied", *short(model("llama"))))
 
 
 def test_the_cut_counts_the_head_and_each_cards_memory():
@@ -264,6 +263,19 @@ def test_the_cut_counts_the_head_and_each_cards_memory():
 
     assert cut(24, 24) == [8, 4]  # the head is five blocks' work, and the embedding most of one
     assert cut(1.5, 24)[0] < 6
+    assert plan.cut(cfg, needs, 2, [plan.Room("cuda", 2**35, 0, 0, 2, speed) for speed in (1 / 3, 1)]) == [4, 8]
+
+
+def at_speeds(ranks, flags, speeds):
+    with mock.patch("planning.pace.sustained_speed", return_value=speeds[ranks.rank]):
+        train(ranks, flags)
+
+
+@pytest.mark.parametrize(("speeds", "layers"), [((3, 1), "14 + 4"), ((1, 0.9), "9 + 9")])
+def test_the_cut_follows_the_measured_speeds(pool, job, large, tmp_path, speeds, layers):
+    flags = words(*job, *large, "--dry-run --pipeline 2 --shares auto --memory-gb 99 --out", tmp_path)
+    pool(2).call(at_speeds, flags, speeds)
+    assert f"layers by stage {layers}" in pool(2).output
 
 
 def test_dry_run_names_a_split_that_fits(pool, job, large, tmp_path):
