@@ -23,6 +23,7 @@ FAMILIES = {
     "phi": LLAMA,  # its head has a bias
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mixtral": LLAMA | {"num_local_experts": 4},
+    "gpt_oss": LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 8},
     "bert": SIZE | {"intermediate_size": 64},
 }
 
@@ -71,5 +72,32 @@ def save(family, folder, seed=0, **changes):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **common | FAMILIES[family] | changes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+TEXT = LLAMA | {"vocab_size": 333, "head_dim": 8, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.1}
+EYE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
+QWEN_EYE = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+KINDS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+TOWERS = {  # the text model's settings, and the tower's
+    "mistral3": ({"model_type": "mistral"}, EYE | {"model_type": "pixtral", "head_dim": 8, "image_size": 8}),
+    "qwen3_vl": ({"rope_parameters": ROPE}, QWEN_EYE | {"deepstack_visual_indexes": [0]}),
+    "qwen3_5": (LINEAR | {"rope_parameters": ROPE, "linear_num_key_heads": 2, "linear_num_value_heads": 2}, QWEN_EYE),
+    "gemma3": (KINDS, EYE | {"image_size": 64}),
+    "gemma4": (
+        KINDS | {"global_head_dim": 8, "vocab_size_per_layer_input": 333, "hidden_size_per_layer_input": 4},
+        EYE | {"head_dim": 8, "num_key_value_heads": 2, "position_embedding_size": 16},
+    ),
+}
+
+
+def save_with_tower(family, folder):
+    text, vision = TOWERS[family]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, text_config=TEXT | text, vision_config=dict(vision))
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
