@@ -35,7 +35,7 @@ def examine(name: str, lm: Any, device: torch.device) -> Traits:
 
 def some_ids(lm: Any, device: torch.device) -> Tensor:
     length = min(6, getattr(lm.config.get_text_config(), "max_position_embeddings", None) or 6)
-    ids: Tensor = torch.arange(1, length + 1, device=device)[None] % lm.get_input_embeddings().num_embeddings
+    ids: Tensor = torch.arange(1, length + 1, device=device)[None] % lm.config.get_text_config().vocab_size
     return ids
 
 

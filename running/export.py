@@ -48,7 +48,7 @@ def write_from(job: Job, lm: Any, saved: Path | None, step: int, model: Path, ad
         if cfg.skip_merge:
             return remove_ours(model)  # it would be of an earlier step
         if job.parameters > LONG_MERGE:
-            console.say(f"{adapter} is safe; merging it into {model}, which Ctrl-C may cut short at no loss")
+            console.say(f"{adapter} is safe; merging it into {model}, which Ctrl-C twice may cut short at no loss")
     weights = merge.with_towers(job, merge.merged(job, adapter) if cfg.lora else merge.trained(lm, saved))
     in_parts = not cfg.lora and not technique.of(cfg).whole_model
 

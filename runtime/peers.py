@@ -5,6 +5,7 @@ each rank keeps a heartbeat going. It never touches a GPU.
 """
 
 import json
+import math
 import os
 import select
 import signal
@@ -135,10 +136,15 @@ class Peers:
         if launcher:
             with suppress(OSError):
                 Path(launcher, "started").touch()
-        looked = time.monotonic()
+        looked, interrupted = time.monotonic(), math.inf
         while not self.closed.is_set():
-            if select.select([self.signals], [], [], BEAT)[0] and set(self.signals.recv(64)) & set(STOP_SIGNALS):
+            signals = set(self.signals.recv(64)) if select.select([self.signals], [], [], BEAT)[0] else set()
+            if signals & set(STOP_SIGNALS):
                 self.stop.set()
+            if signal.SIGINT in signals:
+                if time.monotonic() > interrupted + 1:  # a second Ctrl-C, and not the first one passed on
+                    leave(128 + signal.SIGINT)  # whatever was being written has no name yet
+                interrupted = min(interrupted, time.monotonic())
             if launcher and Path(launcher, "stop").exists():
                 self.stop.set()
             if self.parent is not None and os.getppid() != self.parent:

@@ -76,7 +76,11 @@ def save(family, folder, seed=0, **changes):
     return folder
 
 
-TEXT = LLAMA | {"vocab_size": 333, "head_dim": 8, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.1}
+TEXT = (
+    LLAMA
+    | {"pad_token_id": 1}
+    | {"vocab_size": 333, "head_dim": 8, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.1}
+)
 EYE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 QWEN_EYE = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}

@@ -12,6 +12,7 @@ import transformers
 from harness import Refused, assert_follows, assert_identical, assert_same_to_rounding, column, weights
 from safetensors.torch import load_file, save_file
 
+import checkpoint
 import generate
 
 peft = pytest.importorskip("peft")
@@ -48,7 +49,7 @@ def test_the_text_model_trains_and_the_tower_comes_out_unchanged(pool, short, te
     for after in (weights(full), weights(lora)):
         assert after.keys() == before.keys() and tower and all(torch.equal(after[key], before[key]) for key in tower)
     in_text = sum(p.numel() for n, p in lm.named_parameters() if "language_model" in n or "lm_head" in n)
-    assert json.loads((full / "summary.json").read_text())["parameters"] == in_text
+    assert sum(t.numel() for key, t in checkpoint.read(full / "checkpoints/step-3") if key[:6] == "model/") == in_text
 
 
 def in_4_bits(model, folder):
@@ -186,4 +187,7 @@ def test_the_export_keeps_the_bases_other_files(pool, short, model, tmp_path):
     for name, content in (extra | {"old.gguf": b"weights", "consolidated.pth": b"weights"}).items():
         (base / name).write_bytes(content)
     out = pool(1).train(tmp_path / "out", *short(base)) / "model"
-    assert {name: (out / name).read_bytes() for name in extra} == extra and not [*out.glob("*.gguf"), *out.glob("*.pth")]
+    assert {name: (out / name).read_bytes() for name in extra} == extra and not [
+        *out.glob("*.gguf"),
+        *out.glob("*.pth"),
+    ]

@@ -27,7 +27,13 @@ def balanced_run(lm, rows, weight):
 
 @pytest.mark.parametrize(
     ("size", "way"),
-    [(1, "--activation-checkpointing"), (3, "--shares 3,1,0"), (2, "--shard model"), (4, "--pipeline 2"), (2, "--lora 4")],
+    [
+        (1, "--activation-checkpointing"),
+        (3, "--shares 3,1,0"),
+        (2, "--shard model"),
+        (4, "--pipeline 2"),
+        (2, "--lora 4"),
+    ],
 )
 def test_it_matches_transformers_on_the_whole_batch(pool, short, model, text, tmp_path, size, way):
     pool(size).train(tmp_path, *short(model("mixtral")), "--balance-loss 5", way)

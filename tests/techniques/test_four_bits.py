@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -14,9 +15,13 @@ from safetensors.torch import load_file
 from worker import train
 
 import checkpoint
+import config
 import model as models
+import train_ddp
 from config import Config
 from modeling import architecture, four_bits
+from modeling.files import Files
+from running import identity
 
 bnb, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
 pytestmark = pytest.mark.slow
@@ -86,16 +91,9 @@ def test_a_checkpoint_that_names_no_rules_goes_on_by_the_first(pool, short, mode
 
 def by_the_first_rules(ranks, flags):
     def settings(cfg):
-        return {name: value for name, value in real(cfg).items() if name != "rules"}
+        return {name: value for name, value in identity.settings(cfg).items() if name != "rules"}
 
-    from dataclasses import replace
-
-    import config
-    import train_ddp
-    from running import identity
-
-    real = identity.settings
-    with mock.patch("running.identity.settings", settings), mock.patch("running.run.settings", settings, create=True):
+    with mock.patch("running.run.settings", settings):
         train_ddp.train(replace(config.parse(flags), rules=1), ranks)
 
 
@@ -107,8 +105,6 @@ def test_resuming_is_bit_identical(pool, short, model, tmp_path, way):
 
 
 def tensors_read(ranks, flags):
-    from modeling.files import Files
-
     with mock.patch.object(Files, "mapped", autospec=True, side_effect=Files.mapped) as mapped:
         train(ranks, flags, export=lambda *_: None)
     return sorted({call.args[1] for call in mapped.call_args_list})
@@ -116,6 +112,7 @@ def tensors_read(ranks, flags):
 
 def test_a_stage_reads_only_its_own_tensors(pool, short, model, tmp_path):
     first, last = pool(2).call(tensors_read, words(*short(model("llama")), QLORA, "--pipeline 2 --out", tmp_path))
+    first.remove("lm_head.weight")  # rank 0 looks through it for untrained tokens
     assert sorted(first + last) == sorted(load_file(model("llama") / "model.safetensors"))
     assert all("layers.0" in key or "embed" in key for key in first)
 
@@ -147,8 +144,6 @@ def test_a_second_ctrl_c_during_the_merge_loses_nothing(start, pool, short, mode
 
 
 def on_host(ranks, flags):
-    from dataclasses import replace
-
     packed = []
 
     class Counting(torch.autograd.graph.save_on_cpu):

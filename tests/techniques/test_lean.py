@@ -39,7 +39,10 @@ def test_updates_that_bf16_rounds_away_arrive_on_average():
 
 
 def test_large_updates_follow_adamw_in_six_bytes():
-    exact, (ours, p, optimizer) = stepped(torch.optim.AdamW, torch.float32, 20, 0.05)[0], stepped(lean, torch.bfloat16, 20, 0.05)
+    exact, (ours, p, optimizer) = (
+        stepped(torch.optim.AdamW, torch.float32, 20, 0.05)[0],
+        stepped(lean, torch.bfloat16, 20, 0.05),
+    )
     assert (ours - exact).norm() < 0.05 * exact.norm()
     assert sum(t.nbytes for t in (p, p.grad, *optimizer.state[p].values())) / p.numel() < 6.05
 
@@ -74,7 +77,9 @@ def test_it_stays_near_adamw_says_so_and_resumes_exactly(pool, job, tmp_path, wa
     assert "differs slightly" in pool(2).output
     unbroken = pool(2).train(tmp_path / "unbroken", *flags, "--lean", way)
     assert_identical(pool(2).train(tmp_path / "paused", *flags, "--lean", way), unbroken)
-    assert column(unbroken, "loss") == pytest.approx(column(pool(1).train(tmp_path / "adamw", *flags), "loss"), rel=5e-3)
+    assert column(unbroken, "loss") == pytest.approx(
+        column(pool(1).train(tmp_path / "adamw", *flags), "loss"), rel=5e-3
+    )
 
 
 @pytest.mark.slow
