@@ -186,5 +186,6 @@ def chunked_cross_entropy(
     elif upstream is None:
         upstream = hidden.new_ones((), dtype=torch.float32)
     settings = multiplier, cap, dtype, fused
-    loss: Tensor = ChunkedCrossEntropy.apply(hidden, head.weight, head.bias, targets, upstream, *settings)
+    bias = getattr(head, "original_module", head).bias  # peft wraps a head that has trainable rows
+    loss: Tensor = ChunkedCrossEntropy.apply(hidden, head.weight, bias, targets, upstream, *settings)
     return loss
