@@ -24,6 +24,15 @@ SHAPES = {
     "Qwen3-32B": shape("qwen3", 64, 5120, 25600, (64, 8)),
     "Llama-3-70B": shape("llama", 80, 8192, 28672, (64, 8)),
 }
+QLORA = "--lora 16 --quantize 4bit"
+ROWS = [  # the largest that common cards must hold, with --activation-checkpointing
+    ("Qwen3-32B", f"{QLORA} --pipeline 2 --seq-len 2048"),
+    ("Qwen3-30B-A3B", f"{QLORA} --lora-targets attention --pipeline 2 --seq-len 2048"),
+    ("Llama-3-70B", "--lora 8 --quantize 4bit --pipeline 2 --seq-len 512"),
+    ("Llama-3-70B", f"{QLORA} --shard model --offload --seq-len 1024"),
+    ("Llama-3-8B", f"{QLORA} --seq-len 8192"),
+    ("Qwen3-4B", "--lean --pipeline 2 --seq-len 1024"),
+]
 
 
 def write_config(name: str, parent: Path, **changes: Any) -> Path:
