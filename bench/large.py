@@ -39,8 +39,9 @@ PRODUCTS |= {f"_scaled_dot_product_flash_attention_for_cpu{end}" for end in ("",
 
 
 class LiveBytes(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, computes: bool = False) -> None:
         super().__init__()
+        self.computes = computes
         self.live: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.training, self.peak = False, 0
 
@@ -48,7 +49,7 @@ class LiveBytes(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented  # it comes again, as plain tensors
         name, options = function.overloadpacket.__name__, kwargs or {}
-        if name.endswith("quantize_4bit") or (self.training and name in PRODUCTS):
+        if not self.computes and (name.endswith("quantize_4bit") or (self.training and name in PRODUCTS)):
             result = zeros_for(function, args, options)
         else:
             result = function(*args, **options)

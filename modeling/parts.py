@@ -1,5 +1,6 @@
 """Find the parts of any Hugging Face model: its blocks, its experts and routers, and a vision tower."""
 
+import copy
 from typing import Any
 
 import torch
@@ -54,6 +55,11 @@ def drop_towers(lm: Any) -> Any:
 def stand_in(weight: Tensor, device: torch.device) -> Tensor:
     """The weight's shape in the memory of one number. What is computed from it is thrown away."""
     return torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)
+
+
+def hollow_copy(lm: nn.Module) -> Any:
+    """With stand-ins for its parameters. A plain deepcopy would give each stand-in its full size."""
+    return copy.deepcopy(lm, {id(p): nn.Parameter(stand_in(p, p.device), p.requires_grad) for p in lm.parameters()})
 
 
 def move_buffers(lm: nn.Module, device: torch.device) -> None:

@@ -4,7 +4,6 @@ optimizer   ZeroRedundancyOptimizer. A rank updates its share of the weights and
 model       FSDP2. A rank keeps a slice of every weight, and gathers a block only while computing it.
 """
 
-import copy
 import math
 import threading
 from collections.abc import Iterator
@@ -26,7 +25,7 @@ from data import Batch, Loader, MicroBatch, StepSampler, collate
 from errors import UserError
 from job import Job
 from modeling import four_bits
-from modeling.parts import stand_in
+from modeling.parts import hollow_copy
 from planning.needs import Needs
 from planning.peak import Room, pinned, saved_by_packing
 from runtime import hardware, memory
@@ -179,8 +178,7 @@ class Sharded:
     def build(self, job: Job) -> models.LanguageModel:
         cfg, device, source = job.cfg, self.ranks.device, split.Source(job)
         lm = source.skeleton
-        blanks = {id(p): nn.Parameter(stand_in(p, p.device), p.requires_grad) for p in lm.parameters()}
-        twin, unfilled = copy.deepcopy(lm, blanks), list(lm.parameters())
+        twin, unfilled = hollow_copy(lm), list(lm.parameters())
         source.fill(list(lm.buffers()))
         self.fsdp: Any = models.equip(cfg, lm, source.traits, device, job.dtype)
         options: dict[str, Any] = {"mesh": DeviceMesh.from_group(self.ranks.gradients, device.type)}

@@ -4,7 +4,6 @@ No rank ever has the whole model. Each begins with a hollow one, and reads its o
 weights are drawn by rank 0, into a file of its own, and sent.
 """
 
-import copy
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -48,7 +47,7 @@ class Source:
             bare = self.base.lm
         if architecture.sets_tower_aside(job.cfg, self.config):
             parts.drop_towers(bare)
-        self.bare, self.originals = copy.deepcopy(bare), dict(bare.named_parameters())  # as they are without adapters
+        self.bare, self.originals = parts.hollow_copy(bare), dict(bare.named_parameters())  # as they are without adapters
         self.skeleton = models.adapt_hollow(job.cfg, self.base) if self.base else models.adapt(job.cfg, bare)
         self.traits = probes.Traits(**self.ranks.peers.from_rank_0(lambda: vars(self.examine(job.cfg))))
 
@@ -67,7 +66,7 @@ class Source:
         return loading.built_with(self.cfg, self.config, torch.float32, place)
 
     def sketch(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        return sketch.of(copy.deepcopy(self.bare), dtype)
+        return sketch.of(parts.hollow_copy(self.bare), dtype)
 
     def examine(self, cfg: Config) -> probes.Traits:
         with self.sketch(torch.float32) as lm:

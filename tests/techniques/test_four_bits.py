@@ -11,6 +11,7 @@ import reference
 import torch
 import transformers
 from harness import TRAIN, assert_follows, assert_identical, checkpoints, python, wait_until, weights, words
+from large import LiveBytes
 from safetensors.torch import load_file
 from worker import train
 
@@ -115,6 +116,21 @@ def test_a_stage_reads_only_its_own_tensors(pool, short, model, tmp_path):
     first.remove("lm_head.weight")  # rank 0 looks through it for untrained tokens
     assert sorted(first + last) == sorted(load_file(model("llama") / "model.safetensors"))
     assert all("layers.0" in key or "embed" in key for key in first)
+
+
+def most_held(ranks, flags):
+    counter = LiveBytes(computes=True)
+    counter.training = True
+    with counter:
+        train(ranks, flags)
+    return counter.peak
+
+
+@pytest.mark.parametrize("way", ["--pipeline 2", "--shard model"])
+def test_no_rank_holds_the_model_from_start_to_export(pool, short, model, tmp_path, way):
+    base = model("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=6)
+    flags = words(*short(base), QLORA, way, "--max-steps 1 --seq-len 4 --batch-size 2 --lora 1 --out", tmp_path)
+    assert max(pool(2).call(most_held, flags)) < 0.4 * (base / "model.safetensors").stat().st_size
 
 
 def test_skip_merge_writes_only_the_adapter_and_the_merge_can_follow(pool, short, model, tmp_path):
