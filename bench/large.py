@@ -104,6 +104,7 @@ def measure(ranks: control.Ranks, row: int, work: Path, toy: bool = False, layer
     real_fit = train_ddp.fit
     patches: dict[str, Any] = {"train_ddp.fit": fit, "running.run_folder.check_disk": lambda *_: None}
     patches |= {"modeling.architecture.fingerprint": lambda cfg: "", "running.run.Run.show_sample": lambda *_: None}
+    patches["modeling.vocabulary.untrained"] = lambda *_: set()  # all are, among zeros
     if not gpu:
         rows = loss.chunk_rows(cards.CUDA, needs.vocab)
         patches |= {"model.weight_dtype": lambda *_: torch.bfloat16, "loss.chunk_rows": lambda *_: rows}

@@ -26,6 +26,11 @@ PACKED_STATE = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map") 
 )  # what bitsandbytes stores beside a 4-bit weight
 
 
+def opened(path: str) -> Any:
+    """Not mapped: Linux refuses to map a file that is larger than the PC's memory."""
+    return safe_open(path, "pt", backend="pread")
+
+
 class Files:
     def __init__(self, name: str, lm: Any, quantized_as: Any = None) -> None:
         """`quantized_as` is the config that says how the files are quantized, if they are."""
@@ -52,7 +57,7 @@ class Files:
         )
 
     def keys_in(self, path: str) -> list[str]:
-        return list(safe_open(path, "pt").keys() if path.endswith(".safetensors") else self.pickled(path))
+        return list(opened(path).keys() if path.endswith(".safetensors") else self.pickled(path))
 
     def match_keys(self) -> None:
         steps = get_model_conversion_mapping(self.lm, None, self.quantizer)
@@ -77,12 +82,9 @@ class Files:
     def __contains__(self, name: str) -> bool:
         return name in self.first_of
 
-    def mapped(self, key: str) -> Tensor:
-        """Opened anew each time, so that its pages leave the process when the tensor does."""
+    def stored(self, key: str) -> Tensor:
         path = self.path_of[key]
-        found: Tensor = (
-            safe_open(path, "pt").get_tensor(key) if path.endswith(".safetensors") else self.pickled(path)[key]
-        )
+        found: Tensor = opened(path).get_tensor(key) if path.endswith(".safetensors") else self.pickled(path)[key]
         return found
 
     def is_packed(self, name: str) -> bool:
@@ -90,9 +92,9 @@ class Files:
 
     def packed(self, key: str) -> tuple[Tensor, Any]:
         """A 4-bit weight's bytes, and the state of bitsandbytes that goes with them."""
-        state = {key + end: self.mapped(key + end) for end in PACKED_STATE if key + end in self.path_of}
+        state = {key + end: self.stored(key + end) for end in PACKED_STATE if key + end in self.path_of}
         functional = import_extra("bitsandbytes", "a 4-bit model").functional
-        return self.mapped(key).view(torch.uint8), functional.QuantState.from_dict(state, torch.device("cpu"))
+        return self.stored(key).view(torch.uint8), functional.QuantState.from_dict(state, torch.device("cpu"))
 
     def as_packed(self, name: str) -> tuple[Tensor, Any] | None:
         """The same by the model's name, if no recipe stands between the two."""
@@ -101,14 +103,14 @@ class Files:
 
     def numbers(self, key: str) -> Tensor:
         if f"{key}.absmax" not in self.path_of:
-            return self.mapped(key)
+            return self.stored(key)
         codes, state = self.packed(key)
         state.dtype = torch.float32
         unpacked: Tensor = import_extra("bitsandbytes", "a 4-bit model").functional.dequantize_4bit(codes, state)
         return unpacked
 
     def read(self, name: str) -> Tensor:
-        """In the files' own type. It may still be mapped from them, so copy it before changing or keeping it."""
+        """In the files' own type. Copy it before changing it."""
         first = self.first_of[name]
         key, pattern = self.sources[first][0]
         if pattern is None:

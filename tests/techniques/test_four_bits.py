@@ -106,9 +106,9 @@ def test_resuming_is_bit_identical(pool, short, model, tmp_path, way):
 
 
 def tensors_read(ranks, flags):
-    with mock.patch.object(Files, "mapped", autospec=True, side_effect=Files.mapped) as mapped:
+    with mock.patch.object(Files, "stored", autospec=True, side_effect=Files.stored) as stored:
         train(ranks, flags, export=lambda *_: None)
-    return sorted({call.args[1] for call in mapped.call_args_list})
+    return sorted({call.args[1] for call in stored.call_args_list})
 
 
 def test_a_stage_reads_only_its_own_tensors(pool, short, model, tmp_path):
