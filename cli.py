@@ -1,4 +1,4 @@
-"""The installed `hometrain` command: launch.py, or generate.py for `hometrain generate`."""
+"""The installed `hometrain` command: launch.py, or the script that its first word names."""
 
 import os
 import sys
@@ -7,8 +7,11 @@ from pathlib import Path
 if not __package__:  # installed, it is hometrain.cli, and its neighbours are not on the path
     import runtime.moved  # noqa: F401  (keeps released module names importable)
 
+SCRIPTS = {"generate": "generate.py", "gguf": "to_gguf.py", "compare": "compare.py"}
+
 
 def main() -> None:
     # Run by path, the scripts find each other as in a checkout, and nothing in the current folder can shadow them.
-    script, flags = ("generate.py", sys.argv[2:]) if sys.argv[1:2] == ["generate"] else ("launch.py", sys.argv[1:])
+    words = sys.argv[1:]
+    script, flags = (SCRIPTS[words[0]], words[1:]) if words and words[0] in SCRIPTS else ("launch.py", words)
     os.execv(sys.executable, [sys.executable, str(Path(__file__).with_name(script)), *flags])

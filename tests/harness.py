@@ -18,15 +18,8 @@ from warm import Forked
 ROOT = Path(__file__).resolve().parent.parent
 TRAIN, LAUNCH = ROOT / "train_ddp.py", ROOT / "launch.py"
 CASES = ROOT / "tests" / "cases"
-FOLDERS = [
-    "techniques",
-    "planning",
-    "running",
-    "modeling",
-    "tokenizing",
-    "reading",
-    "runtime",
-]  # each above its imports
+# Each is above those that it imports.
+FOLDERS = ["techniques", "converting", "planning", "running", "modeling", "tokenizing", "reading", "runtime"]
 SOURCES = [*ROOT.glob("*.py"), *(path for folder in FOLDERS for path in ROOT.glob(f"{folder}/*.py"))]
 
 

@@ -1,5 +1,6 @@
 """The manual is true: its flags exist, its links lead somewhere, and the tutorial's changes train."""
 
+import importlib
 import re
 import shutil
 import sqlite3
@@ -16,12 +17,13 @@ import torch.nn.functional as F
 import transformers
 from harness import ROOT, column, copy_of_the_checkout, python, summary, weights, words
 
+import cli
 import config
-import generate
 import launch
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
+COMMANDS = {word: script for word, script in cli.SCRIPTS.items() if (ROOT / script).exists()}
 
 
 def flags_in(text):
@@ -34,7 +36,11 @@ def flags_of(parser):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_flag_and_link_in_the_docs_exists(page):
-    text, known = page.read_text(), flags_of(launch.add_flags(config.make_parser())) | flags_of(generate.make_parser())
+    text, known = page.read_text(), flags_of(launch.add_flags(config.make_parser()))
+    for script in COMMANDS.values():
+        known |= flags_of(importlib.import_module(script.removesuffix(".py")).make_parser())
+    if page.name == "gguf.md":  # llama.cpp's, in the commands that it prints
+        known |= flags_in((ROOT / "to_gguf.py").read_text())
     for script in re.findall(r"bench/\w+\.py", text.replace("gpu.sh", "gpu.py")):
         known |= flags_in(" ".join(re.findall(r'add_argument\("--[\w-]+', (ROOT / script).read_text())))
     known |= {"--quick"} | {
@@ -105,3 +111,5 @@ def test_the_installed_command_works_from_a_folder_with_its_own_data_py(start, j
     output = start(words(command, *job, "--max-steps 2 --compress bf16 --out out"), env=env).succeed()
     assert "try it with: hometrain generate out" in output and len(summary(tmp_path / "out")["peak_memory_mb"]) == 2
     assert "garden" in start(words(command, "generate out --prompt garden --max-new-tokens 3"), env=env).succeed()
+    assert "ollama run out" in start(words(command, "gguf out"), env=env).succeed()
+    assert {path.name for path in ROOT.glob("*.py")} <= {path.name for path in (site / "hometrain").iterdir()}

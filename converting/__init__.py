@@ -1,0 +1,1 @@
+"""From a Hugging Face folder to the files that llama.cpp and Ollama run."""

@@ -1,0 +1,191 @@
+"""to_gguf.py with neither llama.cpp nor Ollama: what it writes where, its memory, and what it refuses."""
+
+import json
+import shlex
+import shutil
+import sys
+import tracemalloc
+
+import gguf
+import published
+import pytest
+import tiny
+import torch
+from filelock import FileLock
+from harness import ROOT, python, weights, words
+from safetensors.torch import load_file, save_file
+
+import to_gguf
+from errors import UserError
+
+EMBEDDING, UP = "model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def run(model, tmp_path):
+    shutil.copytree(model("llama"), tmp_path / "My Run" / "model")
+    (tmp_path / "My Run" / "run.json").write_text("{}")
+    return tmp_path / "My Run"
+
+
+def convert(*flags):
+    to_gguf.main(words(*flags))
+
+
+def tensors(file):
+    found = gguf.GGUFReader(file).tensors
+    return {tensor.name: torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)) for tensor in found}
+
+
+def written(run):
+    return sorted(str(path.relative_to(run / "gguf")) for path in run.glob("gguf/**/*") if path.name != ".lock")
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_the_command_prints_what_runs_its_files(start, run):
+    *_, llama, ollama = start(python(ROOT / "to_gguf.py", run)).succeed().splitlines()
+    assert written(run) == ["Modelfile", "my-run-q8_0.gguf"]
+    file, modelfile = run / "gguf" / "my-run-q8_0.gguf", run / "gguf" / "Modelfile"
+    assert shlex.split(llama)[:3] == ["llama-completion", "-m", str(file)]
+    assert shlex.split(ollama)[:9] == words("ollama create my-run -f", modelfile, "&& ollama run my-run")
+    assert {f"FROM ./{file.name}", 'PARAMETER stop "<|endoftext|>"'} <= set(modelfile.read_text().splitlines())
+    torch.testing.assert_close(tensors(file)["blk.0.ffn_up.weight"], weights(run)[UP], rtol=0, atol=2e-3)
+
+    refused = start(python(ROOT / "to_gguf.py", run / "best"))
+    assert refused.wait() == 1 and refused.output.splitlines() == refused.errors
+    assert "there is no folder" in refused.output
+
+
+def test_a_missing_package_is_named(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(UserError, match="pip install gguf"):
+        convert(run)
+
+
+def test_the_best_model_gets_its_own_files_beside_the_last(run, capsys):
+    tiny.save("llama", run / "best", seed=1)
+    before = sorted(run.glob("[bm]*/*"))
+    convert(run, "--type f16")
+    assert f"name {run / 'best'}" in capsys.readouterr().out
+    convert(run / "best", "--type f16")
+    assert written(run) == ["Modelfile", "best", "best/Modelfile", "best/my-run-best-f16.gguf", "my-run-f16.gguf"]
+    assert sorted(run.glob("[bm]*/*")) == before
+    for folder, file in (("model", "my-run-f16.gguf"), ("best", "best/my-run-best-f16.gguf")):
+        expected = load_file(run / folder / "model.safetensors")[UP].half().float()
+        assert torch.equal(tensors(run / "gguf" / file)["blk.0.ffn_up.weight"], expected)
+
+
+def test_a_run_with_only_an_adapter_is_told_how_to_merge(pool, job, tmp_path):
+    flags = [*job, "--lora 2 --max-steps 1"]
+    run = pool(2).train(tmp_path / "run", *flags, "--skip-merge")
+    for folder in (run, run / "adapter"):
+        with pytest.raises(UserError, match="no merged model; run the training command again without --skip-merge"):
+            convert(folder)
+    pool(2).train(run, *flags)
+    with pytest.raises(UserError, match=f"only an adapter; name {run / 'model'},"):
+        convert(run / "adapter")
+    convert(run / "model")
+    assert written(run) == ["Modelfile", "run-q8_0.gguf"]
+
+
+def test_a_gemma_that_sees_is_converted_as_trained_without_its_tower(pool, chats, tmp_path, capsys):
+    base, _ = published.save("gemma3-vision", tmp_path)
+    run = pool(2).train(tmp_path / "run", "--model", base, "--data", chats, "--lora 2 --max-steps 2 --lr 1e-2")
+    assert [name for name in weights(run) if "vision_tower" in name]
+    for folder in (base, run):
+        convert(folder, "--type f16")
+    assert "the tower is left out" in capsys.readouterr().out
+    before, after = (tensors(*folder.glob("gguf/*.gguf")) for folder in (base, run))
+    (trained,) = (value for name, value in weights(run).items() if name.endswith(UP.removeprefix("model")))
+    assert before.keys() == after.keys() and len(after) == 2 + 6 * 13
+    assert torch.equal(after["blk.0.ffn_up.weight"], trained.half().float())
+    assert not torch.equal(after["blk.0.ffn_up.weight"], before["blk.0.ffn_up.weight"])
+
+
+def test_it_holds_one_converted_tensor_at_a_time(tmp_path):
+    tiny.save("llama", tmp_path, hidden_size=256, intermediate_size=8192, num_hidden_layers=3)
+    convert(tmp_path, "--type f16")  # so that imports are not counted
+    tracemalloc.start()  # it sees numpy's arrays
+    convert(tmp_path, "--type f16")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    largest = 2 * 256 * 8192  # of nine that size
+    assert largest < peak < 2 * largest
+
+
+def test_a_modelfile_that_the_user_changed_is_kept(run):
+    convert(run)
+    convert(run, "--type f16")
+    assert written(run) == ["Modelfile", "my-run-f16.gguf", "my-run-q8_0.gguf"]
+    own = (run / "gguf" / "Modelfile").read_text() + "SYSTEM Be brief.\n"
+    (run / "gguf" / "Modelfile").write_text(own)
+    convert(run)
+    assert (run / "gguf" / "Modelfile.old").read_text() == own
+
+
+def test_another_family_gets_the_command_for_the_converter(run):
+    edit(run / "model" / "config.json", model_type="mistral")
+    with pytest.raises(UserError, match="a mistral model is not converted here") as error:
+        convert(run, "--type q4_k_m")
+    whole, small = (run / "gguf" / f"my-run-{kind}.gguf" for kind in ("f16", "q4_k_m"))
+    assert shlex.split(str(error.value).partition("and run: ")[2]) == words(
+        *("mkdir -p", run / "gguf"),
+        *("&& python llama.cpp/convert_hf_to_gguf.py", run / "model", "--outtype f16 --outfile", whole),
+        *("&& llama-quantize", whole, small, "Q4_K_M"),
+    )
+
+
+def test_what_the_programs_cannot_run_is_said_beforehand(tmp_path, capsys):
+    convert(tiny.save("qwen3", tmp_path / "qwen3"))  # with GPT-2's rules for splitting text
+    assert "warning: Ollama splits text" in capsys.readouterr().out
+    folder, _ = published.save("gemma3-shallow", tmp_path)
+    edit(folder / "config.json", sliding_window=8)
+    with pytest.raises(UserError, match="--layers 6 or more, or --seq-len 8 or less"):
+        convert(folder)
+
+
+def spoil(folder, changes):
+    file = folder / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items()} | changes, file)
+
+
+def shrink(folder):
+    edit(folder / "config.json", vocab_size=300)
+    spoil(folder, {name: torch.zeros(300, 32) for name in (EMBEDDING, "lm_head.weight")})
+
+
+FAULTS = {
+    "there is no model in": shutil.rmtree,
+    "cannot read .*config.json": lambda folder: (folder / "config.json").write_text("{"),
+    "cannot read .*model.safetensors": lambda folder: (folder / "model.safetensors").write_bytes(b"short"),
+    "has no model.layers.2": lambda folder: edit(folder / "config.json", num_hidden_layers=3),
+    "has 333 tokens and the model only 300": shrink,
+    "ffn_up.weight has numbers that are NaN": lambda folder: spoil(folder, {UP: torch.full((64, 32), torch.nan)}),
+    "hidden_act = relu is not converted": lambda folder: edit(folder / "config.json", hidden_act="relu"),
+    "rules for splitting": lambda folder: edit(folder / "tokenizer.json", normalizer={"type": "Lowercase"}),
+    "template fails": lambda folder: (folder / "chat_template.jinja").write_text("{{ raise_exception('no') }}"),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_what_would_answer_wrongly_is_refused_and_leaves_nothing(run, message):
+    FAULTS[message](run / "model")
+    with pytest.raises(UserError, match=message):
+        convert(run)
+    assert not written(run)
+
+
+def test_a_missing_or_failing_quantizer_and_a_second_conversion_are_explained(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match="needs llama-quantize on the PATH"):
+        convert(run, "--type q4_k_m")
+    (tmp_path / "llama-quantize").write_text('#!/bin/sh\necho half > "$2"; echo failed to write; echo bye; exit 1\n')
+    (tmp_path / "llama-quantize").chmod(0o755)
+    with pytest.raises(UserError, match=r"llama-quantize failed \(failed to write\)"):
+        convert(run, "--type q4_k_m")
+    with FileLock(run / "gguf" / ".lock"), pytest.raises(UserError, match="another conversion"):
+        convert(run)
+    assert not written(run)
