@@ -86,7 +86,12 @@ def parts(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
 
 
 def write(folder: Path, facts: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
-    final = folder / "checkpoints" / f"step-{facts['step']}"
+    write_to(folder / "checkpoints" / f"step-{facts['step']}", facts, tensors)
+    for old in listed(folder)[KEEP:]:
+        remove(old)
+
+
+def write_to(final: Path, facts: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
     with storage.folder_aside(final) as aside:
         for number, part in enumerate(parts(tensors)):
             save_file(part, aside / f"part-{number}.safetensors")
@@ -94,8 +99,6 @@ def write(folder: Path, facts: dict[str, Any], tensors: Iterable[tuple[str, Tens
         sums = "".join(f"{storage.sha256(path)}  {path.name}\n" for path in sorted(aside.iterdir()))
         (aside / "SHA256SUMS").write_text(sums, encoding="utf-8")
         storage.publish(aside, final)
-    for old in listed(folder)[KEEP:]:
-        remove(old)
 
 
 def remove(path: Path) -> None:

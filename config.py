@@ -164,8 +164,11 @@ class Config:
     save_every: int | None = flag("the run", None, "steps between checkpoints (default: every 5 minutes)", type=COUNT)
     stop_after: int | None = flag("the run", None, "save and pause after this step (default: never)",
                                   type=COUNT, metavar="STEP")
+    early_stop: int | None = flag("the run", None, "finish after N evaluations in a row without a lower validation "
+                                  "loss (default: never)", type=COUNT)
     overwrite: bool = flag("the run", False, "delete the run in --out and start anew")
-    eval_only: bool = flag("the run", False, "only measure the validation loss: of the run in --out, or of --model")
+    eval_only: bool = flag("the run", False, "only score --val-data or --data, with the run in --out or else with "
+                           "--model")
     dry_run: bool = flag("the run", False, "only print the plan: data, memory, disk, traffic and time")
     show_rows: int | None = flag("the run", None, "only print the first N rows, with their targets in [[ ]] "
                                  "(default: off)", type=COUNT)
@@ -321,7 +324,6 @@ def check(cfg: Config) -> None:
         (cfg.compress != "powersgd" and cfg.powersgd_rank != Config.powersgd_rank,
          "--powersgd-rank belongs to PowerSGD; add --compress powersgd"),
         (cfg.eval_only and cfg.overwrite, "--eval-only would delete the run that it evaluates; drop --overwrite"),
-        (cfg.eval_only and cfg.val_fraction == 0, "--eval-only needs validation data; drop --val-fraction 0"),
     ]:
         # fmt: on
         if wrong:

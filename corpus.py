@@ -21,9 +21,9 @@ from runtime import storage
 KINDS = {".txt": "text", ".md": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
 KINDS |= {".csv": "table", ".tsv": "table", ".parquet": "parquet"}
 KINDS |= {".xlsx": "sheets"}
-RUN_MARKER = "run.json"
-RUN_FILES = ("summary.json", "metrics.jsonl", "loss.svg")
-RUN_FOLDERS = ("model", "adapter", "checkpoints", "tensorboard")
+RUN_MARKER, SCORES = "run.json", "scores.jsonl"
+RUN_FILES = ("summary.json", "metrics.jsonl", "loss.svg", SCORES)
+RUN_FOLDERS = ("model", "adapter", "best", "best-adapter", "checkpoints", "tensorboard")
 DEMO = "the Python language reference"
 Document = Iterable[str] | Chat  # a text comes in pieces, since one file may be larger than memory
 

@@ -62,7 +62,7 @@ def show_data(
     if skipped:
         row("skipped", some(skipped, 20))
     targets = [f"{len(rows):,} ({plural(int(rows.targets.sum()), 'target')})" for rows in (train, val)]
-    row("rows", f"{targets[0]} for training, {targets[1]} for validation")
+    row("rows", f"{targets[0]} to score" if train is val else f"{targets[0]} for training, {targets[1]} for validation")
     row("example", example(tokenizer, train) + "  (targets in [[ ]])")
 
 

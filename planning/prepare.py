@@ -22,7 +22,7 @@ from job import Job
 from modeling import architecture
 from planning import banner, dry_run, pace, plan, settling, traffic
 from planning.needs import measure
-from running import identity, run_folder
+from running import best, identity, run_folder, score
 from running.export import TRAINED_TOKENIZER
 from runtime import console, hardware, memory
 from runtime.shares import Shares
@@ -35,6 +35,8 @@ DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 12, 0.02, 1e-4
 def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     peers, way = ranks.peers, technique.of(cfg)
     identity.compare_flags(cfg, ranks)
+    cfg = score.with_the_runs_flags(cfg, saved) if cfg.eval_only else cfg
+    best.check(cfg)
     check_extras(cfg, ranks)
     if ranks.device.type == "cpu":
         memory.tune_allocator(way.keeps_freed_memory)
@@ -60,7 +62,12 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
             template.choose(tokenizer, cfg.chat_template, cfg.trust_remote_code)
         encoded = encode(cfg, corpora, tokenizer, saved, reading)
     cfg = settling.by_the_tokens(cfg, config, tokenizer, encoded, ranks, saved)
-    train, val = make_rows(cfg, encoded[0], encoded[1] if cfg.val_data else None)
+    if cfg.eval_only:
+        train, val = score.rows(cfg, ranks, saved, encoded)
+    else:
+        train, val = make_rows(cfg, encoded[0], encoded[1] if cfg.val_data else None)
+    if cfg.early_stop and not len(val):
+        raise UserError("--early-stop needs a validation loss; give --val-data, or a --val-fraction above 0")
     epoch = max(peers.gather(steps_per_epoch(train, cfg.batch_size)))  # of the largest client, if there are clients
     cfg = work_out_defaults(cfg, epoch, architecture.width(config))
     banner.show_data(corpora, skipped, encoded, tokenizer, train, val)
@@ -112,7 +119,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
         plan.refuse_if_too_large(cfg, plans)
         memory.cap_memory(ranks.device, mine.budget)
         if ranks.rank == 0 and cfg.last_step > (saved.state["step"] if saved else 0):
-            run_folder.check_disk(cfg, *plan.disk_bytes(cfg, needs, len(workers)))
+            run_folder.check_disk(cfg, *plan.disk_bytes(cfg, needs, len(workers)), 4 * needs.trainable)
     return job
 
 
@@ -162,6 +169,8 @@ def find_data(cfg: Config) -> tuple[list[Corpus], list[str]]:
 
 def rules_of_reading(cfg: Config, saved: Saved | None) -> dict[str, Any]:
     """A run keeps those that it began with. The first release's checkpoints name none."""
+    if saved and cfg.eval_only and not score.names_the_runs_files(cfg, saved):
+        saved = None  # a score of other text should compare with any other run's
     if not saved or saved.state.get("reading"):
         return dict(saved.state["reading"]) if saved else {"version": tokens.VERSION}
     oldest = min(path.stat().st_mtime for path in (cfg.folder / corpus.RUN_MARKER, Path(saved.path)) if path.exists())

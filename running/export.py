@@ -39,12 +39,17 @@ def write_folders(job: Job, lm: Any, step: int) -> None:
     write_from(job, lm, saved, step, folder / "model", folder / "adapter")
 
 
-def write_from(job: Job, lm: Any, saved: Path | None, step: int, model: Path, adapter: Path) -> None:
+def write_from(job: Job, lm: Any, saved: Path | None, step: int, model: Path, adapter: Path, stamp: str = STEP) -> None:
     """The trained weights come from the parts in `saved`, or else from `lm`. Only LoRA writes `adapter`."""
     cfg = job.cfg
     transformers.logging.disable_progress_bar()
     if cfg.lora:
-        replace_folder(adapter, lambda path: write_adapter(job, lm, saved, path))
+
+        def write_stamped(path: Path) -> None:
+            write_adapter(job, lm, saved, path)
+            (path / stamp).write_text(str(step))
+
+        replace_folder(adapter, write_stamped)
         if cfg.skip_merge:
             return remove_ours(model)  # it would be of an earlier step
         if job.parameters > LONG_MERGE:
@@ -59,7 +64,7 @@ def write_from(job: Job, lm: Any, saved: Path | None, step: int, model: Path, ad
         weights.lm.generation_config = generation
         write_text_settings(job, generation, path)
         base_files.copy(cfg, path)
-        (path / STEP).write_text(str(step))
+        (path / stamp).write_text(str(step))
 
     replace_folder(model, write)
 

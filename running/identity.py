@@ -86,6 +86,12 @@ def identify(job: Job) -> dict[str, str]:
 
 
 def compare_with_checkpoint(cfg: Config, identity: dict[str, str], saved: Saved) -> None:
+    if cfg.eval_only:  # any text may be scored, and score.py has seen to the flags
+        if names := differing(saved.state["identity"], {name: identity[name] for name in ("model", "tokenizer")}):
+            raise UserError(
+                f"the run in {cfg.folder} began from another {names[0]}; name that, or choose another --out"
+            )
+        return
     old, new = settings(Config()) | saved.state["settings"], settings(cfg)  # a flag may be newer than the checkpoint
     changes = [f"{spelling(n)} ({shown(old[n])}, now {shown(new[n])})" for n in FIXED if old[n] != new[n]]
     changes += technique.of(cfg).changes_since(old)
@@ -104,5 +110,5 @@ def compare_with_checkpoint(cfg: Config, identity: dict[str, str], saved: Saved)
             "restore that, choose another --out, or start anew with --overwrite"
         )
     for name in ANNOUNCED:
-        if old[name] != new[name] and not cfg.eval_only:
+        if old[name] != new[name]:
             console.row("changed", f"{spelling(name)} from {shown(old[name])} to {shown(new[name])}")

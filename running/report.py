@@ -4,7 +4,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,16 +13,30 @@ from typing import Any
 from tqdm import tqdm
 
 from config import Config
+from running import plot
 from runtime import console, storage
 
 Row = dict[str, Any]
+BLUE, ORANGE = "#1f77b4", "#d95f02"
 
 
 def read_metrics(folder: Path) -> Iterator[Row]:
-    with suppress(FileNotFoundError), open(folder / "metrics.jsonl", "rb") as file:
+    return read_rows(folder / "metrics.jsonl")
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
         for line in file:
             with suppress(ValueError):  # a kill can tear the last line
                 yield json.loads(line)
+
+
+def curve(rows: Iterable[Row], key: str) -> list[tuple[int, float]]:
+    return [(row["step"], row[key]) for row in rows if row.get(key) is not None]
+
+
+def evaluations(folder: Path) -> list[tuple[int, float]]:
+    return curve(read_metrics(folder), "val_loss")
 
 
 @dataclass
@@ -102,32 +116,8 @@ class Progress:
 
 
 def loss_curve(rows: list[Row]) -> str:
-    """An SVG by hand, which spares the user a plotting library."""
-    curves = {
-        key: [(row["step"], row[key]) for row in rows if row.get(key) is not None] for key in ("loss", "val_loss")
-    }
-    stride = len(curves["loss"]) // 500 + 1  # a long run is averaged down to 500 points
-    groups = [curves["loss"][i : i + stride] for i in range(0, len(curves["loss"]), stride)]
-    curves["loss"] = [(group[-1][0], sum(loss for _, loss in group) / len(group)) for group in groups]
-    steps, losses = zip(*(curves["loss"] + curves["val_loss"] or [(0, 0.0)]), strict=True)
-    last, low, span = max(*steps, 1), min(losses), (max(losses) - min(losses)) or 1
-
-    def x(step: float) -> float:
-        return round(60 + 560 * step / last, 1)
-
-    def y(loss: float) -> float:
-        return round(310 - 270 * (loss - low) / span, 1)
-
-    parts = ['<rect width="640" height="360" fill="white"/>', '<text x="340" y="352" text-anchor="middle">step</text>']
-    for quarter in range(5):
-        loss, step = low + span * quarter / 4, round(last * quarter / 4)
-        parts.append(f'<path d="M60 {y(loss)}H620" stroke="#ddd"/>')
-        parts.append(f'<text x="52" y="{y(loss) + 4}" text-anchor="end">{loss:.3g}</text>')
-        parts.append(f'<text x="{x(step)}" y="332" text-anchor="middle">{step}</text>')
-    for key, label, colour, left in (("loss", "training", "#1f77b4", 60), ("val_loss", "validation", "#d95f02", 170)):
-        points = " ".join(f"{x(step)},{y(loss)}" for step, loss in curves[key])
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
-        parts.append(f'<text x="{left}" y="22" fill="{colour}">{label} loss</text>')
-    parts += [f'<circle cx="{x(step)}" cy="{y(loss)}" r="3" fill="#d95f02"/>' for step, loss in curves["val_loss"]]
-    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 360" font-family="sans-serif" font-size="13">'
-    return "\n".join([head, *parts, "</svg>\n"])
+    training, validation = plot.averaged(curve(rows, "loss")), curve(rows, "val_loss")
+    axes, parts = plot.Axes.around(training + validation), []
+    for points, label, colour, left in ((training, "training", BLUE, 60), (validation, "validation", ORANGE, 170)):
+        parts += [axes.line(points, colour), f'<text x="{left}" y="22" fill="{colour}">{label} loss</text>']
+    return axes.svg(parts + axes.dots(validation, ORANGE))

@@ -25,7 +25,12 @@ def resume(
     """Load the run's checkpoint, if it has one. Rank 0 reads it and sends it, so the PCs need no shared disk."""
     if not (saved := job.saved):
         return Position()
-    strategy.load_state(model, optimizer, checkpoint.broadcast(lambda: checkpoint.read(Path(saved.path)), job.ranks))
+
+    def wanted(key: str) -> bool:
+        return not (job.cfg.eval_only and "optimizer" in key.split("/"))  # the plan has no room for it
+
+    tensors = checkpoint.broadcast(lambda: checkpoint.read(Path(saved.path), wanted), job.ranks)
+    strategy.load_state(model, optimizer, tensors)
     if saved.state["scaler"]:
         scaler.load_state_dict(saved.state["scaler"])
     console.row("resuming", f"from step {saved.state['step']} ({saved.path})")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -15,7 +16,8 @@ from data import Batch, Loader
 from errors import Stopped, UserError
 from job import Job
 from model import LanguageModel
-from running import report, run_folder, summary
+from running import report, run_folder, score, summary
+from running.best import Best
 from running.export import exported_step
 from running.identity import settings
 from running.report import Tally
@@ -62,6 +64,7 @@ class Run:
         self.first_step = self.saved_step = self.step
         self.peers.has_work_to_save = True
         self.evaluated = self.peers.from_rank_0(self.open_files)
+        self.best = Best(self.job, self.strategy, self.model, self.step)
         self.rescue = Rescue(self.ranks, self.drop_step_and_finish)
         self.progress = report.Progress(self.cfg, self.step)
         self.clock = self.next_save = time.monotonic()
@@ -72,16 +75,16 @@ class Run:
         run_folder.make_ready(self.cfg, self.step)
         if not self.cfg.eval_only:
             self.metrics = report.Metrics(self.cfg, self.step)
-        rows = [row for row in report.read_metrics(self.cfg.folder) if "val_loss" in row and self.metrics]
-        self.val_loss = rows[-1]["val_loss"] if rows else None
-        return int(rows[-1]["step"]) if rows else -1
+        known = report.evaluations(self.cfg.folder) if self.metrics else []
+        step, self.val_loss = known[-1] if known else (-1, None)
+        return step
 
     def begin(self) -> None:
         if self.step == 0 and not self.cfg.eval_only:
             self.show_sample("before")
         if self.cfg.eval_only or self.should_evaluate():
             self.evaluate()
-        self.clock = time.monotonic()
+        self.keep_best_or_stop()
 
     @contextmanager
     def computing(self, batch: Batch) -> Iterator[None]:
@@ -155,12 +158,22 @@ class Run:
 
     def evaluate(self) -> None:
         loss = self.strategy.val_loss(self.job, self.model, self.loader)
+        if not math.isfinite(loss) and self.cfg.eval_only:
+            raise UserError("the model's loss on this text is not finite; try --precision fp32, or check its weights")
         if not math.isfinite(loss):
             self.diverged(f"the validation loss is not finite at step {self.step}")
         self.val_loss, self.evaluated = loss, self.step
         if self.metrics:
             self.metrics.add({"step": self.step, "val_loss": loss, **self.strategy.facts()})
         console.say(f"step {self.step}  validation loss {loss:.4f}")
+        self.best.note(self.step, loss)
+        self.keep_best_or_stop()
+
+    def keep_best_or_stop(self) -> None:
+        if self.best.out_of_patience:
+            raise Stopped  # on every rank: the loop ends as it does on Ctrl-C
+        if self.step < self.cfg.last_step:  # else the checkpoint has these weights, and a resume keeps them
+            self.best.keep(self.step)
         self.clock = time.monotonic()
 
     def save_is_due(self) -> bool:
@@ -188,6 +201,7 @@ class Run:
         for _ in tensors:  # the other ranks may have something to send to rank 0
             pass
         self.peers.gather()
+        self.best.saved(self.step)
         self.saved_step, self.clock = self.step, time.monotonic()
         self.next_save = self.clock + max(SAVE_SECONDS, 10 * (self.clock - started))  # even on a slow disk
 
@@ -200,16 +214,18 @@ class Run:
     def finish(self) -> None:
         self.rescue.closed.set()
         self.progress.bar.close()
+        if self.cfg.eval_only:
+            return score.finish(self.job, self.reached(), self.strategy.facts())
         if self.step > self.saved_step:
             self.save()
         if self.step > self.first_step:
             self.show_sample("after")
         if self.peers.from_rank_0(self.model_is_stale):
             self.strategy.export(self.job, self.model, self.step)
+        self.best.export(self.step)
         by_rank = summary.memory_by_rank(self.job)
         self.peers.from_rank_0(lambda: self.write_summary(by_rank))
-        if not self.cfg.eval_only:
-            console.say(summary.last_line(self.cfg, self.step, trained=self.step > self.first_step))
+        console.say(summary.last_line(self.cfg, self.step, self.step > self.first_step, self.best))
 
     def model_is_stale(self) -> bool:
         if not self.metrics:
@@ -218,7 +234,9 @@ class Run:
         written = None if self.way.own_data else exported_step(self.cfg.folder)  # another client's may be missing
         return self.step > self.first_step or written != self.step > 0
 
+    def reached(self) -> dict[str, Any]:
+        return {"steps": self.step, "tokens": self.tokens, "val_loss": self.val_loss}
+
     def write_summary(self, by_rank: dict[str, list[float]]) -> None:
-        reached = {"steps": self.step, "tokens": self.tokens, "val_loss": self.val_loss}
-        speed = self.overall.rates() | by_rank
-        summary.write(self.job, reached, self.strategy.facts(), speed, trained=self.step > self.first_step)
+        facts, speed = self.best.facts() | self.strategy.facts(), self.overall.rates() | by_rank
+        summary.write(self.job, self.reached(), facts, speed, trained=self.step > self.first_step)

@@ -18,9 +18,10 @@ from config import Config
 from control import Ranks
 from corpus import RUN_FILES, RUN_FOLDERS, RUN_MARKER
 from errors import UserError
+from running import kept
 from runtime import console, hardware, storage
 
-EXPORTS = ("model", "adapter")
+EXPORTS, BEST = ("model", "adapter"), (kept.MODEL, kept.ADAPTER)
 LEDGER = "privacy.json"
 
 
@@ -59,10 +60,13 @@ def overwrites(cfg: Config) -> bool:
 
 def refuse_foreign_files(cfg: Config) -> None:
     folder = cfg.folder
-    for name in EXPORTS:
-        for used in filter(None, (cfg.model, cfg.tokenizer)):
-            if Path(used).resolve() == (folder / name).resolve():
-                raise UserError(f"the run would replace {used}, which it starts from; choose another --out")
+    for used in filter(None, (cfg.model, cfg.tokenizer)):
+        if any(Path(used).resolve() == (folder / name).resolve() for name in (*EXPORTS, *BEST)):
+            if cfg.eval_only:
+                raise UserError(f"--out {folder} scores that run's last step; to score {used}, drop --out")
+            raise UserError(f"the run would replace {used}, which it starts from; choose another --out")
+    if not cfg.eval_only:
+        kept.refuse_foreign(folder)
     if (folder / RUN_MARKER).exists() or any((path / "SHA256SUMS").exists() for path in checkpoint.listed(folder)):
         return
     if taken := [name for name in (*RUN_FILES, *RUN_FOLDERS) if (folder / name).exists()]:
@@ -80,6 +84,8 @@ def find_checkpoint(cfg: Config) -> Saved | None:
     if saved is None and (
         read_json(cfg.folder / "summary.json").get("steps") or (cfg.folder / "model" / storage.WRITTEN).exists()
     ):
+        if cfg.eval_only:
+            raise UserError(f"{cfg.folder} has no checkpoint; give --model {cfg.folder / 'model'} and no --out")
         raise UserError(
             f"{cfg.folder} holds a trained run without its checkpoints; go on from --model {cfg.folder / 'model'} "
             "in another --out, or start anew with --overwrite"
@@ -87,19 +93,20 @@ def find_checkpoint(cfg: Config) -> Saved | None:
     return saved
 
 
-def disk_needed(cfg: Config, checkpoint_bytes: int, model_bytes: int) -> int:
-    """A new checkpoint or model is written before the old one goes."""
+def disk_needed(cfg: Config, checkpoint_bytes: int, model_bytes: int, weight_bytes: int = 0) -> int:
+    """A new checkpoint or model is written before the old one goes. By default the weights are AdamW's third of one."""
     held = [*checkpoint.listed(cfg.folder)[: checkpoint.KEEP], *cfg.folder.glob("checkpoints/.*.partial")]
     reusable = sum(file.stat().st_size for path in held for file in path.glob("*"))
-    return max(0, (checkpoint.KEEP + 1) * checkpoint_bytes + model_bytes - reusable)
+    for_the_best = kept.disk_needed(cfg, weight_bytes or checkpoint_bytes // 3, model_bytes)
+    return max(0, (checkpoint.KEEP + 1) * checkpoint_bytes + model_bytes - reusable) + for_the_best
 
 
 def disk_free(folder: Path) -> int:
     return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
 
 
-def check_disk(cfg: Config, checkpoint_bytes: int, model_bytes: int) -> None:
-    needed, free = disk_needed(cfg, checkpoint_bytes, model_bytes), disk_free(cfg.folder)
+def check_disk(cfg: Config, checkpoint_bytes: int, model_bytes: int, weight_bytes: int = 0) -> None:
+    needed, free = disk_needed(cfg, checkpoint_bytes, model_bytes, weight_bytes), disk_free(cfg.folder)
     if needed > free:
         raise UserError(
             f"the disk of {cfg.folder} has {console.size(free)} free, and the checkpoints and the model need "
@@ -114,9 +121,9 @@ def earlier_ledgers(folder: Path) -> list[Path]:
 def retire_ledger(folder: Path) -> None:
     """Deleting a run does not take back what it released, so its ledger stays."""
     if (folder / LEDGER).exists():
-        kept = next(path for n in count(1) if not (path := folder / f"privacy-earlier-{n}.json").exists())
-        storage.publish(folder / LEDGER, kept)
-        console.warn(f"privacy budgets add up: what the overwritten run spent still counts, and is kept in {kept}")
+        earlier = next(path for n in count(1) if not (path := folder / f"privacy-earlier-{n}.json").exists())
+        storage.publish(folder / LEDGER, earlier)
+        console.warn(f"privacy budgets add up: what the overwritten run spent still counts, and is kept in {earlier}")
 
 
 def make_ready(cfg: Config, step: int) -> None:
@@ -127,9 +134,11 @@ def make_ready(cfg: Config, step: int) -> None:
         storage.write_text(folder / RUN_MARKER, marker)
     if cfg.eval_only:
         return
-    for name in EXPORTS:
+    for name in (*EXPORTS, *BEST):
         storage.recover(folder / name)
     if overwrites(cfg):
+        kept.remove_exports(folder)
+        shutil.rmtree(folder / kept.STORE, ignore_errors=True)
         for name in RUN_FILES:
             (folder / name).unlink(missing_ok=True)
         for name in EXPORTS:

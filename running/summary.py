@@ -2,6 +2,7 @@
 
 import json
 import platform
+import shlex
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +12,7 @@ import technique
 from config import Config
 from job import Job
 from running import run_folder
+from running.best import Best
 from running.identity import settings
 from runtime import hardware, memory, storage
 
@@ -41,8 +43,6 @@ def memory_by_rank(job: Job) -> dict[str, list[float]]:
 
 def write(job: Job, reached: dict[str, Any], facts: dict[str, Any], speed: dict[str, Any], trained: bool) -> None:
     cfg, old = job.cfg, run_folder.read_json(job.cfg.folder / "summary.json")
-    if cfg.eval_only and reached["val_loss"] is None:
-        return  # it was stopped
     summary = {
         **reached,
         **facts,
@@ -59,13 +59,16 @@ def write(job: Job, reached: dict[str, Any], facts: dict[str, Any], speed: dict[
         storage.write_text(cfg.folder / "summary.json", json.dumps(summary, indent=1) + "\n")
 
 
-def last_line(cfg: Config, step: int, trained: bool) -> str:
-    if step >= cfg.max_steps:
+def last_line(cfg: Config, step: int, trained: bool, best: Best) -> str:
+    verdict, to_try = best.in_words(step)
+    verdict = verdict and f"{verdict}; "
+    if step >= cfg.max_steps or best.out_of_patience:
         state = "finished" if trained else "already finished"
+        early = f" of {cfg.max_steps}, by --early-stop {cfg.early_stop}" if step < cfg.max_steps else ""
         command = "python generate.py" if IN_A_CHECKOUT else "hometrain generate"
-        return f"{state} at step {step}; try it with: {command} {cfg.folder}"
+        return f"{state} at step {step}{early}; {verdict}try it with: {command} {shlex.quote(str(to_try))}"
     paused = step >= cfg.last_step
     state = ("paused" if paused else "stopped") + (" and saved" if step else "")
     dropped = [flag for flag, given in (("--stop-after", paused), ("--overwrite", cfg.overwrite)) if given]
     without = f"without {' and '.join(dropped)} " if dropped else ""
-    return f"{state} at step {step}; the same command {without}goes on"
+    return f"{state} at step {step}; {verdict}the same command {without}goes on"

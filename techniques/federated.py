@@ -87,7 +87,7 @@ def for_other_clients(saved: Saved) -> Saved:
 
 def apply(plain: Strategy, job: Job) -> Strategy:
     own = as_a_worker_sees(job)
-    private = privacy.Private(plain, own) if job.cfg.private else None
+    private = privacy.Private(plain, own) if job.cfg.private and not job.cfg.eval_only else None
     client = Client(private.strategy() if private else plain, job, own, private)
     return replace(
         client.strategy(),

@@ -101,7 +101,7 @@ class Ledger:
             raise UserError(
                 f"{self.path} is missing or older than the checkpoint, so the budget is unknown; restore it"
             )
-        remaining = 0 if cfg.eval_only else max(0, cfg.max_steps - step)
+        remaining = max(0, cfg.max_steps - step)
         self.noise = cfg.noise_multiplier or self.calibrate(remaining)
         planned = epsilon(extended(self.history, self.noise, self.rate, remaining), self.delta)
         if planned == math.inf:

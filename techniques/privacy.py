@@ -64,7 +64,7 @@ class Technique(Plain):
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:
-    return Private(plain, job).strategy()
+    return plain if job.cfg.eval_only else Private(plain, job).strategy()  # a score takes no step, and needs no ledger
 
 
 def secret_generator(seed: bytes | None = None) -> np.random.Generator:

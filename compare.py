@@ -1,0 +1,208 @@
+"""Compare runs: their results, the settings that differ, and their curves in one plot.
+
+    python compare.py runs/small runs/large
+    python compare.py runs/* --out sweep.svg
+
+It only reads the runs, so they may still be training.
+"""
+
+import json
+import os
+import sys
+import unicodedata
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
+from html import escape
+from itertools import cycle, product
+from pathlib import Path
+from typing import Any
+
+import config
+from corpus import SCORES
+from errors import UserError, first_line
+from running import plot, report
+from runtime import console, storage
+
+COLOURS = ("#1f77b4", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#66a61e", "#a6761d", "#666666")
+DASHES = ("none", "7 3", "2 3")
+MARK = "<desc>written by hometrain compare</desc>"
+FLAGS = {item.name for item in fields(config.Config) if item.metadata}
+# Those of a command and not of the run, and what the start-up works out. A flag of the user's own does count.
+NOT_SETTINGS = {"out", "overwrite", "stop_after", "eval_only", *({*asdict(config.Config())} - FLAGS)}
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    numbers: dict[str, str]  # by column
+    settings: dict[str, Any]
+    measured_on: tuple[Any, ...] | None  # what the validation loss depends on, beside the model
+    training: plot.Points
+    validation: plot.Points
+
+
+def printable(text: str) -> str:
+    """A name stays on one line, and can neither steer the terminal nor break the XML."""
+    return "".join(c if c.isprintable() or c == "\u3000" else ascii(c)[1:-1] for c in text)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError):  # a run under way removes its old checkpoints
+        return dict(json.loads(path.read_bytes()))
+    return {}
+
+
+def newest_state(folder: Path) -> dict[str, Any]:
+    states = []
+    for path in folder.glob("checkpoints/step-*[0-9]/state.json"):
+        with suppress(ValueError):  # damaged: the run would pass it over too
+            states.append(read_json(path))
+    return max(states, key=lambda state: state.get("step", 0), default={})
+
+
+def bits_per_byte(scores: list[report.Row]) -> dict[str, str]:
+    """A column for each file that --eval-only has scored."""
+    found = {" ".join(map(os.path.normpath, score["data"])): score["bits_per_byte"] for score in scores}
+    return {f"bits/byte on {file}": f"{bits:.4f}" for file, bits in found.items() if bits is not None}
+
+
+def read(name: str) -> list[Result]:
+    """A run, or else each model that --eval-only has scored into this folder."""
+    folder = Path(name).expanduser()
+    rows, state = list(report.read_metrics(folder)), newest_state(folder)
+    summary, scores = read_json(folder / "summary.json"), list(report.read_rows(folder / SCORES))
+    if scores and not (rows or state):
+        by_model = {row["model"]: [other for other in scores if other["model"] == row["model"]] for row in scores}
+        return [Result(model, bits_per_byte(its), {}, None, [], []) for model, its in by_model.items()]
+    if not (rows or state or "settings" in summary):
+        raise UserError(f"there is no run in {printable(name)}; name the folders that were given as --out")
+    steps = max([summary.get("steps", 0), state.get("step", 0), *(row["step"] for row in rows)])
+    summary = summary if summary.get("steps") == steps else {}  # else it is of an earlier pause
+    settings = summary.get("settings") or state.get("settings") or {}
+    training, validation = report.curve(rows, "loss"), report.curve(rows, "val_loss")
+    latest = next((row for row in reversed(rows) if "tokens" in row), {}) | summary
+    lowest = min(validation, key=lambda point: point[1], default=(None, None))
+    columns = [
+        ("steps", steps, ","),
+        ("of", settings.get("max_steps") if rows and settings.get("max_steps") != steps else None, ","),
+        ("tokens", latest.get("tokens"), ","),
+        ("val loss", summary.get("val_loss", validation[-1][1] if validation else None), ".4f"),
+        ("lowest", lowest[1], ".4f"),
+        ("at step", lowest[0], ","),
+        ("tokens/s", latest.get("tokens_per_s"), ",.0f"),
+        ("peak MiB", max(filter(None, summary.get("peak_memory_mb", [])), default=None), ",.0f"),
+        ("epsilon", summary.get("epsilon"), ".3f"),
+    ]
+    numbers = {title: "" if value is None else format(value, form) for title, value, form in columns}
+    numbers |= bits_per_byte([score for score in scores if score["step"] == steps])
+    known, measured_on = state.get("identity", {}), None
+    if validation and "data" in known:
+        held_out_from = None if settings["val_data"] else known["data"]
+        measured_on = known["tokenizer"], known["validation data"], held_out_from, settings["seq_len"]
+    return [Result(name, numbers, settings, measured_on, training, validation)]
+
+
+def width(text: str) -> int:
+    """In a terminal's cells."""
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def table(lines: list[list[str]], numbers: bool) -> str:
+    lines = [[printable(cell) or "-" for cell in line] for line in lines]
+    widths = [max(map(width, column)) for column in zip(*lines, strict=True)]
+
+    def padded(cell: str, column: int) -> str:
+        gap = " " * (widths[column] - width(cell))
+        return gap + cell if numbers and column else cell + gap
+
+    return "\n".join("  ".join(padded(cell, i) for i, cell in enumerate(line)).rstrip() for line in lines)
+
+
+def results_table(runs: list[Result]) -> str:
+    titles = dict.fromkeys(title for run in runs for title in run.numbers)
+    filled = [title for title in titles if any(run.numbers.get(title) for run in runs)]
+    return table([["run", *filled], *([run.name, *(run.numbers.get(t, "") for t in filled)] for run in runs)], True)
+
+
+def spelt(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return " ".join(map(spelt, value))
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def settings_table(runs: list[Result]) -> str:
+    defaults = asdict(config.Config())  # a flag may be newer than a run
+    given = [(run.name, defaults | run.settings) for run in runs if run.settings]
+    flags = dict.fromkeys(flag for _, settings in given for flag in settings if flag not in NOT_SETTINGS)
+    differing = [flag for flag in flags if len({spelt(settings.get(flag)) for _, settings in given}) > 1]
+    if not differing:
+        return "no setting differs" if len(given) > 1 else ""
+    lines = [[name, *(spelt(settings.get(flag)) for flag in differing)] for name, settings in given]
+    return table([["run", *map(config.spelling, differing)], *lines], False)
+
+
+def curves(runs: list[Result]) -> str:
+    training = [plot.averaged(run.training) for run in runs]
+    axes = plot.Axes.around([point for points in (*training, *(run.validation for run in runs)) for point in points])
+    behind, parts = (
+        [],
+        ['<text x="60" y="22">validation loss, with a large dot at its lowest; training loss is faint</text>'],
+    )
+    for number, (run, (dash, colour)) in enumerate(zip(runs, cycle(product(DASHES, COLOURS)), strict=False)):
+        style, y = f'stroke-width="2" stroke-dasharray="{dash}"', 374 + 18 * number
+        behind.append(axes.line(training[number], colour, f'opacity="0.35" stroke-dasharray="{dash}"'))
+        parts.append(axes.line(run.validation, colour, style))
+        parts += axes.dots(sorted(run.validation, key=lambda point: point[1])[:1], colour, 4)
+        parts.append(f'<path d="M60 {y - 4}h24" stroke="{colour}" {style}/>')
+        parts.append(f'<text x="92" y="{y}">{escape(printable(run.name))}</text>')
+    return axes.svg([MARK, *behind, *parts], 368 + 18 * len(runs))
+
+
+def write_plot(path: Path, svg: str) -> None:
+    try:
+        if path.exists() and not (
+            path.is_file() and path.stat().st_size < 2**26 and MARK.encode() in path.read_bytes()
+        ):
+            raise UserError(f"{path} is not a plot of this command's, and would be replaced; choose another --out")
+        storage.write_text(path, svg)
+    except OSError as error:
+        raise UserError(f"cannot write {path} ({error.strerror}); choose another --out") from None
+
+
+def make_parser() -> config.Parser:
+    parser = config.Parser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder")
+    parser.add_argument("--out", default="compare.svg", metavar="FILE", help="the plot (default: compare.svg)")
+    return parser
+
+
+def main() -> None:
+    args = make_parser().parse_args(sys.argv[1:])
+    runs = []
+    for name in {os.path.realpath(name): name for name in args.runs}.values():
+        try:
+            runs += read(name)
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise UserError(
+                f"cannot read {printable(name)} as a run ({printable(first_line(error))}); restore it, or leave it out"
+            ) from None
+    print("\n\n".join(filter(None, [results_table(runs), settings_table(runs)])), end="\n\n")
+    if len({run.measured_on for run in runs} - {None}) > 1:
+        console.warn(
+            "the validation losses do not compare, as the text, the tokenizer or --seq-len differs; "
+            "score one file on each run with --eval-only, and go by bits per byte"
+        )
+    if drawn := [run for run in runs if run.training or run.validation]:
+        write_plot(Path(args.out).expanduser(), curves(drawn))
+        print(f"the curves are in {printable(args.out)}")
+
+
+if __name__ == "__main__":
+    console.make_safe()
+    try:
+        main()
+    except UserError as error:
+        console.show_error(str(error))
+        sys.exit(1)

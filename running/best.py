@@ -1,0 +1,152 @@
+"""Which step had the lowest validation loss, keeping its weights, and when --early-stop gives up.
+
+It all follows from the evaluations in metrics.jsonl, which a resume cuts back to its checkpoint.
+"""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import checkpoint
+import technique
+from config import Config
+from errors import UserError
+from job import Job
+from model import LanguageModel
+from running import export, kept, report
+from runtime import console
+from strategy import NamedTensors, Strategy
+
+Evaluation = tuple[int, float]  # a step and its validation loss
+
+
+def check(cfg: Config) -> None:
+    if cfg.early_stop and not cfg.eval_only and not kept.allowed(cfg):
+        if technique.of(cfg).own_data:
+            raise UserError("--early-stop needs the clients' losses, which a private run keeps at home; drop it")
+        raise UserError(
+            "--early-stop would choose the model by held-out private documents, with no noise; "
+            "give --val-data that needs no protection, or drop it"
+        )
+
+
+def gains(evaluations: list[Evaluation]) -> list[Evaluation]:
+    """Those that were the lowest so far."""
+    found: list[Evaluation] = []
+    for step, loss in evaluations:
+        if loss < (found[-1][1] if found else math.inf):
+            found.append((step, loss))
+    return found
+
+
+def misses(evaluations: list[Evaluation], every: int) -> int:
+    """Evaluations since the last gain. The extra one at a pause is neither, so a pause cannot move the stop."""
+    earlier = [-1, *(step for step, _ in evaluations)]
+    regular = [item for item, before in zip(evaluations, earlier, strict=False) if item[0] // every > before // every]
+    return len(regular) - 1 - regular.index(gains(regular)[-1]) if regular else 0
+
+
+class Best:
+    """Every rank has one, and all make the same calls. Whoever writes a model/ keeps the weights."""
+
+    def __init__(self, job: Job, strategy: Strategy, model: LanguageModel, step: int) -> None:
+        self.job, self.strategy, self.model = job, strategy, model
+        self.cfg, self.folder, self.peers, self.way = job.cfg, job.cfg.folder, job.ranks.peers, technique.of(job.cfg)
+        self.active = kept.allowed(self.cfg) and not self.cfg.eval_only
+        self.writes = job.ranks.rank in ([team[0] for team in job.workers] if self.way.own_data else [0])
+        known: Any = self.peers.from_rank_0(lambda: self.recall(step)) if self.active else ([], [], [])
+        self.evaluations: list[Evaluation] = [(at, loss) for at, loss in known[0]]
+        self.gains: list[Evaluation] = [(at, loss) for at, loss in known[1]]  # the last is the best
+        self.checkpoints: list[int] = known[2]  # newest first
+        self.stored = 0  # the step last stored; the model at step 0 is the user's own
+        if self.active and self.cfg.max_steps <= (self.cfg.early_stop or 0) * (self.cfg.eval_every or 1):
+            console.warn(f"--early-stop cannot end so short a run; lower it, or --eval-every {self.cfg.eval_every}")
+
+    def recall(self, now: int) -> tuple[list[Evaluation], list[Evaluation], list[int]]:
+        """Only a step whose weights still exist can be the best. An older version kept none."""
+        evaluations = report.evaluations(self.folder)
+        at_hand = (0, now, kept.exported_step(self.folder))
+        usable = [item for item in evaluations if item[0] in at_hand or kept.place(self.folder, item[0]).exists()]
+        while (found := gains(usable)) and found[-1][0] not in at_hand and not kept.is_whole(self.folder, *found[-1]):
+            usable.remove(found[-1])
+        if evaluations and (lowest := gains(evaluations)[-1]) not in found:
+            console.warn(f"step {lowest[0]} had the lowest validation loss, but its weights are missing or damaged")
+        return evaluations, found, [int(path.name.removeprefix("step-")) for path in checkpoint.listed(self.folder)]
+
+    @property
+    def step(self) -> int | None:
+        return self.gains[-1][0] if self.gains else None
+
+    @property
+    def out_of_patience(self) -> bool:
+        return misses(self.evaluations, self.cfg.eval_every or 1) >= (self.cfg.early_stop or math.inf)
+
+    def note(self, step: int, loss: float) -> None:
+        if self.active:
+            self.evaluations.append((step, self.peers.from_rank_0(lambda: loss)))  # so that all decide alike
+            self.gains = gains([*self.gains, self.evaluations[-1]])
+
+    def keep(self, step: int) -> None:
+        """Before training moves on from this step."""
+        if step != self.step or step == self.stored:
+            return
+        weights, self.stored = self.weights(), step
+        if self.writes:
+            kept.prune(self.folder, self.needed() - {step})
+            kept.write(self.folder, *self.gains[-1], weights)
+        for _ in weights:  # the other ranks may have something to send to rank 0
+            pass
+        self.peers.gather()
+
+    def weights(self) -> NamedTensors:
+        if self.way.whole_model:  # without LoRA the export takes nothing from a base, so frozen weights count too
+            named = self.model.named_parameters()
+            return ((f"model/{name}", p.detach()) for name, p in named if p.requires_grad or not self.cfg.lora)
+        stateless = torch.optim.SGD(self.model.parameters())  # or the optimizer's state would be sent as well
+        return (item for item in self.strategy.state(self.model, stateless) if item[0].startswith("model/"))
+
+    def needed(self) -> set[int]:
+        """The best as of each checkpoint: the run may have to go on from any of them."""
+        return {max((at for at, _ in self.gains if at <= saved), default=0) for saved in self.checkpoints}
+
+    def saved(self, step: int) -> None:
+        self.checkpoints = [step, *self.checkpoints][: checkpoint.KEEP]
+        if self.writes and self.active:
+            kept.prune(self.folder, self.needed())
+
+    def export(self, last: int) -> None:
+        """Bring best/ up to date, or remove it if the best is the first model or the last."""
+        if not self.writes:
+            return
+        wanted = self.step if self.step not in (0, last) else None
+        model, adapter = self.folder / kept.MODEL, self.folder / kept.ADAPTER
+        if wanted and wanted == kept.stamp(adapter if self.cfg.skip_merge else model):
+            return
+        stored = wanted and kept.is_whole(self.folder, *self.gains[-1])
+        if wanted and not stored and wanted == kept.exported_step(self.folder):
+            return  # the only copy
+        kept.remove_exports(self.folder)
+        if wanted and stored:
+            kept.refuse_foreign(self.folder)  # it may have been put there during the run
+            weights = kept.place(self.folder, wanted)
+            export.write_from(self.job, self.model.lm, weights, wanted, model, adapter, kept.STAMP)
+
+    def facts(self) -> dict[str, Any]:
+        step, loss = self.gains[-1] if self.gains else (None, None)
+        return {"best_step": step, "best_val_loss": loss}
+
+    def in_words(self, last: int) -> tuple[str, Path]:
+        """For the last line: what to say of it, and the folder to try."""
+        if not self.gains or not last:
+            return "", self.folder
+        step, loss = self.gains[-1]
+        if step == 0:
+            return f"no step beat the starting model's validation loss of {loss:.4f}", self.folder
+        if step == last:
+            return f"the last step is the best, with validation loss {loss:.4f}", self.folder
+        written = kept.exports(self.folder)
+        where = f"in {written[0]}" if written else "of which this PC has no copy"
+        to_try = self.folder / kept.MODEL if self.folder / kept.MODEL in written else self.folder
+        return f"the best is step {step}, with validation loss {loss:.4f}, {where}", to_try

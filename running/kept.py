@@ -1,0 +1,83 @@
+"""The best model's files: its weights in .best/step-N/, in a checkpoint's format, and what is exported from them."""
+
+import shutil
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+import checkpoint
+import technique
+from config import Config
+from errors import UserError
+from runtime import storage
+
+STORE, MODEL, ADAPTER = ".best", "best", "best-adapter"
+STAMP = ".best-step"  # model/ has another, so that a copy of it which the user named best/ is not taken for ours
+MOST = checkpoint.KEEP + 1  # the best as of each checkpoint, which a resume needs, and a newer one
+
+
+def allowed(cfg: Config) -> bool:
+    """A choice by the validation loss has no noise. So it may not rest on protected documents, or on a client's."""
+    way = technique.of(cfg)
+    return not way.secret_data or (bool(cfg.val_data) and not way.own_data)
+
+
+def place(folder: Path, step: int) -> Path:
+    return folder / STORE / f"step-{step}"
+
+
+def write(folder: Path, step: int, loss: float, weights: Iterable[tuple[str, Tensor]]) -> None:
+    if exported_step(folder) == step:  # of an attempt that is being run again
+        remove_exports(folder)
+    checkpoint.write_to(place(folder, step), {"step": step, "val_loss": loss}, weights)
+
+
+def is_whole(folder: Path, step: int, loss: float) -> bool:
+    """The loss tells these weights from those of an earlier attempt at the same step."""
+    with suppress(ValueError):
+        return bool(checkpoint.verify(place(folder, step)).state["val_loss"] == loss)
+    return False
+
+
+def prune(folder: Path, needed: Collection[int]) -> None:
+    for path in set(folder.glob(f"{STORE}/*")) - {place(folder, step) for step in needed}:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def exports(folder: Path) -> list[Path]:
+    return [folder / name for name in (MODEL, ADAPTER) if (folder / name / STAMP).exists()]
+
+
+def refuse_foreign(folder: Path) -> None:
+    for path in sorted({folder / MODEL, folder / ADAPTER} - {*exports(folder)}):
+        if path.is_file() or any(path.glob("*config.json")):
+            raise UserError(f"{path} was not written by a run, which would replace it; rename it, and run again")
+
+
+def stamp(export: Path) -> int | None:
+    with suppress(OSError, ValueError):
+        return int((export / STAMP).read_text())
+    return None
+
+
+def exported_step(folder: Path) -> int | None:
+    return next(filter(None, map(stamp, exports(folder))), None)
+
+
+def remove_exports(folder: Path) -> None:
+    for path in exports(folder):
+        (path / STAMP).write_text("")  # first, so that a kill leaves no half that passes for whole
+        storage.remove_ours(path)
+
+
+def disk_needed(cfg: Config, weight_bytes: int, model_bytes: int) -> int:
+    """The last step's weights are in model/, so only the evaluations before it can cost anything."""
+    evaluations = (cfg.max_steps - 1) // (cfg.eval_every or 1) + bool(checkpoint.listed(cfg.folder))
+    if evaluations < 1 or cfg.val_fraction == 0 or not allowed(cfg):
+        return 0
+    held = [*cfg.folder.glob(f"{STORE}/*"), *exports(cfg.folder)]  # each goes before its successor is written
+    reusable = sum(file.stat().st_size for path in held for file in path.glob("*"))
+    adapter = weight_bytes if cfg.lora else 0
+    return max(0, min(MOST, evaluations) * weight_bytes + model_bytes + adapter - reusable)

@@ -1,0 +1,178 @@
+"""--eval-only: which model and which rows it means, and their loss as perplexity and bits per byte."""
+
+import json
+import math
+import re
+import shlex
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import technique
+from checkpoint import Saved
+from config import Config, spelling
+from control import Ranks
+from corpus import RUN_MARKER, SCORES
+from data import Rows, all_rows, make_rows
+from errors import UserError
+from job import Job
+from running import identity, kept, report, run_folder, summary
+from runtime import console, storage
+from tokenizing.tokens import Tokens
+
+# What makes the run's model the same again. Only the person at the keyboard can trust its code.
+OF_THE_MODEL = {item.name for item in fields(Config) if item.metadata.get("group") == "model"} | {*identity.FIXED}
+OF_THE_MODEL -= {"trust_remote_code", "dropout", "optimizer", "batch_size", "federated"}
+OF_THE_DATA = {"data", "val_data", "val_fraction", "text_field", "encoding"}
+
+
+def with_the_runs_flags(cfg: Config, saved: Saved | None) -> Config:
+    """So that --out and a file are all that has to be typed."""
+    if not saved:
+        if Path(cfg.model, RUN_MARKER).exists() and not Path(cfg.model, "config.json").exists():
+            raise UserError(f"{cfg.model} is a run's folder; give it as --out, or name a model inside it")
+        if cfg.out and cfg.model == Config.model and not technique.of(cfg).own_data:
+            console.warn(f"there is no run in {cfg.folder}, so this scores {cfg.model}")
+        return cfg
+    old, given, unset = saved.state["settings"], identity.settings(cfg), identity.settings(Config())
+    if not cfg.data and not reads_alike(cfg, old):
+        raise UserError(f"the run in {cfg.folder} is private or federated; name the file to score with --val-data")
+    may_differ = {*identity.PER_PC, *OF_THE_DATA, *([] if old["from_scratch"] else ["seq_len"])}
+    taken = {"out": str(cfg.folder)}
+    for name in sorted((OF_THE_MODEL | {"chat_template"} | (set() if cfg.data else OF_THE_DATA)) & old.keys()):
+        if given[name] == unset[name]:
+            taken[name] = old[name]
+        elif given[name] != old[name] and name not in may_differ:
+            raise UserError(f"the run in {cfg.folder} has {spelling(name)} {identity.shown(old[name])}; drop that flag")
+    if cfg.val_fraction is not None:
+        taken.pop("val_data", None)
+    flags: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in taken.items()}
+    return replace(cfg, **flags)
+
+
+def reads_alike(cfg: Config, old: dict[str, Any]) -> bool:
+    """Privacy and federation each hold out other documents than a plain run does."""
+    way = technique.of(cfg)
+    return way.own_data == old["federated"] and not way.changes_since(old)
+
+
+def names_the_runs_files(cfg: Config, saved: Saved) -> bool:
+    old = saved.state["settings"]
+    return all(list(getattr(cfg, name)) == old[name] for name in ("data", "val_data"))
+
+
+def rows(cfg: Config, ranks: Ranks, saved: Saved | None, encoded: list[Tokens]) -> tuple[Rows, Rows]:
+    """All of the file, as one and the same rows. But only a part if asked, or if the run trained on the rest."""
+    old, fraction = saved.state["settings"] if saved else {}, cfg.val_fraction
+    holds_out = bool(fraction)
+    # A federated run keeps no hash of its data, and only client 0 knows the names.
+    same_files = ranks.peers.from_rank_0(lambda: saved and not old["val_data"] and names_the_runs_files(cfg, saved))
+    if saved and fraction is None and not cfg.val_data and not old["val_data"] and reads_alike(cfg, old):
+        digest = saved.state["identity"].get("data")
+        trained_on_it = digest == encoded[0].info["digest"] if digest else same_files
+        holds_out, fraction = trained_on_it and old["val_fraction"] != 0, old["val_fraction"]
+    if holds_out:
+        console.row("scoring", "only the part that is held out from training; --val-fraction 0 scores all of it")
+        train, val = make_rows(replace(cfg, val_fraction=fraction), encoded[0], None)
+    else:
+        train = val = all_rows(encoded[-1], cfg.seq_len)
+    if not val.targets.sum():
+        raise UserError("there is nothing to score; give a longer file, or --val-fraction 0")
+    if encoded[-1].info.get("truncated"):
+        fix = "drop the privacy flags" if not encoded[-1].info["chat"] else "raise it"
+        console.warn(f"what lies beyond --seq-len {cfg.seq_len} in a document is not scored; {fix} to score all")
+    return train, val
+
+
+def count_targets(val: Rows) -> np.ndarray:
+    """How often each token is one."""
+    counts = np.zeros(0, dtype=np.int64)
+    for start in range(0, len(val), 1024):  # the file may be larger than memory
+        some = (val[number] for number in range(start, min(start + 1024, len(val))))
+        found = np.bincount(np.concatenate([ids[1:][wanted] for ids, wanted in some]), minlength=len(counts))
+        found[: len(counts)] += counts
+        counts = found
+    return counts
+
+
+def token_bytes(tokenizer: Any, token: int) -> int:
+    """Of UTF-8 text. It is decoded after another token, since the first of a text can lose its space."""
+    before, both = (
+        tokenizer.decode([tokenizer.eos_token_id, *ids], clean_up_tokenization_spaces=False) for ids in ([], [token])
+    )
+    text, name = both[len(before) :], tokenizer.convert_ids_to_tokens(token)
+    if "\ufffd" not in text or "\ufffd" in name:
+        return len(text.encode())
+    # A part of a character: one byte by its number, or else a letter for each byte.
+    return 1 if re.fullmatch(r"<0x\w\w>", name) else len(name)
+
+
+def text_bytes(tokenizer: Any, counts: np.ndarray) -> int:
+    """Special tokens, such as the end of a document, stand for no text."""
+    special = {*tokenizer.all_special_ids, *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)}
+    return sum(int(counts[i]) * token_bytes(tokenizer, i) for i in set(np.flatnonzero(counts).tolist()) - special)
+
+
+def measure(job: Job, loss: float) -> dict[str, Any]:
+    """All ranks call it."""
+    way, tokenizer, counts = technique.of(job.cfg), job.tokenizer, count_targets(job.val)
+    targets, size = int(counts.sum()), text_bytes(tokenizer, counts)
+    if (unknown := tokenizer.unk_token_id) not in (None, tokenizer.eos_token_id) and counts[unknown:][:1].any():
+        console.warn(f"{counts[unknown]:,} targets are the unknown token, so this does not compare across tokenizers")
+    if way.own_data and not way.secret_data:  # the loss is then the mean over all the clients' targets
+        told = job.ranks.peers.gather([targets, size])
+        targets, size = map(sum, zip(*(told[team[0]] for team in job.workers), strict=True))
+    return {
+        "perplexity": math.exp(loss) if loss < 700 else None,  # beyond that, no float holds it
+        "bits_per_byte": loss * targets / math.log(2) / size if size else None,
+        "targets": targets,
+        "bytes": size,
+    }
+
+
+def is_the_runs_validation(job: Job, saved: Saved) -> bool:
+    cfg, old, digests = job.cfg, saved.state["settings"], saved.state["identity"]
+    if not reads_alike(cfg, old) or cfg.seq_len != old["seq_len"]:
+        return False
+    if "data" not in digests:
+        same_part = bool(cfg.val_data) or (job.train is not job.val and cfg.val_fraction in (None, old["val_fraction"]))
+        return same_part and names_the_runs_files(cfg, saved)
+    return all(digests[name] == job.digests[name] for name in ("validation data", *([] if cfg.val_data else ["data"])))
+
+
+def finish(job: Job, reached: dict[str, Any], facts: dict[str, Any]) -> None:
+    """All ranks call it, with what the summary would say."""
+    cfg, loss, step = job.cfg, reached["val_loss"], reached["steps"]
+    if loss is None:
+        return console.say("stopped before the end of the file, so there is no score")
+    score, by_rank = measure(job, loss), summary.memory_by_rank(job)
+    job.ranks.peers.from_rank_0(lambda: record(job, reached, facts, score, by_rank))
+    if job.saved and (best := kept.exports(cfg.folder)):
+        path = shlex.quote(str(best[0]))
+        console.row("hint", f"this is the run's last step; for its best, give --model {path} and no --out")
+    numbers = {"loss": loss, "perplexity": score["perplexity"], "bits per byte": score["bits_per_byte"]}
+    console.say(
+        f"{f'{cfg.folder} at step {step}' if job.saved else cfg.model}: "
+        + ", ".join(f"{name} {value:.4f}" for name, value in numbers.items() if value is not None)
+        + f", over {console.plural(score['targets'], 'target')} ({console.plural(score['bytes'], 'byte')})"
+    )
+
+
+def record(
+    job: Job, reached: dict[str, Any], facts: dict[str, Any], score: dict[str, Any], by_rank: dict[str, Any]
+) -> None:
+    """A run's summary speaks of its own validation data. The score of anything else must not replace that."""
+    cfg, speed = job.cfg, {"tokens_per_s": None, "wait_share": None} | by_rank
+    if not job.saved:
+        summary.write(job, reached | score, facts, speed, trained=False)
+    elif is_the_runs_validation(job, job.saved):
+        known = run_folder.read_json(cfg.folder / "summary.json").get("steps") == reached["steps"]
+        if known or not (cfg.folder / run_folder.LEDGER).exists():  # a new summary would lack the epsilon
+            summary.write(job, reached, facts, speed, trained=False)
+    if job.train is job.val:  # a whole file
+        row = {"model": cfg.model, "step": reached["steps"], "data": list(cfg.val_data or cfg.data)}
+        row |= {"seq_len": cfg.seq_len, "loss": reached["val_loss"], **score}
+        rows = [*report.read_rows(cfg.folder / SCORES), row]
+        storage.write_text(cfg.folder / SCORES, "".join(json.dumps(row) + "\n" for row in rows))
