@@ -16,7 +16,6 @@ MOVED = {
     **{name: [f"planning.{name}"] for name in ("banner", "needs", "traffic")},
     **{name: [f"running.{name}"] for name in ("export", "identity", "report", "rescue")},
     **{name: [f"modeling.{name}"] for name in ("architecture", "attention", "probes", "recompute")},
-    **{name: [f"tokenizing.{name}"] for name in ("tokenizer", "tokens")},
     **{name: [f"reading.{name}"] for name in ("decoding", "fields", "records")},
     **{name: [f"runtime.{name}"] for name in ("console", "link", "network", "shares", "storage")},
     "chat": ["tokenizing.chat", "tokenizing.template", "tokenizing.first_release"],
@@ -26,6 +25,8 @@ MOVED = {
     "prepare": ["planning.prepare", "techniques.pipeline"],
     "run": ["running.run", "running.report", "running.summary"],
     "run_folder": ["running.run_folder", "techniques.federated"],
+    "tokenizer": ["tokenizing.tokenizer"],
+    "tokens": ["tokenizing.tokens", "tokenizing.cache"],
 }
 
 

@@ -10,7 +10,6 @@ An entry is a folder named by a hash of the content, the tokenizer and the optio
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -18,13 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from corpus import Corpus, Document
 from errors import UserError, first_line
 from reading.fields import Chat
 from runtime import console, storage
-from tokenizing import template
+from tokenizing import cache, template
 from tokenizing.chat import ChatEncoder
 from tokenizing.tokenizer import train_tokenizer
 
@@ -53,23 +51,7 @@ class Rules:
 
 
 def cached(key: list[Any], build: Callable[[Path], None], version: Sequence[Any] = (VERSION,)) -> Path:
-    """The folder for this key, which `build` fills if it is not there, or not whole."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hometrain"
-    root = Path(os.environ.get("HOMETRAIN_CACHE") or home)
-    root.mkdir(parents=True, exist_ok=True)
-    folder = root / hashlib.sha256(json.dumps([*version, *key]).encode()).hexdigest()[:32]
-    with FileLock(folder.with_suffix(".lock")):
-        if not (folder / "sizes").is_file() or (folder / "sizes").read_text() != sizes(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-            with storage.folder_aside(folder) as aside:
-                build(aside)
-                (aside / "sizes").write_text(sizes(aside))
-                storage.publish(aside, folder)
-    return folder
-
-
-def sizes(folder: Path) -> str:
-    return str({path.name: path.stat().st_size for path in sorted(folder.glob("*.*"))})
+    return cache.entry([*version, *key], build)
 
 
 def trained_tokenizer(kind: str, corpora: Sequence[Corpus]) -> str:
