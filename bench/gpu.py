@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from common import ENV, ROOT, children, common_precision, machine, markdown, read_json, torchrun
+from shapes import ROWS
 
 sys.path.insert(0, str(ROOT))
 
@@ -31,8 +32,9 @@ JOBS = ("GPT-2 124M on text", "Llama 1B on text", "LoRA on chats")  # the last o
 SIDES = ("hometrain", "Trainer", "hometrain --compile", "textbook, compiled")
 BATCHES, CAPS = (8, 32), (12, 24)
 WHOLE_LLAMA_GB = 20  # weights, gradients and AdamW's state, and a row
+LARGE_GB = 11  # for four layers of the large models
 TESTS_SHARE, CASE_SECONDS = 0.35, 120
-TOY_TESTS = "link or 4_bit or bf16_gradients"
+TOY_TESTS = "link or 4_bit_weights or bf16_gradients"
 
 
 def stop(process: "subprocess.Popen[bytes]") -> None:
@@ -89,12 +91,17 @@ def list_cases(args: Any, card_gb: float) -> list[Case]:
 
     rows = dict(zip(JOBS, (16, 16, 96), strict=True))  # for each rank: enough to fill the micro-batch that is planned
     caps = [{"job": job, "batch": rows[job] * args.ranks, "side": SIDES[0], "cap": cap} for cap in CAPS for job in JOBS]
-    cases = [*speed(BATCHES[0]), *caps, *speed(BATCHES[1])]
+    large = [{"job": name, "batch": 4, "side": flags, "row": row} for row, (name, flags) in enumerate(ROWS)]
+    cases = [*speed(BATCHES[0]), *caps, *large, *speed(BATCHES[1])]
     for case in cases:
         if case.get("cap", 0) > card_gb + 1:  # a card has a little less than its name says
             case["result"] = {"note": "skipped: the card is smaller"}
         elif case["job"] == JOBS[1] and min(card_gb, case.get("cap", card_gb)) < WHOLE_LLAMA_GB:
             case["result"] = {"note": f"skipped: it needs {WHOLE_LLAMA_GB} GB"}
+        elif "--pipeline" in case["side"] and args.ranks != 2:
+            case["result"] = {"note": "skipped: it needs two cards"}
+        elif "row" in case and args.device == "cuda" and (card_gb < LARGE_GB or args.precision != "bf16"):
+            case["result"] = {"note": f"skipped: it needs {LARGE_GB} GB and bf16"}
     return cases
 
 
@@ -127,7 +134,7 @@ def cause(folder: Path, process: "subprocess.Popen[bytes]") -> str:
 
 
 def speed_table(cases: list[Case]) -> str:
-    found = {(case["job"], case["batch"], case["side"]): case.get("result", {}) for case in cases if "cap" not in case}
+    found = {(case["job"], case["batch"], case["side"]): case.get("result", {}) for case in cases if "micro" in case}
     rows = []
     for (job, batch, side), result in sorted(found.items(), key=lambda item: (JOBS.index(item[0][0]), item[0][1])):
         if "speed" not in result:
@@ -149,6 +156,18 @@ def plan_table(cases: list[Case]) -> str:
             cells = [*sizes, f"{result['planned'] / result['peak'] - 1:+.0%}"]
         rows.append([case["job"], case["cap"], *cells])
     return markdown(["job", "cap, GB", "rows chosen", "planned MiB", "peak MiB", "reserved MiB", "error"], rows)
+
+
+def large_table(cases: list[Case]) -> str:
+    rows = []
+    for case in (case for case in cases if "row" in case):
+        result = case.get("result", {})
+        cells = [result.get("note", "not reached"), "", ""]
+        if "peak" in result:
+            planned, peak = result["planned"], result["peak"]
+            cells = [f"{planned:,.0f}", f"{peak:,.0f}", f"{planned / peak - 1:+.0%}"]
+        rows.append([case["job"], f"`{case['side']}`", *cells])
+    return markdown(["model", "flags", "planned MiB", "peak MiB", "error"], rows)
 
 
 def describe(args: Any) -> list[str]:
@@ -209,6 +228,9 @@ def main() -> None:
         "## The memory plan",
         "The goal is an error within 10%. NCCL's buffers are in neither the plan nor the peak here.",
         plan_table(cases),
+        "## Large models",
+        "Their published shapes with four layers, and `--activation-checkpointing`. The goal is the same.",
+        large_table(cases),
     ]
     report = "\n\n".join(parts) + "\n"
     args.report.write_text(report, encoding="utf-8")

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import large
 import peers
 import torch
 import transformers
@@ -25,11 +26,7 @@ import corpus  # noqa: E402
 import train_ddp  # noqa: E402
 from planning import plan  # noqa: E402
 from reading.fields import Chat  # noqa: E402
-from runtime import (
-    hardware,  # noqa: E402
-    memory,  # noqa: E402
-    storage,  # noqa: E402
-)
+from runtime import hardware, memory, storage  # noqa: E402
 from tokenizing.chat import ChatEncoder  # noqa: E402
 from tokenizing.template import SIMPLE_TEMPLATE  # noqa: E402
 from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
@@ -130,6 +127,11 @@ def main(work: Path, folder: Path) -> None:
         for number, case in enumerate(cases):
             line.gather()
             start_afresh(ranks.device)
+            if "row" in case:
+                result = large.measure(ranks, case["row"], work, toy=not gpu, layers=4 if gpu else 2)
+                if ranks.rank == 0:
+                    storage.write_text(folder / f"{number}.json", json.dumps(result))
+                continue
             lora = case["job"] == JOBS[2]
             args = SimpleNamespace(
                 **case,

@@ -7,6 +7,8 @@ import os
 import signal
 import sys
 import warnings
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -159,6 +161,41 @@ def test_4_bit_weights_train_like_whole_ones(gpus, job, model, chats, tmp_path):
     out = gpus.train(tmp_path / "4bit", *flags, "--max-steps 6 --quantize 4bit --activation-checkpointing")
     assert column(whole, "loss") != column(out, "loss") == pytest.approx(column(whole, "loss"), rel=0.02)
     assert column(out, "val_loss")[-1] < column(out, "val_loss")[0]
+
+
+SPLITS = ["--pipeline 2", "--shard model", "--shard model --offload"]
+
+
+@pytest.mark.parametrize("way", SPLITS)
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_split_4_bit_matches_the_cpu(gpus, pool, job, model, tmp_path, family, way):
+    pytest.importorskip("peft")
+    pytest.importorskip("bitsandbytes")
+    flags = (*job, "--model", model(family), "--lora 4 --quantize 4bit --activation-checkpointing --max-steps 3")
+    ranks = pool(2, CUDA) if "pipeline" in way else gpus
+    assert_close(ranks.train(tmp_path / "gpu", *flags, CUDA, way), pool(1).train(tmp_path / "cpu", *flags), 2e-2)
+
+
+@pytest.mark.parametrize("way", ["", "--shard optimizer", *SPLITS])
+def test_lean_learns_like_adamw(gpus, pool, job, tmp_path, way):
+    pytest.importorskip("bitsandbytes")
+    flags, ranks = (*job, "--max-steps 4"), pool(2, CUDA) if "pipeline" in way else gpus
+    ranks.train(tmp_path / "gpu", *flags, CUDA, "--lean", way, "--stop-after 2")
+    out = ranks.train(tmp_path / "gpu", *flags, CUDA, "--lean", way)
+    assert_close(out, pool(1).train(tmp_path / "cpu", *flags), 2e-2)
+    assert {tensor.dtype for tensor in weights(out).values()} == {torch.bfloat16}
+
+
+def with_inputs_on_the_host(ranks, flags):
+    with mock.patch("planning.plan.with_inputs_placed", lambda cfg, *_: replace(cfg, inputs_on_host=True)):
+        train(ranks, flags)
+
+
+def test_checkpointed_inputs_come_back_from_the_host(gpus, job, tmp_path):
+    flags = (*job, CUDA, "--activation-checkpointing --max-steps 3")
+    gpus.call(with_inputs_on_the_host, words(*flags, "--out", tmp_path / "host"))
+    assert summary(tmp_path / "host")["settings"]["inputs_on_host"]
+    assert_close(tmp_path / "host", gpus.train(tmp_path / "card", *flags), 1e-3)
 
 
 @pytest.mark.parametrize("kind", ["fp16_gradients", "bf16_gradients", "powersgd_gradients"])
