@@ -128,7 +128,7 @@ class Config:
     pipeline: int | None = flag("splitting the model", None, "give each rank a run of layers (default: off)",
                                 type=COUNT, metavar="STAGES", technique="pipeline")
     pipeline_layers: tuple[int, ...] = flag("splitting the model", (), "the layers of each stage (default: balanced "
-                                            "by work and memory)", type=COUNT, nargs="+")
+                                            "by work, speed and memory)", type=COUNT, nargs="+")
 
     backend: str = flag("communication", "auto", "what carries the gradients; auto is NCCL with a GPU for each rank",
                         choices=["auto", "gloo"])

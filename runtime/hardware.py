@@ -125,7 +125,7 @@ def pick_precision(requested: str, cards: list[Card], private: bool = False) -> 
     """The precision of all ranks, and the reason."""
     old = [card["name"] for card in cards if card["type"] == "cuda" and not card["bf16"]]
     if requested == "bf16" and old:
-        raise UserError(f"{old[0]} has no native bf16; use --precision fp16")
+        raise UserError(f"{old[0]} has no native bf16; use --precision fp16, and no --lean")
     if requested != "auto":
         return requested, "as asked"
     if any(card["type"] != "cuda" for card in cards):
