@@ -83,7 +83,10 @@ def activations(cfg: Config, needs: Needs, rows: int, room: Room, stage: int, la
     # For a few trainable rows, peft makes a copy of the whole table, and so the gradient of all of it.
     table_gradient = 2 * hidden * head if cfg.token_rows else 0 if cfg.lora else needs.trained_bytes * head
     head_copy = 4 * head if hidden > needs.bytes_per_number else 2 * head if hidden == 2 and needs.vocab % 8 else 0
-    in_loss = table_gradient + logits + head_copy + 8 * tokens * needs.width if last else 0
+    scoring = (
+        table_gradient + logits if cfg.lora else max(logits, table_gradient + later_logits(cfg, needs, tokens, room))
+    )
+    in_loss = scoring + head_copy + 8 * tokens * needs.width if last else 0
     # Backward ends with the embedding's gradient, which a tied head's still waits for.
     tables = [table_gradient for holds_one in (first, last) if holds_one]
     return max(saved + in_loss, saved + max(tables, default=0) + in_block, sum(tables))
@@ -94,6 +97,16 @@ def logit_bytes(cfg: Config, needs: Needs, tokens: int, device: torch.device) ->
         return min(tokens, fused_rows(device, needs.vocab)) * needs.vocab * needs.bytes_per_number
     each = 10 if needs.bytes_per_number == 2 else 4 if device.type == "cpu" else 8  # with the copies that softmax makes
     return min(tokens, chunk_rows(device, needs.vocab)) * needs.vocab * each
+
+
+def later_logits(cfg: Config, needs: Needs, tokens: int, room: Room) -> int:
+    """The head's gradient exists from the first chunk's end. Beside it are the logits' room, and a second chunk."""
+    device, row = torch.device(room.kind), needs.vocab * needs.bytes_per_number
+    if cfg.compile:
+        return logit_bytes(cfg, needs, tokens, device)
+    first = min(tokens, chunk_rows(device, needs.vocab))
+    second = min(first, tokens - first)
+    return (first - second) * row + logit_bytes(cfg, needs, second, device)
 
 
 def changed_by_technique(cfg: Config, needs: Needs, rows: int, room: Room, parts: dict[str, float]) -> dict[str, float]:
