@@ -127,7 +127,10 @@ def equip(
     if cfg.activation_checkpointing:
         if not lm.supports_gradient_checkpointing:
             raise UserError(f"{cfg.model} does not support --activation-checkpointing; drop the flag")
-        lm.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = (
+            getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
+        )  # its old name
+        enable({"use_reentrant": False})
         model.inputs_on_host = cfg.inputs_on_host
     if cfg.compile:
         compiled = Compiled(cfg.seq_len)

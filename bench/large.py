@@ -108,6 +108,7 @@ def measure(ranks: control.Ranks, row: int, work: Path, toy: bool = False, layer
     if not gpu:
         rows = loss.chunk_rows(cards.CUDA, needs.vocab)
         patches |= {"model.weight_dtype": lambda *_: torch.bfloat16, "loss.chunk_rows": lambda *_: rows}
+        patches["runtime.memory.tune_allocator"] = lambda keep: None  # a kept heap has gaps the size of a card's chunks
         patches["modeling.lean.LeanAdamW.update"] = lambda self, p, group: self.state[p].update(
             self.state[p] or self.new_state(p)
         )
