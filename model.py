@@ -129,7 +129,7 @@ def equip(
             raise UserError(f"{cfg.model} does not support --activation-checkpointing; drop the flag")
         enable = (
             getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
-        )  # its old name
+        )  # renamed
         enable({"use_reentrant": False})
         model.inputs_on_host = cfg.inputs_on_host
     if cfg.compile:
