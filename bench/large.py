@@ -85,7 +85,8 @@ def measure(ranks: control.Ranks, row: int, work: Path, toy: bool = False, layer
     ranks.peers.from_rank_0(lambda: write_zeros(write_config(name, work, num_hidden_layers=layers, **small)))
     gpu, counter, found = ranks.device.type == "cuda", LiveBytes(), {}
     flags = flags if gpu else flags.replace("--offload", "")  # on a CPU the host is the card
-    shared = words("--model", work / name, flags, "--activation-checkpointing --batch-size 4 --micro-batch-size 1")
+    shared = words("--model", work / name, flags, "--activation-checkpointing --micro-batch-size 1")
+    shared += words("--batch-size", 2 * ranks.size if "--pipeline" in flags else ranks.size)
     shared += words("--seq-len 16" if toy else "", "--precision bf16 --shares equal --max-steps 2 --val-fraction 0")
     cfg, _, needs = cards.facts(config.parse([*shared, "--cards", "24"]))
 
