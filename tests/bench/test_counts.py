@@ -73,7 +73,7 @@ def test_gpu_sh_at_toy_size(start, tmp_path):
     assert (
         report.count("| passed |") == 3 and report.count("| Trainer |") == report.count("| textbook, compiled |") == 6
     )
-    assert report.count("% |") == 5 and "failed" not in report and "not reached" not in report
+    assert report.count("% |") == 5 + 6 and "failed" not in report and "not reached" not in report
 
 
 def test_gpu_sh_notes_a_failure_and_a_hang_and_goes_on(tmp_path, monkeypatch):
