@@ -67,10 +67,16 @@ class Technique(Plain):
             return {"optimizer": min(parts["optimizer"], max(parts["optimizer"] / room.ranks, largest))}
         on_device = 0 if self.cfg.offload and room.kind != "cpu" else 1 / room.ranks
         # The embedding and the head stay gathered, beside a block and the next; each passes through a buffer.
-        gathered = needs.outside + 2 * (needs.parameters - needs.outside) / needs.layers
-        packing = 4 * saved_by_packing(self.cfg, needs) / needs.layers
+        block = (needs.parameters - needs.outside) / needs.layers
+        packed = needs.frozen_bytes * block - saved_by_packing(self.cfg, needs) / needs.layers
+        gathered = (
+            2 * (needs.frozen_bytes * needs.outside + 2 * packed) if self.cfg.lora else 8 * (needs.outside + 2 * block)
+        )
+        if self.cfg.lora and room.ranks == 1:  # no next block and no buffer, but for a tensor on its way from the host
+            arriving = 0 if on_device else max(0, needs.frozen_bytes * needs.largest - parts["activations"])
+            gathered = needs.frozen_bytes * needs.outside + packed + arriving
         return {name: on_device * parts[name] for name in ("weights", "gradients", "optimizer")} | {
-            "gathered": gathered * (2 * needs.frozen_bytes if self.cfg.lora else 8) - packing
+            "gathered": gathered
         }
 
     def host_memory(self, needs: Needs, ranks: int) -> int:
