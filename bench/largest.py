@@ -29,7 +29,8 @@ def main() -> None:
 
         def fits(name: str, flags: str, sizes: tuple[float, ...]) -> bool:
             cfg, _, needs = facts(name, flags)
-            cfg = replace(cfg, pipeline=len(sizes)) if sizes[1:] and not cfg.offload else cfg
+            sizes = sizes[:1] if cfg.offload else sizes  # a second rank would need buffers for gathering
+            cfg = replace(cfg, pipeline=len(sizes)) if sizes[1:] else cfg
             return plan.can_run(
                 cfg, needs, cards.rooms_for(sizes, COLUMNS[flags] * 2**30 - peak.in_passing(cfg, needs))
             )
