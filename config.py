@@ -1,56 +1,37 @@
 """Every flag: one frozen dataclass, checked once. None means "work it out", and prepare.py does."""
 
-import argparse
 import codecs
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from errors import UserError
+from runtime.arguments import (
+    COUNT,
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    SECONDS,
+    WHOLE,
+    Parser,
+    count_or_auto,
+    flag,
+    gigabytes,
+    hyphenate,
+    parser_for,
+    spelling,
+)
+from runtime.arguments import number as number
 from runtime.shares import fixed_shares
 
 CLIENT = "{client}"
 OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md
-
-
-def number(kind: type, wanted: str, valid: Callable[[float], bool]) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        try:
-            value = kind(text)
-            if math.isfinite(value) and valid(value):
-                return value
-        except (ValueError, OverflowError):
-            pass
-        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}")
-
-    return convert
-
-
-COUNT = number(int, "a whole number above 0", lambda x: 0 < x < 2**53)
-WHOLE = number(int, "a whole number from 0 to 4294967295", lambda x: 0 <= x < 2**32)
-POSITIVE = number(float, "a number above 0", lambda x: x > 0)
-NON_NEGATIVE = number(float, "a number, 0 or more", lambda x: x >= 0)
-FRACTION = number(float, "a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
-SECONDS = number(float, "a number of seconds from 1 to 1000000", lambda x: 1 <= x <= 1e6)
-
-
-def count_or_auto(text: str) -> int | None:
-    return None if text == "auto" else int(COUNT(text))
-
-
-def gigabytes(text: str) -> tuple[float, ...]:
-    return tuple(POSITIVE(word) for word in text.split(","))
-
-
-def flag(group: str, default: Any, text: str, **options: Any) -> Any:
-    """`options` go to argparse, but for technique="name": giving the flag then chooses techniques/name.py."""
-    return field(default=default, metadata={"group": group, "help": text, **options})
 
 
 # fmt: off
@@ -258,10 +239,6 @@ def adapter_settings(model: str) -> dict[str, Any]:
     return settings
 
 
-def spelling(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def check(cfg: Config) -> None:
     """Refuse flags that contradict each other."""
     bpe = re.fullmatch(r"bpe:(.*)", cfg.tokenizer or "")
@@ -335,36 +312,8 @@ def check(cfg: Config) -> None:
         raise UserError(f"--encoding {cfg.encoding} is not a text encoding; try utf-8, cp932 or euc-jp") from None
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(re.sub(r"^argument (--[a-z-]+):", r"\1", message) + "; see --help")
-
-
 def make_parser() -> Parser:
-    parser = Parser(
-        usage="%(prog)s [flags]", description="Train a language model on the GPUs you have.", allow_abbrev=False
-    )
-    groups: dict[str, Any] = {}
-    for item in (item for item in fields(Config) if item.metadata):
-        options = dict(item.metadata)
-        title = options.pop("group")
-        options.pop("technique", None)
-        if title not in groups:
-            groups[title] = parser.add_argument_group(title)
-        if item.default is False:
-            options.update(action="store_true", help=options["help"] + " (default: off)")
-        elif "(default:" not in options["help"]:
-            shown = " ".join(map(str, item.default)) if isinstance(item.default, tuple) else item.default
-            options["help"] += f" (default: {shown})"
-        if options.get("type") in (COUNT, WHOLE):
-            options.setdefault("metavar", "N")
-        groups[title].add_argument(spelling(item.name), default=item.default, **options)
-    return parser
-
-
-def hyphenate(argv: Sequence[str]) -> list[str]:
-    """--batch_size becomes --batch-size; values keep their underscores."""
-    return [re.sub(r"^--[a-z_-]+", lambda name: name[0].replace("_", "-"), word) for word in argv]
+    return parser_for(Config, "Train a language model on the GPUs you have.")
 
 
 def parse(argv: Sequence[str]) -> Config:
