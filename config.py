@@ -77,7 +77,9 @@ class Config:
     lean: bool = flag("training", False, "tune every weight in 6 bytes and not 16; changes the result slightly")
     balance_loss: float | None = flag("training", None, "the weight of the loss that keeps a mixture's experts equally "
                                       "busy (default: off)", type=POSITIVE, metavar="W")
-    lr: float = flag("training", 0.0, "peak learning rate (default: chosen for fine-tuning, LoRA or from scratch)",
+    dpo: float | None = flag("training", None, "learn from chosen and rejected answers; 0.1 is usual, and more stays "
+                             "nearer the starting model (default: off)", type=POSITIVE, metavar="BETA")
+    lr: float = flag("training", 0.0, "peak learning rate (default: chosen for fine-tuning, LoRA, DPO or from scratch)",
                      type=POSITIVE, metavar="RATE")
     min_lr: float | None = flag("training", None, "where the cosine ends (default: --lr / 10)",
                                 type=NON_NEGATIVE, metavar="RATE")
@@ -184,7 +186,7 @@ class Config:
 
     @property
     def uses_techniques(self) -> bool:
-        return bool(self.technique or self.balance_loss)
+        return bool(self.technique or self.balance_loss or self.dpo)
 
     @property
     def technique(self) -> str | None:
@@ -264,6 +266,13 @@ def check(cfg: Config) -> None:
         (cfg.balance_loss and (cfg.private or cfg.local_steps),
          "--balance-loss ties together all the rows of a step, which privacy and --local-steps keep apart; drop it"),
         (cfg.balance_loss and cfg.compile, "--compile would take in the hooks of --balance-loss; drop one"),
+        (cfg.dpo and not cfg.data and not cfg.eval_only and not cfg.cards,
+         "--dpo needs chosen and rejected answers, and the demo has none; add --data"),
+        (cfg.dpo and cfg.private, "privacy clips the gradient of one text at a time, and --dpo has two; drop one"),
+        (cfg.dpo and cfg.local_steps,
+         "--local-steps weighs each worker by its tokens, and --dpo every pair alike; drop one, or try --compress"),
+        (cfg.dpo and cfg.balance_loss, "--balance-loss is scaled for a mean over tokens, not over pairs; drop it"),
+        (cfg.dpo and cfg.from_scratch, "--dpo stays near the starting model, which would be random; drop one"),
         (cfg.add_tokens and cfg.private and cfg.lora,
          "privacy cannot clip the rows that LoRA trains for new tokens; drop --add-tokens"),
         (cfg.add_tokens and cfg.base != cfg.model, "an adapter keeps its tokens; name its merged model instead"),

@@ -7,14 +7,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, ClassVar
 
 from errors import UserError, first_line, import_extra
-from reading import decoding, fields, records, shapes, sheets
+from reading import decoding, fields, pairs, records, shapes, sheets
 from reading.fields import Chat
 from runtime import storage
 
@@ -136,6 +136,17 @@ def first_rows(rows: Iterator[shapes.Numbered]) -> list[shapes.Numbered]:
     return sample
 
 
+def as_json(document: str | Chat) -> bytes:
+    text = json.dumps(document, ensure_ascii=False, default=lambda x: vars(x) if isinstance(x, Chat) else str(x))
+    return text.encode()
+
+
+def encodable(document: str | Chat) -> Document:
+    """Raises UnicodeEncodeError here, where the line is known, and not in the tokenizer."""
+    as_json(document)
+    return document if isinstance(document, Chat) else [document]
+
+
 @dataclass
 class Corpus:
     """Reads the sources, and keeps what the banner says about them."""
@@ -148,8 +159,13 @@ class Corpus:
     field_names: set[str] = field(default_factory=set)
     notes: Counter[str] = field(default_factory=Counter)  # what was left out, and how often
     unused: set[str] = field(default_factory=set)  # fields that had something in them
+    preferences: bool = False  # then every record is a chosen and a rejected answer
     known_names: ClassVar[set[str]] = shapes.KNOWN_NAMES  # that give a header away
     trims_cells: ClassVar[bool] = True
+
+    def of(self, sources: list[Source]) -> "Corpus":
+        """Other files, read in the same way."""
+        return replace(self, sources=sources, encodings=set(), field_names=set(), notes=Counter(), unused=set())
 
     @property
     def size(self) -> int:
@@ -159,6 +175,7 @@ class Corpus:
     def digest(self) -> str:
         """Of the content and of how it is read, not of names or dates."""
         facts = [self.text_field, self.encoding, [(source.kind, source.digest()) for source in self.sources]]
+        facts += ["preferences"] * self.preferences
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def documents(self, advance: Callable[[int], None] = lambda count: None) -> Iterator[tuple[str, Document]]:
@@ -166,6 +183,10 @@ class Corpus:
         self.notes.clear()
         first: tuple[str, bool] | None = None
         for source in self.sources:
+            if self.preferences and source.kind == "text":
+                raise UserError(
+                    f"{source.name} is plain text, but --dpo needs chosen and rejected answers; leave it out"
+                )
             for place, document in self.read(source, advance):
                 first = first or (place, isinstance(document, Chat))
                 if isinstance(document, Chat) != first[1]:
@@ -174,6 +195,9 @@ class Corpus:
                 yield place, document
         if first is None and self.notes["rows labelled false"]:
             raise UserError(f"every row of {self.sources[0].name} is labelled false; add some that are true")
+        if first is None and self.preferences:
+            why = ", ".join(f"{what}: {count:,}" for what, count in (+self.notes).items()) or "it is empty"
+            raise UserError(f"there is no pair to learn from in {self.sources[0].name} ({why}); add some")
         if first is None:
             raise UserError(f"there is no text in {self.sources[0].name}; give a file with text in it")
 
@@ -233,6 +257,12 @@ class Corpus:
     def interpret(self, where: str, numbered: records.Records, padded: bool = False) -> Iterator[tuple[str, Document]]:
         number = 1
         try:
+            if self.preferences:
+                for number, record in self.as_dicts(where, numbered):
+                    record = {name: shapes.without_nulls(value) for name, value in record.items()} if padded else record
+                    if pair := pairs.understand(record, self.text_field, self.notes, self.unused):
+                        yield f"{where} {number}", encodable(pair)
+                return
             rows = self.tidied(where, self.as_dicts(where, numbered), padded)
             sample = first_rows(rows)
             if not sample:
@@ -247,9 +277,7 @@ class Corpus:
                     continue
                 self.field_names.add(" + ".join(names))
                 self.unused |= shapes.unread(record, names, isinstance(document, Chat))
-                whole = vars(document) if isinstance(document, Chat) else document
-                json.dumps(whole, ensure_ascii=False, default=str).encode()
-                yield f"{where} {number}", document if isinstance(document, Chat) else [document]
+                yield f"{where} {number}", encodable(document)
         except UnicodeEncodeError:
             raise UserError(f"{where} {number}: half of a surrogate pair, such as \\ud83d; repair it") from None
         except (ValueError, TypeError) as error:

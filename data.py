@@ -8,7 +8,7 @@ import copy
 import heapq
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +25,7 @@ from control import Ranks
 from errors import UserError
 from modeling.probes import Traits
 from runtime.shares import Shares, divide
+from tokenizing.pairs import PAIR
 from tokenizing.tokens import Tokens
 
 VAL_FRACTION, VAL_TOKENS = 0.05, 32_768  # held out by default: the smaller of the two
@@ -78,7 +79,30 @@ class ChatRows(Dataset[Row]):
         return self.tokens.ids[start:end], self.tokens.is_target[start + 1 : end]
 
 
+class PairRows(ChatRows):
+    """For --dpo: a row is the chosen conversation, and then the rejected one."""
+
+    def __init__(self, tokens: Tokens, chats: np.ndarray) -> None:
+        super().__init__(tokens, chats)
+        self.cuts, self.keys = chats["cut"], chats["key"]
+
+    def pair(self, index: int) -> tuple[int, Row, Row]:
+        (ids, wanted), cut = self[index], self.cuts[index]
+        return int(self.keys[index]), (ids[:cut], wanted[: cut - 1]), (ids[cut:], wanted[cut:])
+
+
 Rows = TextRows | ChatRows
+
+
+def chat_rows(tokens: Tokens, chats: np.ndarray) -> ChatRows:
+    return (PairRows if chats.dtype == PAIR else ChatRows)(tokens, chats)
+
+
+def longest(rows: Rows) -> int:
+    """The most tokens that one row can take in a micro-batch. A pair's shorter half may be padded."""
+    if isinstance(rows, PairRows):
+        return 2 * int(np.maximum(rows.cuts, rows.lengths + 1 - rows.cuts).max(initial=1))
+    return int(rows.lengths.max(initial=1))
 
 
 def text_rows(tokens: Tokens, seq_len: int, part: slice) -> TextRows:
@@ -87,7 +111,7 @@ def text_rows(tokens: Tokens, seq_len: int, part: slice) -> TextRows:
 
 def all_rows(tokens: Tokens, seq_len: int) -> Rows:
     """In the order of the files."""
-    return ChatRows(tokens, tokens.chats) if len(tokens.chats) else text_rows(tokens, seq_len, slice(None))
+    return chat_rows(tokens, tokens.chats) if len(tokens.chats) else text_rows(tokens, seq_len, slice(None))
 
 
 def make_rows(cfg: Config, tokens: Tokens, val_tokens: Tokens | None) -> tuple[Rows, Rows]:
@@ -98,7 +122,7 @@ def make_rows(cfg: Config, tokens: Tokens, val_tokens: Tokens | None) -> tuple[R
     val: Rows
     if len(tokens.chats):
         chosen = hold_out(cfg, tokens.chats, held) & (held > 0 and val_tokens is None)
-        train, val = ChatRows(tokens, tokens.chats[~chosen]), ChatRows(tokens, tokens.chats[chosen])
+        train, val = chat_rows(tokens, tokens.chats[~chosen]), chat_rows(tokens, tokens.chats[chosen])
     else:
         cut = total - (max(2, round(held)) if held and val_tokens is None else 0)
         train, val = (text_rows(tokens, cfg.seq_len, part) for part in (slice(max(cut, 0)), slice(cut, None)))
@@ -125,6 +149,7 @@ class Share:
     step: int
     rows: list[int]
     targets: int  # of all the ranks that average their gradients
+    size: int = 0  # rows in the whole step
 
 
 class StepSampler(DistributedSampler[Share]):
@@ -151,13 +176,27 @@ class StepSampler(DistributedSampler[Share]):
             epoch, index = divmod(step - 1, steps_per_epoch(self.rows, self.batch_size))
             if order is None or epoch != self.epoch:
                 self.set_epoch(epoch)
-                # RandomState's numbers are frozen across numpy versions, so an upgrade cannot reorder a run.
-                order = np.random.RandomState([self.seed, epoch]).permutation(len(self.rows))
+                order = epoch_order(self.rows, self.seed, epoch)
             batch = order[index * self.batch_size : (index + 1) * self.batch_size]
             parts = [batch[part] for part in divide(self.rows.lengths[batch].tolist(), self.shares.weights)]
             # Every rank can count the whole batch's targets by itself, with no message.
             targets = sum(int(self.rows.targets[parts[rank]].sum()) for rank in self.team)
-            yield Share(step, parts[self.rank].tolist(), targets)
+            yield Share(step, parts[self.rank].tolist(), targets, len(batch))
+
+
+def epoch_order(rows: Rows, seed: int, epoch: int) -> np.ndarray:
+    # RandomState's numbers are frozen across numpy versions, so an upgrade cannot reorder a run.
+    return np.random.RandomState([seed, epoch]).permutation(len(rows))
+
+
+def rows_of_the_run(rows: Rows, cfg: Config) -> list[int]:
+    """Those that any step up to --max-steps has."""
+    met, steps = np.zeros(len(rows), dtype=bool), steps_per_epoch(rows, cfg.batch_size)
+    for epoch, done in enumerate(range(0, cfg.max_steps, steps)):
+        met[epoch_order(rows, cfg.seed, epoch)[: (cfg.max_steps - done) * cfg.batch_size]] = True
+        if met.all():
+            break
+    return list(np.flatnonzero(met).tolist())
 
 
 def steps_per_epoch(rows: Rows, batch_size: int) -> int:
@@ -173,6 +212,7 @@ class MicroBatch:
     weight: float = 1.0  # what its summed loss is multiplied by
     last: bool = True  # the step's last, whose backward all-reduces
     bounds: tuple[int, ...] = ()  # with positions: 0, and where each sequence ends, counted through all lines
+    objective: Callable[[Any, Tensor], Tensor] | None = None  # of itself and each target's loss, in place of their sum
 
     def to(self, device: torch.device) -> "MicroBatch":
         tensors: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -206,18 +246,22 @@ def collate(lines: Sequence[Sequence[Row]], width: int = 0, pin: bool = False, p
     return micro
 
 
-def fill(rows: Sequence[Row], tokens: int) -> list[list[Row]]:
+def first_fit(lengths: Sequence[int], tokens: int) -> list[list[int]]:
     """Groups of at most so many tokens. Each row, longest first, joins the first group that has room for it."""
-    groups: list[list[Row]] = []
+    groups: list[list[int]] = []
     room: list[int] = []
-    for row in rows:
-        place = next((i for i, left in enumerate(room) if left >= len(row[1])), len(room))
+    for number, length in enumerate(lengths):
+        place = next((i for i, left in enumerate(room) if left >= length), len(room))
         if place == len(room):
             groups.append([])
             room.append(tokens)
-        groups[place].append(row)
-        room[place] -= len(row[1])
+        groups[place].append(number)
+        room[place] -= length
     return groups
+
+
+def fill(rows: Sequence[Row], tokens: int) -> list[list[Row]]:
+    return [[rows[number] for number in group] for group in first_fit([len(row[1]) for row in rows], tokens)]
 
 
 def pack(rows: Sequence[Row], limit: int, share_lines: bool) -> list[list[list[Row]]]:

@@ -7,7 +7,7 @@ takes its place.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -44,7 +44,7 @@ def product(x: Tensor, head: Tensor, logits: Tensor) -> Tensor:
 def score(
     logits: Tensor, targets: Tensor, factor: Tensor | None, vocab: int, multiplier: float, cap: float | None
 ) -> Tensor:
-    """The summed loss. Given a factor, it leaves that times their gradient in the logits' memory."""
+    """Each row's loss. Given a factor, it leaves that times their gradient in the logits' memory."""
     if multiplier != 1:
         logits *= multiplier
     if cap:
@@ -54,7 +54,7 @@ def score(
     logits[:, vocab:] = -torch.inf
     in_place = logits if logits.dtype == torch.float32 and logits.is_cpu else None
     log_probs = torch.log_softmax(logits, 1, torch.float32, out=in_place)
-    loss = -log_probs.gather(1, targets).sum()
+    loss = -log_probs.gather(1, targets)[:, 0]
     if factor is not None:
         error = log_probs.exp_().scatter_add_(1, targets, torch.full_like(targets, -1, dtype=torch.float32))
         torch.mul(error.mul_(slope) if cap else error, factor, out=logits)
@@ -87,7 +87,7 @@ def score_fused(room: Tensor, targets: Tensor, factor: Tensor, *rule: Any) -> Te
     tile = tile_rows(room.device)
     padded = F.pad(targets, (0, 0, 0, -len(targets) % tile))
     tiles = zip(room[: len(padded)].split(tile), padded.split(tile), strict=True)
-    return torch.cat([compiled_tile()(x.detach(), y, factor, *rule) for x, y in tiles])[: len(targets)].sum()
+    return torch.cat([compiled_tile()(x.detach(), y, factor, *rule) for x, y in tiles])[: len(targets), 0]
 
 
 def aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -98,6 +98,56 @@ def aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
     head = weight.new_empty(vocab + -vocab % 64, weight.shape[1], dtype=dtype)
     head[:vocab], head[vocab:] = weight, 0
     return head
+
+
+def through_head(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    upstream: Tensor | None,
+    wanted: Sequence[bool],
+    multiplier: float,
+    cap: float | None,
+    dtype: torch.dtype,
+    fused: bool = False,
+) -> tuple[list[Tensor], tuple[Tensor | None, ...]]:
+    """Each chunk's losses, and the wanted gradients of the first three. `upstream` is one number, or one a row."""
+    vocab, head = len(weight), aligned(weight, dtype)
+    factor = upstream * multiplier if upstream is not None and any(wanted) else None
+    grad_hidden = torch.empty_like(hidden) if wanted[0] else None
+    grad_weight = torch.zeros_like(weight) if wanted[1] and not len(hidden) else None  # else the first chunk's
+    grad_bias = torch.zeros_like(bias) if wanted[2] and bias is not None else None
+    losses = []
+
+    fused = fused and factor is not None  # evaluation is not compiled, and must not take the larger chunks
+    rows = (fused_rows if fused else chunk_rows)(hidden.device, vocab)
+    tile = tile_rows(hidden.device) if fused else 1
+    room = head.new_empty(math.ceil(min(rows, len(hidden)) / tile) * tile, len(head))
+    for start in range(0, len(hidden), rows):
+        x, y = hidden[start : start + rows].to(dtype), targets[start : start + rows, None]
+        logits = product(x, head, room[: len(x)])
+        if bias is not None:
+            logits[:, :vocab] += bias
+        if fused and factor is not None:
+            losses.append(score_fused(room, y, factor, vocab, multiplier, cap))
+        else:
+            own = factor[start : start + rows, None] if factor is not None and factor.ndim else factor
+            losses.append(score(logits, y, own, vocab, multiplier, cap))
+
+        grad = logits  # which they have just been replaced by
+        if grad_hidden is not None:
+            grad_hidden[start : start + rows] = grad @ head
+        if wanted[1] and grad_weight is None:
+            grad_weight = (grad.T @ x)[:vocab]
+        elif grad_weight is not None and dtype == weight.dtype:
+            grad_weight.addmm_(grad[:, :vocab].T, x)
+        elif grad_weight is not None:  # a sum of many chunks needs the weight's 32 bits
+            grad_weight = grad_weight.to(weight.dtype).add_((grad.T @ x)[:vocab])
+        if grad_bias is not None:
+            grad_bias += grad[:, :vocab].sum(0, dtype=torch.float32)
+
+    return losses, (grad_hidden, grad_weight, grad_bias)
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
@@ -114,42 +164,10 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         dtype: torch.dtype,
         fused: bool = False,
     ) -> Tensor:
-        vocab, head = len(weight), aligned(weight, dtype)
         wanted = ctx.needs_input_grad[:3] if upstream is not None else (False, False, False)
-        factor = upstream * multiplier if upstream is not None and any(wanted) else None
-        grad_hidden = torch.empty_like(hidden) if wanted[0] else None
-        grad_weight = torch.zeros_like(weight) if wanted[1] and not len(hidden) else None  # else the first chunk's
-        grad_bias = torch.zeros_like(bias) if wanted[2] and bias is not None else None
-        total = hidden.new_zeros((), dtype=torch.float32)
-
-        fused = fused and factor is not None  # evaluation is not compiled, and must not take the larger chunks
-        rows = (fused_rows if fused else chunk_rows)(hidden.device, vocab)
-        tile = tile_rows(hidden.device) if fused else 1
-        room = head.new_empty(math.ceil(min(rows, len(hidden)) / tile) * tile, len(head))
-        for start in range(0, len(hidden), rows):
-            x, y = hidden[start : start + rows].to(dtype), targets[start : start + rows, None]
-            logits = product(x, head, room[: len(x)])
-            if bias is not None:
-                logits[:, :vocab] += bias
-            if fused and factor is not None:
-                total += score_fused(room, y, factor, vocab, multiplier, cap)
-            else:
-                total += score(logits, y, factor, vocab, multiplier, cap)
-
-            grad = logits  # which they have just been replaced by
-            if grad_hidden is not None:
-                grad_hidden[start : start + rows] = grad @ head
-            if wanted[1] and grad_weight is None:
-                grad_weight = (grad.T @ x)[:vocab]
-            elif grad_weight is not None and dtype == weight.dtype:
-                grad_weight.addmm_(grad[:, :vocab].T, x)
-            elif grad_weight is not None:  # a sum of many chunks needs the weight's 32 bits
-                grad_weight = grad_weight.to(weight.dtype).add_((grad.T @ x)[:vocab])
-            if grad_bias is not None:
-                grad_bias += grad[:, :vocab].sum(0, dtype=torch.float32)
-
-        ctx.upstream, ctx.grads, ctx.weight_dtype = upstream, (grad_hidden, grad_weight, grad_bias), weight.dtype
-        return total
+        losses, ctx.grads = through_head(hidden, weight, bias, targets, upstream, wanted, multiplier, cap, dtype, fused)
+        ctx.upstream, ctx.weight_dtype = upstream, weight.dtype
+        return sum((chunk.sum() for chunk in losses), hidden.new_zeros((), dtype=torch.float32))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -178,14 +196,45 @@ def chunked_cross_entropy(
     exact arithmetic; the right one lets loss scaling keep fp16 from overflowing and underflowing.
     `fused` sends the softmax and its gradient through torch.compile.
     """
-    device = hidden.device.type
-    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if casting else head.weight.dtype
     if not torch.is_grad_enabled():
         upstream = None
     elif upstream is None:
         upstream = hidden.new_ones((), dtype=torch.float32)
-    settings = multiplier, cap, dtype, fused
-    bias = getattr(head, "original_module", head).bias  # peft wraps a head that has trainable rows
-    loss: Tensor = ChunkedCrossEntropy.apply(hidden, head.weight, bias, targets, upstream, *settings)
+    settings = multiplier, cap, arithmetic(hidden, head), fused
+    loss: Tensor = ChunkedCrossEntropy.apply(hidden, head.weight, bias_of(head), targets, upstream, *settings)
     return loss
+
+
+class LossesByTarget(torch.autograd.Function):
+    """For a loss that is not their sum, and so cannot forecast its gradient. Backward makes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *rule: Any) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.rule = rule
+        return torch.cat(through_head(hidden, weight, bias, targets, None, (False, False, False), *rule)[0])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets = ctx.saved_tensors
+        _, grads = through_head(hidden, weight, bias, targets, upstream, ctx.needs_input_grad[:3], *ctx.rule)
+        return *grads, *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+def losses_by_target(
+    hidden: Tensor, head: torch.nn.Linear, targets: Tensor, multiplier: float, cap: float | None
+) -> Tensor:
+    """chunked_cross_entropy, without the sum."""
+    rule = multiplier, cap, arithmetic(hidden, head)
+    losses: Tensor = LossesByTarget.apply(hidden, head.weight, bias_of(head), targets, *rule)
+    return losses
+
+
+def arithmetic(hidden: Tensor, head: torch.nn.Linear) -> torch.dtype:
+    device = hidden.device.type
+    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if casting else head.weight.dtype
+
+
+def bias_of(head: torch.nn.Linear) -> Tensor | None:
+    return getattr(head, "original_module", head).bias  # peft wraps a head that has trainable rows

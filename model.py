@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from config import Config
 from data import MicroBatch
 from errors import UserError
-from loss import chunked_cross_entropy
+from loss import chunked_cross_entropy, losses_by_target
 from modeling import architecture, attention, four_bits, lora, parts, probes, recompute, sdpa
 from modeling.compiling import Compiled
 from modeling.loading import Pretrained
@@ -47,11 +47,21 @@ class LanguageModel(nn.Module):
             inputs["position_ids"] = micro.positions
         if not self.traits.plain_head:
             logits = self.lm(**inputs).logits.flatten(0, 1).index_select(0, micro.where)
+            if micro.objective:
+                return (
+                    micro.objective(micro, F.cross_entropy(logits.float(), micro.targets, reduction="none"))
+                    * micro.weight
+                )
             return F.cross_entropy(logits.float(), micro.targets, reduction="sum") * micro.weight
         with self.keeping():
             hidden = self.hidden_states(inputs).flatten(0, 1).index_select(0, micro.where)
-        upstream = scale(hidden.new_full((), micro.weight, dtype=torch.float32))
         multiplier, cap = self.traits.logit_rule
+        if micro.objective:
+            return (
+                micro.objective(micro, losses_by_target(hidden, self.head, micro.targets, multiplier, cap))
+                * micro.weight
+            )
+        upstream = scale(hidden.new_full((), micro.weight, dtype=torch.float32))
         loss = chunked_cross_entropy(hidden, self.head, micro.targets, upstream, multiplier, cap, self.fused_loss)
         return loss * micro.weight
 

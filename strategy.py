@@ -5,7 +5,7 @@ replaced (dataclasses.replace), so the loop never needs a branch for it.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class Outcome:
     computing: list[float]  # seconds
     waiting: list[float]
     save: bool  # somebody's clock says that a checkpoint is due
+    facts: dict[str, float] = field(default_factory=dict)  # more numbers for the step's row of the log
 
 
 def save_on_rank_0(job: Job, facts: dict[str, Any], tensors: NamedTensors) -> None:

@@ -41,13 +41,16 @@ def show_data(
     for label, corpus, tokens in zip(("data", "val data"), corpora, encoded, strict=False):
         info = tokens.info
         how = ", ".join([*info["encodings"], *(f"field {name}" for name in info["fields"])])
-        noun = "conversation" if info["chat"] else "document"
+        noun = "pair" if corpus.preferences else "conversation" if info["chat"] else "document"
         documents = plural(info["documents"], noun)
         files = some([source.name for source in corpus.sources], 3) + (f" ({how})" if how else "")
         row(label, f"{files}: {documents}, {plural(len(tokens.ids), 'token')}")
-        left_out = info["left_out"] | {"conversations with no target in reach": info.get("without_target")}
+        lacking = "pairs with no difference" if corpus.preferences else "conversations with no target"
+        left_out = info["left_out"] | {f"{lacking} in reach": info.get("without_target")}
         if counts := [f"{what}: {count:,}" for what, count in left_out.items() if count]:
             row("left out", "; ".join(counts))
+        if any(what.startswith("rejected answers") for what in info["left_out"]):
+            row("hint", "--dpo 0.1 learns from the rejected answers too")
         if unused := info.get("unused"):
             row("not used", f"the fields {some(unused, 12)}; --text-field chooses others")
         notes = [f"{what}: {count:,}" for what, count in info.get("template", {}).items()]
@@ -145,7 +148,8 @@ def show_training(cfg: Config, needs: Needs, plans: list[Plan], shares: Shares, 
     )
     if plans[0].tokens:
         sizes = "of up to " + " + ".join(f"{plan.tokens:,}" for plan in plans) + " tokens"
-    row("batch", f"{plural(cfg.batch_size, 'row')} of {width}; by {way.sharer} {split}; micro-batches {sizes}")
+    each = f"{plural(cfg.batch_size, 'pair')} of twice" if cfg.dpo else f"{plural(cfg.batch_size, 'row')} of"
+    row("batch", f"{each} {width}; by {way.sharer} {split}; micro-batches {sizes}")
     epochs = cfg.max_steps / steps_per_epoch(train, cfg.batch_size)
     row("training", f"{plural(cfg.max_steps, 'step')} ({epochs:.2f} epochs), {cfg.optimizer}, lr {cfg.lr:.3g}")
     row("out", str(cfg.folder))

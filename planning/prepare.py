@@ -16,7 +16,7 @@ from checkpoint import Saved
 from config import Config
 from control import Ranks
 from corpus import Corpus, Source
-from data import all_rows, make_rows, steps_per_epoch
+from data import all_rows, longest, make_rows, steps_per_epoch
 from errors import UserError, import_extra
 from job import Job
 from modeling import architecture
@@ -30,6 +30,7 @@ from tokenizing import first_release, template, tokens
 from tokenizing.tokenizer import add_tokens, from_json, load_tokenizer, vocabulary_digest
 
 DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 12, 0.02, 1e-4
+DPO_LR = 0.1  # of the rate for fine-tuning
 
 
 def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
@@ -73,10 +74,10 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     banner.show_data(corpora, skipped, encoded, tokenizer, train, val)
 
     dtype = hardware.DTYPES[precision]
-    longest, usual = max(int(rows.lengths.max(initial=1)) for rows in (train, val)), float(train.lengths.mean())
+    most, usual = max(longest(train), longest(val)), float(train.lengths.mean())
     if way.secret_data:  # the plan goes to every rank, so it must say nothing about the documents
-        longest = usual = cfg.seq_len
-    needs = measure(cfg, config, ranks.device, dtype, longest, packed=encoded[0].info["chat"] and not way.secret_data)
+        most = usual = cfg.seq_len
+    needs = measure(cfg, config, ranks.device, dtype, most, packed=encoded[0].info["chat"] and not way.secret_data)
     way.check_model(needs)
     mine = plan.fit(cfg, needs, ranks, usual)
     cfg = replace(cfg, inputs_on_host=mine.inputs_on_host)
@@ -162,9 +163,8 @@ def find_data(cfg: Config) -> tuple[list[Corpus], list[str]]:
     if not train:
         raise UserError("--val-data is the same as --data; give other files, or use --val-fraction")
     secret = technique.of(cfg).secret_data
-    return [
-        Corpus(sources, cfg.text_field, cfg.encoding, secret) for sources in (train, val) if sources
-    ], skipped + also_skipped
+    whole = Corpus(train, cfg.text_field, cfg.encoding, secret, preferences=bool(cfg.dpo))
+    return [whole.of(sources) for sources in (train, val) if sources], skipped + also_skipped
 
 
 def rules_of_reading(cfg: Config, saved: Saved | None) -> dict[str, Any]:
@@ -210,7 +210,7 @@ def trained_tokenizer(cfg: Config, corpora: list[Corpus], saved: Saved | None) -
 def work_out_defaults(cfg: Config, epoch: int, width: int) -> Config:
     by_epochs = math.ceil(round((cfg.epochs or 1) * epoch, 6))
     steps = cfg.max_steps or max(1, by_epochs if cfg.data or cfg.epochs else DEMO_STEPS)
-    lr = cfg.lr or max(optim.default_lr(cfg, width), 0 if cfg.data else DEMO_LR)
+    lr = cfg.lr or max(optim.default_lr(cfg, width) * (DPO_LR if cfg.dpo else 1), 0 if cfg.data else DEMO_LR)
     cfg = technique.of(cfg).with_defaults()
     return replace(
         cfg,

@@ -37,6 +37,7 @@ class Chat:
     messages: list[Message]  # role and content; tool_calls; weight 0 on an assistant turn that is only context
     tools: list[Any] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # more values for the template
+    rejected: "Chat | None" = None  # of a preference pair: the same conversation with the worse answer
 
 
 def normalise(record: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from runtime import console
 # A run cannot go on if one of these changes, nor if the model, the tokenizer or the data do.
 FIXED = (
     *("from_scratch", "layers", "heads", "width", "lora", "quantize", "optimizer"),
-    *("lora_alpha", "lora_targets", "add_tokens", "lean", "seq_len", "batch_size", "seed", "federated"),
+    *("lora_alpha", "lora_targets", "add_tokens", "lean", "dpo", "seq_len", "batch_size", "seed", "federated"),
 )
 # Each PC has its own paths and hardware. Only rank 0 writes, so only its --out and --overwrite count.
 PER_PC = (

@@ -115,6 +115,12 @@ class Progress:
             console.say(f"step {row['step']}/{self.cfg.max_steps}{text}")
 
 
+def details(facts: Row) -> str:
+    """What follows the validation loss on the screen."""
+    rewards = {key: value for key, value in facts.items() if key.startswith("val_reward_")}
+    return "".join(f"  {key.removeprefix('val_').replace('_', ' ')} {value:.4f}" for key, value in rewards.items())
+
+
 def loss_curve(rows: list[Row]) -> str:
     training, validation = plot.averaged(curve(rows, "loss")), curve(rows, "val_loss")
     axes, parts = plot.Axes.around(training + validation), []

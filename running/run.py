@@ -121,7 +121,8 @@ class Run:
         if self.passed(self.cfg.log_every, previous) or not previous or self.step == self.cfg.max_steps or self.skips:
             loss = done.loss if done.targets else math.nan  # a private run can draw no document
             row = {"step": self.step, "loss": loss, "lr": optim.lr_at(self.step, self.cfg), "grad_norm": done.norm}
-            row |= {"tokens": self.tokens, **self.since_log.rates()} | ({"skipped": True} if self.skips else {})
+            row |= {"tokens": self.tokens, **self.since_log.rates(), **done.facts}
+            row |= {"skipped": True} if self.skips else {}
             self.since_log = Tally()
             if self.metrics:
                 self.metrics.add(row)
@@ -163,9 +164,10 @@ class Run:
         if not math.isfinite(loss):
             self.diverged(f"the validation loss is not finite at step {self.step}")
         self.val_loss, self.evaluated = loss, self.step
+        facts = self.strategy.facts()
         if self.metrics:
-            self.metrics.add({"step": self.step, "val_loss": loss, **self.strategy.facts()})
-        console.say(f"step {self.step}  validation loss {loss:.4f}")
+            self.metrics.add({"step": self.step, "val_loss": loss, **facts})
+        console.say(f"step {self.step}  validation loss {loss:.4f}{report.details(facts)}")
         self.best.note(self.step, loss)
         self.keep_best_or_stop()
 

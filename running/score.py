@@ -24,13 +24,16 @@ from tokenizing.tokens import Tokens
 
 # What makes the run's model the same again. Only the person at the keyboard can trust its code.
 OF_THE_MODEL = {item.name for item in fields(Config) if item.metadata.get("group") == "model"} | {*identity.FIXED}
-OF_THE_MODEL -= {"trust_remote_code", "dropout", "optimizer", "batch_size", "federated"}
-OF_THE_DATA = {"data", "val_data", "val_fraction", "text_field", "encoding"}
+OF_THE_MODEL -= {"trust_remote_code", "dropout", "optimizer", "batch_size", "federated", "dpo"}
+HOW_READ = {"dpo"}  # taken from the run for its own files, and for no others
+OF_THE_DATA = {"data", "val_data", "val_fraction", "text_field", "encoding", *HOW_READ}
 
 
 def with_the_runs_flags(cfg: Config, saved: Saved | None) -> Config:
     """So that --out and a file are all that has to be typed."""
     if not saved:
+        if cfg.dpo:
+            raise UserError("--dpo compares a run with the model that it began from; give that run's folder as --out")
         if Path(cfg.model, RUN_MARKER).exists() and not Path(cfg.model, "config.json").exists():
             raise UserError(f"{cfg.model} is a run's folder; give it as --out, or name a model inside it")
         if cfg.out and cfg.model == Config.model and not technique.of(cfg).own_data:
@@ -41,7 +44,8 @@ def with_the_runs_flags(cfg: Config, saved: Saved | None) -> Config:
         raise UserError(f"the run in {cfg.folder} is private or federated; name the file to score with --val-data")
     may_differ = {*identity.PER_PC, *OF_THE_DATA, *([] if old["from_scratch"] else ["seq_len"])}
     taken = {"out": str(cfg.folder)}
-    for name in sorted((OF_THE_MODEL | {"chat_template"} | (set() if cfg.data else OF_THE_DATA)) & old.keys()):
+    of_the_data = OF_THE_DATA if not cfg.data else HOW_READ if names_the_runs_files(cfg, saved) else set()
+    for name in sorted((OF_THE_MODEL | {"chat_template"} | of_the_data) & old.keys()):
         if given[name] == unset[name]:
             taken[name] = old[name]
         elif given[name] != old[name] and name not in may_differ:
@@ -134,7 +138,7 @@ def measure(job: Job, loss: float) -> dict[str, Any]:
 
 def is_the_runs_validation(job: Job, saved: Saved) -> bool:
     cfg, old, digests = job.cfg, saved.state["settings"], saved.state["identity"]
-    if not reads_alike(cfg, old) or cfg.seq_len != old["seq_len"]:
+    if not reads_alike(cfg, old) or cfg.seq_len != old["seq_len"] or cfg.dpo != old.get("dpo"):
         return False
     if "data" not in digests:
         same_part = bool(cfg.val_data) or (job.train is not job.val and cfg.val_fraction in (None, old["val_fraction"]))
@@ -147,7 +151,12 @@ def finish(job: Job, reached: dict[str, Any], facts: dict[str, Any]) -> None:
     cfg, loss, step = job.cfg, reached["val_loss"], reached["steps"]
     if loss is None:
         return console.say("stopped before the end of the file, so there is no score")
-    score, by_rank = measure(job, loss), summary.memory_by_rank(job)
+    by_rank = summary.memory_by_rank(job)
+    if cfg.dpo:  # its loss is not that of a text
+        job.ranks.peers.from_rank_0(lambda: record(job, reached, facts, {"bits_per_byte": None, **facts}, by_rank))
+        pairs = console.plural(len(job.val), "pair")
+        return console.say(f"{cfg.folder} at step {step}: loss {loss:.4f}{report.details(facts)}, over {pairs}")
+    score = measure(job, loss)
     job.ranks.peers.from_rank_0(lambda: record(job, reached, facts, score, by_rank))
     if job.saved and (best := kept.exports(cfg.folder)):
         path = shlex.quote(str(best[0]))

@@ -14,6 +14,7 @@ def apply(strategy: Strategy, job: Job) -> Strategy:
     """config.py has refused the pairs that do not combine."""
     if replaced := technique.of(job.cfg).replaces:  # so that a change to one of them is not lost in silence
         console.row("replaces", f"the strategy's {', '.join(replaced)}, with the technique's own")
-    for name in filter(None, [job.cfg.technique, "balance" if job.cfg.balance_loss else None]):
+    on_top = "balance" if job.cfg.balance_loss else "dpo" if job.cfg.dpo else None
+    for name in filter(None, [job.cfg.technique, on_top]):
         strategy = technique.named(name).apply(strategy, job)
     return strategy

@@ -3,7 +3,7 @@
 An entry is a folder named by a hash of the content, the tokenizer and the options:
     ids.bin        every token, in 16 bits or, for a large vocabulary, 32
     is_target.bin  where each document is a row: a byte for each token
-    chats.bin      there too: a CHAT record for each row
+    chats.bin      there too: a CHAT record for each row, or a PAIR record
     info.json      what the banner says
 """
 
@@ -24,6 +24,7 @@ from reading.fields import Chat
 from runtime import console, storage
 from tokenizing import cache, template
 from tokenizing.chat import ChatEncoder
+from tokenizing.pairs import PAIR, record_pairs
 from tokenizing.tokenizer import train_tokenizer
 
 VERSION = 2  # raise it when the same file would give other tokens
@@ -96,7 +97,8 @@ def load_tokens(
         path = folder / name
         return np.memmap(path, dtype, mode="r").view(np.ndarray) if path.exists() else np.empty(0, dtype)
 
-    return Tokens(mapped("ids.bin", info["dtype"]), mapped("is_target.bin", bool), mapped("chats.bin", CHAT), info)
+    rows = mapped("chats.bin", PAIR if corpus.preferences else CHAT)
+    return Tokens(mapped("ids.bin", info["dtype"]), mapped("is_target.bin", bool), rows, info)
 
 
 def write_tokens(
@@ -109,7 +111,8 @@ def write_tokens(
     with console.byte_progress("tokenizing", corpus.size) as advance, open(folder / "ids.bin", "wb") as file:
         documents = corpus.documents(advance)
         if is_chat:
-            arrays = record_rows(encode_chats(documents, rules.encoder(tokenizer, seq_len), info), folder, info)
+            record = record_pairs if corpus.preferences else record_rows
+            arrays = record(encode_chats(documents, rules.encoder(tokenizer, seq_len), info), folder, info)
         elif apart:
             arrays = record_rows(encode_apart(documents, tokenizer, seq_len, info), folder, info)
         else:
@@ -119,6 +122,10 @@ def write_tokens(
             stored = ids.astype(dtype).tobytes()
             file.write(stored)
             digest.update(stored)
+    if not info["documents"] and corpus.preferences:
+        raise UserError(
+            f"no pair in {corpus.sources[0].name} has answers that differ within --seq-len {seq_len}; raise it"
+        )
     if not info["documents"]:
         raise UserError(
             f"no conversation in {corpus.sources[0].name} has an assistant's reply within --seq-len {seq_len}; "
@@ -209,14 +216,14 @@ def encode_chats(
     for place, chat in documents:
         assert isinstance(chat, Chat)
         try:
-            encoded = encoder.encode(chat)
+            encoded = [encoder.encode(side) for side in (chat, chat.rejected) if side]
         except Exception as error:  # a template is a program, and raises what it likes
             raise UserError(
                 f"{place}: the chat template refuses it ({first_line(error)}); repair it, or give --chat-template"
             ) from None
         if info["documents"] < 100:
             check_round_trip(encoder.tokenizer, chat.messages[-1]["content"][:2000], info)
-        yield encoded
+        yield from encoded
     info["end_ids"], info["template"] = sorted(encoder.end_ids), +encoder.notes
 
 
