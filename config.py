@@ -58,6 +58,8 @@ class Config:
 
     data: tuple[str, ...] = flag("data", (), "files, folders, globs or hf:OWNER/NAME (default: a short demo)",
                                  nargs="+", metavar="PATH")
+    data_weights: tuple[float, ...] = flag("data", (), "the share of the rows for each argument of --data (default: "
+                                           "every row once)", type=NON_NEGATIVE, nargs="+", metavar="W")
     val_data: tuple[str, ...] = flag("data", (), "validation data (default: held out from --data)",
                                      nargs="+", metavar="PATH")
     val_fraction: float | None = flag("data", None, "the share held out, 0 for none "
@@ -278,6 +280,12 @@ def check(cfg: Config) -> None:
         (cfg.add_tokens and cfg.base != cfg.model, "an adapter keeps its tokens; name its merged model instead"),
         (not all(map(str.strip, cfg.add_tokens)), "--add-tokens has an empty token; check its quotes"),
         (cfg.cards and cfg.memory_gb, "--cards and --memory-gb both give the memory; give one"),
+        (cfg.data_weights and len(cfg.data_weights) != len(cfg.data),
+         f"--data-weights has {len(cfg.data_weights)} numbers and --data {len(cfg.data)} arguments; give one for each, "
+         "and put quotes around a glob"),
+        (cfg.data_weights and not any(cfg.data_weights), "--data-weights are all 0; raise one"),
+        (cfg.data_weights and cfg.private, "privacy draws every document with the same chance; drop --data-weights"),
+        (cfg.data_weights and cfg.federated, "each federated client has data of its own to weigh; drop --data-weights"),
         (cfg.val_data and cfg.val_fraction is not None, "--val-data and --val-fraction exclude each other; give one"),
         (cfg.max_steps and cfg.epochs, "--max-steps and --epochs both set the run's length; give one"),
         (cfg.lr and (cfg.min_lr or 0) > cfg.lr, f"--min-lr is above the learning rate {cfg.lr:g}; lower it"),

@@ -32,6 +32,7 @@ Document = Iterable[str] | Chat  # a text comes in pieces, since one file may be
 class Source:
     name: str
     kind: str  # one of KINDS' values, "hub" or "demo"
+    argument: int = field(default=0, compare=False)  # the place, among those of --data, of the one that names it
 
     @property
     def size(self) -> int:
@@ -47,11 +48,14 @@ def kind_of(path: Path) -> str | None:
     return KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def find(names: Sequence[str]) -> tuple[list[Source], list[str]]:
-    """The sources behind --data, in an order that is the same on every PC, and what was passed over."""
+def find(names: Sequence[str], twice: list[str] | None = None) -> tuple[list[Source], list[str]]:
+    """The sources behind --data, in an order that is the same on every PC, and what was passed over.
+
+    A file counts once, and is added to `twice` if it is named again.
+    """
     found: dict[str, Source] = {}
     skipped: list[str] = []
-    for name in names:
+    for argument, name in enumerate(names):
         path = Path(name).expanduser()
         if name and path.is_file():
             if not path.stat().st_size:
@@ -68,7 +72,10 @@ def find(names: Sequence[str]) -> tuple[list[Source], list[str]]:
         else:
             raise UserError(f"there is no file or folder {name!r}; check the path")
         for source in sources:
-            found.setdefault(os.path.realpath(source.name), source)
+            if (real := os.path.realpath(source.name)) not in found:
+                found[real] = replace(source, argument=argument)
+            elif twice is not None:
+                twice.append(source.name)
     return list(found.values()), list(dict.fromkeys(skipped))
 
 
@@ -160,6 +167,7 @@ class Corpus:
     notes: Counter[str] = field(default_factory=Counter)  # what was left out, and how often
     unused: set[str] = field(default_factory=set)  # fields that had something in them
     preferences: bool = False  # then every record is a chosen and a rejected answer
+    mixes: bool = False  # then one file may have text, and another conversations
     known_names: ClassVar[set[str]] = shapes.KNOWN_NAMES  # that give a header away
     trims_cells: ClassVar[bool] = True
 
@@ -178,6 +186,22 @@ class Corpus:
         facts += ["preferences"] * self.preferences
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
+    def kinds(self) -> list[bool]:
+        """Whether each file has conversations. One that has nothing goes with its neighbours."""
+        if self.preferences or len(self.sources) == 1:
+            return [self.preferences] * len(self.sources)
+        found: list[bool | None] = []
+        for source in self.sources:
+            documents = (
+                iter([(source.name, [])]) if source.kind == "text" else self.of([]).read(source, lambda count: None)
+            )
+            found.append(next((isinstance(document, Chat) for _, document in documents), None))
+        known = {s.argument: kind for s, kind in zip(self.sources, found, strict=True) if kind is not None}
+        usual = next(iter(known.values()), False)
+        return [
+            known.get(s.argument, usual) if kind is None else kind for s, kind in zip(self.sources, found, strict=True)
+        ]
+
     def documents(self, advance: Callable[[int], None] = lambda count: None) -> Iterator[tuple[str, Document]]:
         """Each document, with its place for error messages. Read a text to its end before taking the next."""
         self.notes.clear()
@@ -187,11 +211,13 @@ class Corpus:
                 raise UserError(
                     f"{source.name} is plain text, but --dpo needs chosen and rejected answers; leave it out"
                 )
-            for place, document in self.read(source, advance):
-                first = first or (place, isinstance(document, Chat))
+            for number, (place, document) in enumerate(self.read(source, advance)):
+                if not first or (self.mixes and not number):
+                    first = place, isinstance(document, Chat)
                 if isinstance(document, Chat) != first[1]:
                     chat, text = (first[0], place) if first[1] else (place, first[0])
-                    raise UserError(f"{chat} is a conversation but {text} is plain text; give --data one kind only")
+                    fix = "put each kind in a file of its own" if self.mixes else "give this run one kind only"
+                    raise UserError(f"{chat} is a conversation but {text} is plain text; {fix}")
                 yield place, document
         if first is None and self.notes["rows labelled false"]:
             raise UserError(f"every row of {self.sources[0].name} is labelled false; add some that are true")

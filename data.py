@@ -1,4 +1,4 @@
-"""From cached tokens to micro-batches: the rows, their order, and this rank's part of each step.
+"""From rows to micro-batches: the rows' order, and this rank's part of each step.
 
 Which rows make up step s depends on the data, --seed, --batch-size and s, and on nothing else.
 The hardware only decides who computes which of them, and how many at once.
@@ -19,127 +19,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-import technique
 from config import Config
 from control import Ranks
-from errors import UserError
 from modeling.probes import Traits
 from runtime.shares import Shares, divide
-from tokenizing.pairs import PAIR
-from tokenizing.tokens import Tokens
+from tokenizing.mixture import MixedRows
+from tokenizing.rows import UNEVEN, Row, Rows
+from tokenizing.rows import VAL_FRACTION as VAL_FRACTION
+from tokenizing.rows import VAL_TOKENS as VAL_TOKENS
+from tokenizing.rows import ChatRows as ChatRows
+from tokenizing.rows import TextRows as TextRows
+from tokenizing.rows import all_rows as all_rows
+from tokenizing.rows import hold_out as hold_out
+from tokenizing.rows import make_rows as make_rows
 
-VAL_FRACTION, VAL_TOKENS = 0.05, 32_768  # held out by default: the smaller of the two
 MAX_PADDING = 0.05  # of a micro-batch of conversations
-
-Row = tuple[np.ndarray, np.ndarray]  # n + 1 tokens, and for each of the last n whether it is a target
-
-
-class TextRows(Dataset[Row]):
-    """One stream of tokens, cut every seq_len. Row i reads stream[iT : iT+T] and predicts the next token of each.
-
-    A model that was trained with BOS first leans on it, and Gemma fails without. So a row cut from the middle of a
-    document gets that `opening` too, and takes that much less of the stream. BOS is never a target.
-    """
-
-    def __init__(self, stream: np.ndarray, seq_len: int, opening: Sequence[int] = (), end: int | None = None) -> None:
-        self.stream, self.seq_len = stream, seq_len
-        self.opening = np.array(opening if len(opening) < seq_len else (), dtype=stream.dtype)
-        self.unwritten = [token for token in opening if token != end]
-        self.stride = stride = seq_len - len(self.opening)
-        self.targets = np.full(math.ceil(max(0, len(stream) - 1) / stride), stride, dtype=np.int32)
-        self.targets[-1:] = (len(stream) - 2) % stride + 1
-        self.lengths = self.targets + len(self.opening)
-        for start in range(1, len(stream) if self.unwritten else 0, 2**24):  # in slices: it may be larger than memory
-            found = start - 1 + np.flatnonzero(np.isin(stream[start : start + 2**24], self.unwritten))
-            np.subtract.at(self.targets, found // stride, 1)
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, index: int) -> Row:
-        ids = self.stream[index * self.stride : (index + 1) * self.stride + 1]
-        wanted = ~np.isin(ids[1:], self.unwritten)
-        if np.array_equal(ids[: len(self.opening)], self.opening):
-            return ids, wanted
-        return np.concatenate([self.opening, ids]), np.concatenate([np.zeros(len(self.opening), dtype=bool), wanted])
-
-
-class ChatRows(Dataset[Row]):
-    """One conversation a row, with what the assistant says as the targets. In a private run, one text a row."""
-
-    def __init__(self, tokens: Tokens, chats: np.ndarray) -> None:
-        self.tokens, self.starts = tokens, chats["start"]
-        self.lengths, self.targets = chats["size"] - 1, chats["targets"]
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, index: int) -> Row:
-        start, end = self.starts[index], self.starts[index] + self.lengths[index] + 1
-        return self.tokens.ids[start:end], self.tokens.is_target[start + 1 : end]
-
-
-class PairRows(ChatRows):
-    """For --dpo: a row is the chosen conversation, and then the rejected one."""
-
-    def __init__(self, tokens: Tokens, chats: np.ndarray) -> None:
-        super().__init__(tokens, chats)
-        self.cuts, self.keys = chats["cut"], chats["key"]
-
-    def pair(self, index: int) -> tuple[int, Row, Row]:
-        (ids, wanted), cut = self[index], self.cuts[index]
-        return int(self.keys[index]), (ids[:cut], wanted[: cut - 1]), (ids[cut:], wanted[cut:])
-
-
-Rows = TextRows | ChatRows
-
-
-def chat_rows(tokens: Tokens, chats: np.ndarray) -> ChatRows:
-    return (PairRows if chats.dtype == PAIR else ChatRows)(tokens, chats)
-
-
-def longest(rows: Rows) -> int:
-    """The most tokens that one row can take in a micro-batch. A pair's shorter half may be padded."""
-    if isinstance(rows, PairRows):
-        return 2 * int(np.maximum(rows.cuts, rows.lengths + 1 - rows.cuts).max(initial=1))
-    return int(rows.lengths.max(initial=1))
-
-
-def text_rows(tokens: Tokens, seq_len: int, part: slice) -> TextRows:
-    return TextRows(tokens.ids[part], seq_len, tokens.info.get("opening", ()), end=int(tokens.ids[-1]))
-
-
-def all_rows(tokens: Tokens, seq_len: int) -> Rows:
-    """In the order of the files."""
-    return chat_rows(tokens, tokens.chats) if len(tokens.chats) else text_rows(tokens, seq_len, slice(None))
-
-
-def make_rows(cfg: Config, tokens: Tokens, val_tokens: Tokens | None) -> tuple[Rows, Rows]:
-    """Training rows and validation rows, which share no token."""
-    total = len(tokens.ids)
-    held = min(VAL_FRACTION * total, VAL_TOKENS) if cfg.val_fraction is None else cfg.val_fraction * total
-    train: Rows
-    val: Rows
-    if len(tokens.chats):
-        chosen = hold_out(cfg, tokens.chats, held) & (held > 0 and val_tokens is None)
-        train, val = chat_rows(tokens, tokens.chats[~chosen]), chat_rows(tokens, tokens.chats[chosen])
-    else:
-        cut = total - (max(2, round(held)) if held and val_tokens is None else 0)
-        train, val = (text_rows(tokens, cfg.seq_len, part) for part in (slice(max(cut, 0)), slice(cut, None)))
-    if val_tokens is not None:
-        val = all_rows(val_tokens, cfg.seq_len)
-    if not len(train):
-        raise UserError("no data is left to train on after holding some out; add more, or use --val-fraction 0")
-    return train, val
-
-
-def hold_out(cfg: Config, chats: np.ndarray, tokens: float) -> np.ndarray:
-    """By a hash of the content, so that copies of one conversation fall on one side."""
-    if technique.of(cfg).secret_data:  # each by itself: one document more must not move another between the sides
-        return chats["hash"] / 2**64 < (cfg.val_fraction or VAL_FRACTION)
-    ordered = np.sort(chats, order=["hash", "start"])
-    last = min(int(np.searchsorted(np.cumsum(ordered["size"]), tokens)), len(chats) - 1)
-    return chats["hash"] <= ordered["hash"][last]
 
 
 @dataclass(frozen=True)
@@ -185,6 +79,8 @@ class StepSampler(DistributedSampler[Share]):
 
 
 def epoch_order(rows: Rows, seed: int, epoch: int) -> np.ndarray:
+    if isinstance(rows, MixedRows):
+        return rows.order(seed, epoch)
     # RandomState's numbers are frozen across numpy versions, so an upgrade cannot reorder a run.
     return np.random.RandomState([seed, epoch]).permutation(len(rows))
 
@@ -319,12 +215,12 @@ class Loader:
         # The memory plan counted on the chunked loss, and whole logits can be many times larger.
         size = self.micro_batch_size if self.traits.plain_head or self.cfg.micro_batch_size else 1
         groups: Iterable[list[Row]]
-        if isinstance(rows, ChatRows) and self.micro_batch_tokens and self.traits.plain_head:
+        if isinstance(rows, UNEVEN) and self.micro_batch_tokens and self.traits.plain_head:
             groups = fill([rows[number] for number in numbers], self.micro_batch_tokens)
         else:  # a group at a time, since the validation text may be large
             groups = ([rows[number] for number in numbers[at : at + size]] for at in range(0, len(numbers), size))
         for group in groups:
-            if not isinstance(rows, ChatRows):
+            if not isinstance(rows, UNEVEN):
                 yield [[row] for row in group]
             elif self.traits.unmasked:
                 yield [group]  # end to end in one line, with no padding
@@ -332,7 +228,7 @@ class Loader:
                 yield from pack(group, self.cfg.seq_len, self.traits.packs)
 
     def micro_batches(self, rows: Rows, numbers: Sequence[int]) -> Iterator[MicroBatch]:
-        chats, pin = isinstance(rows, ChatRows), self.ranks.device.type == "cuda"
+        chats, pin = isinstance(rows, UNEVEN), self.ranks.device.type == "cuda"
         width, packed = 0 if chats else self.cfg.seq_len, chats and bool(self.traits.unmasked)
         return (collate(lines, width, pin, packed) for lines in self.arrange(rows, numbers))
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 from os.path import commonprefix
 from typing import Any
 
@@ -13,13 +13,15 @@ import technique
 from config import Config
 from control import Ranks
 from corpus import Corpus
-from data import ChatRows, Rows, steps_per_epoch
+from data import steps_per_epoch
 from modeling import architecture
 from planning.needs import Needs
 from planning.plan import Plan
 from runtime.console import plural, row, say, warn
 from runtime.hardware import Card
 from runtime.shares import Shares
+from tokenizing.mixture import MixedRows
+from tokenizing.rows import UNEVEN, ChatRows, Rows
 from tokenizing.tokens import Tokens
 
 
@@ -39,34 +41,41 @@ def show_data(
     corpora: list[Corpus], skipped: list[str], encoded: list[Tokens], tokenizer: Any, train: Rows, val: Rows
 ) -> None:
     for label, corpus, tokens in zip(("data", "val data"), corpora, encoded, strict=False):
-        info = tokens.info
-        how = ", ".join([*info["encodings"], *(f"field {name}" for name in info["fields"])])
-        noun = "pair" if corpus.preferences else "conversation" if info["chat"] else "document"
-        documents = plural(info["documents"], noun)
-        files = some([source.name for source in corpus.sources], 3) + (f" ({how})" if how else "")
-        row(label, f"{files}: {documents}, {plural(len(tokens.ids), 'token')}")
-        lacking = "pairs with no difference" if corpus.preferences else "conversations with no target"
-        left_out = info["left_out"] | {f"{lacking} in reach": info.get("without_target")}
-        if counts := [f"{what}: {count:,}" for what, count in left_out.items() if count]:
-            row("left out", "; ".join(counts))
-        if any(what.startswith("rejected answers") for what in info["left_out"]):
-            row("hint", "--dpo 0.1 learns from the rejected answers too")
-        if unused := info.get("unused"):
-            row("not used", f"the fields {some(unused, 12)}; --text-field chooses others")
-        notes = [f"{what}: {count:,}" for what, count in info.get("template", {}).items()]
-        if rewritten := [note for note in notes if not note.startswith("dropped: ")]:
-            row("rewritten", f"for the chat template, {'; '.join(rewritten)}")
-        if dropped := [note.removeprefix("dropped: ") for note in notes if note not in rewritten]:
-            row("dropped", f"by the chat template, {'; '.join(dropped)}; another --chat-template may keep them")
-        if info.get("truncated"):
-            row("truncated", f"{plural(info['truncated'], noun)}, at --seq-len")
-        if "round_trip" in info:
-            warn("the tokenizer cannot round-trip this text: {!r} comes back as {!r}".format(*info["round_trip"]))
+        for part in tokens.parts or [tokens]:
+            show_files(label, corpus, part)
     if skipped:
         row("skipped", some(skipped, 20))
     targets = [f"{len(rows):,} ({plural(int(rows.targets.sum()), 'target')})" for rows in (train, val)]
     row("rows", f"{targets[0]} to score" if train is val else f"{targets[0]} for training, {targets[1]} for validation")
-    row("example", example(tokenizer, train) + "  (targets in [[ ]])")
+    for rows in train.parts if isinstance(train, MixedRows) else [train]:
+        if len(rows):
+            row("example", example(tokenizer, rows) + "  (targets in [[ ]])")
+
+
+def show_files(label: str, corpus: Corpus, tokens: Tokens) -> None:
+    info = tokens.info
+    how = ", ".join([*info["encodings"], *(f"field {name}" for name in info["fields"])])
+    noun = "pair" if corpus.preferences else "conversation" if info["chat"] else "document"
+    documents = plural(info["documents"], noun)
+    files = some(info.get("files") or [source.name for source in corpus.sources], 3) + (f" ({how})" if how else "")
+    row(label, f"{files}: {documents}, {plural(len(tokens.ids), 'token')}")
+    lacking = "pairs with no difference" if corpus.preferences else "conversations with no target"
+    left_out = info["left_out"] | {f"{lacking} in reach": info.get("without_target")}
+    if counts := [f"{what}: {count:,}" for what, count in left_out.items() if count]:
+        row("left out", "; ".join(counts))
+    if any(what.startswith("rejected answers") for what in info["left_out"]):
+        row("hint", "--dpo 0.1 learns from the rejected answers too")
+    if unused := info.get("unused"):
+        row("not used", f"the fields {some(unused, 12)}; --text-field chooses others")
+    notes = [f"{what}: {count:,}" for what, count in info.get("template", {}).items()]
+    if rewritten := [note for note in notes if not note.startswith("dropped: ")]:
+        row("rewritten", f"for the chat template, {'; '.join(rewritten)}")
+    if dropped := [note.removeprefix("dropped: ") for note in notes if note not in rewritten]:
+        row("dropped", f"by the chat template, {'; '.join(dropped)}; another --chat-template may keep them")
+    if info.get("truncated"):
+        row("truncated", f"{plural(info['truncated'], noun)}, at --seq-len")
+    if "round_trip" in info:
+        warn("the tokenizer cannot round-trip this text: {!r} comes back as {!r}".format(*info["round_trip"]))
 
 
 def stretches(tokenizer: Any, ids: Any, wanted: Any) -> list[tuple[bool, str]]:
@@ -99,7 +108,8 @@ def example(tokenizer: Any, rows: Rows) -> str:
 
 
 def show_rows(tokenizer: Any, rows: Rows, count: int) -> None:
-    for number in range(min(count, len(rows))):
+    starts = rows.starts.tolist() if isinstance(rows, MixedRows) else [0, len(rows)]  # of a mix, each source's
+    for number in chain.from_iterable(range(start, end)[:count] for start, end in pairwise(starts)):
         parts = stretches(tokenizer, *rows[number])
         row(f"row {number + 1}", "".join(f"[[{text}]]" if is_target else text for is_target, text in parts))
 
@@ -142,7 +152,7 @@ def show_training(cfg: Config, needs: Needs, plans: list[Plan], shares: Shares, 
     plans = plans[: len(rows)]  # several ranks may work on one share
     micros = [math.ceil(count / plan.micro_batch_size) for count, plan in zip(rows, plans, strict=True)]
     split = " + ".join(map(str, rows)) + (" to begin with" if shares.auto else "")
-    width = f"up to {cfg.seq_len:,} tokens" if isinstance(train, ChatRows) else f"{cfg.seq_len:,} tokens"
+    width = f"up to {cfg.seq_len:,} tokens" if isinstance(train, UNEVEN) else f"{cfg.seq_len:,} tokens"
     sizes = " + ".join(
         f"{n} of {min(count, p.micro_batch_size)}" for n, count, p in zip(micros, rows, plans, strict=True)
     )

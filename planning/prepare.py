@@ -16,17 +16,18 @@ from checkpoint import Saved
 from config import Config
 from control import Ranks
 from corpus import Corpus, Source
-from data import all_rows, longest, make_rows, steps_per_epoch
+from data import steps_per_epoch
 from errors import UserError, import_extra
 from job import Job
 from modeling import architecture
-from planning import banner, dry_run, pace, plan, settling, traffic
+from planning import banner, dry_run, mixing, pace, plan, settling, traffic
 from planning.needs import measure
 from running import best, identity, run_folder, score
 from running.export import TRAINED_TOKENIZER
 from runtime import console, hardware, memory
 from runtime.shares import Shares
 from tokenizing import first_release, template, tokens
+from tokenizing.rows import UNEVEN, all_rows, longest, make_rows
 from tokenizing.tokenizer import add_tokens, from_json, load_tokenizer, vocabulary_digest
 
 DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 12, 0.02, 1e-4
@@ -72,12 +73,13 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     epoch = max(peers.gather(steps_per_epoch(train, cfg.batch_size)))  # of the largest client, if there are clients
     cfg = work_out_defaults(cfg, epoch, architecture.width(config))
     banner.show_data(corpora, skipped, encoded, tokenizer, train, val)
+    mixing.show(train, val, cfg)
 
     dtype = hardware.DTYPES[precision]
     most, usual = max(longest(train), longest(val)), float(train.lengths.mean())
     if way.secret_data:  # the plan goes to every rank, so it must say nothing about the documents
         most = usual = cfg.seq_len
-    needs = measure(cfg, config, ranks.device, dtype, most, packed=encoded[0].info["chat"] and not way.secret_data)
+    needs = measure(cfg, config, ranks.device, dtype, most, packed=isinstance(train, UNEVEN) and not way.secret_data)
     way.check_model(needs)
     mine = plan.fit(cfg, needs, ranks, usual)
     cfg = replace(cfg, inputs_on_host=mine.inputs_on_host)
@@ -155,15 +157,20 @@ def make_shares(cfg: Config, ranks: Ranks, workers: list[list[int]]) -> Shares:
 
 def find_data(cfg: Config) -> tuple[list[Corpus], list[str]]:
     """The training corpus, the validation corpus if there is one, and the files passed over."""
-    train, skipped = corpus.find(cfg.data) if cfg.data else ([Source(corpus.DEMO, "demo")], [])
-    val, also_skipped = corpus.find(cfg.val_data)
+    twice: list[str] = []
+    train, skipped = corpus.find(cfg.data, twice) if cfg.data else ([Source(corpus.DEMO, "demo")], [])
+    val, also_skipped = corpus.find(cfg.val_data, twice)
+    if twice:
+        names = banner.some(list(dict.fromkeys(twice)), 3)
+        console.warn(f"a file counts once, however often it is named: {names}; --data-weights repeats a source")
     held_out = {os.path.realpath(source.name) for source in val}
     train = [source for source in train if os.path.realpath(source.name) not in held_out]
     train = train or (val if cfg.eval_only else [])
     if not train:
         raise UserError("--val-data is the same as --data; give other files, or use --val-fraction")
-    secret = technique.of(cfg).secret_data
-    whole = Corpus(train, cfg.text_field, cfg.encoding, secret, preferences=bool(cfg.dpo))
+    way = technique.of(cfg)
+    mixes = not (way.secret_data or way.own_data)  # a source's size and loss are not for others to know
+    whole = Corpus(train, cfg.text_field, cfg.encoding, way.secret_data, preferences=bool(cfg.dpo), mixes=mixes)
     return [whole.of(sources) for sources in (train, val) if sources], skipped + also_skipped
 
 
@@ -182,7 +189,12 @@ def encode(
 ) -> list[tokens.Tokens]:
     apart = technique.of(cfg).secret_data
     if not saved or reading["version"] != 1:
-        return [tokens.load_tokens(item, tokenizer, cfg.seq_len, apart) for item in corpora]
+        return [
+            mixing.load_tokens(cfg, item, names, tokenizer)
+            if item.mixes
+            else tokens.load_tokens(item, tokenizer, cfg.seq_len, apart)
+            for item, names in zip(corpora, (cfg.data, cfg.val_data), strict=False)
+        ]
     console.row(
         "reading", "the first release began this run, so it goes on with the tokens and targets that it had then"
     )

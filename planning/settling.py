@@ -42,7 +42,7 @@ def by_the_tokens(
         vocabulary.grow(config, rows)
         console.row("tokens", f"the embedding grows from {had:,} to {rows:,} rows")
     if not saved:
-        ids = None if hidden else encoded[0].ids
+        ids = None if hidden else [part.ids for part in encoded[0].parts or encoded[:1]]
         trained = ranks.peers.from_rank_0(lambda: rows_to_train(cfg, config, tokenizer, range(had, rows), ids))
     if trained:
         names = [repr(tokenizer.convert_ids_to_tokens(number)) for number in trained]
@@ -56,7 +56,8 @@ def rows_to_train(cfg: Config, config: Any, tokenizer: Any, new: range, ids: Any
     if not cfg.lora or cfg.private or cfg.eval_only or cfg.base != cfg.model:  # an adapter keeps the rows that it has
         return []
     added = {*new, *tokenizer.convert_tokens_to_ids(list(cfg.add_tokens))}
-    return sorted(added | vocabulary.untrained(cfg, config, vocabulary.special_in(tokenizer, ids) - added))
+    special = {token for part in ids or [None] for token in vocabulary.special_in(tokenizer, part)}
+    return sorted(added | vocabulary.untrained(cfg, config, special - added))
 
 
 def warn_if_renumbered(cfg: Config, tokenizer: Any) -> None:

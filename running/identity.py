@@ -15,7 +15,18 @@ from runtime import console
 # A run cannot go on if one of these changes, nor if the model, the tokenizer or the data do.
 FIXED = (
     *("from_scratch", "layers", "heads", "width", "lora", "quantize", "optimizer"),
-    *("lora_alpha", "lora_targets", "add_tokens", "lean", "dpo", "seq_len", "batch_size", "seed", "federated"),
+    *(
+        "lora_alpha",
+        "lora_targets",
+        "add_tokens",
+        "lean",
+        "dpo",
+        "data_weights",
+        "seq_len",
+        "batch_size",
+        "seed",
+        "federated",
+    ),
 )
 # Each PC has its own paths and hardware. Only rank 0 writes, so only its --out and --overwrite count.
 PER_PC = (
@@ -49,7 +60,7 @@ def settings(cfg: Config) -> dict[str, Any]:
 
 
 def shown(value: Any) -> str:
-    return " ".join(map(str, value)) if isinstance(value, list) else "unset" if value is None else str(value)
+    return "unset" if value in (None, []) else " ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def compare_flags(cfg: Config, ranks: Ranks) -> None:

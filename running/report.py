@@ -4,9 +4,11 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from html import escape
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from runtime import console, storage
 
 Row = dict[str, Any]
 BLUE, ORANGE = "#1f77b4", "#d95f02"
+OTHERS = ("#1b9e77", "#7570b3", "#e7298a", "#a6761d", "#666666")
+SOURCE = "val_loss_source_"  # and its number, in a mix
 
 
 def read_metrics(folder: Path) -> Iterator[Row]:
@@ -61,7 +65,8 @@ class Tally:
 class Metrics:
     """Rank 0's files. Rows from after the checkpoint are dropped, since those steps will run again."""
 
-    def __init__(self, cfg: Config, step: int) -> None:
+    def __init__(self, cfg: Config, step: int, sources: Sequence[str] = ()) -> None:
+        self.sources = sources
         self.path = cfg.folder / "metrics.jsonl"
         kept = [row for row in read_metrics(cfg.folder) if row["step"] <= step > 0]
         if not step and any("loss" in row for row in read_metrics(cfg.folder)):
@@ -85,7 +90,9 @@ class Metrics:
         storage.flush(self.path)
         if self.board:
             self.board.flush()
-        storage.write_text(self.path.with_name("loss.svg"), loss_curve(list(read_metrics(self.path.parent))))
+        storage.write_text(
+            self.path.with_name("loss.svg"), loss_curve(list(read_metrics(self.path.parent)), self.sources)
+        )
 
 
 class Progress:
@@ -117,13 +124,20 @@ class Progress:
 
 def details(facts: Row) -> str:
     """What follows the validation loss on the screen."""
-    rewards = {key: value for key, value in facts.items() if key.startswith("val_reward_")}
-    return "".join(f"  {key.removeprefix('val_').replace('_', ' ')} {value:.4f}" for key, value in rewards.items())
+    shown = {
+        key.replace(SOURCE, "source_"): value for key, value in facts.items() if key.startswith((SOURCE, "val_reward_"))
+    }
+    return "".join(f"  {key.removeprefix('val_').replace('_', ' ')}: {value:.4f}" for key, value in shown.items())
 
 
-def loss_curve(rows: list[Row]) -> str:
+def loss_curve(rows: list[Row], sources: Sequence[str] = ()) -> str:
     training, validation = plot.averaged(curve(rows, "loss")), curve(rows, "val_loss")
-    axes, parts = plot.Axes.around(training + validation), []
+    own = [curve(rows, f"{SOURCE}{number}") for number in range(1, len(sources) + 1)]
+    axes, parts = plot.Axes.around(sum(own, training + validation)), []
+    for number, (name, points, colour) in enumerate(zip(sources, own, cycle(OTHERS), strict=False)):
+        label = escape("".join(filter(str.isprintable, name))[-60:])
+        parts += [axes.line(points, colour, 'stroke-dasharray="5 3"'), *axes.dots(points, colour, 2)]
+        parts.append(f'<text x="60" y="{372 + 18 * number}" fill="{colour}">validation loss of {label}</text>')
     for points, label, colour, left in ((training, "training", BLUE, 60), (validation, "validation", ORANGE, 170)):
         parts += [axes.line(points, colour), f'<text x="{left}" y="22" fill="{colour}">{label} loss</text>']
-    return axes.svg(parts + axes.dots(validation, ORANGE))
+    return axes.svg(parts + axes.dots(validation, ORANGE), 360 + 20 * len(sources))

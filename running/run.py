@@ -16,7 +16,7 @@ from data import Batch, Loader
 from errors import Stopped, UserError
 from job import Job
 from model import LanguageModel
-from running import report, run_folder, score, summary
+from running import by_source, report, run_folder, score, summary
 from running.best import Best
 from running.export import exported_step
 from running.identity import settings
@@ -58,6 +58,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self.cfg, self.ranks, self.peers = self.job.cfg, self.job.ranks, self.job.ranks.peers
+        self.strategy = by_source.apply(self.strategy, self.job)
         self.way, self.stopwatch = technique.of(self.cfg), Stopwatch(self.model, self.ranks.device)
         self.start = self.start or resume(self.job, self.strategy, self.model, self.optimizer, self.scaler)
         self.step, self.tokens, self.skips = self.start
@@ -74,7 +75,7 @@ class Run:
         """Returns the step of the last evaluation on record."""
         run_folder.make_ready(self.cfg, self.step)
         if not self.cfg.eval_only:
-            self.metrics = report.Metrics(self.cfg, self.step)
+            self.metrics = report.Metrics(self.cfg, self.step, getattr(self.job.val, "names", ()))
         known = report.evaluations(self.cfg.folder) if self.metrics else []
         step, self.val_loss = known[-1] if known else (-1, None)
         return step

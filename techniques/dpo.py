@@ -20,12 +20,14 @@ from torch import Tensor, nn
 
 import checkpoint
 from control import Ranks, leave
-from data import Batch, Loader, MicroBatch, PairRows, Row, Rows, Share, collate, first_fit, rows_of_the_run
+from data import Batch, Loader, MicroBatch, Share, collate, first_fit, rows_of_the_run
 from errors import Stopped, UserError
 from job import Job
 from runtime import console
 from runtime.shares import Shares, divide
 from strategy import NamedTensors, Outcome, Strategy
+from tokenizing.mixture import MixedRows
+from tokenizing.rows import PairRows, Row, Rows
 
 KEYS, SCORES = "dpo/pairs", "dpo/reference"  # in a checkpoint
 AT_ONCE = 256  # pairs that the reference scores between two messages
@@ -59,6 +61,8 @@ class Pairs(MicroBatch):
 
 
 def pair(rows: Rows, number: int) -> tuple[int, Row, Row]:
+    if isinstance(rows, MixedRows):
+        rows, number = rows.find(number)
     assert isinstance(rows, PairRows)
     return rows.pair(number)
 

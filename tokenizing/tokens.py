@@ -40,6 +40,7 @@ class Tokens:
     is_target: np.ndarray
     chats: np.ndarray
     info: dict[str, Any]
+    parts: tuple["Tokens", ...] = ()  # of a mix, whose own arrays are empty
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,67 @@
+"""A mix: with --data-weights each argument is a source, and without them text is one and conversations another."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from config import Config
+from corpus import Corpus, Source
+from errors import UserError
+from runtime.console import plural, row, warn
+from tokenizing import tokens
+from tokenizing.mixture import MixedRows
+from tokenizing.rows import Rows
+from tokenizing.tokens import Tokens
+
+MOST_PASSES = 4  # beyond about this many, repeats are worth ever less (Muennighoff et al., 2023)
+KINDS = ("text", "conversations")
+
+
+def load_tokens(cfg: Config, corpus: Corpus, arguments: Sequence[str], tokenizer: Any) -> Tokens:
+    """Each source is cached by itself. Files of one kind, with no weights, are one stream and no mix."""
+    groups: dict[tuple[int, bool], list[Source]] = {}
+    for source, is_chat in zip(corpus.sources, corpus.kinds(), strict=True):
+        groups.setdefault((source.argument if cfg.data_weights else int(is_chat), is_chat), []).append(source)
+    if len(groups) == 1 and not (cfg.data_weights and arguments[1:]):
+        return tokens.load_tokens(corpus, tokenizer, cfg.seq_len)
+    names = arguments if cfg.data_weights else KINDS
+    parts = []
+    for number, name in enumerate(names):
+        own = [groups[number, kind] for kind in (False, True) if (number, kind) in groups]
+        if not own:
+            raise UserError(f"every file of {name} is named before, or is in --val-data; leave it out, with its weight")
+        for sources in own:
+            part = tokens.load_tokens(corpus.of(sources), tokenizer, cfg.seq_len)
+            parts.append(replace(part, info=part.info | {"source": number, "files": [s.name for s in sources]}))
+    infos = [part.info for part in parts]
+    info = {
+        "names": list(names),
+        "digest": hashlib.sha256(json.dumps([[i["source"], i["digest"]] for i in infos]).encode()).hexdigest(),
+        "end_ids": sorted({token for i in infos for token in i.get("end_ids", ())}),
+        **{key: max(i.get(key, 0) for i in infos) for key in ("chat", "largest_id", "truncated")},
+    }
+    return Tokens(np.empty(0), np.empty(0), np.empty(0), info, tuple(parts))
+
+
+def show(train: Rows, val: Rows, cfg: Config) -> None:
+    if isinstance(train, MixedRows) and not cfg.eval_only:
+        for number, passes in enumerate(train.passes(cfg.max_steps, cfg.batch_size)):
+            share = train.quotas[number] / len(train)
+            row(f"source {number + 1}", f"{sizes(train, number)}; {share:.0%} of the rows, {passes:.2f} passes")
+            if passes > MOST_PASSES and cfg.data_weights:
+                warn(
+                    f"{train.names[number]} is repeated {passes:.1f} times, and may be learnt by heart; "
+                    f"lower its weight, or give --max-steps {max(1, int(cfg.max_steps * MOST_PASSES / passes))}"
+                )
+    if isinstance(val, MixedRows) and len(val):
+        for number in range(len(val.names)):
+            row(f"val {number + 1}", sizes(val, number))
+
+
+def sizes(rows: MixedRows, number: int) -> str:
+    source = rows.source(number)
+    return f"{rows.names[number]}: {plural(len(source), 'row')}, {plural(int(source.targets.sum()), 'target')}"
