@@ -24,6 +24,7 @@ BETA, RANK = 0.1, 16
 # What each side is given beside the common settings. TRL checkpoints activations unless told not to.
 SIDES: dict[str, Any] = {
     "hometrain": "",
+    "hometrain-one-pair": "--micro-batch-size 1",
     "hometrain-checkpointing": "--activation-checkpointing",
     "trl": {},
     "trl-no-checkpointing": {"gradient_checkpointing": False},
