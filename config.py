@@ -67,6 +67,8 @@ class Config:
     text_field: str | None = flag("data", None, "the key or column that holds the text (default: detected)",
                                   metavar="NAME")
     encoding: str | None = flag("data", None, "such as cp932 (default: detected)", metavar="NAME")
+    clean: tuple[str, ...] = flag("data", (), "remove Aozora Bunko's ruby, notes, header and footer, or repeated "
+                                  "documents, or both (default: off)", nargs="+", choices=["aozora", "duplicates"])
     chat_template: str | None = flag("data", None, "lay conversations out with this Jinja file, or with this model's "
                                      "template (default: the tokenizer's, or a simple one)", metavar="FILE|MODEL")
     seq_len: int = flag("data", 0, "tokens in a row (default: the model's context, at most 1024)", type=COUNT)

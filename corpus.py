@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from errors import UserError, first_line, import_extra
-from reading import decoding, fields, pairs, records, shapes, sheets
+from reading import aozora, archives, decoding, duplicates, fields, pairs, records, shapes, sheets
 from reading.fields import Chat
+from reading.watching import Watch
 from runtime import storage
 
 KINDS = {".txt": "text", ".md": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
 KINDS |= {".csv": "table", ".tsv": "table", ".parquet": "parquet"}
-KINDS |= {".xlsx": "sheets"}
+KINDS |= {".xlsx": "sheets", ".zip": "zip"}
 RUN_MARKER, SCORES = "run.json", "scores.jsonl"
 RUN_FILES = ("summary.json", "metrics.jsonl", "loss.svg", SCORES)
 RUN_FOLDERS = ("model", "adapter", "best", "best-adapter", "checkpoints", "tensorboard")
@@ -48,10 +49,11 @@ def kind_of(path: Path) -> str | None:
     return KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def find(names: Sequence[str], twice: list[str] | None = None) -> tuple[list[Source], list[str]]:
+def find(names: Sequence[str], twice: list[str] | None = None, zips: bool = False) -> tuple[list[Source], list[str]]:
     """The sources behind --data, in an order that is the same on every PC, and what was passed over.
 
-    A file counts once, and is added to `twice` if it is named again.
+    A file counts once, and is added to `twice` if it is named again. Among other files, zip files count only with
+    `zips`: a folder often has both the archive and what was unpacked from it.
     """
     found: dict[str, Source] = {}
     skipped: list[str] = []
@@ -65,6 +67,9 @@ def find(names: Sequence[str], twice: list[str] | None = None) -> tuple[list[Sou
             raise UserError(f"{name} is a pipe or a device, which cannot be read twice; save it to a file")
         elif matches := name and ([path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))):
             sources = [source for match in matches for source in walk(match, skipped)]
+            if not zips and (others := [source for source in sources if source.kind != "zip"]):
+                skipped += [source.name for source in sources if source.kind == "zip"]
+                sources = others
             if not sources:
                 raise UserError(f"{name} has no {', '.join(KINDS)} file with text in it; name your files themselves")
         elif name.startswith("hf:") or (re.fullmatch(r"[\w-]+/[\w-]+", name) and not path.parent.exists()):
@@ -133,24 +138,9 @@ def parquet_rows(source: Source) -> Iterator[Any]:
         raise UserError(f"cannot read {source.name} as Parquet ({first_line(error)}); export it again") from None
 
 
-def first_rows(rows: Iterator[shapes.Numbered]) -> list[shapes.Numbered]:
-    """Enough to tell the shape by: the first record alone may be all nulls."""
-    sample, size = [], 0
-    for row in rows:
-        sample.append(row)
-        if len(sample) == 100 or (size := size + len(str(row))) > decoding.BLOCK:
-            break
-    return sample
-
-
-def as_json(document: str | Chat) -> bytes:
-    text = json.dumps(document, ensure_ascii=False, default=lambda x: vars(x) if isinstance(x, Chat) else str(x))
-    return text.encode()
-
-
 def encodable(document: str | Chat) -> Document:
     """Raises UnicodeEncodeError here, where the line is known, and not in the tokenizer."""
-    as_json(document)
+    fields.as_json(document)
     return document if isinstance(document, Chat) else [document]
 
 
@@ -168,12 +158,17 @@ class Corpus:
     unused: set[str] = field(default_factory=set)  # fields that had something in them
     preferences: bool = False  # then every record is a chosen and a rejected answer
     mixes: bool = False  # then one file may have text, and another conversations
+    clean: tuple[str, ...] = ()  # as --clean has it
+    earlier: Sequence[Source] = ()  # in a mix: files that are read apart, and whose documents these must not repeat
+    has_ruby: bool = False  # it looks like Aozora Bunko's notation
+    watches: dict[str, Watch] = field(default_factory=dict)  # by file, once there is a digest
     known_names: ClassVar[set[str]] = shapes.KNOWN_NAMES  # that give a header away
     trims_cells: ClassVar[bool] = True
 
-    def of(self, sources: list[Source]) -> "Corpus":
+    def of(self, sources: list[Source], earlier: Sequence[Source] = ()) -> "Corpus":
         """Other files, read in the same way."""
-        return replace(self, sources=sources, encodings=set(), field_names=set(), notes=Counter(), unused=set())
+        seen: dict[str, Any] = {"encodings": set(), "field_names": set(), "notes": Counter(), "unused": set()}
+        return replace(self, sources=sources, earlier=earlier if "duplicates" in self.clean else (), **seen)
 
     @property
     def size(self) -> int:
@@ -182,36 +177,23 @@ class Corpus:
     @cached_property
     def digest(self) -> str:
         """Of the content and of how it is read, not of names or dates."""
-        facts = [self.text_field, self.encoding, [(source.kind, source.digest()) for source in self.sources]]
-        facts += ["preferences"] * self.preferences
+        every = [*self.earlier, *self.sources]
+        self.watches = {source.name: Watch(Path(source.name)) for source in every if source.kind not in ("hub", "demo")}
+        digests = [(s.kind, self.watches[s.name].digest if s.name in self.watches else s.digest()) for s in every]
+        facts: list[Any] = [self.text_field, self.encoding, digests, *["preferences"] * self.preferences]
+        facts += [sorted(set(self.clean)), len(self.earlier)] if self.clean else []
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-
-    def kinds(self) -> list[bool]:
-        """Whether each file has conversations. One that has nothing goes with its neighbours."""
-        if self.preferences or len(self.sources) == 1:
-            return [self.preferences] * len(self.sources)
-        found: list[bool | None] = []
-        for source in self.sources:
-            documents = (
-                iter([(source.name, [])]) if source.kind == "text" else self.of([]).read(source, lambda count: None)
-            )
-            found.append(next((isinstance(document, Chat) for _, document in documents), None))
-        known = {s.argument: kind for s, kind in zip(self.sources, found, strict=True) if kind is not None}
-        usual = next(iter(known.values()), False)
-        return [
-            known.get(s.argument, usual) if kind is None else kind for s, kind in zip(self.sources, found, strict=True)
-        ]
 
     def documents(self, advance: Callable[[int], None] = lambda count: None) -> Iterator[tuple[str, Document]]:
         """Each document, with its place for error messages. Read a text to its end before taking the next."""
+        seen: set[bytes] = set()
+        apart = self.of([])  # so that the banner says nothing of them here
+        for source in self.earlier:
+            deque(apart.cleaned(source, lambda count: None, seen), maxlen=0)
         self.notes.clear()
         first: tuple[str, bool] | None = None
         for source in self.sources:
-            if self.preferences and source.kind == "text":
-                raise UserError(
-                    f"{source.name} is plain text, but --dpo needs chosen and rejected answers; leave it out"
-                )
-            for number, (place, document) in enumerate(self.read(source, advance)):
+            for number, (place, document) in enumerate(self.cleaned(source, advance, seen)):
                 if not first or (self.mixes and not number):
                     first = place, isinstance(document, Chat)
                 if isinstance(document, Chat) != first[1]:
@@ -221,11 +203,30 @@ class Corpus:
                 yield place, document
         if first is None and self.notes["rows labelled false"]:
             raise UserError(f"every row of {self.sources[0].name} is labelled false; add some that are true")
+        if first is None and self.notes["repeated documents"]:
+            raise UserError(f"all of {self.sources[0].name} repeats an earlier source; leave it out")
         if first is None and self.preferences:
             why = ", ".join(f"{what}: {count:,}" for what, count in (+self.notes).items()) or "it is empty"
             raise UserError(f"there is no pair to learn from in {self.sources[0].name} ({why}); add some")
         if first is None:
             raise UserError(f"there is no text in {self.sources[0].name}; give a file with text in it")
+
+    def cleaned(self, source: Source, advance: Callable[[int], None], seen: set[bytes]) -> duplicates.Documents:
+        if self.preferences and source.kind in ("text", "zip"):
+            raise UserError(f"{source.name} is plain text, but --dpo needs chosen and rejected answers; leave it out")
+        documents = ((place, self.as_prose(place, document)) for place, document in self.read(source, advance))
+        yield from duplicates.dropped(documents, seen, self.notes) if "duplicates" in self.clean else documents
+        if source.name in self.watches:
+            self.watches[source.name].confirm()
+
+    def as_prose(self, place: str, document: Document) -> Document:
+        if isinstance(document, Chat):
+            return document
+        if "aozora" in self.clean:
+            return aozora.clean(place, document, self.notes)
+        start = next(blocks := iter(document), "")
+        self.has_ruby = self.has_ruby or aozora.is_marked_up(start)
+        return chain([start], blocks)
 
     def read(self, source: Source, advance: Callable[[int], None]) -> Iterator[tuple[str, Document]]:
         if source.kind == "demo":
@@ -233,6 +234,9 @@ class Corpus:
         elif source.kind in ("hub", "parquet"):
             rows = load_dataset(source) if source.kind == "hub" else parquet_rows(source)
             yield from self.interpret(f"{source.name}, row", enumerate(rows, 1), padded=True)
+            advance(source.size)
+        elif source.kind == "zip":
+            yield from archives.texts(Path(source.name), self.encoding, self.encodings, self.notes)
             advance(source.size)
         elif source.kind == "sheets":
             for name, lines in sheets.sheets(Path(source.name)):
@@ -248,7 +252,8 @@ class Corpus:
     def read_file(self, path: Path, kind: str, advance: Callable[[int], None]) -> Iterator[tuple[str, Document]]:
         encoding = decoding.detect(path, self.encoding)
         self.encodings.add(encoding.removesuffix("-sig"))
-        blocks = decoding.text_blocks(path, encoding, advance)
+        watch = self.watches.get(str(path))
+        blocks = decoding.text_blocks(path, encoding, advance, watch.open if watch else open)
         if kind == "json":
             yield from self.interpret(f"{path}, line", records.json_records(path, blocks, self.notes, self.private))
         elif kind == "table":
@@ -267,7 +272,7 @@ class Corpus:
         """Whatever the data set's shape, a record for each document that is to be learnt."""
         if padded:
             rows = ((n, {name: shapes.without_nulls(value) for name, value in row.items()}) for n, row in rows)
-        first = first_rows(rows)
+        first = shapes.first_rows(rows)
         sample, rows = [record for _, record in first], chain(first, rows)
         number, given = first[0][0] if first else 1, self.text_field or ""
         try:
@@ -290,7 +295,7 @@ class Corpus:
                         yield f"{where} {number}", encodable(pair)
                 return
             rows = self.tidied(where, self.as_dicts(where, numbered), padded)
-            sample = first_rows(rows)
+            sample = shapes.first_rows(rows)
             if not sample:
                 return
             number = sample[0][0]

@@ -65,6 +65,8 @@ def show_files(label: str, corpus: Corpus, tokens: Tokens) -> None:
         row("left out", "; ".join(counts))
     if any(what.startswith("rejected answers") for what in info["left_out"]):
         row("hint", "--dpo 0.1 learns from the rejected answers too")
+    if info.get("has_ruby"):
+        row("hint", "this text has Aozora Bunko's ruby or notes, which would be learnt as prose; add --clean aozora")
     if unused := info.get("unused"):
         row("not used", f"the fields {some(unused, 12)}; --text-field chooses others")
     notes = [f"{what}: {count:,}" for what, count in info.get("template", {}).items()]

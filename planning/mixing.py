@@ -11,6 +11,7 @@ import numpy as np
 from config import Config
 from corpus import Corpus, Source
 from errors import UserError
+from reading.fields import Chat
 from runtime.console import plural, row, warn
 from tokenizing import tokens
 from tokenizing.mixture import MixedRows
@@ -24,19 +25,21 @@ KINDS = ("text", "conversations")
 def load_tokens(cfg: Config, corpus: Corpus, arguments: Sequence[str], tokenizer: Any) -> Tokens:
     """Each source is cached by itself. Files of one kind, with no weights, are one stream and no mix."""
     groups: dict[tuple[int, bool], list[Source]] = {}
-    for source, is_chat in zip(corpus.sources, corpus.kinds(), strict=True):
+    for source, is_chat in zip(corpus.sources, kinds(corpus), strict=True):
         groups.setdefault((source.argument if cfg.data_weights else int(is_chat), is_chat), []).append(source)
     if len(groups) == 1 and not (cfg.data_weights and arguments[1:]):
         return tokens.load_tokens(corpus, tokenizer, cfg.seq_len)
     names = arguments if cfg.data_weights else KINDS
-    parts = []
+    parts: list[Tokens] = []
+    earlier: list[Source] = []
     for number, name in enumerate(names):
         own = [groups[number, kind] for kind in (False, True) if (number, kind) in groups]
         if not own:
             raise UserError(f"every file of {name} is named before, or is in --val-data; leave it out, with its weight")
         for sources in own:
-            part = tokens.load_tokens(corpus.of(sources), tokenizer, cfg.seq_len)
+            part = tokens.load_tokens(corpus.of(sources, earlier), tokenizer, cfg.seq_len)
             parts.append(replace(part, info=part.info | {"source": number, "files": [s.name for s in sources]}))
+            earlier = earlier + sources
     infos = [part.info for part in parts]
     info = {
         "names": list(names),
@@ -45,6 +48,21 @@ def load_tokens(cfg: Config, corpus: Corpus, arguments: Sequence[str], tokenizer
         **{key: max(i.get(key, 0) for i in infos) for key in ("chat", "largest_id", "truncated")},
     }
     return Tokens(np.empty(0), np.empty(0), np.empty(0), info, tuple(parts))
+
+
+def kinds(corpus: Corpus) -> list[bool]:
+    """Whether each file has conversations. One that has nothing goes with its neighbours."""
+    if corpus.preferences or len(corpus.sources) == 1:
+        return [corpus.preferences] * len(corpus.sources)
+    found: dict[Source, bool] = {}
+    for source in corpus.sources:
+        if source.kind in ("text", "zip"):
+            found[source] = False
+        elif first := next(corpus.of([source]).read(source, lambda count: None), None):
+            found[source] = isinstance(first[1], Chat)
+    by_argument = {source.argument: kind for source, kind in found.items()}
+    usual = next(iter(found.values()), False)
+    return [found.get(source, by_argument.get(source.argument, usual)) for source in corpus.sources]
 
 
 def show(train: Rows, val: Rows, cfg: Config) -> None:

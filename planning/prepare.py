@@ -158,8 +158,9 @@ def make_shares(cfg: Config, ranks: Ranks, workers: list[list[int]]) -> Shares:
 def find_data(cfg: Config) -> tuple[list[Corpus], list[str]]:
     """The training corpus, the validation corpus if there is one, and the files passed over."""
     twice: list[str] = []
-    train, skipped = corpus.find(cfg.data, twice) if cfg.data else ([Source(corpus.DEMO, "demo")], [])
-    val, also_skipped = corpus.find(cfg.val_data, twice)
+    zips = "aozora" in cfg.clean
+    train, skipped = corpus.find(cfg.data, twice, zips) if cfg.data else ([Source(corpus.DEMO, "demo")], [])
+    val, also_skipped = corpus.find(cfg.val_data, twice, zips)
     if twice:
         names = banner.some(list(dict.fromkeys(twice)), 3)
         console.warn(f"a file counts once, however often it is named: {names}; --data-weights repeats a source")
@@ -170,7 +171,9 @@ def find_data(cfg: Config) -> tuple[list[Corpus], list[str]]:
         raise UserError("--val-data is the same as --data; give other files, or use --val-fraction")
     way = technique.of(cfg)
     mixes = not (way.secret_data or way.own_data)  # a source's size and loss are not for others to know
-    whole = Corpus(train, cfg.text_field, cfg.encoding, way.secret_data, preferences=bool(cfg.dpo), mixes=mixes)
+    whole = Corpus(
+        train, cfg.text_field, cfg.encoding, way.secret_data, preferences=bool(cfg.dpo), mixes=mixes, clean=cfg.clean
+    )
     return [whole.of(sources) for sources in (train, val) if sources], skipped + also_skipped
 
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import chardet
 
@@ -45,8 +46,8 @@ def decoder(encoding: str) -> codecs.IncrementalDecoder:
     return codecs.getincrementaldecoder(encoding)("windows-euc" if encoding == "euc_jp" else "strict")
 
 
-def byte_blocks(path: Path, advance: Callable[[int], None] = lambda count: None) -> Iterator[bytes]:
-    with open(path, "rb") as raw:
+def byte_blocks(path: Path, advance: Callable[[int], None] = lambda count: None, opener: Any = open) -> Iterator[bytes]:
+    with opener(path, "rb") as raw:
         stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         done = 0
         try:
@@ -83,10 +84,10 @@ def excerpt(path: Path) -> bytes:
     return re.sub(rb"([\0-\x7f]{8})[\0-\x7f]+([\0-\x7f]{8})", rb"\1\2", sample)
 
 
-def text_blocks(path: Path, encoding: str, advance: Callable[[int], None]) -> Iterator[str]:
+def text_blocks(path: Path, encoding: str, advance: Callable[[int], None], opener: Any = open) -> Iterator[str]:
     """The file's text in pieces, with every line end as \\n."""
     decode = io.IncrementalNewlineDecoder(decoder(encoding), translate=True).decode
-    blocks, line, block = byte_blocks(path, advance), 1, b"."
+    blocks, line, block = byte_blocks(path, advance, opener), 1, b"."
     while block:
         block = next(blocks, b"")
         try:

@@ -40,6 +40,13 @@ class Chat:
     rejected: "Chat | None" = None  # of a preference pair: the same conversation with the worse answer
 
 
+def as_json(document: str | Chat, sort_keys: bool = False) -> bytes:
+    def plain(value: Any) -> Any:
+        return vars(value) if isinstance(value, Chat) else str(value)
+
+    return json.dumps(document, ensure_ascii=False, sort_keys=sort_keys, default=plain).encode()
+
+
 def normalise(record: dict[str, Any]) -> dict[str, Any]:
     named = {column_name(key): value for key, value in record.items()}
     if len(named) < len(record):

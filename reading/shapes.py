@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from reading import fields
+from reading import decoding, fields
 from reading.fields import CHAT_NAMES, TEXT_NAMES, as_list, normalise, words
 from reading.records import column_name
 
@@ -40,6 +40,16 @@ MOST_WITHOUT_ID = 200  # messages; more are surely several conversations
 
 def first_of(names: Iterable[str], record: Record) -> str | None:
     return next((name for name in names if name in record), None)
+
+
+def first_rows(rows: Iterator[Numbered]) -> list[Numbered]:
+    """Enough to tell the shape by: the first record alone may be all nulls."""
+    sample, size = [], 0
+    for row in rows:
+        sample.append(row)
+        if len(sample) == 100 or (size := size + len(str(row))) > decoding.BLOCK:
+            break
+    return sample
 
 
 def without_nulls(value: Any) -> Any:

@@ -15,18 +15,8 @@ from runtime import console
 # A run cannot go on if one of these changes, nor if the model, the tokenizer or the data do.
 FIXED = (
     *("from_scratch", "layers", "heads", "width", "lora", "quantize", "optimizer"),
-    *(
-        "lora_alpha",
-        "lora_targets",
-        "add_tokens",
-        "lean",
-        "dpo",
-        "data_weights",
-        "seq_len",
-        "batch_size",
-        "seed",
-        "federated",
-    ),
+    *("lora_alpha", "lora_targets", "add_tokens", "lean", "seq_len", "batch_size", "seed", "federated"),
+    *("dpo", "data_weights"),
 )
 # Each PC has its own paths and hardware. Only rank 0 writes, so only its --out and --overwrite count.
 PER_PC = (
@@ -37,6 +27,7 @@ PER_PC = (
         "val_data",
         "text_field",
         "encoding",
+        "clean",
         "chat_template",
         "trust_remote_code",
         "device",
@@ -86,10 +77,11 @@ def identify(job: Job) -> dict[str, str]:
     """Hashes of the model, the tokenizer and the data, checked against the other ranks' and the checkpoint's."""
     peers = job.ranks.peers
     digests = {"tokenizer": job.digests["tokenizer"]} if technique.of(job.cfg).own_data else job.digests
-    mine = {"model": architecture.fingerprint(job.cfg), **digests} if peers.local_rank == 0 else None
+    # Every rank has read the data by itself, and a file may have changed in between.
+    mine = {"model": architecture.fingerprint(job.cfg), **digests} if peers.local_rank == 0 else digests
     first, *others = peers.gather(mine)
     for rank, other in enumerate(others, 1):
-        if other and (names := differing(first, other)):
+        if names := differing(first, other):
             raise UserError(f"rank {rank} has a different {' and '.join(names)} than rank 0; copy the same files to it")
     if job.saved:
         compare_with_checkpoint(job.cfg, first, job.saved)
@@ -113,8 +105,8 @@ def compare_with_checkpoint(cfg: Config, identity: dict[str, str], saved: Saved)
         "validation data": old["val_data"] or f"--val-fraction {shown(old['val_fraction'])}",
     }
     changes += [f"{name} (from {shown(was[name])})" for name in differing(saved.state["identity"], identity)]
-    if changes and old["chat_template"] != new["chat_template"]:
-        changes.append(f"--chat-template ({shown(old['chat_template'])}, now {shown(new['chat_template'])})")
+    causes = [name for name in ("chat_template", "clean") if changes and old[name] != new[name]]
+    changes += [f"{spelling(name)} ({shown(old[name])}, now {shown(new[name])})" for name in causes]
     if changes:
         raise UserError(
             f"the run in {cfg.folder} has a different {', '.join(changes)}; "

@@ -25,7 +25,7 @@ from tokenizing.tokens import Tokens
 # What makes the run's model the same again. Only the person at the keyboard can trust its code.
 OF_THE_MODEL = {item.name for item in fields(Config) if item.metadata.get("group") == "model"} | {*identity.FIXED}
 OF_THE_MODEL -= {"trust_remote_code", "dropout", "optimizer", "batch_size", "federated", "dpo", "data_weights"}
-HOW_READ = {"dpo", "data_weights"}  # taken from the run for its own files, and for no others
+HOW_READ = {"dpo", "data_weights", "clean"}  # taken from the run for its own files, and for no others
 OF_THE_DATA = {"data", "val_data", "val_fraction", "text_field", "encoding", *HOW_READ}
 
 

@@ -100,7 +100,7 @@ def load_tokens(
     corpus: Corpus, tokenizer: Any, seq_len: int, apart: bool, digest: str | None, began: date
 ) -> tokens.Tokens:
     """It wrote down neither the encoding that it guessed nor a template's date. So try them until the digest fits."""
-    sources = [source for source in corpus.sources if source.kind != "sheets"]
+    sources = [source for source in corpus.sources if source.kind not in ("sheets", "zip")]
     days = DAYS if "strftime_now" in str(tokenizer.chat_template) else DAYS[:1]
     first, failures, tried = None, [], set()
     for encoding, shift in product([corpus.encoding] if corpus.encoding else [None, *GUESSES], days):

@@ -11,7 +11,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -76,7 +76,7 @@ def load_tokens(
 
     With `apart`, each text is a row of its own, as a conversation always is.
     """
-    is_chat = isinstance(next(corpus.documents())[1], Chat)
+    is_chat = isinstance(next(replace(corpus, clean=(), earlier=()).documents())[1], Chat)
     if is_chat and not tokenizer.is_fast:
         raise UserError("conversations need a tokenizer with a tokenizer.json; give one with --tokenizer")
     if is_chat:
@@ -139,7 +139,7 @@ def write_tokens(
         encoder.encode(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]))
         info["end_ids"] = sorted(encoder.end_ids)
     info |= {"digest": digest.hexdigest(), "encodings": sorted(corpus.encodings), "fields": sorted(corpus.field_names)}
-    info["unused"] = sorted(corpus.unused)
+    info["unused"], info["has_ruby"] = sorted(corpus.unused), corpus.has_ruby
     info["left_out"] = {what: count for what, count in corpus.notes.items() if count}
     (folder / "info.json").write_text(json.dumps(info), encoding="utf-8")
 
