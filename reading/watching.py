@@ -13,7 +13,7 @@ from runtime import storage
 def stamp(path: Path) -> tuple[int, ...]:
     """A program can set a file's time of writing back, but not the time of its last change."""
     facts = os.stat(path)
-    return facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
 
 
 class Watch:
