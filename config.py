@@ -189,6 +189,11 @@ class Config:
         return 0 if self.eval_only else min(self.max_steps, pause)
 
     @property
+    def texts_in_a_row(self) -> int:
+        """Each of up to --seq-len tokens."""
+        return 2 if self.dpo else 1
+
+    @property
     def uses_techniques(self) -> bool:
         return bool(self.technique or self.balance_loss or self.dpo)
 

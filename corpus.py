@@ -168,7 +168,8 @@ class Corpus:
     def of(self, sources: list[Source], earlier: Sequence[Source] = ()) -> "Corpus":
         """Other files, read in the same way."""
         seen: dict[str, Any] = {"encodings": set(), "field_names": set(), "notes": Counter(), "unused": set()}
-        return replace(self, sources=sources, earlier=earlier if "duplicates" in self.clean else (), **seen)
+        earlier = earlier if "duplicates" in self.clean else ()
+        return replace(self, sources=sources, earlier=earlier, has_ruby=False, **seen)
 
     @property
     def size(self) -> int:

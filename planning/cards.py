@@ -40,13 +40,14 @@ def facts(cfg: Config) -> tuple[Config, Any, Needs]:
     cfg = replace(settling.by_the_model(cfg, config, None), seq_len=length)
     config = architecture.configure(cfg, config, None)
     dtype = hardware.DTYPES["bf16" if cfg.precision == "auto" else cfg.precision]
-    return cfg, config, measure(cfg, config, CUDA, dtype, length, packed=False)
+    return cfg, config, measure(cfg, config, CUDA, dtype, length * cfg.texts_in_a_row, packed=False)
 
 
 def longest(cfg: Config, needs: Needs, rooms: list[Room], context: int) -> int:
     """The longest --seq-len that fits with these flags, or 0."""
     lengths, rows = [*range(LENGTH_STEP, context, LENGTH_STEP), context], cfg.micro_batch_size or 1
-    fitting = bisect(lengths, False, key=lambda length: not plan.can_run(cfg, needs.at_length(length), rooms, rows))
+    each = cfg.texts_in_a_row
+    fitting = bisect(lengths, False, key=lambda n: not plan.can_run(cfg, needs.at_length(n * each), rooms, rows))
     return lengths[fitting - 1] if fitting else 0
 
 

@@ -182,8 +182,8 @@ def changes(cfg: Config, needs: Needs, rooms: list[Room]) -> Iterator[tuple[list
             with_adapters(needs, cfg.lora * needs.attention_sides, True),
         )
         yield flags, cfg, needs
-    for length in (n for n in (2048, 1024, 512, 256, 128) if n < needs.length):
-        yield [*flags, f"--seq-len {length}"], cfg, needs.at_length(length)
+    for length in (n for n in (2048, 1024, 512, 256, 128) if n * cfg.texts_in_a_row < needs.length):
+        yield [*flags, f"--seq-len {length}"], cfg, needs.at_length(length * cfg.texts_in_a_row)
 
 
 def savings(cfg: Config, needs: Needs, rooms: list[Room]) -> list[tuple[str, Config, Needs]]:

@@ -104,7 +104,8 @@ def load_tokens(
     days = DAYS if "strftime_now" in str(tokenizer.chat_template) else DAYS[:1]
     first, failures, tried = None, [], set()
     for encoding, shift in product([corpus.encoding] if corpus.encoding else [None, *GUESSES], days):
-        old, day = OldCorpus(sources, corpus.text_field, encoding, corpus.private), began + timedelta(shift)
+        old = OldCorpus(sources, corpus.text_field, encoding, corpus.private, clean=corpus.clean)
+        day = began + timedelta(shift)
         try:
             if (old.how_decoded(), day) in tried:
                 continue
