@@ -13,11 +13,11 @@ from typing import Any
 
 from common import TRAIN, machine, metrics, read_json, run, table, words
 
-BOOK = "--clean aozora --seq-len 256 --batch-size 4 --lr 2e-4 --val-fraction 0.02"
+BOOK = "--clean aozora --seq-len 256 --batch-size 4 --lr 5e-4 --val-fraction 0.02"
 
 
-def train(args: argparse.Namespace, out: Path, *flags: object) -> Path:
-    print(run([sys.executable, *words(TRAIN, *flags, "--precision", args.precision, "--out", out)]), file=sys.stderr)
+def train(out: Path, *flags: object) -> Path:
+    print(run([sys.executable, *words(TRAIN, *flags, "--out", out)]), file=sys.stderr)
     return out
 
 
@@ -31,14 +31,12 @@ def book(args: argparse.Namespace, folder: Path) -> Path:
     others, rows = write(folder / "others.jsonl", read_json(args.other_chats)[::20]), []
 
     def on_others(model: Path) -> float:
-        out = train(args, folder / "scores", "--eval-only --seq-len 256 --model", model, "--val-data", others)
+        out = train(folder / "scores", "--eval-only --seq-len 256 --model", model, "--val-data", others)
         return float(json.loads((out / "scores.jsonl").read_text().splitlines()[-1])["loss"])
 
     for name, weights, steps in (("book alone", "1 0", args.steps * 3 // 4), ("3 to 1", "3 1", args.steps)):
         data = "--data", args.book, args.chats, "--data-weights", weights
-        out = train(
-            args, folder / name.replace(" ", "-"), "--model", Path(args.model), *data, BOOK, "--max-steps", steps
-        )
+        out = train(folder / name.replace(" ", "-"), "--model", Path(args.model), *data, BOOK, "--max-steps", steps)
         first, *_, last = ([row[f"val_loss_source_{n}"] for n in (1, 2)] for row in metrics(out, "val_loss"))
         rows += [] if rows else [["before", *first, on_others(Path(args.model))]]
         rows.append([name, *last, on_others(out / "model")])
@@ -60,7 +58,7 @@ def preference(args: argparse.Namespace, folder: Path, model: Path) -> None:
         "--val-data",
         write(folder / "val.jsonl", pairs[:50]),
     )
-    out = train(args, folder / "dpo", "--model", model, *data, "--dpo 0.1 --lora 16")
+    out = train(folder / "dpo", "--model", model, *data, "--dpo 0.1 --lora 16")
     keys = "step", "val_loss", "val_reward_accuracy", "val_reward_margin"
     table(keys, [[f"{row[key]:.3g}" for key in keys] for row in metrics(out, "val_loss")])
 
@@ -70,8 +68,7 @@ def main() -> None:
     for name in ("book", "chats", "other_chats"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--out", type=Path, help="keep the runs here, so that the same command goes on")
     args = parser.parse_args()
     print(machine())
