@@ -13,7 +13,7 @@ from typing import Any
 
 from common import TRAIN, machine, metrics, read_json, run, table, words
 
-BOOK = "--clean aozora --seq-len 256 --batch-size 4 --lr 5e-4 --val-fraction 0.02"
+BOOK = "--clean aozora --seq-len 256 --batch-size 4 --val-fraction 0.02"
 
 
 def train(out: Path, *flags: object) -> Path:
@@ -35,7 +35,7 @@ def book(args: argparse.Namespace, folder: Path) -> Path:
         return float(json.loads((out / "scores.jsonl").read_text().splitlines()[-1])["loss"])
 
     for name, weights, steps in (("book alone", "1 0", args.steps * 3 // 4), ("3 to 1", "3 1", args.steps)):
-        data = "--data", args.book, args.chats, "--data-weights", weights
+        data = "--data", args.book, args.chats, "--data-weights", weights, "--lr", args.lr
         out = train(folder / name.replace(" ", "-"), "--model", Path(args.model), *data, BOOK, "--max-steps", steps)
         first, *_, last = ([row[f"val_loss_source_{n}"] for n in (1, 2)] for row in metrics(out, "val_loss"))
         rows += [] if rows else [["before", *first, on_others(Path(args.model))]]
@@ -69,6 +69,7 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--lr", type=float, default=2e-4, help="for the book")
     parser.add_argument("--out", type=Path, help="keep the runs here, so that the same command goes on")
     args = parser.parse_args()
     print(machine())
