@@ -1,56 +1,37 @@
 """Every flag: one frozen dataclass, checked once. None means "work it out", and prepare.py does."""
 
-import argparse
 import codecs
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from errors import UserError
+from runtime.arguments import (
+    COUNT,
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    SECONDS,
+    WHOLE,
+    Parser,
+    count_or_auto,
+    flag,
+    gigabytes,
+    hyphenate,
+    parser_for,
+    spelling,
+)
+from runtime.arguments import number as number
 from runtime.shares import fixed_shares
 
 CLIENT = "{client}"
 OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md
-
-
-def number(kind: type, wanted: str, valid: Callable[[float], bool]) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        try:
-            value = kind(text)
-            if math.isfinite(value) and valid(value):
-                return value
-        except (ValueError, OverflowError):
-            pass
-        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}")
-
-    return convert
-
-
-COUNT = number(int, "a whole number above 0", lambda x: 0 < x < 2**53)
-WHOLE = number(int, "a whole number from 0 to 4294967295", lambda x: 0 <= x < 2**32)
-POSITIVE = number(float, "a number above 0", lambda x: x > 0)
-NON_NEGATIVE = number(float, "a number, 0 or more", lambda x: x >= 0)
-FRACTION = number(float, "a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
-SECONDS = number(float, "a number of seconds from 1 to 1000000", lambda x: 1 <= x <= 1e6)
-
-
-def count_or_auto(text: str) -> int | None:
-    return None if text == "auto" else int(COUNT(text))
-
-
-def gigabytes(text: str) -> tuple[float, ...]:
-    return tuple(POSITIVE(word) for word in text.split(","))
-
-
-def flag(group: str, default: Any, text: str, **options: Any) -> Any:
-    """`options` go to argparse, but for technique="name": giving the flag then chooses techniques/name.py."""
-    return field(default=default, metadata={"group": group, "help": text, **options})
 
 
 # fmt: off
@@ -77,6 +58,8 @@ class Config:
 
     data: tuple[str, ...] = flag("data", (), "files, folders, globs or hf:OWNER/NAME (default: a short demo)",
                                  nargs="+", metavar="PATH")
+    data_weights: tuple[float, ...] = flag("data", (), "the share of the rows for each argument of --data (default: "
+                                           "every row once)", type=NON_NEGATIVE, nargs="+", metavar="W")
     val_data: tuple[str, ...] = flag("data", (), "validation data (default: held out from --data)",
                                      nargs="+", metavar="PATH")
     val_fraction: float | None = flag("data", None, "the share held out, 0 for none "
@@ -84,6 +67,8 @@ class Config:
     text_field: str | None = flag("data", None, "the key or column that holds the text (default: detected)",
                                   metavar="NAME")
     encoding: str | None = flag("data", None, "such as cp932 (default: detected)", metavar="NAME")
+    clean: tuple[str, ...] = flag("data", (), "remove Aozora Bunko's ruby, notes, header and footer, or repeated "
+                                  "documents, or both (default: off)", nargs="+", choices=["aozora", "duplicates"])
     chat_template: str | None = flag("data", None, "lay conversations out with this Jinja file, or with this model's "
                                      "template (default: the tokenizer's, or a simple one)", metavar="FILE|MODEL")
     seq_len: int = flag("data", 0, "tokens in a row (default: the model's context, at most 1024)", type=COUNT)
@@ -96,7 +81,9 @@ class Config:
     lean: bool = flag("training", False, "tune every weight in 6 bytes and not 16; changes the result slightly")
     balance_loss: float | None = flag("training", None, "the weight of the loss that keeps a mixture's experts equally "
                                       "busy (default: off)", type=POSITIVE, metavar="W")
-    lr: float = flag("training", 0.0, "peak learning rate (default: chosen for fine-tuning, LoRA or from scratch)",
+    dpo: float | None = flag("training", None, "learn from chosen and rejected answers; 0.1 is usual, and more stays "
+                             "nearer the starting model (default: off)", type=POSITIVE, metavar="BETA")
+    lr: float = flag("training", 0.0, "peak learning rate (default: chosen for fine-tuning, LoRA, DPO or from scratch)",
                      type=POSITIVE, metavar="RATE")
     min_lr: float | None = flag("training", None, "where the cosine ends (default: --lr / 10)",
                                 type=NON_NEGATIVE, metavar="RATE")
@@ -202,8 +189,13 @@ class Config:
         return 0 if self.eval_only else min(self.max_steps, pause)
 
     @property
+    def texts_in_a_row(self) -> int:
+        """Each of up to --seq-len tokens."""
+        return 2 if self.dpo else 1
+
+    @property
     def uses_techniques(self) -> bool:
-        return bool(self.technique or self.balance_loss)
+        return bool(self.technique or self.balance_loss or self.dpo)
 
     @property
     def technique(self) -> str | None:
@@ -258,10 +250,6 @@ def adapter_settings(model: str) -> dict[str, Any]:
     return settings
 
 
-def spelling(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def check(cfg: Config) -> None:
     """Refuse flags that contradict each other."""
     bpe = re.fullmatch(r"bpe:(.*)", cfg.tokenizer or "")
@@ -287,11 +275,24 @@ def check(cfg: Config) -> None:
         (cfg.balance_loss and (cfg.private or cfg.local_steps),
          "--balance-loss ties together all the rows of a step, which privacy and --local-steps keep apart; drop it"),
         (cfg.balance_loss and cfg.compile, "--compile would take in the hooks of --balance-loss; drop one"),
+        (cfg.dpo and not cfg.data and not cfg.eval_only and not cfg.cards,
+         "--dpo needs chosen and rejected answers, and the demo has none; add --data"),
+        (cfg.dpo and cfg.private, "privacy clips the gradient of one text at a time, and --dpo has two; drop one"),
+        (cfg.dpo and cfg.local_steps,
+         "--local-steps weighs each worker by its tokens, and --dpo every pair alike; drop one, or try --compress"),
+        (cfg.dpo and cfg.balance_loss, "--balance-loss is scaled for a mean over tokens, not over pairs; drop it"),
+        (cfg.dpo and cfg.from_scratch, "--dpo stays near the starting model, which would be random; drop one"),
         (cfg.add_tokens and cfg.private and cfg.lora,
          "privacy cannot clip the rows that LoRA trains for new tokens; drop --add-tokens"),
         (cfg.add_tokens and cfg.base != cfg.model, "an adapter keeps its tokens; name its merged model instead"),
         (not all(map(str.strip, cfg.add_tokens)), "--add-tokens has an empty token; check its quotes"),
         (cfg.cards and cfg.memory_gb, "--cards and --memory-gb both give the memory; give one"),
+        (cfg.data_weights and len(cfg.data_weights) != len(cfg.data),
+         f"--data-weights has {len(cfg.data_weights)} numbers and --data {len(cfg.data)} arguments; give one for each, "
+         "and put quotes around a glob"),
+        (cfg.data_weights and not any(cfg.data_weights), "--data-weights are all 0; raise one"),
+        (cfg.data_weights and cfg.private, "privacy draws every document with the same chance; drop --data-weights"),
+        (cfg.data_weights and cfg.federated, "each federated client has data of its own to weigh; drop --data-weights"),
         (cfg.val_data and cfg.val_fraction is not None, "--val-data and --val-fraction exclude each other; give one"),
         (cfg.max_steps and cfg.epochs, "--max-steps and --epochs both set the run's length; give one"),
         (cfg.lr and (cfg.min_lr or 0) > cfg.lr, f"--min-lr is above the learning rate {cfg.lr:g}; lower it"),
@@ -335,36 +336,8 @@ def check(cfg: Config) -> None:
         raise UserError(f"--encoding {cfg.encoding} is not a text encoding; try utf-8, cp932 or euc-jp") from None
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(re.sub(r"^argument (--[a-z-]+):", r"\1", message) + "; see --help")
-
-
 def make_parser() -> Parser:
-    parser = Parser(
-        usage="%(prog)s [flags]", description="Train a language model on the GPUs you have.", allow_abbrev=False
-    )
-    groups: dict[str, Any] = {}
-    for item in (item for item in fields(Config) if item.metadata):
-        options = dict(item.metadata)
-        title = options.pop("group")
-        options.pop("technique", None)
-        if title not in groups:
-            groups[title] = parser.add_argument_group(title)
-        if item.default is False:
-            options.update(action="store_true", help=options["help"] + " (default: off)")
-        elif "(default:" not in options["help"]:
-            shown = " ".join(map(str, item.default)) if isinstance(item.default, tuple) else item.default
-            options["help"] += f" (default: {shown})"
-        if options.get("type") in (COUNT, WHOLE):
-            options.setdefault("metavar", "N")
-        groups[title].add_argument(spelling(item.name), default=item.default, **options)
-    return parser
-
-
-def hyphenate(argv: Sequence[str]) -> list[str]:
-    """--batch_size becomes --batch-size; values keep their underscores."""
-    return [re.sub(r"^--[a-z_-]+", lambda name: name[0].replace("_", "-"), word) for word in argv]
+    return parser_for(Config, "Train a language model on the GPUs you have.")
 
 
 def parse(argv: Sequence[str]) -> Config:

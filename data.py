@@ -1,4 +1,4 @@
-"""From cached tokens to micro-batches: the rows, their order, and this rank's part of each step.
+"""From rows to micro-batches: the rows' order, and this rank's part of each step.
 
 Which rows make up step s depends on the data, --seed, --batch-size and s, and on nothing else.
 The hardware only decides who computes which of them, and how many at once.
@@ -8,7 +8,7 @@ import copy
 import heapq
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,103 +19,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-import technique
 from config import Config
 from control import Ranks
-from errors import UserError
 from modeling.probes import Traits
 from runtime.shares import Shares, divide
-from tokenizing.tokens import Tokens
+from tokenizing.mixture import MixedRows
+from tokenizing.rows import UNEVEN, Row, Rows
+from tokenizing.rows import VAL_FRACTION as VAL_FRACTION
+from tokenizing.rows import VAL_TOKENS as VAL_TOKENS
+from tokenizing.rows import ChatRows as ChatRows
+from tokenizing.rows import TextRows as TextRows
+from tokenizing.rows import all_rows as all_rows
+from tokenizing.rows import hold_out as hold_out
+from tokenizing.rows import make_rows as make_rows
 
-VAL_FRACTION, VAL_TOKENS = 0.05, 32_768  # held out by default: the smaller of the two
 MAX_PADDING = 0.05  # of a micro-batch of conversations
-
-Row = tuple[np.ndarray, np.ndarray]  # n + 1 tokens, and for each of the last n whether it is a target
-
-
-class TextRows(Dataset[Row]):
-    """One stream of tokens, cut every seq_len. Row i reads stream[iT : iT+T] and predicts the next token of each.
-
-    A model that was trained with BOS first leans on it, and Gemma fails without. So a row cut from the middle of a
-    document gets that `opening` too, and takes that much less of the stream. BOS is never a target.
-    """
-
-    def __init__(self, stream: np.ndarray, seq_len: int, opening: Sequence[int] = (), end: int | None = None) -> None:
-        self.stream, self.seq_len = stream, seq_len
-        self.opening = np.array(opening if len(opening) < seq_len else (), dtype=stream.dtype)
-        self.unwritten = [token for token in opening if token != end]
-        self.stride = stride = seq_len - len(self.opening)
-        self.targets = np.full(math.ceil(max(0, len(stream) - 1) / stride), stride, dtype=np.int32)
-        self.targets[-1:] = (len(stream) - 2) % stride + 1
-        self.lengths = self.targets + len(self.opening)
-        for start in range(1, len(stream) if self.unwritten else 0, 2**24):  # in slices: it may be larger than memory
-            found = start - 1 + np.flatnonzero(np.isin(stream[start : start + 2**24], self.unwritten))
-            np.subtract.at(self.targets, found // stride, 1)
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, index: int) -> Row:
-        ids = self.stream[index * self.stride : (index + 1) * self.stride + 1]
-        wanted = ~np.isin(ids[1:], self.unwritten)
-        if np.array_equal(ids[: len(self.opening)], self.opening):
-            return ids, wanted
-        return np.concatenate([self.opening, ids]), np.concatenate([np.zeros(len(self.opening), dtype=bool), wanted])
-
-
-class ChatRows(Dataset[Row]):
-    """One conversation a row, with what the assistant says as the targets. In a private run, one text a row."""
-
-    def __init__(self, tokens: Tokens, chats: np.ndarray) -> None:
-        self.tokens, self.starts = tokens, chats["start"]
-        self.lengths, self.targets = chats["size"] - 1, chats["targets"]
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, index: int) -> Row:
-        start, end = self.starts[index], self.starts[index] + self.lengths[index] + 1
-        return self.tokens.ids[start:end], self.tokens.is_target[start + 1 : end]
-
-
-Rows = TextRows | ChatRows
-
-
-def text_rows(tokens: Tokens, seq_len: int, part: slice) -> TextRows:
-    return TextRows(tokens.ids[part], seq_len, tokens.info.get("opening", ()), end=int(tokens.ids[-1]))
-
-
-def all_rows(tokens: Tokens, seq_len: int) -> Rows:
-    """In the order of the files."""
-    return ChatRows(tokens, tokens.chats) if len(tokens.chats) else text_rows(tokens, seq_len, slice(None))
-
-
-def make_rows(cfg: Config, tokens: Tokens, val_tokens: Tokens | None) -> tuple[Rows, Rows]:
-    """Training rows and validation rows, which share no token."""
-    total = len(tokens.ids)
-    held = min(VAL_FRACTION * total, VAL_TOKENS) if cfg.val_fraction is None else cfg.val_fraction * total
-    train: Rows
-    val: Rows
-    if len(tokens.chats):
-        chosen = hold_out(cfg, tokens.chats, held) & (held > 0 and val_tokens is None)
-        train, val = ChatRows(tokens, tokens.chats[~chosen]), ChatRows(tokens, tokens.chats[chosen])
-    else:
-        cut = total - (max(2, round(held)) if held and val_tokens is None else 0)
-        train, val = (text_rows(tokens, cfg.seq_len, part) for part in (slice(max(cut, 0)), slice(cut, None)))
-    if val_tokens is not None:
-        val = all_rows(val_tokens, cfg.seq_len)
-    if not len(train):
-        raise UserError("no data is left to train on after holding some out; add more, or use --val-fraction 0")
-    return train, val
-
-
-def hold_out(cfg: Config, chats: np.ndarray, tokens: float) -> np.ndarray:
-    """By a hash of the content, so that copies of one conversation fall on one side."""
-    if technique.of(cfg).secret_data:  # each by itself: one document more must not move another between the sides
-        return chats["hash"] / 2**64 < (cfg.val_fraction or VAL_FRACTION)
-    ordered = np.sort(chats, order=["hash", "start"])
-    last = min(int(np.searchsorted(np.cumsum(ordered["size"]), tokens)), len(chats) - 1)
-    return chats["hash"] <= ordered["hash"][last]
 
 
 @dataclass(frozen=True)
@@ -125,6 +43,7 @@ class Share:
     step: int
     rows: list[int]
     targets: int  # of all the ranks that average their gradients
+    size: int = 0  # rows in the whole step
 
 
 class StepSampler(DistributedSampler[Share]):
@@ -151,13 +70,29 @@ class StepSampler(DistributedSampler[Share]):
             epoch, index = divmod(step - 1, steps_per_epoch(self.rows, self.batch_size))
             if order is None or epoch != self.epoch:
                 self.set_epoch(epoch)
-                # RandomState's numbers are frozen across numpy versions, so an upgrade cannot reorder a run.
-                order = np.random.RandomState([self.seed, epoch]).permutation(len(self.rows))
+                order = epoch_order(self.rows, self.seed, epoch)
             batch = order[index * self.batch_size : (index + 1) * self.batch_size]
             parts = [batch[part] for part in divide(self.rows.lengths[batch].tolist(), self.shares.weights)]
             # Every rank can count the whole batch's targets by itself, with no message.
             targets = sum(int(self.rows.targets[parts[rank]].sum()) for rank in self.team)
-            yield Share(step, parts[self.rank].tolist(), targets)
+            yield Share(step, parts[self.rank].tolist(), targets, len(batch))
+
+
+def epoch_order(rows: Rows, seed: int, epoch: int) -> np.ndarray:
+    if isinstance(rows, MixedRows):
+        return rows.order(seed, epoch)
+    # RandomState's numbers are frozen across numpy versions, so an upgrade cannot reorder a run.
+    return np.random.RandomState([seed, epoch]).permutation(len(rows))
+
+
+def rows_of_the_run(rows: Rows, cfg: Config) -> list[int]:
+    """Those that any step up to --max-steps has."""
+    met, steps = np.zeros(len(rows), dtype=bool), steps_per_epoch(rows, cfg.batch_size)
+    for epoch, done in enumerate(range(0, cfg.max_steps, steps)):
+        met[epoch_order(rows, cfg.seed, epoch)[: (cfg.max_steps - done) * cfg.batch_size]] = True
+        if met.all():
+            break
+    return list(np.flatnonzero(met).tolist())
 
 
 def steps_per_epoch(rows: Rows, batch_size: int) -> int:
@@ -173,6 +108,7 @@ class MicroBatch:
     weight: float = 1.0  # what its summed loss is multiplied by
     last: bool = True  # the step's last, whose backward all-reduces
     bounds: tuple[int, ...] = ()  # with positions: 0, and where each sequence ends, counted through all lines
+    objective: Callable[[Any, Tensor], Tensor] | None = None  # of itself and each target's loss, in place of their sum
 
     def to(self, device: torch.device) -> "MicroBatch":
         tensors: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -206,18 +142,22 @@ def collate(lines: Sequence[Sequence[Row]], width: int = 0, pin: bool = False, p
     return micro
 
 
-def fill(rows: Sequence[Row], tokens: int) -> list[list[Row]]:
+def first_fit(lengths: Sequence[int], tokens: int) -> list[list[int]]:
     """Groups of at most so many tokens. Each row, longest first, joins the first group that has room for it."""
-    groups: list[list[Row]] = []
+    groups: list[list[int]] = []
     room: list[int] = []
-    for row in rows:
-        place = next((i for i, left in enumerate(room) if left >= len(row[1])), len(room))
+    for number, length in enumerate(lengths):
+        place = next((i for i, left in enumerate(room) if left >= length), len(room))
         if place == len(room):
             groups.append([])
             room.append(tokens)
-        groups[place].append(row)
-        room[place] -= len(row[1])
+        groups[place].append(number)
+        room[place] -= length
     return groups
+
+
+def fill(rows: Sequence[Row], tokens: int) -> list[list[Row]]:
+    return [[rows[number] for number in group] for group in first_fit([len(row[1]) for row in rows], tokens)]
 
 
 def pack(rows: Sequence[Row], limit: int, share_lines: bool) -> list[list[list[Row]]]:
@@ -275,12 +215,12 @@ class Loader:
         # The memory plan counted on the chunked loss, and whole logits can be many times larger.
         size = self.micro_batch_size if self.traits.plain_head or self.cfg.micro_batch_size else 1
         groups: Iterable[list[Row]]
-        if isinstance(rows, ChatRows) and self.micro_batch_tokens and self.traits.plain_head:
+        if isinstance(rows, UNEVEN) and self.micro_batch_tokens and self.traits.plain_head:
             groups = fill([rows[number] for number in numbers], self.micro_batch_tokens)
         else:  # a group at a time, since the validation text may be large
             groups = ([rows[number] for number in numbers[at : at + size]] for at in range(0, len(numbers), size))
         for group in groups:
-            if not isinstance(rows, ChatRows):
+            if not isinstance(rows, UNEVEN):
                 yield [[row] for row in group]
             elif self.traits.unmasked:
                 yield [group]  # end to end in one line, with no padding
@@ -288,7 +228,7 @@ class Loader:
                 yield from pack(group, self.cfg.seq_len, self.traits.packs)
 
     def micro_batches(self, rows: Rows, numbers: Sequence[int]) -> Iterator[MicroBatch]:
-        chats, pin = isinstance(rows, ChatRows), self.ranks.device.type == "cuda"
+        chats, pin = isinstance(rows, UNEVEN), self.ranks.device.type == "cuda"
         width, packed = 0 if chats else self.cfg.seq_len, chats and bool(self.traits.unmasked)
         return (collate(lines, width, pin, packed) for lines in self.arrange(rows, numbers))
 

@@ -3,7 +3,7 @@
 An entry is a folder named by a hash of the content, the tokenizer and the options:
     ids.bin        every token, in 16 bits or, for a large vocabulary, 32
     is_target.bin  where each document is a row: a byte for each token
-    chats.bin      there too: a CHAT record for each row
+    chats.bin      there too: a CHAT record for each row, or a PAIR record
     info.json      what the banner says
 """
 
@@ -11,7 +11,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from reading.fields import Chat
 from runtime import console, storage
 from tokenizing import cache, template
 from tokenizing.chat import ChatEncoder
+from tokenizing.pairs import PAIR, record_pairs
 from tokenizing.tokenizer import train_tokenizer
 
 VERSION = 2  # raise it when the same file would give other tokens
@@ -39,6 +40,7 @@ class Tokens:
     is_target: np.ndarray
     chats: np.ndarray
     info: dict[str, Any]
+    parts: tuple["Tokens", ...] = ()  # of a mix, whose own arrays are empty
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def load_tokens(
 
     With `apart`, each text is a row of its own, as a conversation always is.
     """
-    is_chat = isinstance(next(corpus.documents())[1], Chat)
+    is_chat = isinstance(next(replace(corpus, clean=(), earlier=()).documents())[1], Chat)
     if is_chat and not tokenizer.is_fast:
         raise UserError("conversations need a tokenizer with a tokenizer.json; give one with --tokenizer")
     if is_chat:
@@ -96,7 +98,8 @@ def load_tokens(
         path = folder / name
         return np.memmap(path, dtype, mode="r").view(np.ndarray) if path.exists() else np.empty(0, dtype)
 
-    return Tokens(mapped("ids.bin", info["dtype"]), mapped("is_target.bin", bool), mapped("chats.bin", CHAT), info)
+    rows = mapped("chats.bin", PAIR if corpus.preferences else CHAT)
+    return Tokens(mapped("ids.bin", info["dtype"]), mapped("is_target.bin", bool), rows, info)
 
 
 def write_tokens(
@@ -109,7 +112,8 @@ def write_tokens(
     with console.byte_progress("tokenizing", corpus.size) as advance, open(folder / "ids.bin", "wb") as file:
         documents = corpus.documents(advance)
         if is_chat:
-            arrays = record_rows(encode_chats(documents, rules.encoder(tokenizer, seq_len), info), folder, info)
+            record = record_pairs if corpus.preferences else record_rows
+            arrays = record(encode_chats(documents, rules.encoder(tokenizer, seq_len), info), folder, info)
         elif apart:
             arrays = record_rows(encode_apart(documents, tokenizer, seq_len, info), folder, info)
         else:
@@ -119,6 +123,10 @@ def write_tokens(
             stored = ids.astype(dtype).tobytes()
             file.write(stored)
             digest.update(stored)
+    if not info["documents"] and corpus.preferences:
+        raise UserError(
+            f"no pair in {corpus.sources[0].name} has answers that differ within --seq-len {seq_len}; raise it"
+        )
     if not info["documents"]:
         raise UserError(
             f"no conversation in {corpus.sources[0].name} has an assistant's reply within --seq-len {seq_len}; "
@@ -131,7 +139,7 @@ def write_tokens(
         encoder.encode(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]))
         info["end_ids"] = sorted(encoder.end_ids)
     info |= {"digest": digest.hexdigest(), "encodings": sorted(corpus.encodings), "fields": sorted(corpus.field_names)}
-    info["unused"] = sorted(corpus.unused)
+    info["unused"], info["has_ruby"] = sorted(corpus.unused), corpus.has_ruby
     info["left_out"] = {what: count for what, count in corpus.notes.items() if count}
     (folder / "info.json").write_text(json.dumps(info), encoding="utf-8")
 
@@ -209,14 +217,14 @@ def encode_chats(
     for place, chat in documents:
         assert isinstance(chat, Chat)
         try:
-            encoded = encoder.encode(chat)
+            encoded = [encoder.encode(side) for side in (chat, chat.rejected) if side]
         except Exception as error:  # a template is a program, and raises what it likes
             raise UserError(
                 f"{place}: the chat template refuses it ({first_line(error)}); repair it, or give --chat-template"
             ) from None
         if info["documents"] < 100:
             check_round_trip(encoder.tokenizer, chat.messages[-1]["content"][:2000], info)
-        yield encoded
+        yield from encoded
     info["end_ids"], info["template"] = sorted(encoder.end_ids), +encoder.notes
 
 
