@@ -23,9 +23,10 @@ from torch import Tensor, nn
 
 from control import Ranks
 from errors import UserError
-from runtime import console, storage
+from runtime import checksums, console, storage
 
 FORMAT = 1
+SUMS = "SHA256SUMS"
 KEEP = 2  # the newest, and one to fall back on
 PART_BYTES = 2**27  # a part is gathered in host memory, so this bounds what a save needs
 
@@ -96,8 +97,7 @@ def write_to(final: Path, facts: dict[str, Any], tensors: Iterable[tuple[str, Te
         for number, part in enumerate(parts(tensors)):
             save_file(part, aside / f"part-{number}.safetensors")
         (aside / "state.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=1), encoding="utf-8")
-        sums = "".join(f"{storage.sha256(path)}  {path.name}\n" for path in sorted(aside.iterdir()))
-        (aside / "SHA256SUMS").write_text(sums, encoding="utf-8")
+        checksums.write(aside / SUMS)
         storage.publish(aside, final)
 
 
@@ -110,33 +110,32 @@ def remove(path: Path) -> None:
 
 def verify(path: Path) -> Saved:
     """Raises ValueError with the damage, if there is any."""
-    try:
-        facts = json.loads((path / "state.json").read_text(encoding="utf-8"))
-        if facts["format"] > FORMAT:
-            raise UserError(
-                f"{path} has checkpoint format {facts['format']}, and this hometrain reads up to {FORMAT}; upgrade it"
-            )
-        lines = (path / "SHA256SUMS").read_text(encoding="utf-8").splitlines()
-        sums = {name: digest for digest, name in map(str.split, lines)}
-        for name in sorted({"state.json", *sums, *(part.name for part in path.glob("part-*.safetensors"))}):
-            if storage.sha256(path / name) != sums.get(name):
-                raise ValueError(f"{name} fails its checksum")
-    except PermissionError:
-        raise
-    except (OSError, KeyError, TypeError) as error:
-        raise ValueError(f"{type(error).__name__}: {error}") from None
+    sums = path / SUMS
+    if checksums.failing(sums, ["state.json"]):  # first: a damaged `format` must not pass for a newer one
+        raise ValueError(checksums.complaint(sums, "state.json"))
+    facts = json.loads((path / "state.json").read_text(encoding="utf-8"))
+    if facts["format"] > FORMAT:
+        raise UserError(
+            f"{path} has checkpoint format {facts['format']}, and this hometrain reads up to {FORMAT}; upgrade it"
+        )
+    if names := checksums.failing(sums, {*checksums.read(sums), *(p.name for p in path.glob("part-*.safetensors"))}):
+        raise ValueError(checksums.complaint(sums, names[0]))
     return Saved(str(path), facts)
 
 
 def newest_whole(folder: Path) -> Saved | None:
-    found = listed(folder)
-    for path in found:
+    damage: list[str] = []
+    for path in listed(folder):
         try:
             return verify(path)
-        except ValueError as damage:
-            console.warn(f"{path} is damaged ({damage}), and is passed over")
-    if found:
-        raise UserError(f"no checkpoint in {found[0].parent} is whole; restore one, or start anew with --overwrite")
+        except ValueError as error:
+            damage.append(f"{path.name}: {error}")
+            console.warn(f"{path} is damaged ({error}), and is passed over")
+    if damage:
+        raise UserError(
+            f"no checkpoint in {folder / 'checkpoints'} is whole ({'; '.join(damage)}); "
+            "restore one, or start anew with --overwrite"
+        )
     return None
 
 

@@ -10,7 +10,7 @@ import json
 import os
 import sys
 import unicodedata
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, fields
 from html import escape
 from itertools import cycle, product
@@ -20,8 +20,9 @@ from typing import Any
 import config
 from corpus import SCORES
 from errors import UserError, first_line
-from running import plot, report
-from runtime import console, storage
+from running import checked, plot, report
+from runtime import checksums, console, private, storage
+from runtime.console import printable
 
 COLOURS = ("#1f77b4", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#66a61e", "#a6761d", "#666666")
 DASHES = ("none", "7 3", "2 3")
@@ -41,22 +42,30 @@ class Result:
     validation: plot.Points
 
 
-def printable(text: str) -> str:
-    """A name stays on one line, and can neither steer the terminal nor break the XML."""
-    return "".join(c if c.isprintable() or c == "\u3000" else ascii(c)[1:-1] for c in text)
+def damaged(path: Path, fix: str = "the run's own command writes it again") -> UserError:
+    return UserError(f"cannot read {path}, which is damaged; {fix}, or leave that run out")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with suppress(FileNotFoundError):  # a run under way removes its old checkpoints
-        return dict(json.loads(path.read_bytes()))
-    return {}
+def read_summary(path: Path) -> dict[str, Any]:
+    try:
+        return checksums.unsealed(path.read_bytes()) if path.exists() else {}
+    except ValueError:
+        raise damaged(path) from None
+
+
+def read_scores(path: Path) -> list[report.Row]:
+    try:
+        return [checksums.unsealed(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+    except ValueError:
+        raise damaged(path, "delete it and score again") from None
 
 
 def newest_state(folder: Path) -> dict[str, Any]:
     states = []
     for path in folder.glob("checkpoints/step-*[0-9]/state.json"):
-        with suppress(ValueError):  # damaged: the run would pass it over too
-            states.append(read_json(path))
+        with suppress(FileNotFoundError):  # a run under way removes its old checkpoints
+            if not checksums.failing(path.with_name("SHA256SUMS"), [path.name]):  # else the run passes it over too
+                states.append(json.loads(path.read_bytes()))
     return max(states, key=lambda state: state.get("step", 0), default={})
 
 
@@ -69,13 +78,15 @@ def bits_per_byte(scores: list[report.Row]) -> dict[str, str]:
 def read(name: str) -> list[Result]:
     """A run, or else each model that --eval-only has scored into this folder."""
     folder = Path(name).expanduser()
-    rows, state = list(report.read_metrics(folder)), newest_state(folder)
-    summary, scores = read_json(folder / "summary.json"), list(report.read_rows(folder / SCORES))
+    state, rows = newest_state(folder), list(report.read_metrics(folder))
+    if state.get("metrics") and checked.vouched_for(folder / checked.METRICS, state["metrics"]) is None:
+        raise damaged(folder / checked.METRICS)
+    summary, scores = read_summary(folder / "summary.json"), read_scores(folder / SCORES)
     if scores and not (rows or state):
         by_model = {row["model"]: [other for other in scores if other["model"] == row["model"]] for row in scores}
         return [Result(model, bits_per_byte(its), {}, None, [], []) for model, its in by_model.items()]
     if not (rows or state or "settings" in summary):
-        raise UserError(f"there is no run in {printable(name)}; name the folders that were given as --out")
+        raise UserError(f"there is no run in {name}; name the folders that were given as --out")
     steps = max([summary.get("steps", 0), state.get("step", 0), *(row["step"] for row in rows)])
     summary = summary if summary.get("steps") == steps else {}  # else it is of an earlier pause
     settings = summary.get("settings") or state.get("settings") or {}
@@ -185,18 +196,18 @@ def main() -> None:
         try:
             runs += read(name)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UserError(
-                f"cannot read {printable(name)} as a run ({printable(first_line(error))}); restore it, or leave it out"
-            ) from None
-    print("\n\n".join(filter(None, [results_table(runs), settings_table(runs)])), end="\n\n")
+            raise UserError(f"cannot read {name} as a run ({first_line(error)}); restore it, or leave it out") from None
+    console.stream("\n\n".join(filter(None, [results_table(runs), settings_table(runs)])) + "\n\n")
     if len({run.measured_on for run in runs} - {None}) > 1:
         console.warn(
             "the validation losses do not compare, as the text, the tokenizer or --seq-len differs; "
             "score one file on each run with --eval-only, and go by bits per byte"
         )
     if drawn := [run for run in runs if run.training or run.validation]:
-        write_plot(Path(args.out).expanduser(), curves(drawn))
-        print(f"the curves are in {printable(args.out)}")
+        secret = any(Path(name, "privacy.json").expanduser().exists() for name in args.runs)  # and so are its losses
+        with private.new_files() if secret else nullcontext():
+            write_plot(Path(args.out).expanduser(), curves(drawn))
+        console.say(f"the curves are in {args.out}")
 
 
 if __name__ == "__main__":

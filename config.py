@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from errors import UserError
+from runtime import limits
 from runtime.shares import fixed_shares
 
 CLIENT = "{client}"
@@ -329,6 +330,7 @@ def check(cfg: Config) -> None:
         if wrong:
             raise UserError(message)
     fixed_shares(cfg.shares)
+    limits.check(vars(cfg))
     try:
         "".encode(codecs.lookup(cfg.encoding or "utf-8").name)
     except LookupError:

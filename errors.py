@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 import runtime.moved  # noqa: F401  (keeps released module names importable)
+from runtime import console
 
 RESUME = "the same command, without any --overwrite, goes on from the last checkpoint"
 LOST_CONTACT = "lost contact with another rank"
@@ -27,6 +28,5 @@ def import_extra(name: str, needed_by: str) -> ModuleType:
         return importlib.import_module(name)
     except ImportError as error:
         package = name.split(".")[0]
-        raise UserError(
-            f"{needed_by} needs {package} ({first_line(error)}); install it with: pip install {package}"
-        ) from None
+        install = console.command(console.python(), "-m", "pip", "install", package)
+        raise UserError(f"{needed_by} needs {package} ({first_line(error)}); install it with: {install}") from None

@@ -18,7 +18,8 @@ import transformers
 import config
 from errors import UserError, first_line
 from modeling import architecture, lora, vocabulary
-from runtime import console
+from running import checked
+from runtime import console, storage
 from tokenizing.template import opening
 from tokenizing.tokenizer import load_tokenizer
 
@@ -31,7 +32,8 @@ def write(lm: Any, tokenizer: Any, ids: list[int], limit: int, temperature: floa
         ids = ids[:kept] + ids[kept:][kept - room :]
         limit = max(1, min(limit, context - len(ids)))
     inputs = torch.tensor([ids or [tokenizer.eos_token_id]], device=lm.device)
-    sampling = {"do_sample": True, "temperature": temperature, "top_p": 0.95} if temperature else {"do_sample": False}
+    warm = {"do_sample": True, "temperature": temperature, "top_p": 0.95}
+    sampling = warm if temperature > 1e-6 else {"do_sample": False}  # any colder, and the logits could overflow
     output = lm.generate(
         input_ids=inputs,
         attention_mask=torch.ones_like(inputs),
@@ -75,6 +77,7 @@ def make_parser() -> config.Parser:
 
 def load(args: Any) -> tuple[Any, Any]:
     places = [Path(args.run) / "model", Path(args.run), Path(args.run) / "adapter"]
+    checked.model(next((path for path in places if storage.ours(path)), places[1]))
     folder = next(
         (path for path in places if (path / "config.json").exists() or config.adapter_settings(str(path))), None
     )
@@ -110,6 +113,9 @@ class Streamer(transformers.TextStreamer):
     def _is_chinese_char(self, code: int) -> bool:
         return code >= 0x3000 and code != 0xFFFD  # kana too: Japanese has no spaces to wait for
 
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        console.stream(text + "\n" * stream_end)
+
 
 def main() -> None:
     args = make_parser().parse_args(config.hyphenate(sys.argv[1:]))
@@ -122,7 +128,7 @@ def main() -> None:
     for line in typed_lines() if args.prompt is None else [args.prompt]:
         messages.append({"role": "user", "content": line})
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) if chats else line
-        print("" if chats else line, end="", flush=True)
+        console.stream("" if chats else line)
         # As in training: a template writes BOS itself.
         ids = ([] if chats else opening(tokenizer)) + tokenizer.encode(text, add_special_tokens=False)
         streamer = Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

@@ -12,15 +12,17 @@ import time
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import config
 from config import Config
 from errors import LOST_CONTACT, RESUME, UserError, first_line
-from runtime import console
+from runtime import console, limits
 
 HERE = Path(__file__).resolve().parent
 PORT = 29500  # between PCs, where both must know it
 LINK_SECONDS = 60
+LOOPBACK = "127.0.0.1"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -45,9 +47,10 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Config, list[str]]:
     argv = config.hyphenate(argv)
     add_flags(config.make_parser()).parse_args(argv)  # for --help, and for mistakes in either kind of flag
     own, rest = add_flags(config.Parser(allow_abbrev=False)).parse_known_args(argv)
+    limits.check(vars(own))
     if own.nnodes > 1 and (own.node_rank is None or (own.node_rank and not own.master_addr)):
         raise UserError("several PCs need --node-rank (0 on one, 1 on the next) and PC 0's address as --master-addr")
-    own.node_rank, own.master_addr = own.node_rank or 0, own.master_addr or "127.0.0.1"
+    own.node_rank, own.master_addr = own.node_rank or 0, (own.nnodes > 1 and own.master_addr) or LOOPBACK
     if own.node_rank >= own.nnodes:
         raise UserError(f"--node-rank counts from 0, so it must be below --nnodes {own.nnodes}")
     return own, config.parse(rest), rest
@@ -74,10 +77,21 @@ def claim_port(own: argparse.Namespace) -> int:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("" if own.nnodes > 1 else "127.0.0.1", wanted))
+            probe.bind(("" if own.nnodes > 1 else LOOPBACK, wanted))
         except OSError as error:
             raise UserError(f"cannot use port {wanted} ({error.strerror}); choose another with --master-port") from None
         return int(probe.getsockname()[1])
+
+
+def store_on_loopback(port: int) -> Any:
+    """torchrun's own would listen on every interface. It takes this one instead, which has its port."""
+    from torch.distributed import TCPStore
+
+    try:
+        listener = socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        raise UserError(f"cannot use port {port} ({error.strerror}); choose another with --master-port") from None
+    return TCPStore(LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
 
 
 def wait_for_pc_0(address: str, port: int, seconds: float) -> None:
@@ -171,6 +185,7 @@ def launch(argv: list[str]) -> int:
         if backend == "gloo":
             flags += ["--backend", "gloo"]
     port = claim_port(own)
+    store = store_on_loopback(port) if own.nnodes == 1 else None
     if own.nnodes > 1:
         console.say(f"PC {own.node_rank} of {own.nnodes}: waiting up to {cfg.timeout:g} s for the others")
     if own.node_rank:
@@ -185,7 +200,7 @@ def launch(argv: list[str]) -> int:
         ]
         os.environ["HOMETRAIN_LAUNCHER"] = name
         error, stopped_by = run_torchrun(arguments, folder)
-        del os.environ["HOMETRAIN_LAUNCHER"]
+        del os.environ["HOMETRAIN_LAUNCHER"], store
         if error:
             raise UserError(cause(error, folder, own, cfg.timeout))
     return 128 + stopped_by if stopped_by else 0

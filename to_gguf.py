@@ -7,7 +7,6 @@
 It prints the commands that run them.
 """
 
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,9 @@ import config
 from converting import families, modelfile, source, vocabulary, writing
 from converting.source import Places, Unsupported
 from errors import UserError, first_line
+from running import checked
 from runtime import console, storage
+from runtime.console import command
 
 REPLY = 200  # tokens, as in generate.py, for a model that only continues text
 OLLAMA_ASSUMES = {"qwen3": ("qwen2",), "gemma3": ("pieces", "letters")}  # it has code of its own for these families
@@ -36,10 +37,6 @@ def make_parser() -> config.Parser:
         help="how weights are stored; q4_k_m needs llama.cpp's llama-quantize (default: q8_0)",
     )
     return parser
-
-
-def command(*words: object) -> str:
-    return shlex.join(map(str, words))
 
 
 def converter_command(places: Places, kind: str) -> str:
@@ -120,6 +117,7 @@ def main(argv: list[str]) -> None:
     transformers.logging.set_verbosity_error()
     try:
         places = source.locate(args.run)
+        checked.model(places.model)
         if (best := args.run / source.BEST).joinpath("config.json").exists():
             console.row("model", f"the last step's; for the one with the lowest validation loss, name {best}")
         commands = convert(places, args.type)

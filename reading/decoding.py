@@ -14,6 +14,7 @@ import chardet
 from errors import UserError
 
 BLOCK = 2**20
+MOST_PACKING, ANY_SIZE = 200, 2**26  # prose packs 3 times and logs 30; a small file may pack as it likes
 NO_IDEA = 0.01  # chardet names an encoding for any bytes, such as damaged UTF-8, but with less confidence than this
 # UTF-8 that is also valid in these encodings, as rubbish: its English and Japanese, and its quotes and accents.
 UTF8_INSIDE = {
@@ -45,12 +46,22 @@ def decoder(encoding: str) -> codecs.IncrementalDecoder:
     return codecs.getincrementaldecoder(encoding)("windows-euc" if encoding == "euc_jp" else "strict")
 
 
+def check_unpacked(path: Path, size: int, fix: str) -> None:
+    """A few kilobytes of one repeated letter could fill the disk with tokens."""
+    if size > ANY_SIZE and size > MOST_PACKING * path.stat().st_size:
+        raise UserError(
+            f"{path} unpacks to over {MOST_PACKING} times its size, which real text does not; "
+            f"check it, and if it is right, {fix} and give that to --data"
+        )
+
+
 def byte_blocks(path: Path, advance: Callable[[int], None] = lambda count: None) -> Iterator[bytes]:
     with open(path, "rb") as raw:
         stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         done = 0
         try:
             while block := stream.read(BLOCK):
+                check_unpacked(path, stream.tell(), "unpack it")
                 advance(raw.tell() - done)
                 done = raw.tell()
                 yield block

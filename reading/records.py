@@ -13,6 +13,7 @@ from errors import UserError
 
 MAX_RECORD = 32_000_000  # characters; a long novel has 3 million
 MAX_DEPTH = 64
+MAX_COLUMNS = 16_384  # as in Excel
 SPACE = re.compile("[ \t\n\ufeff]*")  # files joined with cat have a BOM in the middle
 Records = Iterator[tuple[int, Any]]
 
@@ -194,6 +195,7 @@ def find_header(sample: list[str], dialect: dict[str, Any], known: Collection[st
     clean = True
     try:
         for row in reader:
+            del row[MAX_COLUMNS + 1 :]
             if any(cell.strip() for cell in row):
                 rows.append((start, row))
             start = reader.line_num
@@ -224,9 +226,44 @@ def swallowed_rows(row: list[str]) -> bool:
 
 def is_spaced(sample: list[str], delimiter: str) -> bool:
     """Is there a space after each delimiter of the header, or after the first of every row?"""
-    header, *rows = [row for row in csv.reader(sample, delimiter=delimiter) if any(row)] or [[]]
+    header, *rows = [row[:MAX_COLUMNS] for row in csv.reader(sample, delimiter=delimiter) if any(row)] or [[]]
     seconds = [row[1] for row in rows if len(row) > 1 and row[1]]
     return len(header) > 1 and any(cells and all(cell[:1] == " " for cell in cells) for cells in (header[1:], seconds))
+
+
+def first_lines(text: Iterator[str]) -> list[str]:
+    """Enough to tell the dialect by."""
+    sample, size = [], 0
+    for line in islice(text, 200):
+        sample.append(line)
+        if (size := size + len(line)) > MAX_RECORD:
+            break
+    return sample
+
+
+def table_rows(path: Path, text: Iterable[str], above: int, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
+    """Each with the line on which it begins. The csv module limits a cell, but not a row."""
+    line, size = above + 1, 0
+
+    def measured() -> Iterator[str]:
+        nonlocal size
+        for piece in text:
+            if (size := size + len(piece)) > MAX_RECORD:
+                raise too_large(path, line)
+            yield piece
+
+    reader = csv.reader(measured(), **dialect)
+    try:
+        for row in reader:
+            if len(row) > MAX_COLUMNS:
+                raise UserError(
+                    f"{path}, line {line}: {len(row):,} cells in one row, and the limit is {MAX_COLUMNS:,}; "
+                    "put quotes around text that holds the delimiter, or give --data a .txt file"
+                )
+            yield line, row
+            line, size = above + reader.line_num + 1, 0
+    except csv.Error as error:
+        raise UserError(f'{path}, line {line}: broken quoting ({error}); write a quote in a cell as ""') from None
 
 
 def table_records(
@@ -238,7 +275,7 @@ def table_records(
     """
     csv.field_size_limit(MAX_RECORD)
     text = lines(path, blocks)
-    sample = list(islice(text, 200))
+    sample = first_lines(text)
     dialects: list[dict[str, Any]] = [{"delimiter": mark, "strict": True} for mark in ",;\t|"]
     dialects.append({"delimiter": "\t", "quoting": csv.QUOTE_NONE})  # in many TSV files a quote is just a quote
     found = [find_header(sample, dialect, known) for dialect in dialects]
@@ -250,33 +287,26 @@ def table_records(
         raise UserError(f"{path}, line 1: no header row; add one with a column called text, or give --text-field")
     notes["lines above a header"] += skipped
     spaced = trim and is_spaced(sample[skipped:], dialects[best]["delimiter"])
-    reader = csv.reader(chain(sample[skipped:], text), skipinitialspace=spaced, **dialects[best])
-    line = skipped + 1
-    try:
-        header = [column_name(cell) for cell in next(reader)]
-        if twice := [name for name, times in Counter(header).items() if times > 1 and name]:
-            raise UserError(f"{path}, line {line}: two columns are called {twice[0]!r}; rename one")
-        needed = max(i for i, name in enumerate(header) if name) + 1
-        line = skipped + reader.line_num + 1
-        for row in reader:
-            if not any(cell.strip() for cell in row):
-                notes["blank lines"] += 1
-            elif len(row[0]) < 99 and [column_name(cell) for cell in row] == header and len(header) > 1:
-                notes["repeated headers"] += 1
-            elif len(row) < needed or any(cell.strip() for cell in row[needed:]):
-                raise UserError(
-                    f"{path}, line {line}: {len(row)} cells under a header of {needed}; "
-                    "put quotes around text that holds the delimiter or a line break"
-                )
-            elif dialects[best]["delimiter"] == "\t" and swallowed_rows(row):
-                raise UserError(
-                    f"{path}, line {line}: a quote opens here and closes rows later, which may or may not be one cell; "
-                    "save the table as CSV or JSONL"
-                )
-            else:
-                yield line, dict(zip(header[:needed], row, strict=False))
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise too_large(path, line) from None
-        raise UserError(f'{path}, line {line}: broken quoting ({error}); write a quote in a cell as ""') from None
+    rows = table_rows(path, chain(sample[skipped:], text), skipped, dialects[best] | {"skipinitialspace": spaced})
+    line, cells = next(rows)
+    header = [column_name(cell) for cell in cells]
+    if twice := [name for name, times in Counter(header).items() if times > 1 and name]:
+        raise UserError(f"{path}, line {line}: two columns are called {twice[0]!r}; rename one")
+    needed = max(i for i, name in enumerate(header) if name) + 1
+    for line, row in rows:
+        if not any(cell.strip() for cell in row):
+            notes["blank lines"] += 1
+        elif len(row[0]) < 99 and [column_name(cell) for cell in row] == header and len(header) > 1:
+            notes["repeated headers"] += 1
+        elif len(row) < needed or any(cell.strip() for cell in row[needed:]):
+            raise UserError(
+                f"{path}, line {line}: {len(row)} cells under a header of {needed}; "
+                "put quotes around text that holds the delimiter or a line break"
+            )
+        elif dialects[best]["delimiter"] == "\t" and swallowed_rows(row):
+            raise UserError(
+                f"{path}, line {line}: a quote opens here and closes rows later, which may or may not be one cell; "
+                "save the table as CSV or JSONL"
+            )
+        else:
+            yield line, dict(zip(header[:needed], row, strict=False))

@@ -70,6 +70,7 @@ class Best:
         at_hand = (0, now, kept.exported_step(self.folder))
         usable = [item for item in evaluations if item[0] in at_hand or kept.place(self.folder, item[0]).exists()]
         while (found := gains(usable)) and found[-1][0] not in at_hand and not kept.is_whole(self.folder, *found[-1]):
+            kept.refuse_damaged(self.folder, found[-1][0])
             usable.remove(found[-1])
         if evaluations and (lowest := gains(evaluations)[-1]) not in found:
             console.warn(f"step {lowest[0]} had the lowest validation loss, but its weights are missing or damaged")
@@ -122,12 +123,13 @@ class Best:
             return
         wanted = self.step if self.step not in (0, last) else None
         model, adapter = self.folder / kept.MODEL, self.folder / kept.ADAPTER
-        if wanted and wanted == kept.stamp(adapter if self.cfg.skip_merge else model):
+        if wanted and kept.is_written(self.cfg, wanted):
             return
         stored = wanted and kept.is_whole(self.folder, *self.gains[-1])
         if wanted and not stored and wanted == kept.exported_step(self.folder):
             return  # the only copy
-        kept.remove_exports(self.folder)
+        if not stored or wanted not in map(kept.stamp, kept.exports(self.folder)):  # a repair keeps the user's edits
+            kept.remove_exports(self.folder)
         if wanted and stored:
             kept.refuse_foreign(self.folder)  # it may have been put there during the run
             weights = kept.place(self.folder, wanted)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 import checkpoint
 import technique
+from config import Config
 from job import Job
 from model import LanguageModel
-from running import base_files, merge, weight_files
+from running import base_files, checked, merge, weight_files
 from runtime import console
 from runtime.storage import remove_ours, replace_folder
 
@@ -24,6 +25,14 @@ def exported_step(folder: Path) -> int | None:
     with suppress(OSError, ValueError):
         return int((folder / "model" / STEP).read_text())
     return None
+
+
+def is_written(cfg: Config, step: int) -> bool:
+    """Is every folder of this step there, and whole?"""
+    names = ["adapter"] * bool(cfg.lora) + ["model"] * (not cfg.skip_merge)
+    if cfg.skip_merge and exported_step(cfg.folder) not in (None, step):
+        return False
+    return all(checked.has_step(cfg.folder / name, STEP, step) for name in names)
 
 
 def export(job: Job, model: LanguageModel, step: int) -> None:

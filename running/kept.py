@@ -11,6 +11,7 @@ import checkpoint
 import technique
 from config import Config
 from errors import UserError
+from running import checked
 from runtime import storage
 
 STORE, MODEL, ADAPTER = ".best", "best", "best-adapter"
@@ -29,7 +30,7 @@ def place(folder: Path, step: int) -> Path:
 
 
 def write(folder: Path, step: int, loss: float, weights: Iterable[tuple[str, Tensor]]) -> None:
-    if exported_step(folder) == step:  # of an attempt that is being run again
+    if step in map(stamp, exports(folder)):  # of an attempt that is being run again
         remove_exports(folder)
     checkpoint.write_to(place(folder, step), {"step": step, "val_loss": loss}, weights)
 
@@ -41,13 +42,25 @@ def is_whole(folder: Path, step: int, loss: float) -> bool:
     return False
 
 
+def refuse_damaged(folder: Path, step: int) -> None:
+    """Going on would end with a worse best/, which is for the user to decide."""
+    try:
+        checkpoint.verify(path := place(folder, step))
+    except ValueError as damage:
+        raise UserError(
+            f"{path}, the best step's weights, is damaged ({damage}); restore it, or delete it to go on without them"
+        ) from None
+
+
 def prune(folder: Path, needed: Collection[int]) -> None:
-    for path in set(folder.glob(f"{STORE}/*")) - {place(folder, step) for step in needed}:
+    for path in set(folder.glob(f"{STORE}/step-*")) - {place(folder, step) for step in needed}:
+        checkpoint.remove(path)
+    for path in folder.glob(f"{STORE}/.*.partial"):
         shutil.rmtree(path, ignore_errors=True)
 
 
 def exports(folder: Path) -> list[Path]:
-    return [folder / name for name in (MODEL, ADAPTER) if (folder / name / STAMP).exists()]
+    return [path for path in (folder / MODEL, folder / ADAPTER) if STAMP in storage.ours(path)]
 
 
 def refuse_foreign(folder: Path) -> None:
@@ -63,7 +76,14 @@ def stamp(export: Path) -> int | None:
 
 
 def exported_step(folder: Path) -> int | None:
-    return next(filter(None, map(stamp, exports(folder))), None)
+    """Of an export whose weights are whole."""
+    whole = (path for path in exports(folder) if all(map(storage.is_editable, storage.changed(path))))
+    return next(filter(None, map(stamp, whole)), None)
+
+
+def is_written(cfg: Config, step: int) -> bool:
+    names = [ADAPTER] * bool(cfg.lora) + [MODEL] * (not cfg.skip_merge)
+    return all(checked.has_step(cfg.folder / name, STAMP, step) for name in names)
 
 
 def remove_exports(folder: Path) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from config import Config
-from running import plot
+from running import checked, plot
 from runtime import console, storage
 
 Row = dict[str, Any]
@@ -21,7 +21,7 @@ BLUE, ORANGE = "#1f77b4", "#d95f02"
 
 
 def read_metrics(folder: Path) -> Iterator[Row]:
-    return read_rows(folder / "metrics.jsonl")
+    return filter(checked.is_a_row, read_rows(folder / "metrics.jsonl"))
 
 
 def read_rows(path: Path) -> Iterator[Row]:

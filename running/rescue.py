@@ -1,16 +1,19 @@
 """Stop promptly even while one micro-batch, or its all-reduce, would outlast torchrun's 30 s of grace.
 
-Neither can be interrupted. But while gradients are computed, the weights are still those of the last
-whole step, so another thread can save them and end the process without waiting.
+Neither can be interrupted. But while gradients or a validation loss are computed, the weights are still those of
+the last whole step, so another thread can save them and end the process without waiting.
 """
 
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
+from torch import nn
 
 from control import Ranks
+from errors import Stopped
 from runtime import console
 from runtime.failures import errors_end_all_ranks
 from runtime.peers import BEAT, leave
@@ -38,6 +41,24 @@ class Rescue:
     def __exit__(self, *error: object) -> None:
         self.in_charge.acquire()
         self.longest, self.began = max(self.longest, time.monotonic() - (self.began or time.monotonic())), None
+
+    def evaluate(self, model: nn.Module, measure: Callable[[], float], finish: Callable[[], None]) -> float:
+        """measure(), during whose forward passes a stop may be carried out too. They must hold no collective."""
+
+        def instead() -> None:
+            with suppress(Stopped):
+                measure()  # after a stop it computes nothing, and only meets the other ranks
+            finish()
+
+        after_a_step, self.wind_up = self.wind_up, instead
+        try:
+            with (
+                model.register_forward_pre_hook(lambda *_: self.__enter__()),
+                model.register_forward_hook(lambda *_: self.__exit__(), always_call=True),
+            ):
+                return measure()
+        finally:
+            self.wind_up = after_a_step
 
     def warn_if_stuck(self) -> None:
         """A hung all-reduce leaves the heartbeats going, and looks like a slow step. So say it, and end nothing."""

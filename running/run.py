@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,9 @@ from data import Batch, Loader
 from errors import Stopped, UserError
 from job import Job
 from model import LanguageModel
-from running import report, run_folder, score, summary
+from running import checked, report, run_folder, score, summary
 from running.best import Best
-from running.export import exported_step
+from running.export import is_written
 from running.identity import settings
 from running.report import Tally
 from running.rescue import Rescue
@@ -157,7 +158,8 @@ class Run:
         return due and self.evaluated != self.step and len(self.job.val) > 0
 
     def evaluate(self) -> None:
-        loss = self.strategy.val_loss(self.job, self.model, self.loader)
+        measure = partial(self.strategy.val_loss, self.job, self.model, self.loader)
+        loss = self.rescue.evaluate(self.model, measure, self.finish) if self.way.whole_model else measure()
         if not math.isfinite(loss) and self.cfg.eval_only:
             raise UserError("the model's loss on this text is not finite; try --precision fp32, or check its weights")
         if not math.isfinite(loss):
@@ -186,7 +188,7 @@ class Run:
 
     def save(self) -> None:
         started = time.monotonic()
-        facts = {
+        facts: dict[str, Any] = {
             **{key: getattr(self, key) for key in ("step", "tokens", "skips", "identity")},
             "scaler": self.scaler.state_dict(),
             "settings": settings(self.cfg),
@@ -197,6 +199,7 @@ class Run:
         tensors = self.strategy.state(self.model, self.optimizer)
         if self.metrics:
             self.metrics.flush()  # first, so that no checkpoint is ahead of its log
+            facts["metrics"] = checked.keep_metrics(self.cfg.folder)
         self.strategy.save(self.job, facts, tensors)
         for _ in tensors:  # the other ranks may have something to send to rank 0
             pass
@@ -231,8 +234,8 @@ class Run:
         if not self.metrics:
             return False
         self.metrics.flush()
-        written = None if self.way.own_data else exported_step(self.cfg.folder)  # another client's may be missing
-        return self.step > self.first_step or written != self.step > 0
+        again = self.step > self.first_step or self.way.own_data  # another client's may be missing
+        return self.step > 0 and (again or not is_written(self.cfg, self.step))
 
     def reached(self) -> dict[str, Any]:
         return {"steps": self.step, "tokens": self.tokens, "val_loss": self.val_loss}

@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,13 @@ from config import Config
 from control import Ranks
 from corpus import RUN_FILES, RUN_FOLDERS, RUN_MARKER
 from errors import UserError
-from running import kept
-from runtime import console, hardware, storage
+from running import checked, kept
+from runtime import checksums, console, hardware, peers, private, storage
+from tokenizing import cache
 
 EXPORTS, BEST = ("model", "adapter"), (kept.MODEL, kept.ADAPTER)
 LEDGER = "privacy.json"
+PRIVATE = (*RUN_FILES, checked.COPY, "privacy*.json", "checkpoints", "tensorboard", kept.STORE)
 
 
 @contextmanager
@@ -31,10 +34,18 @@ def claim(cfg: Config, ranks: Ranks) -> Iterator[Saved | None]:
     way = technique.of(cfg)
     leads_a_client = way.own_data and (ranks.peers.local_rank == 0 or hardware.local_size() == ranks.size)
     ranks.peers.discreet = way.own_data
+    absent = [path for path in (cfg.folder, *cfg.folder.parents) if not path.exists()]
+    ranks.peers.gather()  # one client's folder may be inside another's, so all look before any makes one
     with ExitStack() as stack:
         if (ranks.rank == 0 or leads_a_client) and not cfg.dry_run:
             stack.enter_context(locked(cfg.folder))
+            stack.enter_context(peers.at_the_end(lambda: leave_no_trace(cfg.folder, absent)))
             refuse_foreign_files(cfg)
+            if way.secret_data or (cfg.folder / LEDGER).exists():
+                stack.enter_context(kept_private(cfg.folder))
+        if ranks.peers.local_rank == 0:
+            for used in {cfg.model, cfg.tokenizer or cfg.model}:
+                checked.model(Path(used))
         saved = find_checkpoint(cfg) if ranks.rank == 0 and not overwrites(cfg) else None
         told = ranks.peers.from_rank_0(lambda: saved and vars(way.for_other_ranks(saved)))
         yield saved or (Saved(**told) if told else None)
@@ -52,6 +63,25 @@ def locked(folder: Path) -> Iterator[None]:
         raise UserError(f"another run is using {folder}; wait for it, or choose another --out") from None
 
 
+@contextmanager
+def kept_private(folder: Path) -> Iterator[None]:
+    if (folder / RUN_MARKER).exists():  # the first release left them open
+        private.close(path for name in PRIVATE for path in folder.glob(name))
+    for place in (folder, cache.place()):
+        private.warn_if_modeless(place)
+    with private.new_files():
+        yield
+
+
+def leave_no_trace(folder: Path, made: list[Path]) -> None:
+    """Of a command that ended before it began a run."""
+    if not (folder / RUN_MARKER).exists():
+        with suppress(OSError):
+            (folder / ".lock").unlink()
+            for path in made:
+                path.rmdir()
+
+
 def overwrites(cfg: Config) -> bool:
     """Once for each torchrun: when it restarts the workers, the run in the folder may already be the new one."""
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
@@ -67,15 +97,16 @@ def refuse_foreign_files(cfg: Config) -> None:
             raise UserError(f"the run would replace {used}, which it starts from; choose another --out")
     if not cfg.eval_only:
         kept.refuse_foreign(folder)
-    if (folder / RUN_MARKER).exists() or any((path / "SHA256SUMS").exists() for path in checkpoint.listed(folder)):
+    if (folder / RUN_MARKER).exists() or any((path / checkpoint.SUMS).exists() for path in checkpoint.listed(folder)):
         return
     if taken := [name for name in (*RUN_FILES, *RUN_FOLDERS) if (folder / name).exists()]:
         raise UserError(f"{folder / taken[0]} was not written by a run, which would replace it; choose another --out")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Empty if it is missing or damaged."""
     with suppress(OSError, ValueError):
-        return dict(json.loads(path.read_text(encoding="utf-8")))
+        return checksums.unsealed(path.read_bytes())
     return {}
 
 
@@ -84,10 +115,11 @@ def find_checkpoint(cfg: Config) -> Saved | None:
     if saved is None and (
         read_json(cfg.folder / "summary.json").get("steps") or (cfg.folder / "model" / storage.WRITTEN).exists()
     ):
+        model = console.quoted(cfg.folder / "model")
         if cfg.eval_only:
-            raise UserError(f"{cfg.folder} has no checkpoint; give --model {cfg.folder / 'model'} and no --out")
+            raise UserError(f"{cfg.folder} has no checkpoint; give --model {model} and no --out")
         raise UserError(
-            f"{cfg.folder} holds a trained run without its checkpoints; go on from --model {cfg.folder / 'model'} "
+            f"{cfg.folder} holds a trained run without its checkpoints; go on from --model {model} "
             "in another --out, or start anew with --overwrite"
         )
     return saved
@@ -105,6 +137,19 @@ def disk_free(folder: Path) -> int:
     return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
 
 
+def check_writable(folder: Path) -> None:
+    """Or the first save would find out, and the steps before it would be lost. Old folders get removed, too."""
+    tops = [folder / name for name in (*RUN_FOLDERS, kept.STORE) if os.path.lexists(folder / name)]
+    for path in (folder, *tops, *checkpoint.listed(folder), *folder.glob(f"{kept.STORE}/step-*")):
+        try:
+            tempfile.TemporaryFile(dir=path).close()
+        except OSError as error:
+            raise UserError(
+                f"cannot write in {path} ({error.strerror}); make it a folder that you may write in, "
+                "or choose another --out"
+            ) from None
+
+
 def check_disk(cfg: Config, checkpoint_bytes: int, model_bytes: int, weight_bytes: int = 0) -> None:
     needed, free = disk_needed(cfg, checkpoint_bytes, model_bytes, weight_bytes), disk_free(cfg.folder)
     if needed > free:
@@ -112,16 +157,20 @@ def check_disk(cfg: Config, checkpoint_bytes: int, model_bytes: int, weight_byte
             f"the disk of {cfg.folder} has {console.size(free)} free, and the checkpoints and the model need "
             f"{console.size(needed)}; free some space, or choose another --out"
         )
+    if cfg.folder.exists():
+        check_writable(cfg.folder)
 
 
 def earlier_ledgers(folder: Path) -> list[Path]:
-    return sorted(folder.glob("privacy-earlier-*.json"))
+    """Oldest first."""
+    return sorted(folder.glob("privacy-earlier-*.json"), key=lambda path: (len(path.name), path.name))
 
 
 def retire_ledger(folder: Path) -> None:
     """Deleting a run does not take back what it released, so its ledger stays."""
     if (folder / LEDGER).exists():
-        earlier = next(path for n in count(1) if not (path := folder / f"privacy-earlier-{n}.json").exists())
+        numbers = [int(n) for path in earlier_ledgers(folder) for n in re.findall(r"\d+", path.name)]
+        earlier = folder / f"privacy-earlier-{max(numbers, default=0) + 1}.json"
         storage.publish(folder / LEDGER, earlier)
         console.warn(f"privacy budgets add up: what the overwritten run spent still counts, and is kept in {earlier}")
 
@@ -139,7 +188,7 @@ def make_ready(cfg: Config, step: int) -> None:
     if overwrites(cfg):
         kept.remove_exports(folder)
         shutil.rmtree(folder / kept.STORE, ignore_errors=True)
-        for name in RUN_FILES:
+        for name in (*RUN_FILES, checked.COPY):
             (folder / name).unlink(missing_ok=True)
         for name in EXPORTS:
             storage.remove_ours(folder / name)
@@ -150,5 +199,8 @@ def make_ready(cfg: Config, step: int) -> None:
         retire_ledger(folder)  # last: a checkpoint must never outlive its ledger
         storage.write_text(folder / RUN_MARKER, marker)
     checkpoint.set_aside_after(folder, step)
+    checked.mend_metrics(folder, read_json(folder / "checkpoints" / f"step-{step}" / "state.json").get("metrics"))
+    if (folder / "summary.json").exists() and not read_json(folder / "summary.json"):
+        console.warn(f"{folder / 'summary.json'} is damaged, and will be written again")
     for path in folder.glob("checkpoints/.step-*.partial"):
         shutil.rmtree(path)

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import shlex
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from data import Rows, all_rows, make_rows
 from errors import UserError
 from job import Job
 from running import identity, kept, report, run_folder, summary
-from runtime import console, storage
+from runtime import checksums, console, storage
 from tokenizing.tokens import Tokens
 
 # What makes the run's model the same again. Only the person at the keyboard can trust its code.
@@ -150,7 +149,7 @@ def finish(job: Job, reached: dict[str, Any], facts: dict[str, Any]) -> None:
     score, by_rank = measure(job, loss), summary.memory_by_rank(job)
     job.ranks.peers.from_rank_0(lambda: record(job, reached, facts, score, by_rank))
     if job.saved and (best := kept.exports(cfg.folder)):
-        path = shlex.quote(str(best[0]))
+        path = console.quoted(best[0])
         console.row("hint", f"this is the run's last step; for its best, give --model {path} and no --out")
     numbers = {"loss": loss, "perplexity": score["perplexity"], "bits per byte": score["bits_per_byte"]}
     console.say(
@@ -174,5 +173,5 @@ def record(
     if job.train is job.val:  # a whole file
         row = {"model": cfg.model, "step": reached["steps"], "data": list(cfg.val_data or cfg.data)}
         row |= {"seq_len": cfg.seq_len, "loss": reached["val_loss"], **score}
-        rows = [*report.read_rows(cfg.folder / SCORES), row]
+        rows = [*report.read_rows(cfg.folder / SCORES), checksums.sealed(row)]
         storage.write_text(cfg.folder / SCORES, "".join(json.dumps(row) + "\n" for row in rows))

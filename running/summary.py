@@ -2,7 +2,6 @@
 
 import json
 import platform
-import shlex
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -14,9 +13,10 @@ from job import Job
 from running import run_folder
 from running.best import Best
 from running.identity import settings
-from runtime import hardware, memory, storage
+from runtime import checksums, console, hardware, memory, storage
 
-IN_A_CHECKOUT = (Path(__file__).resolve().parent.parent / "launch.sh").exists()
+ROOT = Path(__file__).resolve().parent.parent
+IN_A_CHECKOUT = (ROOT / "launch.sh").exists()
 
 
 @cache
@@ -56,7 +56,7 @@ def write(job: Job, reached: dict[str, Any], facts: dict[str, Any], speed: dict[
     if not trained and old.get("steps") == reached["steps"] > 0:  # the speed and the settings stay the training's
         summary = old | {"val_loss": reached["val_loss"]} | facts
     if summary != old:
-        storage.write_text(cfg.folder / "summary.json", json.dumps(summary, indent=1) + "\n")
+        storage.write_text(cfg.folder / "summary.json", json.dumps(checksums.sealed(summary), indent=1) + "\n")
 
 
 def last_line(cfg: Config, step: int, trained: bool, best: Best) -> str:
@@ -65,8 +65,10 @@ def last_line(cfg: Config, step: int, trained: bool, best: Best) -> str:
     if step >= cfg.max_steps or best.out_of_patience:
         state = "finished" if trained else "already finished"
         early = f" of {cfg.max_steps}, by --early-stop {cfg.early_stop}" if step < cfg.max_steps else ""
-        command = "python generate.py" if IN_A_CHECKOUT else "hometrain generate"
-        return f"{state} at step {step}{early}; {verdict}try it with: {command} {shlex.quote(str(to_try))}"
+        program = (
+            (console.python(), console.nearby(ROOT / "generate.py")) if IN_A_CHECKOUT else ("hometrain", "generate")
+        )
+        return f"{state} at step {step}{early}; {verdict}try it with: {console.command(*program, to_try)}"
     paused = step >= cfg.last_step
     state = ("paused" if paused else "stopped") + (" and saved" if step else "")
     dropped = [flag for flag, given in (("--stop-after", paused), ("--overwrite", cfg.overwrite)) if given]

@@ -1,7 +1,10 @@
-"""Printing that cannot end a run: not on a closed terminal, a broken pipe or a CP932 console."""
+"""Printing that cannot end a run (a closed terminal, a broken pipe, a CP932 console), nor steer the terminal."""
 
 import io
 import os
+import re
+import shlex
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -11,6 +14,8 @@ from typing import Any
 from tqdm import tqdm
 
 PLAIN_SECONDS = 10  # between progress lines where there is no terminal to draw a bar on
+# Controls, line breaks, marks that reorder a line, the bytes of a file name that are no text, and what XML forbids.
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 class ForgivingFile(io.FileIO):
@@ -32,9 +37,45 @@ def speaks() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
+def printable(text: str, keep: str = "") -> str:
+    """All that we print comes through here, since names, data and a model's output may hold anything."""
+    return UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def quoted(word: object) -> str:
+    """For a shell. What printable() would escape is spelt out, as bash and zsh read it."""
+    text = f"./{word}" if isinstance(word, os.PathLike) and str(word).startswith("-") else str(word)
+    if not UNPRINTABLE.search(text):
+        return shlex.quote(text)
+    spelt = (chr(byte) if 32 <= byte < 127 and byte not in b"\\'" else f"\\x{byte:02x}" for byte in os.fsencode(text))
+    return f"$'{''.join(spelt)}'"
+
+
+def command(*words: object) -> str:
+    return " ".join(map(quoted, words))
+
+
+def nearby(path: str | os.PathLike[str]) -> str:
+    """Short, if it is under the current folder."""
+    return os.path.abspath(path).removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def python() -> str:
+    """This interpreter, as a word to type. launch.sh does not put its .venv on the PATH."""
+    found = shutil.which("python")
+    if found and os.path.dirname(found) == os.path.dirname(sys.executable):
+        return "python"
+    return nearby(sys.executable) if "/" in nearby(sys.executable) else sys.executable
+
+
 def say(text: str) -> None:
     if speaks():
-        tqdm.write(text)
+        tqdm.write(printable(text))
+
+
+def stream(text: str) -> None:
+    """Prose, as it comes."""
+    print(printable(text, keep="\n\t"), end="", flush=True)
 
 
 def row(label: str, text: str) -> None:
@@ -46,7 +87,7 @@ def warn(text: str) -> None:
 
 
 def show_error(text: str) -> None:
-    line = "error: " + " ".join(text.splitlines())
+    line = "error: " + printable(text.rstrip("\n").replace("\n", " "))
     if folder := os.environ.get("HOMETRAIN_LAUNCHER"):  # launch.py prints it, once everything else has ended
         with suppress(OSError):
             with open(f"{folder}/errors", "a", encoding="utf-8", errors="backslashreplace") as file:

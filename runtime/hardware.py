@@ -1,7 +1,6 @@
 """This rank's device: which one, and which backend and precision it allows."""
 
 import os
-import shlex
 import sys
 from pathlib import Path
 from typing import Any, Protocol
@@ -77,7 +76,7 @@ def refuse_unsupported_card(index: int) -> None:
 def install_command(build: str) -> str:
     """Only the builds for CUDA 12.6 run cards before the RTX 20xx, and only later ones the RTX 50xx."""
     index = f"https://download.pytorch.org/whl/{build}"
-    return f"{shlex.quote(sys.executable)} -m pip install --force-reinstall torch --index-url {index}"
+    return f"{console.quoted(sys.executable)} -m pip install --force-reinstall torch --index-url {index}"
 
 
 def no_cuda_advice() -> str:

@@ -26,10 +26,24 @@ from runtime import console
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 BEAT = 0.25  # seconds
+CHORES: list[Callable[[], None]] = []
+
+
+@contextmanager
+def at_the_end(chore: Callable[[], None]) -> Iterator[None]:
+    """Like `finally`, but also if another thread calls leave()."""
+    CHORES.append(chore)
+    try:
+        yield
+    finally:
+        CHORES.remove(chore)
+        chore()
 
 
 def leave(status: int) -> NoReturn:
     """Exit now. An ordinary exit would wait for collectives that a lost rank will never join."""
+    for chore in list(CHORES):
+        chore()
     sys.stdout.flush()
     os._exit(status)
 
@@ -178,7 +192,7 @@ class Peers:
         asking.start()
         asking.join(1)
         if verdict["message"] == message:
-            sys.stderr.write(details)
+            sys.stderr.write(console.printable(details, keep="\n"))
         if verdict["print"]:
             console.show_error(str(verdict["message"]))
         if self.size > 1:

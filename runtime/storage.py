@@ -1,21 +1,16 @@
 """Writing files so that a kill or a power cut leaves the old version or the new one, never half of one."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from runtime import checksums
+from runtime.checksums import sha256 as sha256
+
 WRITTEN = ".written"  # lists our files, so that anything the user put beside them is kept
-
-
-def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+SUMS = ".sha256sums"
 
 
 def flush(path: Path) -> None:
@@ -69,6 +64,7 @@ def replace_folder(final: Path, write: Callable[[Path], object]) -> None:
     with folder_aside(final) as new:
         write(new)
         (new / WRITTEN).write_text("\n".join(sorted(path.name for path in new.iterdir())), encoding="utf-8")
+        checksums.write(new / SUMS)
         flush_all(new)  # first, so that the two renames follow each other at once
         if final.exists():
             final.rename(previous(final))
@@ -82,6 +78,9 @@ def recover(final: Path) -> None:
     if old.exists() and not final.exists():
         old.rename(final)
     elif old.exists():
+        for name in checksums.failing(old / SUMS, filter(is_editable, checksums.read(old / SUMS))):
+            if name in os.listdir(old):
+                (old / name).replace(final / f"{name}.old")
         remove_ours(old)
         for path in list(old.iterdir()) if old.exists() else []:
             taken = (final / path.name).exists()
@@ -89,12 +88,34 @@ def recover(final: Path) -> None:
         shutil.rmtree(old, ignore_errors=True)
 
 
-def remove_ours(folder: Path) -> None:
+def is_editable(name: str) -> bool:
+    """People edit a model's settings and its template, so a change there may be their work."""
+    return not name.startswith(".") and not name.endswith((".safetensors", "tokenizer.json"))
+
+
+def listed(folder: Path) -> list[str]:
     listing = folder / WRITTEN
-    ours = listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
+    return listing.read_text(encoding="utf-8", errors="replace").splitlines() if listing.is_file() else []
+
+
+def ours(folder: Path) -> set[str]:
+    """What replace_folder wrote there, by either of its two lists."""
+    return {*listed(folder), *(name.split("/")[0] for name in checksums.read(folder / SUMS))}
+
+
+def changed(folder: Path) -> dict[str, str]:
+    """What has become of each of those files that is no longer as written. The first release wrote no sums."""
+    if (folder / SUMS).exists():
+        return {name: checksums.complaint(folder / SUMS, name) for name in checksums.failing(folder / SUMS)}
+    return {name: f"{name} is missing" for name in listed(folder) if not os.path.exists(folder / name)}
+
+
+def remove_ours(folder: Path) -> None:
+    names = ours(folder) - {WRITTEN}
     for path in list(folder.glob("*")):
-        if path.name in ours:
+        if path.name in names:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-    listing.unlink(missing_ok=True)
+    for name in (SUMS, WRITTEN):  # last, so that a kill leaves a list of the rest
+        (folder / name).unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()

@@ -1,9 +1,12 @@
 """The privacy ledger: every noised step that was ever taken on these documents, and the epsilon they come to.
 
-privacy.json, format 1, has
+privacy.json, format 2, has
     history     [noise multiplier, sample rate, steps], for each stretch of steps with the same two numbers
+    earlier     the same, of the runs that --overwrite has replaced
     data        a hash of the documents, which never leaves this machine
     documents   their number
+    sha256      of the others
+Format 1 has no `earlier` and no `sha256`. It becomes format 2 when the next step is entered.
 
 A step is entered before anything that it gave is logged, saved or sent. So steps that a crash loses still count.
 """
@@ -12,14 +15,18 @@ import json
 import math
 import warnings
 from functools import lru_cache
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 from config import Config
 from errors import UserError, import_extra
-from running.run_folder import LEDGER, earlier_ledgers
-from runtime import console, storage
+from running import report
+from running.run_folder import LEDGER, earlier_ledgers, read_json
+from runtime import checksums, console, storage
 
-FORMAT = 1
+FORMAT = 2
+SLACK = 0.02  # of epsilon, between two versions of the accountant
 LEAST_NOISE, MOST_NOISE = 0.3, 1000.0  # below this the accountant needs too much memory
 MOST_RISE = 3  # of the noise, when a run goes on with less budget a step than it had
 
@@ -69,14 +76,49 @@ def least_noise(history: History, rate: float, steps: int, delta: float, budget:
     return high
 
 
-def read(path: Path) -> tuple[History, str]:
+def damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged, so the budget spent is unknown; restore it from a copy")
+
+
+def load(path: Path) -> dict[str, Any]:
+    """In today's format, but for the number."""
     try:
-        found = json.loads(path.read_text(encoding="utf-8"))
+        found = checksums.unsealed(path.read_bytes())
+        if checksums.KEY not in found and found["format"] != 1:
+            raise damaged(path)
         if found["format"] > FORMAT:
             raise UserError(f"{path} has format {found['format']}, and this hometrain reads up to {FORMAT}; upgrade it")
-        return tuple((float(noise), float(rate), int(steps)) for noise, rate, steps in found["history"]), found["data"]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged, so the budget spent is unknown; restore it from a copy") from None
+        for key, stretches in (("history", found["history"]), ("earlier", found.get("earlier", ()))):
+            found[key] = tuple((float(noise), float(rate), int(steps)) for noise, rate, steps in stretches)
+        if "data" in found and all(noise > 0 and 0 < rate < 1 and steps > 0 for noise, rate, steps in found["history"]):
+            return found
+    except (ValueError, KeyError, TypeError, OverflowError):
+        pass
+    raise damaged(path)
+
+
+def read(path: Path) -> tuple[History, str]:
+    found = load(path)
+    return found["history"], found["data"]
+
+
+def spent_in(paths: list[Path]) -> History:
+    """By all these ledgers, oldest first. Each repeats those before it, so that deleting one forgets nothing."""
+    spent: History = ()
+    for found in map(load, paths):
+        spent = max(spent, found["earlier"], key=len) + found["history"]
+    return spent
+
+
+def check_against_reports(path: Path, history: History) -> None:
+    """Format 1 has no checksum. But a ledger only grows, so it cannot come to less than the run has reported."""
+    rows = (*report.read_metrics(path.parent), read_json(path.with_name("summary.json")))
+    most = max((row for row in rows if row.get("epsilon") and row.get("delta")), key=itemgetter("epsilon"), default={})
+    if most and epsilon(history, most["delta"]) < most["epsilon"] - SLACK:
+        raise UserError(
+            f"{path} is damaged or old: it comes to epsilon {epsilon(history, most['delta']):.3f}, and metrics.jsonl "
+            f"or summary.json has {most['epsilon']:.3f}; restore it from a copy"
+        )
 
 
 class Ledger:
@@ -88,14 +130,14 @@ class Ledger:
         self.cfg, self.path, self.documents, self.digest = cfg, cfg.folder / LEDGER, documents, digest
         self.rate, self.delta = cfg.batch_size / documents, cfg.delta or min(1e-5, 0.1 / documents)
         self.history: History = ()
-        earlier = earlier_ledgers(cfg.folder)
-        if anew:
-            earlier += [self.path] if self.path.exists() else []
-        elif self.path.exists():
-            self.history, data = read(self.path)
-            if data != digest and self.history:
+        self.earlier = spent_in(earlier_ledgers(cfg.folder) + ([self.path] if anew and self.path.exists() else []))
+        if not anew and self.path.exists():
+            found = load(self.path)
+            self.history, self.earlier = found["history"], max(self.earlier, found["earlier"], key=len)
+            if found["data"] != digest and self.history:
                 raise UserError(f"{self.path} is the ledger of other documents; restore them, or choose another --out")
-        self.earlier = tuple(stretch for path in earlier for stretch in read(path)[0])
+            if found["format"] == 1 and not cfg.federated:  # whose reports may be of another client
+                check_against_reports(self.path, self.history)
         behind = not self.path.exists() if guest else sum(steps for *_, steps in self.history) < step
         if step and behind:
             raise UserError(
@@ -129,8 +171,9 @@ class Ledger:
 
     def enter(self, steps: int) -> None:
         self.history = extended(self.history, self.noise, self.rate, steps)
-        facts = {"format": FORMAT, "history": self.history, "data": self.digest, "documents": self.documents}
-        storage.write_text(self.path, json.dumps(facts) + "\n")
+        facts = {"format": FORMAT, "history": self.history, "earlier": self.earlier}
+        facts |= {"data": self.digest, "documents": self.documents}
+        storage.write_text(self.path, json.dumps(checksums.sealed(facts)) + "\n")
 
     def facts(self) -> dict[str, float]:
         found = {"epsilon": epsilon(self.history, self.delta), "delta": self.delta}

@@ -43,15 +43,15 @@ class Clipper:
     def gradients(self, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
         with hardware.autocast(self.device, self.dtype):
             loss = self.model(replace(micro, weight=1.0))
-        return loss.detach(), list(torch.autograd.grad(loss, self.params, materialize_grads=True))
+        with warnings.catch_warnings():  # Opacus's hooks stay in place even while they are switched off
+            warnings.filterwarnings("ignore", "Full backward hook")  # the first block's input has no gradient
+            return loss.detach(), list(torch.autograd.grad(loss, self.params, materialize_grads=True))
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
         self.hooks.enable_hooks()
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Full backward hook")  # the first block's input has no gradient
-                yield
+            yield
         finally:
             self.hooks.disable_hooks()
             for p in self.params:

@@ -47,7 +47,10 @@ class Source:
             bare = self.base.lm
         if architecture.sets_tower_aside(job.cfg, self.config):
             parts.drop_towers(bare)
-        self.bare, self.originals = parts.hollow_copy(bare), dict(bare.named_parameters())  # as they are without adapters
+        self.bare, self.originals = (
+            parts.hollow_copy(bare),
+            dict(bare.named_parameters()),
+        )  # as they are without adapters
         self.skeleton = models.adapt_hollow(job.cfg, self.base) if self.base else models.adapt(job.cfg, bare)
         self.traits = probes.Traits(**self.ranks.peers.from_rank_0(lambda: vars(self.examine(job.cfg))))
 

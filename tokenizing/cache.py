@@ -1,33 +1,112 @@
-"""The cache on disk: folders named by a hash of what they were made from, and built again if they are not whole."""
+"""The cache on disk: folders named by a hash of what they were made from, and built again if they are not whole.
 
+Tokens are the text, so they are their owner's alone.
+"""
+
+import errno
 import hashlib
 import json
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from runtime import storage
+from errors import UserError
+from runtime import checksums, console, private, storage
+
+SUMS, NAME = "SHA256SUMS", "[0-9a-f]" * 32
+RESERVE = 2**30  # bytes of the disk that a large entry leaves free
+
+
+def place() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hometrain"
+    return Path(os.environ.get("HOMETRAIN_CACHE") or home)
 
 
 def entry(key: list[Any], build: Callable[[Path], None]) -> Path:
     """The folder for this key, which `build` fills if it is not there, or not whole."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hometrain"
-    root = Path(os.environ.get("HOMETRAIN_CACHE") or home)
-    root.mkdir(parents=True, exist_ok=True)
+    root = place()
+    root.mkdir(0o700, parents=True, exist_ok=True)
     folder = root / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    sweep(root)
     with FileLock(folder.with_suffix(".lock")):
-        if not (folder / "sizes").is_file() or (folder / "sizes").read_text() != sizes(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-            with storage.folder_aside(folder) as aside:
-                build(aside)
-                (aside / "sizes").write_text(sizes(aside))
-                storage.publish(aside, folder)
+        if not is_whole(folder):
+            try:
+                fill(folder, build)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise no_room(root) from None
+                raise
+        private.close(root.glob(NAME))  # every entry, since the first release left them open
     return folder
+
+
+def is_whole(folder: Path) -> bool:
+    sums = folder / SUMS
+    if not sums.exists():
+        return False
+    if names := checksums.failing(sums, {*checksums.read(sums), *checksums.beside(sums)}):
+        console.warn(f"in the cache's {folder}, {checksums.complaint(sums, names[0])}, so it is built again")
+    return not names
+
+
+def fill(folder: Path, build: Callable[[Path], None]) -> None:
+    released = released_tokens(folder)
+    if not released:
+        shutil.rmtree(folder, ignore_errors=True)
+    with storage.folder_aside(folder) as aside:
+        aside.chmod(0o700)
+        build(aside)
+        if released and released != tokens_digest(aside):  # a run began with them, and may have no other way to them
+            shutil.copytree(folder, aside, dirs_exist_ok=True)
+        checksums.write(aside / SUMS)
+        shutil.rmtree(folder, ignore_errors=True)
+        storage.publish(aside, folder)
 
 
 def sizes(folder: Path) -> str:
     return str({path.name: path.stat().st_size for path in sorted(folder.glob("*.*"))})
+
+
+def tokens_digest(folder: Path) -> str:
+    """As the first release's info.json has it."""
+    digest = hashlib.sha256()
+    with open(folder / "ids.bin", "rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    if json.loads((folder / "info.json").read_bytes())["chat"]:
+        digest.update(checksums.sha256(folder / "is_target.bin").encode())
+    return digest.hexdigest()
+
+
+def released_tokens(folder: Path) -> str | None:
+    """Their digest, if the first release made this entry and they are whole. It kept sizes, and no sums."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if not (folder / SUMS).exists() and (folder / "sizes").read_text() == sizes(folder):
+            digest = tokens_digest(folder)
+            return digest if digest == json.loads((folder / "info.json").read_bytes())["digest"] else None
+    return None
+
+
+def sweep(root: Path) -> None:
+    """Remove what a killed run left half built."""
+    for path in root.glob(f".{NAME}.partial"):
+        with suppress(Timeout, OSError), FileLock(root / f"{path.name.split('.')[1]}.lock", timeout=0):
+            shutil.rmtree(path)
+
+
+def no_room(root: Path) -> UserError:
+    return UserError(
+        f"the disk of {root} has no room for the tokens; free some space (all of that folder may go), "
+        "or name a folder on another disk in HOMETRAIN_CACHE"
+    )
+
+
+def leave_room(folder: Path, written: int) -> None:
+    """While an entry is built, since the size of the text in a packed file is not known before."""
+    if shutil.disk_usage(folder).free < min(RESERVE, written):
+        raise no_room(folder.parent)

@@ -119,6 +119,7 @@ def write_tokens(
             stored = ids.astype(dtype).tobytes()
             file.write(stored)
             digest.update(stored)
+            cache.leave_room(folder, file.tell())
     if not info["documents"]:
         raise UserError(
             f"no conversation in {corpus.sources[0].name} has an assistant's reply within --seq-len {seq_len}; "

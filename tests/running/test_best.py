@@ -178,6 +178,9 @@ def test_best_outlives_its_hidden_weights_and_damaged_ones_are_never_exported(pl
 
     shutil.rmtree(copy / "best")
     flip(copy / ".best" / "step-1" / "part-0.safetensors")
+    with pytest.raises(Refused, match="step-1, the best step's weights, is damaged .part-0.safetensors.*delete it"):
+        play(losses, out=copy)
+    shutil.rmtree(copy / ".best" / "step-1")
     assert "step 1 had the lowest validation loss, but its weights are missing or damaged" in play(losses, out=copy)
     assert summary(copy)["best_step"] == 2
     is_step(copy / "best", 2)

@@ -28,7 +28,7 @@ import train_ddp
 from config import Config
 from model import LanguageModel
 from running import run, run_folder
-from runtime import storage
+from runtime import checksums, storage
 
 
 def contents(folder):
@@ -133,6 +133,7 @@ def test_a_newer_format_is_refused_by_name(pool, paused):
     out, flags = paused
     state = out / "checkpoints" / "step-4" / "state.json"
     state.write_text(json.dumps(json.loads(state.read_text()) | {"format": 2}))
+    checksums.write(state.with_name("SHA256SUMS"))
     with pytest.raises(Refused, match="step-4 has checkpoint format 2"):
         pool(1).train(out, *flags)
 

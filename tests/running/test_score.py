@@ -16,6 +16,7 @@ from test_resume import contents
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from running import score
+from runtime import checksums
 
 JAPANESE = "吾輩は猫である。名前はまだ無い。\n"
 ODD = "猫 <b>&\x1b[31m"
@@ -118,7 +119,7 @@ def compare(folder, *names):
 def test_compare_gives_the_results_the_settings_that_differ_and_one_plot(runs, tmp_path):
     (tmp_path / "scored").mkdir()
     rows = [scores(runs[0])[0] | {"model": name, "bits_per_byte": bits} for name, bits in (("one", 1), ("two", 2))]
-    (tmp_path / "scored" / "scores.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "scored" / "scores.jsonl").write_text("".join(json.dumps(checksums.sealed(row)) + "\n" for row in rows))
     shown = compare(tmp_path, *runs, "scored").stdout
     results, settings, notes = (part.splitlines() for part in shown.split("\n\n"))
     for out, line in zip(runs, results[1:], strict=False):

@@ -18,7 +18,7 @@ import config
 import optim
 import train_ddp
 from model import LanguageModel, load
-from runtime import hardware
+from runtime import checksums, hardware
 from techniques import ledger, per_example, privacy
 
 pytestmark = pytest.mark.slow
@@ -241,7 +241,7 @@ def test_a_missing_old_or_damaged_ledger_is_refused(pool, private, tmp_path):
     for content, message in [
         (old, "older than"),
         (old[:20], "damaged"),
-        ('{"format": 2}', "format 2"),
+        (json.dumps(checksums.sealed({"format": 3})), "format 3"),
         (None, "missing"),
     ]:
         (out / "privacy.json").write_text(content) if content else (out / "privacy.json").unlink()

@@ -1,0 +1,81 @@
+"""What a run has left is checked before it is believed: its exported models, and metrics.jsonl.
+
+The best step and --early-stop follow from metrics.jsonl. So each checkpoint notes the size and the sum that it had,
+and a hidden copy of it stands by.
+"""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from errors import UserError
+from runtime import console, storage
+
+METRICS, COPY = "metrics.jsonl", ".metrics-copy"
+Mark = dict[str, Any]  # bytes, sha256
+
+
+def model(folder: Path) -> None:
+    """Before it is loaded. Only a folder that a run wrote has sums."""
+    for name, what in storage.changed(folder).items() if (folder / storage.SUMS).exists() else ():
+        if storage.is_editable(name):
+            console.warn(f"in {folder}, {what}; unless that is your work, the run's own command writes it again")
+        elif not name.startswith("."):
+            raise UserError(
+                f"in {folder}, {what}; the run's own command writes it again, "
+                f"or delete {storage.SUMS} there if the change is your work"
+            )
+
+
+def has_step(folder: Path, stamp: str, step: int) -> bool:
+    """Is this export of that step, and as it was written? The first release's adapter/ has no stamp."""
+    for what in (changes := storage.changed(folder)).values():
+        console.warn(f"in {folder}, {what}, so the folder is written again")
+    with suppress(OSError, ValueError):
+        unstamped = storage.ours(folder) and stamp not in storage.ours(folder)
+        return not changes and bool(unstamped or int((folder / stamp).read_text()) == step)
+    return False
+
+
+def is_a_row(row: Any) -> bool:
+    """Of metrics.jsonl. Rows that no checkpoint vouches for must at least have the shape."""
+    return (
+        isinstance(row, dict)
+        and isinstance(row.get("step"), int)
+        and all(value is None or isinstance(value, int | float) for value in row.values())
+    )
+
+
+def mark_of(content: bytes) -> Mark:
+    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+
+
+def keep_metrics(folder: Path) -> Mark:
+    """Before a checkpoint, which is to hold the result. Rows are only added, so one copy serves the older ones too."""
+    content = (folder / METRICS).read_bytes()
+    storage.write_text(folder / COPY, content.decode(errors="replace"))
+    return mark_of(content)
+
+
+def vouched_for(path: Path, mark: Mark) -> str | None:
+    """The file as it was at a checkpoint, if it still begins so."""
+    with suppress(OSError), open(path, "rb") as file:
+        if mark_of(content := file.read(mark["bytes"])) == mark:
+            return content.decode(errors="replace")
+    return None
+
+
+def mend_metrics(folder: Path, mark: Mark | None) -> None:
+    """Take it back to the checkpoint that the run goes on from. The first release's have no mark."""
+    if not mark:
+        return
+    path = folder / METRICS
+    if (text := vouched_for(path, mark)) is None:
+        text = vouched_for(folder / COPY, mark)
+        outcome = (
+            "so it is restored from its copy" if text is not None else "so the curves and the best step may be off"
+        )
+        console.warn(f"{path} is damaged or missing, {outcome}")
+    if text is not None:
+        storage.write_text(path, text)

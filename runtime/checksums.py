@@ -1,0 +1,76 @@
+"""How we tell that what we stored is still what we wrote: a list of sums for a folder, and a sum inside a record."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+KEY = "sha256"
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def beside(listing: Path) -> list[str]:
+    """The other files of its folder, at any depth."""
+    files = [path for path in listing.parent.rglob("*") if path.is_file() and path != listing]
+    return sorted(str(path.relative_to(listing.parent)) for path in files)
+
+
+def write(listing: Path) -> None:
+    """Of the other files of its folder, as `sha256sum -c` reads it."""
+    lines = [f"{sha256(listing.parent / name)}  {name}\n" for name in beside(listing)]
+    listing.write_text("".join(lines), encoding="utf-8")
+
+
+def read(listing: Path) -> dict[str, str]:
+    """By name. A line that is damaged or missing vouches for nothing."""
+    text = listing.read_text(encoding="utf-8", errors="replace") if listing.is_file() else ""
+    return {name: digest for digest, name in re.findall(r"(?m)^([0-9a-f]{64})  (.+)$", text)}
+
+
+def failing(listing: Path, names: Iterable[str] | None = None) -> list[str]:
+    """Those that are missing or are not as it says: of `names`, or else of all that it lists."""
+    sums = read(listing)
+
+    def passes(name: str) -> bool:
+        try:
+            return os.path.isfile(listing.parent / name) and sha256(listing.parent / name) == sums.get(name)
+        except PermissionError:
+            raise  # no damage, and the user can mend it
+        except OSError:
+            return False
+
+    return [name for name in sorted(sums if names is None else names) if not passes(name)]
+
+
+def complaint(listing: Path, name: str) -> str:
+    """Either of the two may be the one that changed."""
+    if not listing.exists():
+        return f"{listing.name} is missing"
+    problem = "fails its checksum in" if os.path.exists(listing.parent / name) else "is missing, but listed in"
+    return f"{name} {problem} {listing.name}"
+
+
+def sealed(record: dict[str, Any]) -> dict[str, Any]:
+    """With a sum of its values, whatever the layout of the JSON that will hold them."""
+    values = {key: value for key, value in record.items() if key != KEY}
+    return values | {KEY: hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()}
+
+
+def unsealed(text: bytes) -> dict[str, Any]:
+    """A JSON record, or ValueError if it is damaged. One from before there were sums has none."""
+    with suppress(ValueError, RecursionError):
+        record = json.loads(text)
+        if isinstance(record, dict) and (KEY not in record or record[KEY] == sealed(record)[KEY]):
+            return record
+    raise ValueError("it is damaged")
