@@ -84,6 +84,8 @@ def main():
 
     for name in ("AutoTokenizer", "AutoModelForCausalLM", "GPT2LMHeadModel", "LlamaForCausalLM"):
         getattr(transformers, name)
+    for name in os.environ.get("WARM_IMPORTS", "").split():
+        __import__(name)
     line = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     command = serve(line)
