@@ -78,7 +78,7 @@ class Trial:
     def start(self, until: int) -> Process:
         data = "site{client}.jsonl" if "federated" in self.way else "site0.jsonl"
         flags = (FLAGS, WAYS[self.way], "--model base --val-data val.jsonl --data", data, "--stop-after", until)
-        env = {"HOMETRAIN_CACHE": str(self.cache), "TMPDIR": str(self.home), "OMP_NUM_THREADS": "1"}
+        env = {"HOMETRAIN_CACHE": str(self.cache), "TMPDIR": str(self.home)}
         return Process(python(LAUNCH, *flags, "--out", self.out), self.home / "log", ENV | env, self.server)
 
     def note(self, output: str) -> None:
@@ -107,12 +107,12 @@ class Trial:
         process = self.start(self.step + LIFE)
         moment = rng.choices(["start-up", "step", "save", "export"], [1, 4, 3, 2])[0]
         target = self.step + rng.randint(1, LIFE - 2)
-        reached = {
-            "start-up": lambda: "precision" in process.output,
-            "step": lambda: any(int(step) >= target for step in re.findall(r"(?m)^step (\d+)/", process.output)),
-            "save": lambda: "tokens/s" in process.output and any(self.out.glob("checkpoints/.*.partial")),
-            "export": lambda: "tokens/s" in process.output and any(self.out.glob(".[mab]*[lrt].partial")),
-        }[moment]
+        sign = {"save": "checkpoints/.*.partial", "export": ".[mab]*[lrt].partial"}.get(moment, "*")
+
+        def reached() -> bool:
+            late = any(int(step) >= target for step in re.findall(r"(?m)^step (\d+)/", process.output))
+            return moment == "start-up" or (late and any(self.out.glob(sign)))
+
         wait_until(lambda: "precision" in process.output or process.popen.poll() is not None, 300)
         victims = [process.popen.pid, *process.workers()]
         while not reached() and process.popen.poll() is None:
@@ -186,7 +186,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     imports = "peft opacus.accountants bitsandbytes torch.distributed.fsdp torch.distributed.pipelining"
-    server = warm.open_server(ENV | {"WARM_IMPORTS": imports, "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"})
+    ENV.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", PYTHONPATH=str(ROOT / "tests" / "startup"))
+    server = warm.open_server(ENV | {"WARM_IMPORTS": imports, "TORCH_CPP_LOG_LEVEL": "ERROR"})
     columns, rows, began = ["kills", "half written", "damages", "refused", "steps"], [], time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)

@@ -5,6 +5,7 @@ and a hidden copy of it stands by.
 """
 
 import hashlib
+import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -66,11 +67,19 @@ def vouched_for(path: Path, mark: Mark) -> str | None:
     return None
 
 
+def warn_of_lost_rows(path: Path) -> None:
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+        with suppress(ValueError):
+            if is_a_row(json.loads(line)):
+                continue
+        console.warn(f"{path}, line {number} is damaged, and is left out")
+
+
 def mend_metrics(folder: Path, mark: Mark | None) -> None:
     """Take it back to the checkpoint that the run goes on from. The first release's have no mark."""
-    if not mark:
-        return
     path = folder / METRICS
+    if not mark:
+        return warn_of_lost_rows(path)
     if (text := vouched_for(path, mark)) is None:
         text = vouched_for(folder / COPY, mark)
         outcome = (

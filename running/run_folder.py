@@ -56,6 +56,7 @@ def locked(folder: Path) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--out {folder} is a file; name a folder")
     folder.mkdir(parents=True, exist_ok=True)
+    check_writable(folder)
     try:
         with FileLock(folder / ".lock", timeout=2):  # the kernel drops it when its process dies
             yield
@@ -137,10 +138,8 @@ def disk_free(folder: Path) -> int:
     return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
 
 
-def check_writable(folder: Path) -> None:
-    """Or the first save would find out, and the steps before it would be lost. Old folders get removed, too."""
-    tops = [folder / name for name in (*RUN_FOLDERS, kept.STORE) if os.path.lexists(folder / name)]
-    for path in (folder, *tops, *checkpoint.listed(folder), *folder.glob(f"{kept.STORE}/step-*")):
+def check_writable(*folders: Path) -> None:
+    for path in filter(os.path.lexists, folders):
         try:
             tempfile.TemporaryFile(dir=path).close()
         except OSError as error:
@@ -157,8 +156,9 @@ def check_disk(cfg: Config, checkpoint_bytes: int, model_bytes: int, weight_byte
             f"the disk of {cfg.folder} has {console.size(free)} free, and the checkpoints and the model need "
             f"{console.size(needed)}; free some space, or choose another --out"
         )
-    if cfg.folder.exists():
-        check_writable(cfg.folder)
+    # Or the first save would find out, and the steps before it would be lost. Old checkpoints get emptied, too.
+    stored = [*checkpoint.listed(cfg.folder), *cfg.folder.glob(f"{kept.STORE}/step-*")]
+    check_writable(*(cfg.folder / name for name in (*RUN_FOLDERS, kept.STORE)), *stored)
 
 
 def earlier_ledgers(folder: Path) -> list[Path]:
