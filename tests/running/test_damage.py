@@ -15,8 +15,8 @@ import pytest
 import tiny
 from faults import DAMAGES, damage, files
 from harness import Refused, metrics, summary, words
+from test_best import scripted
 from test_resume import contents, flip
-from worker import train
 
 import compare
 import config
@@ -34,7 +34,7 @@ SPEEDS = ("tokens_per_s", "wait_share", "peak_memory_mb", "reserved_memory_mb", 
 
 def in_its_home(ranks, flags, home):
     with mock.patch.dict(os.environ, HOMETRAIN_CACHE=f"{home}/cache"):
-        train(ranks, [*flags, "--out", f"{home}/run"])
+        scripted(ranks, [*flags, "--out", f"{home}/run"], [9, 5, 7, 8, 8])
 
 
 class Home:
@@ -68,7 +68,7 @@ def home(pool, model, tmp_path):
     (tmp_path / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in tiny.chats(2)))
     (tmp_path / "val.jsonl").write_text(json.dumps(tiny.chats(1, seed=1)[0]))
     data = ("--data", tmp_path / "chats.jsonl", "--val-data", tmp_path / "val.jsonl", "--seq-len 48 --device cpu")
-    steps = "--max-steps 4 --eval-every 1 --save-every 1 --warmup-steps 0 --micro-batch-size 2 --lr 0.05 --min-lr 0.05"
+    steps = "--max-steps 4 --eval-every 1 --save-every 1 --warmup-steps 0 --micro-batch-size 2"
     return Home(pool, tmp_path, "--model", model("gpt2", n_layer=1), *data, steps)
 
 
@@ -88,15 +88,16 @@ def assert_names(error, path):
 @pytest.mark.slow
 @pytest.mark.parametrize("state", ["paused", "finished", *["killed", "lora"] * bool(EVERY_DAMAGE)])
 def test_each_file_of_a_run_and_of_the_cache(home, state):
-    home.flags += ("--lora 2 --lr 0.5 --min-lr 0.5",) * (state == "lora")
+    home.flags += ("--lora 2",) * (state == "lora")
     home.train("--stop-after 3" if state in ("paused", "killed") else "")
-    assert (home.out / "best").exists() and (home.out / ".best").exists(), metrics(home.out, "val_loss")
+    assert (home.out / "best").exists() and (home.out / ".best").exists()
     for name in ("best", "model") if state == "killed" else ():
         shutil.rmtree(home.out / name)
     home.keep()
     paths = files(home.folder)
-    if not EVERY_DAMAGE:  # a finished run writes no export unasked, and a paused one writes them all anew
-        paths = [path for path in paths if (path.parent.name in ("model", "best")) == (state == "finished")]
+    if not EVERY_DAMAGE:  # each once: what a finished run would not write again, or what a paused one goes on from
+        results = ("model", "best", "summary.json")
+        paths = [path for path in paths if (path.relative_to(home.folder).parts[1] in results) == (state == "finished")]
     home.train()
     unbroken, refused = home.result(), []
     for path, how in damaged_in_turn(home, paths, state):
