@@ -84,9 +84,12 @@ class JsonStream:
         while True:
             try:
                 value, end = self.decode(self.text, self.at)
-                if not too_deep(value):
+                if too_deep(value):
+                    raise RecursionError
+                length = end - self.at
+                may_go_on = isinstance(value, int | float) and end + len("e+") >= len(self.text)
+                if length > MAX_RECORD or not (may_go_on and self.more()):  # a number may be cut by a block's end
                     break
-                raise RecursionError
             except RecursionError:
                 raise UserError(f"{self.path}, line {self.line}: nested over {MAX_DEPTH} deep; flatten it") from None
             except json.JSONDecodeError as error:
@@ -98,10 +101,10 @@ class JsonStream:
                     raise self.invalid(error.msg.removesuffix(" at"), line) from None
             except ValueError as error:  # an integer of thousands of digits
                 raise self.invalid(str(error), self.line) from None
-        if end - self.at > MAX_RECORD:
+        if length > MAX_RECORD:
             raise too_large(self.path, self.line)
         line = self.line
-        self.move_to(end)
+        self.move_to(self.at + length)
         return line, value
 
     def elements(self) -> Records:

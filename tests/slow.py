@@ -36,6 +36,8 @@ elif part == "micro-batch":
     LanguageModel.forward = slowed(LanguageModel.forward, 60, lambda *_: os.environ["RANK"] == "1")
 elif part == "evaluation":
     LanguageModel.forward = slowed(LanguageModel.forward, 2, lambda model, *_: not model.training)
+elif part == "row":
+    LanguageModel.forward = slowed(LanguageModel.forward, 99, lambda model, *_: not model.training)
 elif part == "tokenizing":
     tokens.encode = slowed(tokens.encode, 4)
 elif part == "save":
