@@ -1,7 +1,6 @@
 """What a run says before it starts: what it runs on, what it learns from, and how the work is split."""
 
 import math
-import re
 from collections import Counter
 from itertools import groupby
 from os.path import commonprefix
@@ -17,7 +16,7 @@ from data import ChatRows, Rows, steps_per_epoch
 from modeling import architecture
 from planning.needs import Needs
 from planning.plan import Plan
-from runtime.console import plural, row, say, warn
+from runtime.console import plural, printable, row, say, warn
 from runtime.hardware import Card
 from runtime.shares import Shares
 from tokenizing.tokens import Tokens
@@ -76,10 +75,7 @@ def stretches(tokenizer: Any, ids: Any, wanted: Any) -> list[tuple[bool, str]]:
     for is_target, run in groupby([False, *wanted]):
         count += len(list(run))
         end = max(start, len(commonprefix([decode(count), whole])))
-        # A row stays on one line, and cannot steer the terminal.
-        found.append(
-            (is_target, re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda c: ascii(c[0])[1:-1], whole[start:end]))
-        )
+        found.append((is_target, printable(whole[start:end])))
         start = end
     return found
 
@@ -90,6 +86,7 @@ def example(tokenizer: Any, rows: Rows) -> str:
         ids, wanted = ids[:41], wanted[:40]
     shown = []
     for is_target, text in stretches(tokenizer, ids, wanted):
+        text = text.rstrip("\ufffd")  # half a character, where the row was cut
         text = text if len(text) <= 100 else f"{text[:45]} ... {text[-50:]}"
         shown.append(f"[[{text}]]" if is_target else text)
     return "".join(shown[:4]) + (" ..." if len(shown) > 4 else "")

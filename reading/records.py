@@ -282,7 +282,9 @@ def table_records(
     dialects: list[dict[str, Any]] = [{"delimiter": mark, "strict": True} for mark in ",;\t|"]
     dialects.append({"delimiter": "\t", "quoting": csv.QUOTE_NONE})  # in many TSV files a quote is just a quote
     found = [find_header(sample, dialect, known) for dialect in dialects]
-    best = max(range(len(dialects)), key=lambda i: found[i][0])
+    # Below a header that some rows fit, a line such as `a|text|b` is a part of the table, and no better header.
+    first = min((start for score, start in found if score[:2] == (2, True) and score[3]), default=len(sample))
+    best = max(range(len(dialects)), key=lambda i: (found[i][1] <= first, found[i][0]))
     (certainty, *_), skipped = found[best]
     if not certainty:
         if not "".join(sample).strip():

@@ -49,11 +49,9 @@ def test_the_manual_states_each_limit():
 def test_tokens_do_not_fill_the_disk(tmp_path, text, monkeypatch):
     monkeypatch.setenv("HOMETRAIN_CACHE", str(tmp_path))
     source = corpus.Corpus(corpus.find([str(text)])[0])
-    for failure in ({"return_value": Namespace(free=99)}, {"side_effect": OSError(28, "No space left on device")}):
-        with (
-            mock.patch.object(cache.shutil, "disk_usage", **failure),
-            pytest.raises(UserError, match="HOMETRAIN_CACHE"),
-        ):
+    for failure in ([Namespace(free=99)], OSError(28, "No space left on device")):
+        monkeypatch.setattr(cache.shutil, "disk_usage", mock.Mock(side_effect=failure))
+        with pytest.raises(UserError, match="HOMETRAIN_CACHE"):
             tokens.load_tokens(source, tiny.tokenizer(), 8)
     assert not list(tmp_path.rglob("*.bin"))
     with mock.patch.object(cache.shutil, "disk_usage", return_value=Namespace(free=99_999)):  # little, but enough

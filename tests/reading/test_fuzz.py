@@ -122,6 +122,11 @@ def test_tables():
     assert min(outcomes["read"], outcomes["refused"]) > CASES / 10
 
 
+def test_a_cell_that_looks_like_a_header_is_a_cell():
+    found = records.table_records(Path("a"), iter(["id\ttext\n1\ta\n2\tan id,text,and more\n"]), {"text"}, Counter())
+    assert [row["text"] for _, row in found] == ["a", "an id,text,and more"]
+
+
 def pythons_table(text, **dialect):
     """Without the header, blank rows and blank cells beyond the header's."""
     reader, found, line = csv.reader(io.StringIO(text, newline="\n"), **dialect), [], 1
