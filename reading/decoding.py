@@ -46,9 +46,9 @@ def decoder(encoding: str) -> codecs.IncrementalDecoder:
     return codecs.getincrementaldecoder(encoding)("windows-euc" if encoding == "euc_jp" else "strict")
 
 
-def check_unpacked(path: Path, size: int, fix: str) -> None:
+def check_unpacked(path: Path, size: int, packed: int, fix: str) -> None:
     """A few kilobytes of one repeated letter could fill the disk with tokens."""
-    if size > ANY_SIZE and size > MOST_PACKING * path.stat().st_size:
+    if size > ANY_SIZE and size > MOST_PACKING * packed:
         raise UserError(
             f"{path} unpacks to over {MOST_PACKING} times its size, which real text does not; "
             f"check it, and if it is right, {fix} and give that to --data"
@@ -61,7 +61,7 @@ def byte_blocks(path: Path, advance: Callable[[int], None] = lambda count: None)
         done = 0
         try:
             while block := stream.read(BLOCK):
-                check_unpacked(path, stream.tell(), "unpack it")
+                check_unpacked(path, stream.tell(), raw.tell(), "unpack it")
                 advance(raw.tell() - done)
                 done = raw.tell()
                 yield block

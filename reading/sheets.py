@@ -19,6 +19,7 @@ def sheets(path: Path) -> Iterator[tuple[str, Iterator[str]]]:
     openpyxl = import_extra("openpyxl", f"reading {path}")
     unescape = import_extra("openpyxl.utils.escape", f"reading {path}").unescape
 
+    packed = path.stat().st_size
     size = 0  # of the text, in which a string that is stored once may stand in every cell
 
     def lines(sheet: Any) -> Iterator[str]:
@@ -28,7 +29,7 @@ def sheets(path: Path) -> Iterator[tuple[str, Iterator[str]]]:
         try:
             for row in sheet.iter_rows(values_only=True):
                 size += max(width, len(row)) + sum(len(cell) for cell in row if isinstance(cell, str)) if row else 1
-                check_unpacked(path, size, AS_CSV)
+                check_unpacked(path, size, packed, AS_CSV)
                 cells = ["" if cell is None else unescape(str(cell)).replace("\r\n", "\n") for cell in row]
                 width, line = max(width, len(cells)), io.StringIO()
                 csv.writer(line, lineterminator="\n").writerow(cells and cells + [""] * (width - len(cells)))
@@ -41,7 +42,7 @@ def sheets(path: Path) -> Iterator[tuple[str, Iterator[str]]]:
     with open(path, "rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which we do not read
         try:
-            check_unpacked(path, sum(part.file_size for part in zipfile.ZipFile(file).infolist()), AS_CSV)
+            check_unpacked(path, sum(part.file_size for part in zipfile.ZipFile(file).infolist()), packed, AS_CSV)
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         except UserError:
             raise

@@ -10,7 +10,7 @@ from errors import UserError
 MOST = {
     **{"layers": 512, "heads": 1024, "width": 65_536, "lora": 8192},
     **{"seq_len": 2**20, "batch_size": 2**20, "epochs": 10**9},
-    **{"memory_gb": 10**6, "cards": 10**6, "bucket_mb": 10**6},
+    **{"memory_gb": 10**6, "cards": 10**6, "bucket_mb": 10**6, "noise_multiplier": 10**6},
     **{"nproc_per_node": 128, "nnodes": 1024},
 }
 ANY_FLOAT = 1e30  # the arithmetic is fp32 at best, which ends at 3e38

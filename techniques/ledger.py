@@ -28,6 +28,7 @@ from runtime import checksums, console, storage
 FORMAT = 2
 SLACK = 0.02  # of epsilon, between two versions of the accountant
 LEAST_NOISE, MOST_NOISE = 0.3, 1000.0  # below this the accountant needs too much memory
+MOST_POINTS = 2**24  # of its grid, which grows with epsilon and with the steps
 MOST_RISE = 3  # of the noise, when a run goes on with less budget a step than it had
 
 History = tuple[tuple[float, float, int], ...]
@@ -35,15 +36,19 @@ History = tuple[tuple[float, float, int], ...]
 
 @lru_cache(64)
 def epsilon(history: History, delta: float) -> float:
-    """An upper bound, from Opacus's PRV accountant."""
+    """An upper bound, from Opacus's PRV accountant. Where that would fill the memory, from its looser RDP one."""
     if not history:
         return 0.0
-    accountant = import_extra("opacus.accountants", "private training").PRVAccountant()
-    accountant.history = list(history)
+    accountants = import_extra("opacus.accountants", "private training")
+    exact, rough = accountants.PRVAccountant(), accountants.RDPAccountant()
+    exact.history = rough.history = list(history)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about its first, rough estimate
+        warnings.simplefilter("ignore")  # about the rough estimate
         try:
-            bound = float(accountant.get_epsilon(delta))
+            bound = float(rough.get_epsilon(delta))
+            per_unit = 100 * math.sqrt(sum(steps for *_, steps in history) * math.log(12_000 / delta) / 2)
+            if 2 * bound * per_unit <= MOST_POINTS:
+                bound = float(exact.get_epsilon(delta))
             return math.inf if math.isnan(bound) else max(0.0, bound)
         except (RuntimeError, ValueError, MemoryError) as error:
             raise UserError(f"the accountant cannot bound epsilon ({error}); raise --delta or the noise") from None

@@ -8,6 +8,7 @@ import random
 import re
 import zipfile
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -112,11 +113,11 @@ def test_tables():
             assert not text.endswith("\n" + file.getvalue()) or "may or may not" in str(error), (seed, text, error)
             outcomes["refused"] += 1
             continue
-        try:
+        expected = None
+        with suppress(csv.Error):
             expected = pythons_table(text, delimiter=mark, strict=True)
-        except csv.Error:  # then a tab-separated file's quotes are just quotes
-            assert mark == "\t", (seed, text)
-            expected = pythons_table(text, delimiter=mark, quoting=csv.QUOTE_NONE)
+        if mark == "\t" and (expected is None or any(len(row) != 3 for _, row in expected)):
+            expected = pythons_table(text, delimiter=mark, quoting=csv.QUOTE_NONE)  # then its quotes are just quotes
         assert [(line, list(row.values())) for line, row in found] == expected, (seed, text)
         outcomes["read"] += 1
     assert min(outcomes["read"], outcomes["refused"]) > CASES / 10

@@ -282,6 +282,14 @@ def test_deleting_an_earlier_ledger_forgets_nothing(tmp_path, quick_accountant):
         assert again.facts()["epsilon_with_earlier_runs"] == 3 / 0.92 + 3 / 2.92
 
 
+@pytest.mark.filterwarnings("ignore:Optimal order")
+def test_an_endless_private_run_gets_a_looser_bound_and_not_all_the_memory():
+    accountants = pytest.importorskip("opacus.accountants")
+    rough = accountants.RDPAccountant()
+    rough.history = [(2.0, 0.03, 10**12)]
+    assert ledger.epsilon(tuple(rough.history), 1e-5) == rough.get_epsilon(1e-5)
+
+
 def open_to_others(folder):
     return {path for path in folder.rglob("*") if stat.S_IMODE(path.stat().st_mode) & 0o077 and path.suffix != ".lock"}
 
