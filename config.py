@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from errors import UserError
+from runtime import limits
 from runtime.arguments import (
     COUNT,
     FRACTION,
@@ -330,6 +331,7 @@ def check(cfg: Config) -> None:
         if wrong:
             raise UserError(message)
     fixed_shares(cfg.shares)
+    limits.check(vars(cfg))
     try:
         "".encode(codecs.lookup(cfg.encoding or "utf-8").name)
     except LookupError:

@@ -123,6 +123,7 @@ def write_tokens(
             stored = ids.astype(dtype).tobytes()
             file.write(stored)
             digest.update(stored)
+            cache.leave_room(folder, file.tell())
     if not info["documents"] and corpus.preferences:
         raise UserError(
             f"no pair in {corpus.sources[0].name} has answers that differ within --seq-len {seq_len}; raise it"
