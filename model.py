@@ -137,9 +137,8 @@ def equip(
     if cfg.activation_checkpointing:
         if not lm.supports_gradient_checkpointing:
             raise UserError(f"{cfg.model} does not support --activation-checkpointing; drop the flag")
-        enable = (
-            getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
-        )  # renamed
+        # transformers has renamed it.
+        enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
         enable({"use_reentrant": False})
         model.inputs_on_host = cfg.inputs_on_host
     if cfg.compile:

@@ -1,7 +1,7 @@
 """A rank's anonymous host memory from start to export, against its own share plus three of the largest tensor.
 
 Random Llamas in bf16 files, on two CPU ranks, where a rank's share of the model is host memory too. The runtime is
-the peak of the same command on a toy model. The kernel's count is read every 5 ms.
+the peak of the same command on a toy model. The kernel's count is read every 10 ms.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def peak_anonymous(command: list[str]) -> int:
         with suppress(OSError, IndexError):
             for worker in children(process.pid):
                 most = max(most, int(Path(f"/proc/{worker}/status").read_text().split("RssAnon:")[1].split()[0]))
-        time.sleep(0.005)
+        time.sleep(0.01)
     if process.returncode:
         sys.exit(f"failed: {' '.join(command)}")
     return 1024 * most

@@ -41,7 +41,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     best.check(cfg)
     check_extras(cfg, ranks)
     if ranks.device.type == "cpu":
-        memory.tune_allocator(way.keeps_freed_memory)
+        memory.tune_allocator(way.keeps_freed_memory and not cfg.quantize)  # unpacking leaves gaps, as FSDP does
     workers = find_workers(ranks)
     shares = make_shares(cfg, ranks, workers)
     cards = peers.gather(hardware.describe(ranks.device))

@@ -13,7 +13,7 @@ from config import Config
 from job import Job
 from model import LanguageModel
 from running import base_files, checked, merge, weight_files
-from runtime import console
+from runtime import console, memory
 from runtime.storage import remove_ours, replace_folder
 
 STEP = ".step"  # tells a model that is up to date from one that a kill left behind
@@ -52,6 +52,8 @@ def write_from(job: Job, lm: Any, saved: Path | None, step: int, model: Path, ad
     """The trained weights come from the parts in `saved`, or else from `lm`. Only LoRA writes `adapter`."""
     cfg = job.cfg
     transformers.logging.disable_progress_bar()
+    memory.tune_allocator(keep_freed=False)  # the steps are over, and their gaps fit no whole tensor
+    memory.give_back_host_memory()
     if cfg.lora:
 
         def write_stamped(path: Path) -> None:
