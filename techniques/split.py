@@ -50,7 +50,7 @@ class Source:
         self.bare, self.originals = (
             parts.hollow_copy(bare),
             dict(bare.named_parameters()),
-        )  # as they are without adapters
+        )  # without adapters
         self.skeleton = models.adapt_hollow(job.cfg, self.base) if self.base else models.adapt(job.cfg, bare)
         self.traits = probes.Traits(**self.ranks.peers.from_rank_0(lambda: vars(self.examine(job.cfg))))
 
