@@ -44,7 +44,7 @@ def sustained_speed(device: torch.device, dtype: torch.dtype) -> float:
 
 def relative_speed(cfg: Config, needs: Needs, ranks: Ranks) -> float:
     """Against the fastest rank's, where a pipeline's cut is to follow it. All ranks call it."""
-    if technique.of(cfg).stages == 1 or cfg.pipeline_layers or cfg.shares == "equal":
+    if not technique.of(cfg).cuts_by_speed:
         return 1.0
     ranks.peers.gather()  # they measure at once, as they will train
     dtype = torch.bfloat16 if needs.bf16 else torch.float16 if needs.bytes_per_number == 2 else torch.float32

@@ -14,6 +14,7 @@ from errors import UserError
 from runtime import console, storage
 
 METRICS, COPY = "metrics.jsonl", ".metrics-copy"
+NUMBERS = ("loss", "val_", "tokens", "epsilon", "delta")  # that we read back; a user's own keys may hold anything
 Mark = dict[str, Any]  # bytes, sha256
 
 
@@ -44,7 +45,7 @@ def is_a_row(row: Any) -> bool:
     return (
         isinstance(row, dict)
         and isinstance(row.get("step"), int)
-        and all(value is None or isinstance(value, int | float) for value in row.values())
+        and all(isinstance(value, int | float | None) for key, value in row.items() if key.startswith(NUMBERS))
     )
 
 

@@ -45,6 +45,7 @@ class Technique(split.Technique):
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         self.stages = cfg.pipeline or 1
+        self.cuts_by_speed = not cfg.pipeline_layers and cfg.shares != "equal"
 
     @staticmethod
     def savings(needs: Needs, rooms: list[Room]) -> list[tuple[int, str, dict[str, Any]]]:

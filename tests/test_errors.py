@@ -39,7 +39,8 @@ def test_underscores_work_and_values_keep_theirs():
 
 
 def test_help_gives_every_default():
-    assert " ".join(config.make_parser().format_help().split()).count("(default:") == len(fields(config.Config))
+    flags = [item for item in fields(config.Config) if item.metadata]
+    assert " ".join(config.make_parser().format_help().split()).count("(default:") == len(flags)
 
 
 def test_torchrun_takes_none_of_our_flags_for_its_own():
@@ -63,7 +64,7 @@ def test_mistakes_about_the_model_and_the_data(pool, job, model, text, tmp_path)
         (["--model", model("bert")], "not a causal language model"),
         (["--model", tmp_path / "bare"], "tokenizer"),
         (["--model", tmp_path / "bare", "--tokenizer", model("gpt2")], "cannot load the weights"),
-        (["--model", model("gpt2", vocab_size=200)], "tokens that .* lacks"),
+        (["--model", model("gpt2", vocab_size=200), "--federated --local-steps 1"], "tokens that .* lacks"),
         (["--data", tmp_path / "missing.txt"], "no file or folder .*missing.txt"),
         (["--data", tmp_path / "empty.txt"], "empty.txt is empty"),
         (["--data", tmp_path / "blank.txt"], "no text in .*blank.txt"),
