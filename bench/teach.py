@@ -28,7 +28,8 @@ def write(path: Path, records: list[Any]) -> Path:
 
 def book(args: argparse.Namespace, folder: Path) -> Path:
     """Both runs read the same rows of the book. The other chats are of a kind that neither trains on."""
-    others, rows = write(folder / "others.jsonl", read_json(args.other_chats)[::20]), []
+    others = write(folder / "others.jsonl", read_json(args.other_chats)[::20])
+    rows: list[list[Any]] = []
 
     def on_others(model: Path) -> float:
         out = train(folder / "scores", "--eval-only --seq-len 256 --model", model, "--val-data", others)
