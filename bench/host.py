@@ -55,7 +55,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sizes", nargs="+", default=list(SIZES)[1:])
     parser.add_argument("--ways", nargs="+", default=WAYS)
-    args, rows, runtime = parser.parse_args(), [], {}
+    args, rows = parser.parse_args(), []
+    runtime: dict[str, int] = {}
     for name in ("toy", *args.sizes):
         with tempfile.TemporaryDirectory() as folder:
             work = Path(folder)

@@ -130,7 +130,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4)
     args = parser.parse_args()
     if "RANK" in os.environ:
-        line = control.Peers(*(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")), 600)
+        rank = int(os.environ["RANK"])
+        line = control.Peers(rank, rank, int(os.environ["WORLD_SIZE"]), 600)
         with control.errors_end_all_ranks(line):
             found = measure(train_ddp.connect(config.Config(), line), args.rows[0], Path.cwd(), layers=args.layers)
         return print("RESULT", found["planned"], found["peak"])

@@ -53,9 +53,8 @@ def by_the_tokens(
 
 
 def rows_to_train(cfg: Config, config: Any, tokenizer: Any, new: range, ids: Any) -> list[int]:
-    if (
-        not cfg.lora or technique.of(cfg).secret_data or cfg.eval_only or cfg.base != cfg.model
-    ):  # an adapter has its own
+    goes_on = cfg.base != cfg.model  # from an adapter, which keeps the rows that it has
+    if not cfg.lora or technique.of(cfg).secret_data or cfg.eval_only or goes_on:
         return []
     added = {*new, *tokenizer.convert_tokens_to_ids(list(cfg.add_tokens))}
     special = {token for part in ids or [None] for token in vocabulary.special_in(tokenizer, part)}
