@@ -24,7 +24,7 @@ import config  # noqa: E402
 import train_ddp  # noqa: E402
 from control import Peers  # noqa: E402
 
-TUNING = "--model HuggingFaceTB/SmolLM2-135M --seq-len 128 --batch-size 4 --max-steps 60 --val-fraction 0.02"
+TUNING = "--model HuggingFaceTB/SmolLM2-135M --seq-len 128 --batch-size 4 --max-steps 20 --val-fraction 0.01"
 SLOW = {"mm", "addmm", "addmm_", "bmm"} | {f"_scaled_dot_product_flash_attention_for_cpu{s}" for s in ("", "_backward")}
 
 
