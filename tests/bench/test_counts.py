@@ -91,7 +91,7 @@ for number, case in enumerate(json.loads((folder / "cases.json").read_text())["c
 """
     monkeypatch.setattr(gpu, "torchrun", lambda ranks, script, work, folder: [*python(), "-c", worker, str(folder)])
     monkeypatch.setattr(gpu, "CASE_SECONDS", 2)
-    args = gpu.argparse.Namespace(ranks=2)
+    args = gpu.argparse.Namespace(ranks=2, device="cuda", precision="bf16")
     cases = gpu.list_cases(args, 12)[:4]
     gpu.run_cases(args, cases, tmp_path, gpu.time.monotonic() + 60)
     assert [row.split(" | ")[3] for row in gpu.speed_table(cases).splitlines()[2:]] == [
