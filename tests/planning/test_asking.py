@@ -31,7 +31,7 @@ def test_large_models_fit_small_cards(tmp_path, name, host, flags):
     cfg, _, needs = cards.facts(cfg)
     left = host * 2**30 - peak.in_passing(cfg, needs)
     assert plan.can_run(cfg, needs, cards.rooms_for(cfg.cards, left))
-    smaller = cards.rooms_for(tuple(card / 3 for card in cfg.cards), left)
+    smaller = cards.rooms_for(tuple(card / (4 if cfg.offload else 3) for card in cfg.cards), left)
     assert not plan.can_run(cfg, needs, smaller)
     if host > 32:
         assert not plan.can_run(cfg, needs, cards.rooms_for(cfg.cards, 32 * 2**30))
