@@ -223,7 +223,8 @@ def test_the_host_plan_has_the_lora_merge():
     needs = measure(cfg, llama, CPU, torch.float32, 8, packed=False)
     with mock.patch.object(plan, "host_memory_in_use", lambda: 0):
         host = [plan.host_memory(cfg, needs, mock.Mock(rank=r, size=2, device=GPU), {"weights": 7}) for r in (0, 1)]
-    assert host == [2 * needs.parameters, 7] and needs.parameters > 2e9
+    table = llama.vocab_size * llama.hidden_size  # three in 16 bits for the merge, and one in 32 while loading
+    assert host == [3 * 2 * table, 4 * table] and needs.parameters > 2e9
 
 
 def noise_comes_early(ranks, flags):
