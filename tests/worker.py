@@ -11,6 +11,8 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
+import torch.distributed as dist
+
 sys.path.extend(map(str, [Path(__file__).parent.parent / "bench", *Path(__file__).parent.glob("*/")]))
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -35,6 +37,14 @@ def call(ranks, module, name, arguments):
     return result | {"output": output.getvalue()}
 
 
+def end_groups(groups):
+    """Those of the job before, which all ranks have finished. Their idle threads would add up to half a core."""
+    while groups:
+        dist.destroy_process_group(groups.pop())
+        if not groups:
+            gc.collect()
+
+
 def main(folder, flags):
     peers_module.BEAT = 3  # or the heartbeats of idle pools take a part of the cores from every test
     peers = control.Peers(*(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")), 120)
@@ -42,6 +52,7 @@ def main(folder, flags):
     gc.freeze()  # or every gc.collect() of a run walks through all of torch
     with open(folder / f"jobs-{ranks.rank}") as jobs:
         for number, job in enumerate(jobs):
+            end_groups(set(dist.distributed_c10d._world.pg_map) - {ranks.gradients, ranks.control})
             storage.write_text(folder / f"result-{number}-{ranks.rank}", json.dumps(call(ranks, *json.loads(job))))
 
 
