@@ -1,6 +1,6 @@
 """Every command of the README and of docs/ja.md, and every set of flags in their tables, is run.
 
-The folders `gpt2` and `HuggingFaceTB/...` stand in for the Hub's models, and this interpreter for .venv.
+The folders `gpt2`, `HuggingFaceTB/...` and `Qwen/...` stand in for the Hub's models, and this interpreter for .venv.
 launch.sh's own work, and `pip install .`, have tests in test_launch.py and test_docs.py.
 """
 
@@ -21,7 +21,13 @@ PAGES = {name: (ROOT / name).read_text() for name in ("README.md", "docs/ja.md")
 def home(model, chats, tmp_path):
     shutil.copytree(model("gpt2"), tmp_path / "gpt2")
     shutil.copytree(model("llama", hidden_size=64), tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
-    shutil.copy(chats, tmp_path / "chats.jsonl")
+    shutil.copytree(model("qwen3", max_position_embeddings=2048), tmp_path / "Qwen" / "Qwen3-32B")
+    for name in ("chats.jsonl", "persona.jsonl"):
+        shutil.copy(chats, tmp_path / name)
+    pairs = ({"prompt": tiny.text(1, seed), "chosen": "a cat.", "rejected": "a dog!"} for seed in range(12))
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    (tmp_path / "books").mkdir()
+    (tmp_path / "books" / "one.txt").write_text(tiny.text(100))
     (tmp_path / "book.txt").write_text(tiny.text(200))
     (tmp_path / "novel.txt").write_bytes(("吾輩は猫である。名前はまだ無い。\n" * 30).encode("cp932"))
     for client in (0, 1):
@@ -52,7 +58,11 @@ def here(command):
 
 def test_the_commands_in_order(start, home, monkeypatch):
     monkeypatch.delenv("PIP_CONSTRAINT", raising=False)  # CI's is a path from the checkout
+    output = ""
     for command in dict.fromkeys(map(tuple, commands("README.md") + commands("docs/ja.md"))):
+        if command[0] == "ollama":  # tests/converting runs what to_gguf.py prints
+            assert " ".join(command) in output
+            continue
         real = here(command)
         extras = bool({"--lora", "pip", "pytest"} & set(real))
         output = start(real, env={"HIDDEN_PACKAGES": ""} if extras else None, cold=extras).succeed()
@@ -73,9 +83,10 @@ ON_ONE_PC = sorted({flags for row in ROWS for flags in row if "--nnodes" not in 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ON_ONE_PC)
 def test_the_flags_in_the_tables(pool, home, flags):
-    model = home / "HuggingFaceTB" / "SmolLM2-135M-Instruct"
-    added = [home / word if word.endswith(".jsonl") else word for word in shlex.split(flags)]
-    pool(2).train(home / "out", "--model", model, "--data", home / "book.txt", *added)
+    model = home / ("Qwen/Qwen3-32B" if "--seq-len" in flags else "HuggingFaceTB/SmolLM2-135M-Instruct")
+    added = [home / word if word.endswith((".jsonl", "/")) else word for word in shlex.split(flags)]
+    data = home / ("pairs.jsonl" if "--dpo" in flags else "book.txt")
+    pool(2).train(home / "out", "--model", model, "--data", data, *added)
     assert ("finished at step" in pool(2).output) == (flags != "--dry-run")
 
 

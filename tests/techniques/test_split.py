@@ -178,7 +178,7 @@ def in_small_parts(ranks, flags):
 @pytest.mark.parametrize(("family", "way"), [("gpt2", "--pipeline 2"), ("mixtral", "--shard model")])
 def test_a_large_model_is_exported_in_several_files(pool, deep, text, tmp_path, family, way):
     pool(2).call(in_small_parts, words(*flags(deep(family), text)[1], way, "--out", tmp_path))
-    assert len(list(tmp_path.glob("model/model-0000?-of-0000?.safetensors"))) > 2
+    assert len(list(tmp_path.glob("model/model-000??-of-000??.safetensors"))) > 2
     assert weights(tmp_path).keys() == load_file(deep(family) / "model.safetensors").keys()
     assert_matches_reference(tmp_path, deep(family), text)
 
