@@ -38,7 +38,7 @@ def home(model, chats, tmp_path):
 
 def commands(page):
     lines = "".join(re.findall(r"```bash\n(.*?)```", PAGES[page], re.DOTALL)).replace("\\\n", "")
-    return [shlex.split(line, comments=True) for line in lines.splitlines()]
+    return [words for line in lines.splitlines() if (words := shlex.split(line, comments=True))]
 
 
 def here(command):
