@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from errors import UserError
-from runtime import limits
+from runtime import launcher, limits
 from runtime.arguments import (
     COUNT,
     FRACTION,
@@ -131,9 +131,13 @@ class Config:
     outer_lr: float | None = flag("communication", None, f"with --local-steps (default: {OUTER_LR})",
                                   type=POSITIVE, metavar="RATE")
     outer_momentum: float | None = flag("communication", None, f"with --local-steps (default: {OUTER_MOMENTUM}, or 0 "
-                                        "if federated)", type=FRACTION, metavar="M")
+                                        "if federated with sgd)", type=FRACTION, metavar="M")
+    outer_optimizer: str = flag("communication", "sgd", "muon suits clients whose data differ", choices=["sgd", "muon"])
+    outer_bits: int = flag("communication", 16, "send each number of a round's change in this many bits", type=int,
+                           choices=[1, 2, 4, 16])
     federated: bool = flag("communication", False, "each worker of --local-steps reads only its own --data, in "
                            "which {client} stands for its number")
+    secure_sum: bool = flag("communication", False, "mask each client's update, so that only their sum can be read")
 
     epsilon: float | None = flag("privacy", None, "train with differential privacy, within this budget (default: off)",
                                  type=POSITIVE, metavar="E")
@@ -217,6 +221,10 @@ class Config:
     @property
     def splits_model(self) -> bool:
         return self.shard == "model" or bool(self.pipeline)
+
+    @property
+    def pools_cards(self) -> bool:
+        return self.shard != "none" or bool(self.pipeline)
 
     @property
     def patience(self) -> timedelta:
@@ -309,6 +317,11 @@ def check(cfg: Config) -> None:
          "Muon needs whole matrices, and --shard model slices them; use --pipeline or --shard optimizer"),
         (not cfg.local_steps and (cfg.federated or (cfg.outer_lr, cfg.outer_momentum) != (None, None)),
          "--federated, --outer-lr and --outer-momentum belong to local steps; add --local-steps 50"),
+        (not cfg.local_steps and (cfg.outer_bits, cfg.outer_optimizer) != (16, "sgd"),
+         "--outer-bits and --outer-optimizer belong to local steps; add --local-steps 50"),
+        (cfg.secure_sum and not cfg.federated, "--secure-sum is for clients; add --federated --local-steps 20"),
+        (cfg.secure_sum and cfg.outer_bits != 16,
+         "--secure-sum needs one scale for all clients, and --outer-bits gives each its own; drop one"),
         (not cfg.federated and any(CLIENT in path for path in (*cfg.data, *cfg.val_data, cfg.out)),
          f"{CLIENT} in a path stands for a client's number; add --federated --local-steps 50"),
         ((cfg.federated or cfg.private) and not cfg.data, "the demo is neither federated nor private; add --data"),
@@ -354,13 +367,16 @@ def parse(argv: Sequence[str]) -> Config:
         values["lora"] = adapter["r"]
     lists: dict[str, Any] = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     cfg = Config(**values | lists)
+    ranks = int(os.environ.get("WORLD_SIZE", "0"))
+    if launcher.elastic() and cfg.pipeline and ranks % cfg.pipeline:  # a stage for each card that is here
+        cfg = replace(cfg, pipeline=ranks if ranks > 1 else None, pipeline_layers=())
     return for_this_client(cfg) if cfg.federated else cfg
 
 
 def for_this_client(cfg: Config) -> Config:
     """A client is one PC, or one rank if there is only one PC. Those keep their files under client 0's folder."""
-    one_pc = os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE")
-    number = os.environ.get("RANK" if one_pc else "GROUP_RANK", "0")
+    one_pc = launcher.one_pc()
+    number = os.environ.get("RANK", "0") if one_pc else str(launcher.pc())
     shared = [path for path in cfg.data if CLIENT not in path]
     if cfg.private and shared and one_pc and os.environ.get("WORLD_SIZE", "1") != "1":
         raise UserError(

@@ -8,6 +8,7 @@ from runtime import console
 
 RESUME = "the same command, without any --overwrite, goes on from the last checkpoint"
 LOST_CONTACT = "lost contact with another rank"
+SILENT, NCCL_FAILED, DIVERGED = "has been silent for", "NCCL failed", "training diverged"
 
 
 class UserError(Exception):
@@ -16,6 +17,11 @@ class UserError(Exception):
 
 class Stopped(Exception):
     """A stop was asked for. Raised on every rank at the same point."""
+
+
+def is_a_loss(message: str) -> bool:
+    """Of a rank or a link, which says nothing against the run itself."""
+    return message.startswith((LOST_CONTACT, NCCL_FAILED)) or SILENT in message
 
 
 def first_line(error: BaseException) -> str:

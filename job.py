@@ -34,3 +34,4 @@ class Job:
     bytes_per_step: int  # that a rank sends
     micro_batch_tokens: int = 0  # what the plan allows, where conversations are counted in tokens and not in rows
     reading: dict[str, Any] = field(default_factory=dict)  # for the checkpoint: by which rules the data is read
+    run_id: str = ""  # the same in all of a run's checkpoints, on whichever PC

@@ -10,26 +10,33 @@ import tempfile
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import config
 from config import Config
 from errors import LOST_CONTACT, RESUME, UserError, first_line
-from runtime import console, limits
+from runtime import console, launcher, limits, network
 
 HERE = Path(__file__).resolve().parent
 PORT = 29500  # between PCs, where both must know it
 LINK_SECONDS = 60
+LAB_TIMEOUT = 30  # the default --timeout where PCs come and go: a power cut is silence, too
 LOOPBACK = "127.0.0.1"
+PARENT = os.getppid()
+
+
+def count_or_range(text: str) -> int | tuple[int, int]:
+    least, colon, most = text.partition(":")
+    return (config.COUNT(least), config.COUNT(most)) if colon else int(config.COUNT(text))
 
 
 def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add = parser.add_argument_group("launching").add_argument
     port = config.number(int, "a port from 1 to 65535", lambda x: 0 < x < 2**16)
     add("--nproc-per-node", type=config.COUNT, metavar="N", help="ranks on this PC (default: its GPUs, or 2 on CPUs)")
-    add("--nnodes", type=config.COUNT, default=1, metavar="N", help="how many PCs take part (default: 1)")
+    add("--nnodes", type=count_or_range, default=1, metavar="N|MIN:MAX", help="how many PCs take part (default: 1)")
     add("--node-rank", type=config.WHOLE, metavar="R", help="this PC's number; PC 0 writes --out (default: 0)")
     add("--master-addr", default=os.environ.get("MASTER_ADDR"), metavar="A", help="PC 0's address (default: 127.0.0.1)")
     add(
@@ -48,12 +55,37 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Config, list[str]]:
     add_flags(config.make_parser()).parse_args(argv)  # for --help, and for mistakes in either kind of flag
     own, rest = add_flags(config.Parser(allow_abbrev=False)).parse_known_args(argv)
     limits.check(vars(own))
+    own.least, own.nnodes = own.nnodes if isinstance(own.nnodes, tuple) else (None, own.nnodes)
+    if own.least:
+        rest = ["--timeout", str(LAB_TIMEOUT), *rest]
+        check_range(own, config.parse(rest))
     if own.nnodes > 1 and (own.node_rank is None or (own.node_rank and not own.master_addr)):
         raise UserError("several PCs need --node-rank (0 on one, 1 on the next) and PC 0's address as --master-addr")
     own.node_rank, own.master_addr = own.node_rank or 0, (own.nnodes > 1 and own.master_addr) or LOOPBACK
     if own.node_rank >= own.nnodes:
         raise UserError(f"--node-rank counts from 0, so it must be below --nnodes {own.nnodes}")
     return own, config.parse(rest), rest
+
+
+def check_range(own: argparse.Namespace, cfg: Config) -> None:
+    from runtime.roll_call import MOST
+
+    # fmt: off
+    for wrong, message in [
+        (not own.least <= own.nnodes <= MOST or own.nnodes == 1, f"needs MIN at most MAX, and MAX from 2 to {MOST}"),
+        (own.node_rank is None or not own.master_addr,
+         "needs a --node-rank on every PC, and PC 0's address as --master-addr, on PC 0 too"),
+        ((own.master_port or 0) + MOST > 2**16, f"uses {MOST} ports from --master-port upwards; lower it"),
+        (own.max_restarts, "restarts by itself; drop --max-restarts"),
+        (cfg.overwrite, "would delete the run whenever PC 0 came back; drop --overwrite, and choose another --out"),
+        (cfg.dry_run or cfg.eval_only, "is for training; to plan or to score, give one number of PCs"),
+        (config.fixed_shares(cfg.shares), "changes the number of ranks; give --shares auto or equal"),
+        (cfg.technique == "federated" and not cfg.max_steps,
+         "needs --max-steps, since an epoch depends on the clients that are here"),
+    ]:
+        # fmt: on
+        if wrong:
+            raise UserError(f"--nnodes MIN:MAX {message}")
 
 
 def count_ranks(cfg: Config, asked: int | None) -> tuple[int, int]:
@@ -83,15 +115,22 @@ def claim_port(own: argparse.Namespace) -> int:
         return int(probe.getsockname()[1])
 
 
-def store_on_loopback(port: int) -> Any:
-    """torchrun's own would listen on every interface. It takes this one instead, which has its port."""
-    from torch.distributed import TCPStore
+def open_store(own: argparse.Namespace, port: int, seconds: float) -> Any:
+    """On the one address that leads to the other PCs. If --master-addr is not that, the first of them shows it."""
+    if own.nnodes > 1:
+        address = network.address_towards(own.master_addr)
+        given = address and address == network.resolved(own.master_addr) and not address.startswith("127.")
+        own.master_addr = address if given or launcher.elastic() else network.first_visited(port, seconds)
+        if not own.master_addr:
+            raise UserError(not_all_there(own, seconds))
+    return network.store_on(own.master_addr, port)
 
-    try:
-        listener = socket.create_server((LOOPBACK, port))
-    except OSError as error:
-        raise UserError(f"cannot use port {port} ({error.strerror}); choose another with --master-port") from None
-    return TCPStore(LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+
+def not_all_there(own: argparse.Namespace, timeout: float) -> str:
+    return (
+        f"not all {own.nnodes} PCs were there within {timeout:g} s (--timeout); "
+        "start each with its own --node-rank, and check --master-addr and the firewalls"
+    )
 
 
 def wait_for_pc_0(address: str, port: int, seconds: float) -> None:
@@ -140,6 +179,8 @@ def run_torchrun(arguments: list[str], folder: Path) -> tuple[BaseException | No
     logging.disable(logging.CRITICAL)
     threading.Thread(target=work, daemon=True).start()
     while not outcome.done():
+        if launcher.elastic() and os.getppid() != PARENT:
+            raise SystemExit(1)  # the lab's launcher was killed
         time.sleep(0.1)
     return outcome.result(), received[0] if received else 0
 
@@ -154,6 +195,7 @@ def cause(error: BaseException, folder: Path, own: argparse.Namespace, timeout: 
     if said and not (killed and said.startswith(LOST_CONTACT)):
         return said
     for rank, number in killed.items():
+        launcher.mark("crashed")
         if number == signal.SIGKILL:
             return (
                 f"rank {rank} was killed (SIGKILL), most likely because this PC ran out of memory (see dmesg); "
@@ -163,10 +205,7 @@ def cause(error: BaseException, folder: Path, own: argparse.Namespace, timeout: 
     if failures:
         return f"rank {min(failures)} ended with status {failures[min(failures)].exitcode}; its own message is above"
     if own.nnodes > 1:
-        return (
-            f"not all {own.nnodes} PCs were there within {timeout:g} s (--timeout); "
-            "start each with its own --node-rank, and check --master-addr and the firewalls"
-        )
+        return not_all_there(own, timeout)
     return f"torchrun could not start the workers ({first_line(error)})"
 
 
@@ -177,33 +216,55 @@ def launch(argv: list[str]) -> int:
     if not gpus:
         # glibc's caches of small blocks keep the space between freed tensors from merging, and the heap grows.
         os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")
-    if 1 < ranks <= gpus and cfg.backend == "auto":
+    if 1 < ranks <= gpus and cfg.backend == "auto" and not launcher.elastic():  # a lab tests it once
         from runtime import link
 
         variables, backend = link.find_working([sys.executable, link.__file__], ranks, min(LINK_SECONDS, cfg.timeout))
         os.environ.update(variables)
         if backend == "gloo":
             flags += ["--backend", "gloo"]
+    if own.nnodes > 1 and not launcher.elastic():
+        network.warn_if_public(own.master_addr)  # before a port opens; the ranks say it again, of any PC's address
+    if own.least:
+        return in_a_lab(own, cfg, [f"--nproc-per-node={ranks}", *flags])
     port = claim_port(own)
-    store = store_on_loopback(port) if own.nnodes == 1 else None
-    if own.nnodes > 1:
+    if own.nnodes > 1 and not launcher.elastic():
         console.say(f"PC {own.node_rank} of {own.nnodes}: waiting up to {cfg.timeout:g} s for the others")
-    if own.node_rank:
-        wait_for_pc_0(own.master_addr, port, cfg.timeout)
+    store = wait_for_pc_0(own.master_addr, port, cfg.timeout) if own.node_rank else open_store(own, port, cfg.timeout)
     patience = int(cfg.timeout) if own.nnodes > 1 else 60
-    with tempfile.TemporaryDirectory(prefix="hometrain-", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
+    with ExitStack() as stack:
+        if not launcher.elastic():  # else it is the lab's
+            temporary = tempfile.TemporaryDirectory(prefix="hometrain-", ignore_cleanup_errors=True)
+            os.environ[launcher.FOLDER] = stack.enter_context(temporary)
+            stack.callback(os.environ.pop, launcher.FOLDER)
+        folder = Path(os.environ[launcher.FOLDER])
         arguments = [
             *(f"--nproc-per-node={ranks}", f"--nnodes={own.nnodes}", f"--node-rank={own.node_rank}"),
             *(f"--master-addr={own.master_addr}", f"--master-port={port}", f"--max-restarts={own.max_restarts}"),
             *(f"--rdzv-conf=timeout={patience}", f"--log-dir={folder}", str(HERE / "train_ddp.py"), *flags),
         ]
-        os.environ["HOMETRAIN_LAUNCHER"] = name
         error, stopped_by = run_torchrun(arguments, folder)
-        del os.environ["HOMETRAIN_LAUNCHER"], store
+        del store
         if error:
             raise UserError(cause(error, folder, own, cfg.timeout))
     return 128 + stopped_by if stopped_by else 0
+
+
+def in_a_lab(own: argparse.Namespace, cfg: Config, flags: list[str]) -> int:
+    import checkpoint
+    from runtime.lab import Lab
+
+    return Lab(
+        pc=own.node_rank,
+        least=own.least,
+        most=own.nnodes,
+        pc_0=network.resolved(own.master_addr),
+        port=own.master_port or PORT,
+        timeout=cfg.timeout,
+        command=[sys.executable, str(HERE / "launch.py"), *flags],
+        has_checkpoint=lambda: bool(checkpoint.listed(cfg.folder)),
+        pools_cards=cfg.pools_cards,
+    ).run()
 
 
 def main() -> None:

@@ -22,6 +22,7 @@ class Plain:
     stages = 1  # runs of layers, each on ranks of its own
     cuts_by_speed = False  # the ranks' speeds are measured at start-up, for `cut`
     whole_model = True  # on every rank; if not, the ranks compute in lockstep
+    whole_state = True  # and so is the optimizer's, so that any rank can write a checkpoint alone
     own_data = False  # each worker has its own data and its own folder, and tells the others of neither
     secret_data = False  # each document is a row by itself, and nothing that is planned may depend on them
     all_reduces_each_step = True

@@ -1,4 +1,4 @@
-"""Two PCs on one Linux machine: two network namespaces joined by a cable. Needs root and iproute2."""
+"""PCs on one Linux machine: network namespaces on a switch. Needs root and iproute2."""
 
 import json
 import os
@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-ADDRESSES = ("10.77.0.1", "10.77.0.2")  # they exist only inside the namespaces
+ADDRESSES = ("10.77.0.1", "10.77.0.2", "10.77.0.3")  # they exist only inside the namespaces
 
 
 @dataclass(frozen=True)
 class Cable:
-    names: tuple[str, str]
+    names: tuple[str, ...]  # the last is the switch's
 
     def on(self, pc: int) -> list[str]:
         """The prefix that runs a command on that PC."""
@@ -24,8 +24,12 @@ class Cable:
     def shape(self, rate: str | None) -> None:
         """None is as fast as the kernel can go. The queue stays, so that no packet is lost in the change."""
         limit = f"rate {rate} burst 64kb" if rate else "rate 30gbit burst 4mb"
-        for pc in (0, 1):
+        for pc in range(len(self.names) - 1):
             self.run(pc, f"tc qdisc replace dev wire{pc} root handle 1: tbf {limit} limit 8mb")
+
+    def plug(self, pc: int, plugged: bool) -> None:
+        """At the switch, so that the PC keeps its address and routes."""
+        self.run(-1, f"ip link set port{pc} {'up' if plugged else 'down'}")
 
     def sent(self) -> int:
         """Bytes, both ways together, as the interface counted them."""
@@ -34,13 +38,15 @@ class Cable:
 
 
 @contextmanager
-def two_pcs() -> Iterator[Cable]:
-    cable = Cable((f"hometrain-{os.getpid()}-0", f"hometrain-{os.getpid()}-1"))
+def two_pcs(count: int = 2) -> Iterator[Cable]:
+    """Or three."""
+    cable = Cable(tuple(f"hometrain-{os.getpid()}-{number}" for number in range(count + 1)))
     try:
         for name in cable.names:
             subprocess.run(["ip", "netns", "add", name], check=True, capture_output=True)
-        cable.run(0, f"ip link add wire0 type veth peer name wire1 netns {cable.names[1]}")
-        for pc, address in enumerate(ADDRESSES):
+        cable.run(-1, "ip link add switch up type bridge")
+        for pc, address in enumerate(ADDRESSES[:count]):
+            cable.run(-1, f"ip link add port{pc} up master switch type veth peer name wire{pc} netns {cable.names[pc]}")
             for command in (f"address add {address}/24 dev wire{pc}", f"link set wire{pc} up", "link set lo up"):
                 cable.run(pc, f"ip {command}")
         yield cable

@@ -1,8 +1,9 @@
-"""DDP, compression and local steps between two PCs on a 100 Mbit/s link. Needs root and iproute2.
+"""DDP, compression and local steps between two PCs on a slow link. Needs root and iproute2.
 
 The link changes the speed and never the result. So each method trains nanoGPT's whole CPU recipe,
 with the link shaped for one stretch of steps, which gives its speed and bytes there. Local steps get
-several stretches, in turn with unshaped ones. --whole keeps the link shaped throughout.
+several stretches, in turn with unshaped ones. --whole keeps the link shaped throughout. The bytes of a step
+include those of the evaluations and saves between steps.
 """
 
 import argparse
@@ -16,12 +17,14 @@ from typing import Any
 import netns
 from common import ENV, RECIPE, ROOT, follow, metrics, read_json, table, words
 
+ROUNDS = [(start + 100, start + 350) for start in (0, 800, 1600)]
 METHODS = {  # the flags, and the stretches of steps that are timed; none has an evaluation in it
-    "DDP": ("", [(30, 70)]),
-    "fp16": ("--compress fp16", [(30, 90)]),
-    "bf16": ("--compress bf16", [(30, 90)]),
-    "PowerSGD": ("--compress powersgd", [(30, 190)]),
-    "local steps": ("--local-steps 50", [(start + 100, start + 350) for start in (0, 800, 1600)]),
+    "DDP": ("", [(30, 50)]),
+    "fp16": ("--compress fp16", [(30, 50)]),
+    "bf16": ("--compress bf16", [(30, 50)]),
+    "PowerSGD": ("--compress powersgd", [(30, 90)]),
+    "local steps": ("--local-steps 50", ROUNDS),
+    **{f"{bits}-bit": (f"--local-steps 50 --outer-bits {bits}", ROUNDS) for bits in (4, 2, 1)},
 }
 EVAL_EVERY, ROW_TOKENS = 400, 12 * 64
 
@@ -32,10 +35,12 @@ def run(data: Path, flags: str, stretches: list[tuple[int, int]], rate: str, who
         cable.shape(rate if whole else None)
         for pc in (0, 1):
             where = f"--nnodes 2 --node-rank {pc} --nproc-per-node 1 --master-addr {netns.ADDRESSES[0]}"
-            recipe = f"{RECIPE} --shares equal --log-every 10 --eval-every {EVAL_EVERY} --save-every 2000 {flags}"
+            recipe = (
+                f"{RECIPE} --shares equal --log-every 10 --eval-every {EVAL_EVERY} --save-every {EVAL_EVERY} {flags}"
+            )
             command = [*cable.on(pc), sys.executable, *words(ROOT / "launch.py", where, recipe, "--data", data)]
             env = ENV | {"OMP_NUM_THREADS": "1"}
-            pcs.append(subprocess.Popen([*command, "--out", out], env=env, stdout=subprocess.DEVNULL))
+            pcs.append(subprocess.Popen([*command, "--out", f"{out}{pc or ''}"], env=env, stdout=subprocess.DEVNULL))
         lead = 50 if "local" in flags else 10  # the link changes one log row before the timing starts
         for step in follow(out / "metrics.jsonl", pcs[0]):
             if step == 1950 or any(step in stretch for stretch in stretches):
@@ -72,7 +77,7 @@ def step_at(evaluations: list[dict[str, Any]], loss: float) -> float | None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rate", default="100mbit")
+    parser.add_argument("--rate", default="10mbit")
     parser.add_argument("--whole", action="store_true")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--flags", default="", help="more flags for hometrain")
@@ -92,7 +97,7 @@ def main() -> None:
                 "" if args.whole else f"{kept:.0%}",
                 f"{result['bytes']:,.0f}",
                 f"{result['summary']['bytes_per_step']:,}",
-                f"{result['other bytes'] / 1e6:.0f}",
+                f"{result['other bytes'] / 1e6:.1f}",
                 f"{result['summary']['val_loss']:.4f}",
                 f"{reached * ROW_TOKENS / median(shaped):.0f} (step {reached:.0f})" if reached else "never",
             ]

@@ -19,7 +19,7 @@ from planning.peak import HEAP_GAPS as HEAP_GAPS
 from planning.peak import Room as Room
 from planning.peak import changed_by_technique as changed_by_technique
 from planning.peak import memory as memory
-from runtime import console, hardware
+from runtime import console, hardware, launcher
 from runtime.console import size
 from runtime.memory import free_host_memory, free_memory, host_memory_in_use, memory_in_use
 
@@ -218,6 +218,7 @@ def shortfall(cfg: Config, rank: int, plan: Plan) -> str:
 def refuse_if_too_large(cfg: Config, plans: list[Plan]) -> None:
     for rank, plan in enumerate(plans):
         if plan.advice and plan.chosen:
+            launcher.mark("too-large")
             raise UserError(f"{shortfall(cfg, rank, plan)}; --micro-batch-size 1 tries it all the same")
         if plan.advice:
             console.warn(shortfall(cfg, rank, plan))

@@ -22,9 +22,9 @@ from job import Job
 from modeling import architecture
 from planning import banner, dry_run, mixing, pace, plan, settling, traffic
 from planning.needs import measure
-from running import best, identity, run_folder, score
+from running import best, elsewhere, identity, run_folder, score
 from running.export import TRAINED_TOKENIZER
-from runtime import console, hardware, memory
+from runtime import console, hardware, launcher, memory
 from runtime.shares import Shares
 from tokenizing import first_release, template, tokens
 from tokenizing.rows import UNEVEN, all_rows, longest, make_rows
@@ -112,6 +112,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
         bytes_per_step=traffic.bytes_per_step(cfg, needs, ranks, len(workers), mine.micro_batch_size, train),
         micro_batch_tokens=mine.tokens,
         reading=reading,
+        run_id=peers.from_rank_0(lambda: elsewhere.run_id(saved.state if saved else None)),
     )
     pace.show_link(job, needs)
     if cfg.show_rows:
@@ -148,7 +149,7 @@ def check_extras(cfg: Config, ranks: Ranks) -> None:
 def find_workers(ranks: Ranks) -> list[list[int]]:
     nodes = ranks.peers.gather(ranks.peers.node)
     pcs = [[rank for rank in range(ranks.size) if nodes[rank] == node] for node in sorted(set(nodes))]
-    return pcs if len(pcs) > 1 else [[rank] for rank in range(ranks.size)]
+    return pcs if len(pcs) > 1 or launcher.elastic() else [[rank] for rank in range(ranks.size)]
 
 
 def make_shares(cfg: Config, ranks: Ranks, workers: list[list[int]]) -> Shares:

@@ -29,12 +29,16 @@ class Rescue:
         self.in_charge, self.closed = threading.Lock(), threading.Event()
         self.in_charge.acquire()
         self.began: float | None = None  # of the step under way
+        self.note_the_update()
         self.longest = 0.0  # seconds, of the steps so far
         threading.Thread(target=self.stand_by, daemon=True).start()
 
-    def __enter__(self) -> None:
-        if self.device.type == "cuda":  # the GPU may still be applying the last step
+    def note_the_update(self) -> None:
+        if self.device.type == "cuda":  # the GPU may still be applying it
             self.stepped = torch.cuda.current_stream().record_event()
+
+    def __enter__(self) -> None:
+        self.note_the_update()
         self.began = time.monotonic()
         self.in_charge.release()
 
@@ -70,14 +74,18 @@ class Rescue:
                 "and the run can go on with NCCL_P2P_DISABLE=1 or --backend gloo"
             )
 
+    def pass_the_step(self) -> None:
+        """On the usual stream, this thread's copies would queue behind the step under way."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.cuda.set_stream(torch.cuda.Stream(self.device))
+            self.stepped.synchronize()
+
     def stand_by(self) -> None:
         while not self.closed.wait(BEAT):
             self.warn_if_stuck()
             if self.peers.stop.is_set() and not self.closed.wait(PATIENCE) and self.in_charge.acquire(blocking=False):
                 with errors_end_all_ranks(self.peers):
-                    if self.device.type == "cuda":  # on the usual stream, our copies would queue behind the step
-                        torch.cuda.set_device(self.device)
-                        torch.cuda.set_stream(torch.cuda.Stream(self.device))
-                        self.stepped.synchronize()
+                    self.pass_the_step()
                     self.wind_up()
                 leave(0)

@@ -14,7 +14,7 @@ import generate
 import optim
 import technique
 from data import Batch, Loader
-from errors import Stopped, UserError
+from errors import DIVERGED, Stopped, UserError
 from job import Job
 from model import LanguageModel
 from running import by_source, checked, report, run_folder, score, summary
@@ -24,7 +24,8 @@ from running.identity import settings
 from running.report import Tally
 from running.rescue import Rescue
 from running.resume import Position, resume
-from runtime import console, hardware
+from running.survivor import Survivor
+from runtime import console, hardware, launcher
 from runtime.clock import Stopwatch
 from strategy import Outcome, Strategy
 
@@ -68,6 +69,11 @@ class Run:
         self.evaluated = self.peers.from_rank_0(self.open_files)
         self.best = Best(self.job, self.strategy, self.model, self.step)
         self.rescue = Rescue(self.ranks, self.drop_step_and_finish)
+        self.survivor = Survivor(self.job, self.write)
+        if self.survivor.active:
+            self.peers.last_resort = self.save_alone
+            if self.way.all_reduces_each_step:  # else a step changes nothing that is saved
+                self.optimizer.register_step_pre_hook(self.peers.steady.begin_change)
         self.progress = report.Progress(self.cfg, self.step)
         self.clock = self.next_save = time.monotonic()
         self.next_save += SAVE_SECONDS
@@ -111,6 +117,7 @@ class Run:
         return self.step // (every or 1) > since // (every or 1)
 
     def log(self, done: Outcome) -> None:
+        self.peers.steady.begin_change()
         previous, self.step, self.tokens = self.step, done.step, self.tokens + done.targets
         before, self.clock = self.clock, time.monotonic()
         if self.logs == 1:
@@ -129,6 +136,10 @@ class Run:
             if self.metrics:
                 self.metrics.add(row)
             self.progress.show(row, (self.cfg.last_step - self.step) * self.overall.seconds / self.overall.steps)
+        self.rescue.note_the_update()
+        self.peers.steady.end_change()
+        if self.logs == 1:
+            launcher.mark("stepped")
         self.hint_if_waiting()
         overflow = self.scaler.is_enabled() and math.isfinite(done.loss)  # routine, while the loss scale settles
         if self.skips and not overflow:
@@ -149,9 +160,9 @@ class Run:
     def diverged(self, what: str) -> None:
         advice = "lower --lr" + (", or use --precision fp32" if self.job.dtype == torch.float16 else "")
         if not self.saved_step:
-            raise UserError(f"training diverged: {what}; {advice}")
+            raise UserError(f"{DIVERGED}: {what}; {advice}")
         raise UserError(
-            f"training diverged: {what}; {advice}. The run goes on from checkpoints/step-{self.saved_step}; "
+            f"{DIVERGED}: {what}; {advice}. The run goes on from checkpoints/step-{self.saved_step}; "
             "delete that folder to go on from the one before"
         )
 
@@ -191,25 +202,42 @@ class Run:
 
     def save(self) -> None:
         started = time.monotonic()
+        if self.survivor.active:
+            self.peers.steady.begin_change()  # or two threads might write the same folder
+        self.write(self.job)
+        self.peers.steady.end_change()
+        self.peers.gather()
+        if launcher.elastic() and self.survivor.active and self.peers.node and not self.peers.local_rank:
+            self.peers.steady.begin_change()
+            self.survivor.save(self.step, self.best.evaluations)  # the first PC may not be here next time
+            self.peers.steady.end_change()
+        self.best.saved(self.step)
+        self.saved_step, self.clock = self.step, time.monotonic()
+        self.next_save = self.clock + max(SAVE_SECONDS, 10 * (self.clock - started))  # even on a slow disk
+
+    def write(self, job: Job) -> None:
         facts: dict[str, Any] = {
             **{key: getattr(self, key) for key in ("step", "tokens", "skips", "identity")},
+            "run": job.run_id,
             "scaler": self.scaler.state_dict(),
             "settings": settings(self.cfg),
             "versions": summary.versions(),
-            "tokenizer": self.job.trained_tokenizer,
-            "reading": self.job.reading,
+            "tokenizer": job.trained_tokenizer,
+            "reading": job.reading,
         }
         tensors = self.strategy.state(self.model, self.optimizer)
         if self.metrics:
             self.metrics.flush()  # first, so that no checkpoint is ahead of its log
             facts["metrics"] = checked.keep_metrics(self.cfg.folder)
-        self.strategy.save(self.job, facts, tensors)
+        self.strategy.save(job, facts, tensors)
         for _ in tensors:  # the other ranks may have something to send to rank 0
             pass
-        self.peers.gather()
-        self.best.saved(self.step)
-        self.saved_step, self.clock = self.step, time.monotonic()
-        self.next_save = self.clock + max(SAVE_SECONDS, 10 * (self.clock - started))  # even on a slow disk
+
+    def save_alone(self) -> None:
+        self.progress.bar.close()
+        self.rescue.pass_the_step()
+        if self.step and self.survivor.save(self.step, self.best.evaluations):
+            console.say(f"this PC has saved step {self.step} in {self.cfg.folder}")
 
     def drop_step_and_finish(self) -> None:
         """What the loop does on a stop, for when the main thread cannot."""
@@ -224,6 +252,11 @@ class Run:
             return score.finish(self.job, self.reached(), self.strategy.facts())
         if self.step > self.saved_step:
             self.save()
+        self.peers.last_resort = None
+        if self.step >= self.cfg.last_step or self.best.out_of_patience:
+            launcher.mark("finished")
+        elif launcher.elastic() and not self.peers.from_rank_0(lambda: launcher.marked("leaving")):
+            return console.say(f"stopped and saved at step {self.step}")  # the next team should not wait for a merge
         if self.step > self.first_step:
             self.show_sample("after")
         if self.peers.from_rank_0(self.model_is_stale):

@@ -19,8 +19,8 @@ from config import Config
 from control import Ranks
 from corpus import RUN_FILES, RUN_FOLDERS, RUN_MARKER
 from errors import UserError
-from running import checked, kept
-from runtime import checksums, console, hardware, peers, private, storage
+from running import checked, elsewhere, kept
+from runtime import checksums, console, launcher, peers, private, storage
 from tokenizing import cache
 
 EXPORTS, BEST = ("model", "adapter"), (kept.MODEL, kept.ADAPTER)
@@ -32,7 +32,7 @@ PRIVATE = (*RUN_FILES, checked.COPY, "privacy*.json", "checkpoints", "tensorboar
 def claim(cfg: Config, ranks: Ranks) -> Iterator[Saved | None]:
     """Hold the folder for this run, and give every rank the checkpoint to go on from, if there is one."""
     way = technique.of(cfg)
-    leads_a_client = way.own_data and (ranks.peers.local_rank == 0 or hardware.local_size() == ranks.size)
+    leads_a_client = way.own_data and (ranks.peers.local_rank == 0 or launcher.one_pc())
     ranks.peers.discreet = way.own_data
     absent = [path for path in (cfg.folder, *cfg.folder.parents) if not path.exists()]
     ranks.peers.gather()  # one client's folder may be inside another's, so all look before any makes one
@@ -47,6 +47,8 @@ def claim(cfg: Config, ranks: Ranks) -> Iterator[Saved | None]:
             for used in {cfg.model, cfg.tokenizer or cfg.model}:
                 checked.model(Path(used))
         saved = find_checkpoint(cfg) if ranks.rank == 0 and not overwrites(cfg) else None
+        if not (launcher.one_pc() or way.own_data):
+            saved = elsewhere.furthest(cfg, ranks, saved, overwrites(cfg))
         told = ranks.peers.from_rank_0(lambda: saved and vars(way.for_other_ranks(saved)))
         yield saved or (Saved(**told) if told else None)
 
@@ -195,6 +197,8 @@ def make_ready(cfg: Config, step: int) -> None:
         for events in folder.glob("tensorboard/events.out.tfevents.*"):
             events.unlink()
         for path in [*folder.glob("checkpoints/step-*.damaged"), *reversed(checkpoint.listed(folder))]:
+            checkpoint.remove(path)
+        for path in folder.glob("checkpoints/worker-*"):
             checkpoint.remove(path)
         retire_ledger(folder)  # last: a checkpoint must never outlive its ledger
         storage.write_text(folder / RUN_MARKER, marker)

@@ -13,6 +13,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from runtime import launcher
+
 PLAIN_SECONDS = 10  # between progress lines where there is no terminal to draw a bar on
 # Controls, line breaks, marks that reorder a line, the bytes of a file name that are no text, and what XML forbids.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -88,7 +90,7 @@ def warn(text: str) -> None:
 
 def show_error(text: str) -> None:
     line = "error: " + printable(text.rstrip("\n").replace("\n", " "))
-    if folder := os.environ.get("HOMETRAIN_LAUNCHER"):  # launch.py prints it, once everything else has ended
+    if folder := os.environ.get(launcher.FOLDER):  # launch.py prints it, once everything else has ended
         with suppress(OSError):
             with open(f"{folder}/errors", "a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(line + "\n")

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from errors import LOST_CONTACT, RESUME, UserError, first_line
+from errors import LOST_CONTACT, NCCL_FAILED, RESUME, UserError, first_line, is_a_loss
 from runtime import console
 from runtime.peers import Peers, leave
 
@@ -30,7 +30,7 @@ def explain(error: BaseException) -> str | None:
         return f"--compile failed ({first_line(error)}); it needs g++ and python3-dev, so install them or drop the flag"
     if "NCCL" in text and isinstance(error, RuntimeError):
         last = text.strip().splitlines()[-1][:300]
-        return f"NCCL failed ({last}); if no PC is down, try launch.sh, which tests the link, or --backend gloo"
+        return f"{NCCL_FAILED} ({last}); if no PC is down, try launch.sh, which tests the link, or --backend gloo"
     if re.search("No space left on device|Disk quota exceeded", text):
         return f"the disk is full ({first_line(error)}); free some space and {RESUME}, which is whole"
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text.lower()):
@@ -51,7 +51,7 @@ def errors_end_all_ranks(peers: Peers) -> Iterator[None]:
         details = traceback.format_exc() if message is None or os.environ.get("HOMETRAIN_TRACEBACK") else ""
         message = message or f"rank {peers.rank} failed with {type(error).__name__}: {first_line(error)}"
         vague = f"rank {peers.rank} has ended with an error, which its own screen shows"
-        peers.fail(message, details, instead=vague if peers.discreet else "")
+        peers.fail(message, details, instead=vague if peers.discreet and not is_a_loss(message) else "")
 
 
 @contextmanager

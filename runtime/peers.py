@@ -16,16 +16,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NoReturn, cast
 
 import torch.distributed as dist
 
-from errors import RESUME
-from runtime import console
+from errors import DIVERGED, LOST_CONTACT, RESUME, SILENT, is_a_loss
+from runtime import console, launcher, network
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 BEAT = 0.25  # seconds
+SUSPECT, IMPATIENT = 3, 6  # seconds of silence: before we look whether a rank has died, and before a stop gives it up
 CHORES: list[Callable[[], None]] = []
 
 
@@ -48,6 +48,35 @@ def leave(status: int) -> NoReturn:
     os._exit(status)
 
 
+class Steady:
+    """Keeps a thread that saves in an emergency from reading a state that is half changed."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.changer: int | None = None
+        self.torn = False
+
+    def begin_change(self, *_: object) -> None:
+        if self.changer is None:
+            self.lock.acquire()
+            self.changer = threading.get_ident()
+
+    def end_change(self) -> None:
+        if self.changer is not None:
+            self.changer = None
+            self.lock.release()
+
+    def give_up(self) -> None:
+        """This thread has failed. If it was in the middle of a change, that will never end."""
+        self.torn |= self.changer == threading.get_ident()
+
+    def hold_for_good(self) -> bool:
+        while not self.lock.acquire(timeout=BEAT):
+            if self.torn:
+                return False
+        return True
+
+
 class Peers:
     """This rank's line to the others, from before the process groups exist until the process ends."""
 
@@ -63,6 +92,12 @@ class Peers:
         self.side_line = cast(Any, self.store).clone()  # a connection is busy for as long as torch waits on it
         self.heard = dict.fromkeys(range(size), time.monotonic())
         self.failing = threading.Lock()
+        self.steady = Steady()
+        self.last_resort: Callable[[], None] | None = None  # saves the run without the others
+        self.doors: dict[int, tuple[str, int] | None] = {}
+        if self.node and (address := network.address_towards(os.environ.get("MASTER_ADDR", ""))):
+            self.door = socket.create_server((address, 0))  # nothing is read from it; it closes when we die
+            self.store.set(f"door/{rank}", json.dumps(self.door.getsockname()))
         # Python runs a signal handler only when the main thread is between two bytecodes. This socket
         # tells the watcher at once, even in the middle of a long backward pass.
         self.signals, self.wakeup = socket.socketpair()
@@ -93,6 +128,7 @@ class Peers:
         self.has_work_to_save = True  # a late signal must not be reported as an early one
         self.gather()
         self.closed.set()
+        launcher.mark("ended")
         for thread in self.threads:
             thread.join(5)  # a thread that is inside torch while Python shuts down aborts the process
 
@@ -101,10 +137,8 @@ class Peers:
         self.gathers += 1
         keys = [f"gather/{self.gathers}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(value))
-        began = time.monotonic()
-        while not self.store.check(keys):
-            time.sleep(min(0.1, 0.002 + (time.monotonic() - began) / 20))
-        values = [json.loads(self.store.get(key)) for key in keys]
+        self.store.wait(keys, timedelta(days=20))  # asking again and again would outweigh a round of --outer-bits 1
+        values = list(map(json.loads, self.store.multi_get(keys)))
         self.store.delete_key(f"gather/{self.gathers - 1}/{self.rank}")  # all have come here, so all have read it
         return values
 
@@ -123,33 +157,48 @@ class Peers:
 
     def listen(self) -> None:
         """Send our heartbeat and stop request, and read the others'. Blocks if the network is gone."""
-        beats = dict.fromkeys(range(self.size), 0)
+        beats, due = dict.fromkeys(range(self.size), 0), 0.0
         try:
             while not self.closed.is_set():
-                for rank in beats:
-                    count = self.side_line.add(f"beat/{rank}", int(rank == self.rank))
-                    if count != beats[rank]:
-                        beats[rank], self.heard[rank] = count, time.monotonic()
-                if self.side_line.add("stop", int(self.stop.is_set())):
-                    self.stop.set()
-                if self.side_line.check(["error"]):
-                    if self.discreet:  # we may be about to meet it too, and know more then
-                        time.sleep(2 * BEAT)
-                    self.fail("")
-                if self.side_line.add("abandon", int(self.stop.is_set() and not self.has_work_to_save)):
-                    console.say("stopped before training began")
-                    time.sleep(2 * BEAT)  # the store may end with us, and the others must read this first
-                    leave(0)
+                if time.monotonic() >= due:
+                    due = time.monotonic() + min(1, self.timeout / 8)
+                    for rank in beats:
+                        count = self.side_line.add(f"beat/{rank}", int(rank == self.rank))
+                        if count != beats[rank]:
+                            beats[rank], self.heard[rank] = count, time.monotonic()
+                        if count and self.rank == 0 and self.has_died(rank):
+                            self.fail(f"{LOST_CONTACT} (rank {rank} has died); {RESUME}")
+                if self.side_line.add("news", int(self.stop.is_set())):
+                    self.read_news()
                 self.closed.wait(BEAT)
         except RuntimeError:
-            pass  # the store is gone, so the heartbeats stop and watch() or the main thread says so
+            if not self.closed.wait(4 * BEAT):  # the main thread may know more
+                self.fail(f"{LOST_CONTACT} (the first PC has gone): it died, or the network is down; {RESUME}")
+
+    def has_died(self, rank: int) -> bool:
+        """A rank that is slow or frozen still has its door. One whose door we never reached is given --timeout."""
+        if rank not in self.doors:
+            key = f"door/{rank}"
+            door = json.loads(self.side_line.get(key)) if self.side_line.check([key]) else None
+            self.doors[rank] = door if door and network.knock(*door) else None
+        door, silent = self.doors[rank], time.monotonic() - self.heard[rank] > SUSPECT
+        return bool(door and silent and network.knock(*door) is False and not self.closed.is_set())
+
+    def read_news(self) -> None:
+        if self.side_line.add("stop", int(self.stop.is_set())):
+            self.stop.set()
+        if self.side_line.check(["error"]):
+            if self.discreet:  # we may be about to meet it too, and know more then
+                time.sleep(2 * BEAT)
+            self.fail(self.side_line.get("error").decode())
+        if self.side_line.add("abandon", int(self.stop.is_set() and not self.has_work_to_save)):
+            console.say("stopped before training began")
+            time.sleep(3 * BEAT)  # the store may end with us, and the others must read this first
+            leave(0)
 
     def watch(self) -> None:
         """Never talks to the network, so that nothing can keep it from ending the process."""
-        launcher = os.environ.get("HOMETRAIN_LAUNCHER")
-        if launcher:
-            with suppress(OSError):
-                Path(launcher, "started").touch()
+        launcher.mark("started")
         looked, interrupted = time.monotonic(), math.inf
         while not self.closed.is_set():
             signals = set(self.signals.recv(64)) if select.select([self.signals], [], [], BEAT)[0] else set()
@@ -159,7 +208,7 @@ class Peers:
                 if time.monotonic() > interrupted + 1:  # a second Ctrl-C, and not the first one passed on
                     leave(128 + signal.SIGINT)  # whatever was being written has no name yet
                 interrupted = min(interrupted, time.monotonic())
-            if launcher and Path(launcher, "stop").exists():
+            if launcher.marked("stop"):
                 self.stop.set()
             if self.parent is not None and os.getppid() != self.parent:
                 leave(1)  # torchrun was killed, and an orphan would hold the GPU and the run's lock
@@ -167,18 +216,19 @@ class Peers:
             if now - looked > 4 * BEAT:  # we were suspended, which says nothing about the others
                 self.heard = dict.fromkeys(self.heard, now)
             looked = now
-            silent = [rank for rank, when in self.heard.items() if now - when > self.timeout and rank != self.rank]
-            if silent:
-                self.fail(
-                    f"rank {silent[0]} has been silent for {self.timeout:g} s (--timeout): it hangs, or its PC or "
-                    f"the network is down; {RESUME}"
-                )
+            hurried = self.stop.is_set() and self.last_resort and self.timeout > IMPATIENT
+            limit, flag = (IMPATIENT, "") if hurried else (self.timeout, " (--timeout)")
+            silent = [rank for rank, when in self.heard.items() if now - when > limit and rank != self.rank]
+            if silent and not self.failing.locked():
+                message = f"rank {silent[0]} {SILENT} {limit:g} s{flag}: it hangs, or its PC or the network is down"
+                threading.Thread(target=self.fail, args=[f"{message}; {RESUME}"], daemon=True).start()
 
     def fail(self, message: str, details: str = "", instead: str = "") -> NoReturn:
         """End every rank, with the first error that any of them met printed once on each PC.
 
         If `instead` is given, the others are told that, and not the message.
         """
+        self.steady.give_up()
         self.failing.acquire()  # never released: a second failing thread waits here for the exit
         verdict = {"message": message, "print": self.local_rank == 0}
 
@@ -186,15 +236,22 @@ class Peers:
             with suppress(RuntimeError):
                 verdict["print"] = self.side_line.add(f"printer/{self.node}", 1) == 1
                 first = self.side_line.compare_set("error", "", instead or message).decode()
+                self.side_line.add("news", 1)
                 verdict["message"] = message if instead else first
 
         asking = threading.Thread(target=agree, daemon=True)
         asking.start()
         asking.join(1)
+        if (save := self.last_resort) and DIVERGED not in str(verdict["message"]):
+            launcher.mark("saving")
+            time.sleep(4 * BEAT if self.local_rank else 0)  # the PC's first rank saves, if it can
+            if self.steady.hold_for_good():
+                save()
         if verdict["message"] == message:
             sys.stderr.write(console.printable(details, keep="\n"))
         if verdict["print"]:
             console.show_error(str(verdict["message"]))
+        launcher.mark("error", not is_a_loss(str(verdict["message"])))
         if self.size > 1:
             time.sleep(3 * BEAT)  # let the others read the cause before our exit breaks their connections
         leave(1)

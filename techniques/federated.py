@@ -2,7 +2,7 @@
 
 Changes to the weights, counts and losses cross the network. In a private run only the noised changes and
 the public numbers of documents do. A client keeps its optimizer from round to round, since a fresh one in
-every round trains a much worse model. That state may not leave the client, so it is in no checkpoint.
+every round trains a much worse model. That state may not leave the client, so it is saved in its own folder.
 """
 
 from collections.abc import Iterator
@@ -19,17 +19,20 @@ from checkpoint import Saved
 from config import Config
 from control import Ranks
 from data import Batch, Loader
-from errors import Stopped, UserError
+from errors import Stopped, UserError, import_extra
 from job import Job
 from planning.needs import Needs
 from planning.plan import Room
 from running import run_folder
-from runtime import console
+from runtime import console, launcher
 from runtime.shares import Shares
-from strategy import NamedTensors, Outcome, Strategy
+from strategy import Outcome, Strategy
 from technique import Plain
 from techniques import local_steps, privacy
 from techniques.local_steps import Round, Worker, as_a_worker_sees
+from techniques.sums import InBf16
+
+LEAST_TO_HIDE = 3  # of two updates, each client could take its own from the sum
 
 
 class Technique(local_steps.Technique):
@@ -43,6 +46,15 @@ class Technique(local_steps.Technique):
 
     def check(self, ranks: Ranks) -> None:
         self.inner.check(ranks)
+        if self.cfg.secure_sum:
+            import_extra("cryptography", "--secure-sum")
+            clients = ranks.size if launcher.one_pc() else len(set(ranks.peers.gather(ranks.peers.node)))
+            if clients < LEAST_TO_HIDE:
+                launcher.mark("too-few")
+                raise UserError(
+                    f"--secure-sum needs {LEAST_TO_HIDE} clients or more, not {clients}, or the sum gives a client's "
+                    "update away; add clients, or drop it"
+                )
 
     def with_defaults(self) -> Config:
         """Any client may go at any time, so no round is left unsaved."""
@@ -72,7 +84,7 @@ class Technique(local_steps.Technique):
         return super().host_memory(needs, ranks) + self.inner.host_memory(needs, 1)
 
     def saved_state(self, needs: Needs, workers: int) -> int:
-        return 4 * needs.trainable  # the outer momentum, and no optimizer
+        return 4 * needs.trainable + needs.optimizer_bytes + local_steps.carried(self.cfg, needs)
 
 
 def for_other_clients(saved: Saved) -> Saved:
@@ -100,11 +112,11 @@ def apply(plain: Strategy, job: Job) -> Strategy:
 class Client(Worker):
     def __init__(self, plain: Strategy, job: Job, own: Job, private: privacy.Private | None = None) -> None:
         super().__init__(plain, job, own)
-        cfg, self.private = self.cfg, private
+        cfg, self.private, self.name = self.cfg, private, self.names[self.number]
         self.val_losses: dict[str, float] = {}
         self.share_budgets()
         if cfg.val_fraction != 0 and not len(job.val):
-            raise UserError(f"client {self.number} has no validation document; raise --val-fraction, or make it 0")
+            raise UserError(f"client {self.name} has no validation document; raise --val-fraction, or make it 0")
         # A count of targets depends on the private text. A count of documents is public.
         sizes = self.all.peers.gather(len(job.train) if cfg.private else int(job.train.targets.sum()))
         self.size, listed = sizes[self.all.rank], " + ".join(f"{sizes[team[0]]:,}" for team in self.teams)
@@ -114,23 +126,28 @@ class Client(Worker):
         self.overwrites = cfg.overwrite and not job.saved
         taken = checkpoint.listed(cfg.folder) or (not job.saved and (cfg.folder / "model").exists())
         if self.keeps_folder and taken and not self.overwrites:
-            raise UserError(f"client {self.number}'s --out holds another run; choose another, or all add --overwrite")
+            raise UserError(f"client {self.name}'s --out holds another run; choose another, or all add --overwrite")
 
     def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
         if self.keeps_folder:
             run_folder.make_ready(replace(self.cfg, overwrite=self.overwrites), done)
+        self.forget_after(done)
         return self.plain.batches(self.job, replace(loader, ranks=self.job.ranks), done)
 
     def state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Tensor]]:
         """Not even client 0's optimizer, which a resume would send to the others."""
         return ((key, value) for key, value in super().state(model, optimizer) if not key.startswith("optimizer/"))
 
-    def workers_own_state(self) -> Iterator[tuple[str, Tensor]]:
-        return iter(())
+    def way_to_add(self, sizes: list[int]) -> InBf16:
+        if not self.cfg.secure_sum:
+            return super().way_to_add(sizes)
+        from techniques.secure_sum import Masked
 
-    def load_state(self, model: nn.Module, optimizer: torch.optim.Optimizer, tensors: NamedTensors) -> None:
-        super().load_state(model, optimizer, tensors)
-        console.row("reset", "the clients' optimizers start afresh: their state is never sent or saved")
+        return Masked(self.link, sizes, self.all.peers.gather)
+
+    def announce_newcomers(self, names: list[int]) -> None:
+        for name in names:
+            console.row("reset", f"client {name} has no optimizer state of that step and this data, and starts afresh")
 
     def announce_reset(self, workers: int) -> None:
         console.row("changed", f"the number of clients from {workers} to {len(self.teams)}")
@@ -141,22 +158,24 @@ class Client(Worker):
         return mine._replace(weight=self.size if sound else 0)
 
     def meet(self, mine: Round) -> list[Round]:
-        if not self.cfg.private:
-            return super().meet(mine)
-        ranks = super().meet(Round(weight=mine.weight, save=mine.save))
-        for member, rank in enumerate(self.team):  # its losses, counts and times stay with the client
+        ranks = super().meet(Round(weight=mine.weight, save=mine.save) if self.cfg.private else mine)
+        for member, rank in enumerate(self.team if self.cfg.private else ()):  # its losses and counts stay at home
             ranks[rank] = self.report(member)._replace(save=ranks[rank].save)
+        self.sound = sum(ranks[team[0]].weight > 0 for team in self.teams)
         return ranks
 
     def warn(self, workers: list[Round]) -> None:
         super().warn(workers)
         for number, client in enumerate(workers):
             if not client.weight:
-                console.warn(f"the update of client {number} is not finite, so this round leaves it out")
+                console.warn(f"the update of client {self.names[number]} is not finite, so this round leaves it out")
 
     def outer_step(self, weight: float) -> bool:
         if self.private:
             self.private.enter(self.latest.step)  # in its ledger, before its update leaves
+        if self.cfg.secure_sum and self.sound < LEAST_TO_HIDE:
+            console.warn("too few updates are left to hide each other, so this round is dropped")
+            return False
         if not weight:
             self.go_back()  # what spoiled its update may be in its optimizer too
         return super().outer_step(weight)
@@ -176,7 +195,7 @@ class Client(Worker):
             self.share_budgets()
             return mine
         clients = [told[team[0]] for team in self.teams]
-        self.val_losses = {f"val_loss_client_{number}": loss for number, (loss, _) in enumerate(clients)}
+        self.val_losses = {f"val_loss_client_{name}": loss for name, (loss, _) in zip(self.names, clients, strict=True)}
         console.row("clients", f"validation losses {', '.join(f'{loss:.4f}' for loss, _ in clients)}")
         return float(sum(loss * count for loss, count in clients) / sum(count for _, count in clients))
 
@@ -184,13 +203,15 @@ class Client(Worker):
         self.plain.export(self.job, model, step)  # each client's first rank writes it
         self.share_budgets()
         if self.budgets:
-            spent = [f"{self.budgets[f'epsilon_client_{number}']:.3f}" for number in range(len(self.teams))]
+            spent = [f"{self.budgets[f'epsilon_client_{name}']:.3f}" for name in self.names]
             console.row("clients", f"epsilon spent: {', '.join(spent)}")
 
     def share_budgets(self) -> None:
         """They follow from public numbers. The shared model is as private as its least private client."""
         told = self.all.peers.gather(self.plain.facts())
         clients = [told[team[0]] for team in self.teams if told[team[0]]]
-        self.budgets = {f"epsilon_client_{number}": facts["epsilon"] for number, facts in enumerate(clients)}
+        self.budgets = {
+            f"epsilon_client_{name}": facts["epsilon"] for name, facts in zip(self.names, clients, strict=False)
+        }
         if clients:
             self.budgets |= max(clients, key=itemgetter("epsilon")) | {"delta": max(map(itemgetter("delta"), clients))}

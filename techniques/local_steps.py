@@ -4,10 +4,14 @@ A worker is one PC, with plain DDP inside it, or one rank if there is only one P
 is the gradient of an outer SGD step with Nesterov momentum on the shared weights, from which every
 worker starts the next round. Each keeps its own inner optimizer throughout.
 
+With --outer-bits, a worker keeps what the rounding lost in its own weights: it begins the next round that far from
+the shared ones. So it sends that part then, and does not learn it a second time.
+
 A checkpoint holds the shared weights and worker 0's optimizer under the usual names, so that a plain
-run can go on from it. The rest is under local/.
+run can go on from it. The rest is under local/, but what belongs to another PC stays there: see at_home.py.
 """
 
+import hashlib
 import math
 import time
 from collections.abc import Iterator
@@ -27,11 +31,12 @@ from errors import Stopped
 from job import Job
 from planning.needs import Needs
 from planning.plan import Room
-from runtime import console
+from runtime import console, launcher
 from strategy import NamedTensors, Outcome, Strategy
 from technique import Plain, ring
-
-ROUND_SLICE = 2**23  # numbers of a round's change that are on the card at once
+from techniques.at_home import Home
+from techniques.outer_muon import OuterMuon
+from techniques.sums import ROUND_SLICE, InBf16, InFewBits, Link, packed_bytes
 
 
 class Technique(Plain):
@@ -40,7 +45,8 @@ class Technique(Plain):
     momentum = OUTER_MOMENTUM
 
     def with_defaults(self) -> Config:
-        momentum = self.momentum if self.cfg.outer_momentum is None else self.cfg.outer_momentum
+        usual = OUTER_MOMENTUM if self.cfg.outer_optimizer == "muon" else self.momentum
+        momentum = usual if self.cfg.outer_momentum is None else self.cfg.outer_momentum
         return replace(self.cfg, outer_lr=self.cfg.outer_lr or OUTER_LR, outer_momentum=momentum)
 
     def memory(self, needs: Needs, rows: int, room: Room, parts: dict[str, float]) -> dict[str, float]:
@@ -51,16 +57,25 @@ class Technique(Plain):
         return round_state(self.cfg, needs)
 
     def saved_state(self, needs: Needs, workers: int) -> int:
-        return 4 * needs.trainable + workers * needs.optimizer_bytes
+        each = needs.optimizer_bytes + carried(self.cfg, needs)
+        return 4 * needs.trainable + (workers if launcher.one_pc() else 2) * each  # else its own, twice
 
     def traffic(self, needs: Needs, ranks: Ranks, workers: int, micro: int, length: float) -> float:
         rounds = math.ceil(self.cfg.max_steps / (self.cfg.local_steps or 1))
-        return ring(workers, 2 * needs.trainable) * rounds / self.cfg.max_steps
+        each_round = ring(workers, 2 * needs.trainable)
+        if self.cfg.outer_bits < 16:
+            each_round = (workers - 1) * sum(packed_bytes(n * m, self.cfg.outer_bits) for n, m in needs.shapes)
+        return each_round * rounds / self.cfg.max_steps
+
+
+def carried(cfg: Config, needs: Needs) -> int:
+    """What a worker carries from round to round, beside its optimizer."""
+    return 4 * needs.trainable * (cfg.outer_bits < 16)
 
 
 def round_state(cfg: Config, needs: Needs) -> int:
     """On the host: the shared weights, the outer momentum, the round's change and its first optimizer state."""
-    return 10 * needs.trainable + needs.optimizer_bytes if cfg.local_steps else 0
+    return 10 * needs.trainable + needs.optimizer_bytes + carried(cfg, needs) if cfg.local_steps else 0
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:
@@ -96,6 +111,12 @@ class Worker:
         self.plain, self.cfg, self.all, self.job, self.teams = plain, job.cfg, job.ranks, own, job.workers
         self.number, self.team = next((i, team) for i, team in enumerate(self.teams) if self.all.rank in team)
         self.leaders = self.all.subgroup([team[0] for team in self.teams], self.cfg)
+        self.link = Link(own.ranks, self.leaders, len(self.teams), self.number)
+        pcs = self.all.peers.gather(launcher.pc())
+        self.names = [team[0] if launcher.one_pc() else pcs[team[0]] for team in self.teams]  # as the user knows them
+        self.home = Home(job) if self.cfg.federated or not launcher.one_pc() else None
+        self.saved_step = job.saved.state["step"] if job.saved else 0
+        self.carried: dict[str, Tensor] = {}  # "unsent/<parameter>", from round to round
         self.steps: list[Outcome] = []  # of this round
         self.scaler: torch.amp.GradScaler | None = None
         self.began = time.monotonic()
@@ -111,12 +132,23 @@ class Worker:
             after_step=self.after_step,
             state=self.state,
             load_state=self.load_state,
+            save=self.save,
         )
 
     def wrap(self, job: Job, model: nn.Module) -> nn.Module:
         self.model, self.params = model, {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.all.start_alike(model)
+        digest = hashlib.blake2b(digest_size=16)
+        for p in self.params.values():
+            digest.update(p.detach().cpu().contiguous().numpy())
+        if len(set(self.all.peers.gather(digest.hexdigest()))) > 1:  # a broadcast costs as much as dozens of rounds
+            self.all.start_alike(model)
+        self.sum = self.way_to_add([p.numel() for p in self.params.values()])
         return self.plain.wrap(self.job, model)
+
+    def way_to_add(self, sizes: list[int]) -> InBf16:
+        return (
+            InBf16(self.link, sizes) if self.cfg.outer_bits == 16 else InFewBits(self.link, sizes, self.cfg.outer_bits)
+        )
 
     def optimizer(self, cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
         self.inner = self.plain.optimizer(cfg, model)
@@ -125,9 +157,8 @@ class Worker:
         self.remember()
         self.shared = {name: self.start[f"model/{name}"] for name in self.params}
         assert cfg.outer_lr is not None and cfg.outer_momentum is not None
-        self.outer = torch.optim.SGD(
-            self.shared.values(), cfg.outer_lr, cfg.outer_momentum, nesterov=cfg.outer_momentum > 0
-        )
+        kind = OuterMuon if cfg.outer_optimizer == "muon" else torch.optim.SGD
+        self.outer = kind(self.shared.values(), cfg.outer_lr, cfg.outer_momentum, nesterov=cfg.outer_momentum > 0)
         return self.inner
 
     def remember(self) -> None:
@@ -145,7 +176,12 @@ class Worker:
     def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
         """The rows are plain DDP's, but each worker takes the mean over its own."""
         job.shares.team = self.team
+        self.forget_after(done)
         return self.plain.batches(job, replace(loader, ranks=self.job.ranks), done)
+
+    def forget_after(self, step: int) -> None:
+        if self.home and self.link.leads and not self.cfg.eval_only:
+            self.home.forget_after(step)
 
     def gradients(self, job: Job, ddp: Any, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:
         if self.scaler is None:
@@ -155,6 +191,12 @@ class Worker:
                 scaler.load_state_dict(scaler.state_dict() | {"scale": scale, "_growth_tracker": int(tracker)})
         if not self.steps:
             self.began = time.monotonic()
+            for (
+                name,
+                p,
+            ) in self.params.items():  # only now, since the evaluation between rounds is of the shared weights
+                if (unsent := self.carried.get(f"unsent/{name}")) is not None:
+                    p.detach().sub_(unsent.to(p.device))
         return self.plain.gradients(self.job, ddp, batch, scaler)
 
     def agree(self, ranks: Ranks, mine: Outcome) -> Outcome:
@@ -219,33 +261,38 @@ class Worker:
     def warn(self, workers: list[Round]) -> None:
         for number, worker in enumerate(workers):
             if worker.skipped and self.job.dtype != torch.float16:
-                console.warn(f"worker {number} skipped {worker.skipped:.0f} non-finite steps of this round")
+                console.warn(f"worker {self.names[number]} skipped {worker.skipped:.0f} non-finite steps of this round")
 
     @torch.no_grad()
     def outer_step(self, weight: float) -> bool:
         """Apply the weighted average of the changes. False if it is not finite."""
-        sizes = [p.numel() for p in self.params.values()]
-        change = torch.zeros(sum(sizes), dtype=torch.bfloat16)  # on the host; fp16 would lose small ones
-        pieces = dict(zip(self.params, change.split(sizes), strict=True))
-        leads = self.job.ranks.rank == 0  # the change crosses the slow link once, not once for each GPU
-        for name, p in self.params.items() if leads and weight else ():
-            pieces[name].copy_((self.shared[name] - p.cpu()).mul_(weight).flatten())
-        for part in change.split(ROUND_SLICE):  # the card is full, and has room for only a slice
-            on_card = part.to(self.all.device)
-            if leads and len(self.teams) > 1:
-                dist.all_reduce(on_card, group=self.leaders)
-            if len(self.team) > 1:
-                dist.broadcast(on_card, src=self.team[0], group=self.job.ranks.gradients)
-            if not on_card.isfinite().all():  # the same on every rank
-                return False
-            part.copy_(on_card)
-        for name, shared in self.shared.items():  # a tensor at a time, so that no fp32 copy of it all is needed
-            shared.grad = pieces[name].view_as(shared).to("cpu", torch.float32)
+
+        def change() -> Iterator[Tensor]:
+            for name, p in self.params.items() if self.link.leads and weight else ():
+                yield (self.shared[name] - p.cpu()).mul_(weight).flatten()
+
+        if (sums := self.sum.add_up(change)) is None:
+            return False
+        self.all.peers.steady.begin_change()  # the log ends it
+        for (name, shared), (total, sent) in zip(self.shared.items(), sums, strict=True):
+            self.carry(name, weight, sent)
+            shared.grad = total.view_as(shared)  # a tensor at a time, so that no fp32 copy of it all is needed
             self.outer.step()
             shared.grad = None
             self.params[name].copy_(shared)
         self.remember()
         return True
+
+    def carry(self, name: str, weight: float, sent: Tensor | None) -> None:
+        """Before the parameter takes the shared weights' step."""
+        if weight and sent is not None:
+            change = self.shared[name] - self.params[name].cpu()
+            self.carried[f"unsent/{name}"] = change - sent.view_as(change) / weight
+        elif weight:
+            self.carried.pop(f"unsent/{name}", None)
+
+    def own_state(self) -> dict[str, Tensor]:
+        return {key: value for key, value in self.start.items() if not key.startswith("model/")} | self.carried
 
     def state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Tensor]]:
         yield from ((key, value) for key, value in self.start.items() if key != "scaler")
@@ -256,19 +303,25 @@ class Worker:
         yield from self.workers_own_state()
 
     def workers_own_state(self) -> Iterator[tuple[str, Tensor]]:
-        own = {key: value for key, value in self.start.items() if not key.startswith("model/")}
-        if "scaler" in own:
-            yield "local/0/scaler", own["scaler"]
+        if self.home:
+            return
+        own = self.own_state()
+        yield from ((f"local/0/{key}", value) for key, value in own.items() if not key.startswith("optimizer/"))
         for number, team in enumerate(self.teams[1:], 1):
             for key, value in checkpoint.broadcast(lambda: iter(own.items()), self.all, source=team[0]):
                 yield f"local/{number}/{key}", value
 
+    def save(self, job: Job, facts: dict[str, Any], tensors: NamedTensors) -> None:
+        if self.home and (self.link.leads or job.ranks.rank == 0):
+            self.home.write(facts["step"], self.own_state())
+        self.plain.save(job, facts, tensors)
+
     def load_state(self, model: nn.Module, optimizer: torch.optim.Optimizer, tensors: NamedTensors) -> None:
         own: dict[str, Tensor] = {}
-        workers = 0
+        workers, has_all = 0, False
 
         def common() -> Iterator[tuple[str, Tensor]]:
-            nonlocal workers
+            nonlocal workers, has_all
             for key, value in tensors:
                 kind, _, rest = key.removeprefix("local/").partition("/")
                 if not key.startswith("local/"):
@@ -277,24 +330,44 @@ class Worker:
                     workers = int(value)
                 elif kind == "momentum":
                     self.outer.state[self.shared[rest]]["momentum_buffer"] = value.clone()
-                elif kind == str(self.number):
-                    own[rest] = value.clone()
+                else:
+                    has_all = True
+                    own.update({rest: value.clone()} if kind == str(self.number) else {})
 
         self.plain.load_state(model, optimizer, common())
         self.remember()
-        if workers == len(self.teams):
-            if self.number:  # its own, in place of worker 0's
-                self.start = {key: value for key, value in self.start.items() if key.startswith("model/")}
-            self.start |= own
-            self.go_back()
-        else:
+        if self.cfg.eval_only:
+            return
+        at_home = self.home.read(self.saved_step) if self.home else None
+        in_checkpoint = workers == len(self.teams) and (has_all or workers == 1) and not self.cfg.federated
+        if at_home is not None or in_checkpoint:
+            self.take(at_home if at_home is not None else own if self.number else self.own_state() | own)
+        has_own = self.all.peers.gather(at_home is not None or in_checkpoint)
+        if workers != len(self.teams):
             self.announce_reset(workers)
+        if workers and (self.home or workers == len(self.teams)):
+            self.announce_newcomers(
+                [name for name, team in zip(self.names, self.teams, strict=True) if not has_own[team[0]]]
+            )
+
+    def take(self, own: dict[str, Tensor]) -> None:
+        """In place of worker 0's."""
+        self.start = {key: value for key, value in self.start.items() if key.startswith("model/")}
+        for key, value in own.items():
+            (self.start if key.startswith(("optimizer/", "scaler")) else self.carried)[key] = value.clone()
+        self.go_back()
 
     def announce_reset(self, workers: int) -> None:
-        console.row(
-            "reset",
-            f"the checkpoint had {workers} workers and there are now {len(self.teams)}: all take worker 0's "
-            "optimizer state and loss scale; the shared weights and the outer momentum are kept"
-            if workers
-            else "the checkpoint is from a run without --local-steps: the outer momentum starts at zero",
-        )
+        if not workers:
+            return console.row(
+                "reset", "the checkpoint is from a run without --local-steps: the outer momentum starts at zero"
+            )
+        change = f"the checkpoint had {workers} workers and there are now {len(self.teams)}"
+        if self.home:
+            return console.row("changed", change)
+        kept = "the shared weights and the outer momentum are kept"
+        console.row("reset", f"{change}: all take worker 0's optimizer state and loss scale; {kept}")
+
+    def announce_newcomers(self, names: list[int]) -> None:
+        for name in names:
+            console.row("reset", f"worker {name} has no optimizer state of that step, and takes the checkpoint's")

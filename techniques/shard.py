@@ -37,6 +37,8 @@ from techniques.timing import Spans, waited
 
 
 class Technique(Plain):
+    whole_state = False
+
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         if cfg.shard == "model":

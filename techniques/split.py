@@ -28,7 +28,7 @@ from technique import Plain
 
 
 class Technique(Plain):
-    whole_model = all_reduces_each_step = False
+    whole_model = whole_state = all_reduces_each_step = False
     replaces: tuple[str, ...] = ("build", "wrap", "clip", "val_loss")  # they take the model to be whole
 
 

@@ -65,6 +65,15 @@ def alive(pid):
     return False
 
 
+def family(pid):
+    """It and its descendants, parents first."""
+    children = []
+    for task in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            children += map(int, task.read_text().split())
+    return [pid, *(member for child in children for member in family(child))]
+
+
 class Process:
     def __init__(self, command, log, env=None, server=None, **options):
         self.log = log
@@ -84,15 +93,18 @@ class Process:
         return [line for line in self.output.splitlines() if line.startswith("error:")]
 
     def workers(self):
-        """Its child processes, by rank."""
+        """Its ranks, in order."""
         found = {}
-        for stat in Path("/proc").glob("[0-9]*/stat"):
+        for pid in family(self.popen.pid)[1:]:
             with suppress(OSError, IndexError):
-                if int(stat.read_text().rpartition(")")[2].split()[1]) == self.popen.pid:
-                    known = b"".join(b"\0" + (stat.parent / name).read_bytes() for name in ("comm", "environ"))
-                    rank = known.split(b"\0RANK=")[1].split(b"\0")[0]
-                    found[int(rank)] = int(stat.parent.name)
+                known = b"".join(b"\0" + Path(f"/proc/{pid}/{name}").read_bytes() for name in ("comm", "environ"))
+                found.setdefault(int(known.split(b"\0RANK=")[1].split(b"\0")[0]), pid)
         return [found[rank] for rank in sorted(found)]
+
+    def signal_all(self, number):
+        for pid in family(self.popen.pid):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def until(self, condition, seconds=90):
         wait_until(lambda: condition() or self.popen.poll() is not None, seconds, lambda: self.output)
@@ -108,9 +120,7 @@ class Process:
 
     def kill(self):
         if self.popen.poll() is None:
-            for pid in [*self.workers(), self.popen.pid]:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            self.signal_all(signal.SIGKILL)
             self.popen.wait()
 
 

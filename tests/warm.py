@@ -35,6 +35,18 @@ class Forked(subprocess.Popen):
         self.pid, self._child_created = int(self.line.recv(32)), True
 
 
+def with_forked_launchers(line):
+    """For a lab, whose launcher starts another for each team."""
+
+    class Popen(subprocess.Popen):
+        def __new__(cls, command, *arguments, **options):
+            if options.get("start_new_session") and str(command[1]).endswith("launch.py"):
+                return Forked(line, command, dict(os.environ), os.getcwd())
+            return super().__new__(cls)
+
+    return Popen
+
+
 def open_server(env):
     """The line to a new server, which ends when the line is closed."""
     adopt_orphans()
@@ -91,12 +103,14 @@ def main():
     command = serve(line)
 
     # A second server, for this command's workers: torchrun itself will have threads, and cannot fork safely.
-    ours, theirs = socket.socketpair()
-    if os.fork():
-        theirs.close()
-        adopt_orphans()
-        SubprocessHandler._popen = lambda _, command, env: Forked(ours, command, env)
-    else:
+    while "RANK" not in os.environ:
+        ours, theirs = socket.socketpair()
+        if os.fork():
+            theirs.close()
+            adopt_orphans()
+            SubprocessHandler._popen = lambda _, command, env: Forked(ours, command, env)  # noqa: B023
+            subprocess.Popen = with_forked_launchers(ours)
+            break
         ours.close()
         command = serve(theirs)
 

@@ -148,7 +148,7 @@ def test_a_non_finite_step_is_skipped_by_its_worker_alone(pool, job, model, text
     assert "worker 1 skipped 1" in pool(2).output
 
 
-@pytest.mark.parametrize("extra", ["--precision fp16", "--lora 2 --shares 2,1", "--optimizer muon"])
+@pytest.mark.parametrize("extra", ["--precision fp16", "--lora 2 --shares 2,1", "--optimizer muon", "--outer-bits 1"])
 def test_a_stop_in_mid_round_drops_it_and_resumes_exactly(pool, job, tmp_path, extra):
     flags = (*job, "--max-steps 11 --local-steps 3 --dropout 0.1", extra)
     overflow = (2, "1e4" if "fp16" in extra else "1")  # then the workers' loss scales differ

@@ -18,6 +18,7 @@ from harness import (
     LAUNCH,
     Refused,
     assert_close_weights,
+    assert_identical,
     checkpoints,
     column,
     free_port,
@@ -61,7 +62,7 @@ def keeping_every_round(ranks, flags):
         train(ranks, flags)
 
 
-def assert_fedavg(out, folder, rounds, outer_lr=1.0, momentum=0.0, resumed_at=None):
+def assert_fedavg(out, folder, rounds, outer_lr=1.0, momentum=0.0):
     """`rounds` has the files that take part in each.
 
     A fresh Adam steps by the gradient's sign, which rounding decides where the gradient is almost 0. So those
@@ -71,9 +72,10 @@ def assert_fedavg(out, folder, rounds, outer_lr=1.0, momentum=0.0, resumed_at=No
     for start, files in zip((0, 3, 6), rounds, strict=True):
         own = [split(folder, file)[0] for file in files]
         sizes = [sum(len(labels) for _, labels in rows) for rows in own]
-        if start in (0, resumed_at):
+        if not start:
             clients = [copy.deepcopy(shared) for _ in own]
             optimizers = [reference.adamw(client) for client in clients]
+        del clients[len(own) :], optimizers[len(own) :]
         unsure = dict.fromkeys(shared.state_dict(), False)
         for client, optimizer, rows in zip(clients, optimizers, own, strict=True):
             client.load_state_dict(shared.state_dict())
@@ -110,14 +112,37 @@ def test_fedavg_matches_a_simulation(pool, federated, model, sites, tmp_path, si
     assert summary(out)["val_loss"] == pytest.approx(reference.mean_loss(expected, sum(held, [])).item(), rel=1e-5)
 
 
+def test_the_outer_muon_evens_out_nesterovs_step_across_a_resume(pool, federated, model, tmp_path):
+    for pause in ("--stop-after 3", ""):
+        pool(2).call(keeping_every_round, words(*federated, "--outer-optimizer muon --out", tmp_path / "out", pause))
+    plain = pool(2).train(tmp_path / "sgd", *federated, "--outer-momentum 0.6 --stop-after 3")
+    first, *saved = (
+        dict(checkpoint.read(out / "checkpoints" / f"step-{step}"))
+        for out, step in [(plain, 3), *((tmp_path / "out", step) for step in (3, 6, 7))]
+    )
+    for name, p in reference.load(model("llama")).state_dict().items():
+        velocities = [state[f"local/momentum/lm.{name}"] for state in saved]
+        assert torch.equal(velocities[0], first[f"local/momentum/lm.{name}"])
+        for state, before, velocity in zip(saved, [0, *velocities], velocities, strict=False):
+            change = velocity - 0.6 * before
+            assert (change - change.bfloat16()).abs().max() < 1e-8  # as it was sent, so the momentum was kept
+            step = change + 0.6 * velocity
+            if p.ndim == 2:
+                left, values, right = torch.linalg.svd(step.double(), full_matrices=False)
+                even = values / (values**2 + 1e-3 * (values**2).mean()).sqrt()
+                step = (left * (even * values.norm() / even.norm()) @ right).float()
+            torch.testing.assert_close(state[f"model/lm.{name}"], p - step, rtol=0, atol=1e-6)
+            p = state[f"model/lm.{name}"]
+
+
 def test_it_resumes_with_and_without_a_client(pool, federated, model, sites, tmp_path):
     shutil.copytree(pool(3).train(tmp_path / "with", *federated, "--stop-after 3"), tmp_path / "without")
     pool(3).call(keeping_every_round, words(*federated, "--out", tmp_path / "with"))
-    assert "optimizers start afresh" in pool(3).output
-    assert_fedavg(tmp_path / "with", model("llama"), 3 * [sites], resumed_at=3)
+    assert "afresh" not in pool(3).output
+    assert_identical(tmp_path / "with", pool(3).train(tmp_path / "unbroken", *federated))
     pool(2).call(keeping_every_round, words(*federated, "--out", tmp_path / "without"))
     assert "clients from 3 to 2" in pool(2).output
-    assert_fedavg(tmp_path / "without", model("llama"), [sites, sites[:2], sites[:2]], resumed_at=3)
+    assert_fedavg(tmp_path / "without", model("llama"), [sites, sites[:2], sites[:2]])
 
 
 def wiretap(ranks, flags):
@@ -216,7 +241,7 @@ def test_refusals(pool, federated, tmp_path, wrong, message):
 
 def test_two_pcs_where_one_is_lost_and_an_error_stays_at_home(start, pool, federated, model, sites, tmp_path):
     def both(*extra, second=()):
-        where = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --timeout 15"
+        where = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --timeout 300"
         return [
             start(
                 python(
@@ -229,7 +254,7 @@ def test_two_pcs_where_one_is_lost_and_an_error_stays_at_home(start, pool, feder
     first, second = both("--max-steps 9999")
     first.until(lambda: len(checkpoints(tmp_path / "pc0")) > 1)
     second.kill()
-    assert first.wait() == 1 and re.search("(lost contact|rank . has been silent).*goes on", first.errors[0])
+    assert first.wait(25) == 1 and re.search("lost contact.*goes on", first.errors[0])
     done = checkpoints(tmp_path / "pc0")[-1]
     assert column(tmp_path / "pc0", "step")[-1] - done <= 3
 

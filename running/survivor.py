@@ -1,0 +1,55 @@
+"""When a PC is lost, each of the others saves the last whole step in its own --out, if it holds all of it.
+
+Its main thread may be stuck in an all-reduce for good, so this runs in whichever thread learns of the loss. Both
+take `peers.steady`: the main thread while it changes the state, and the saving thread for the rest of its life.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+import technique
+from errors import UserError, first_line
+from job import Job
+from running import elsewhere, run_folder
+from runtime import console, launcher
+
+
+class Survivor:
+    """`write` saves the state without a word to any other rank, if the job that it is given is rank 0's."""
+
+    def __init__(self, job: Job, write: Callable[[Job], None]) -> None:
+        self.job, self.write, self.folder, self.peers = job, write, job.cfg.folder, job.ranks.peers
+        way = technique.of(job.cfg)
+        self.active = way.whole_state and not job.cfg.eval_only and not launcher.one_pc()
+        # A ledger must stay with its checkpoint, and a client that is cut off would go on with its own data alone.
+        self.may_lead = job.ranks.rank == 0 or not (way.secret_data or way.own_data)
+
+    def save(self, step: int, evaluations: list[Any]) -> bool:
+        """True if it wrote a checkpoint. It never raises: a copy that fails must not end the run or hide its end."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # torchrun ends a PC's ranks once one has gone, so all of them wait here for the first.
+            with FileLock(self.folder / ".saving.lock"), ExitStack() as stack:
+                if not (self.may_lead and self.has_the_folder(stack) and elsewhere.lacks(self.job, step)):
+                    self.write(replace(self.job, ranks=replace(self.job.ranks, rank=-1)))  # only what is its own
+                    return False
+                if self.peers.node:
+                    run_folder.refuse_foreign_files(self.job.cfg)
+                    elsewhere.mark(self.folder)
+                    elsewhere.add_rows(self.folder, [{"step": at, "val_loss": loss} for at, loss in evaluations])
+                self.write(replace(self.job, ranks=replace(self.job.ranks, rank=0)))
+                return True
+        except (OSError, RuntimeError, UserError) as error:
+            console.warn(f"this PC could not save step {step} in {self.folder} ({first_line(error)})")
+            return False
+
+    def has_the_folder(self, stack: ExitStack) -> bool:
+        """Not if another run is using it, or the first PC is, on a shared disk."""
+        try:
+            return not self.peers.node or bool(stack.enter_context(FileLock(self.folder / ".lock", timeout=0)))
+        except Timeout:
+            return False

@@ -1,0 +1,107 @@
+"""Which PCs are here? Each launcher keeps a key-value store, and writes its status into every other's once a second.
+
+So no PC is needed by the rest. A new one knows only PC 0's address, and learns the others from PC 0's status.
+Writing to a PC that has gone can block for minutes, so each has a thread. We read only our own store.
+"""
+
+import json
+import secrets
+import threading
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed import TCPStore
+
+from errors import UserError
+from runtime import network
+
+MOST = 16  # PCs. Each listens on --master-port plus its number
+EVERY, GONE = 1.0, 5.0  # seconds between two statuses, and without one before a PC counts as absent
+
+
+def token() -> str:
+    return secrets.token_hex(4)
+
+
+@dataclass(frozen=True)
+class Status:
+    pc: int
+    address: str
+    born: str = field(default_factory=token)  # names the launcher
+    turn: str = field(default_factory=token)  # names its present wait, and the start that ends it
+    has_checkpoint: bool = False
+    team: dict[str, Any] | None = None  # the one that it trains with
+    hears: dict[str, str] = field(default_factory=dict)  # addresses, by PC
+    count: int = 0
+
+
+class RollCall:
+    def __init__(self, pc: int, address: str, pc_0: str, port: int) -> None:
+        self.mine, self.port = Status(pc, address), port
+        self.store = network.store_on(address, port + pc)
+        self.addresses = {0: pc_0}
+        self.heard: dict[int, tuple[Status, float]] = {}
+        self.here: dict[int, Status] = {}
+        self.looked = self.changed = time.monotonic()
+        self.rival = ""  # the address of another PC that has our number
+        self.look()
+        for other in set(range(MOST)) - {pc}:
+            threading.Thread(target=self.keep_in_touch, args=[other], daemon=True).start()
+
+    def tell(self, **news: Any) -> None:
+        self.mine = replace(self.mine, **news)
+
+    def look(self) -> dict[int, Status]:
+        """The PCs that we hear and that hear us, and this one. To be called several times a second."""
+        if self.rival:
+            raise UserError(f"the PC at {self.rival} has --node-rank {self.mine.pc} already; give this one another")
+        now, own = time.monotonic(), self.mine.pc
+        for pc in set(range(MOST)) - {own}:
+            if self.store.check([str(pc)]):
+                status = Status(**json.loads(self.store.get(str(pc))))
+                if pc not in self.heard or status != self.heard[pc][0]:
+                    self.heard[pc] = status, now
+                    known = {int(other): address for other, address in status.hears.items()}
+                    self.addresses = known | self.addresses | {pc: status.address}
+        recent = {pc: status for pc, (status, when) in self.heard.items() if now - when < GONE}
+        self.tell(hears={str(pc): status.address for pc, status in recent.items()}, count=self.mine.count + 1)
+        self.store.set("own", json.dumps(asdict(self.mine)))
+        here = {pc: status for pc, status in recent.items() if str(own) in status.hears} | {own: self.mine}
+        if here.keys() != self.here.keys() or now - self.looked > GONE:  # or we have slept, and know nothing yet
+            self.changed = now
+        self.here, self.looked = here, now
+        return here
+
+    def silence(self, pc: int) -> float:
+        return time.monotonic() - self.heard[pc][1]
+
+    def keep_in_touch(self, pc: int) -> None:
+        """After a link has been down, TCP may take minutes to retry. So then we drop the line and make a new one."""
+        writer, wrote, was_down = None, [0.0], False
+        while True:
+            if pc in self.addresses and time.monotonic() - wrote[0] > 2 * EVERY:
+                address = self.addresses[pc]
+                if not network.knock(address, self.port + pc):
+                    was_down = True
+                elif was_down or not (writer and writer.is_alive()):
+                    wrote[:], was_down = [], False  # the old writer ends if it ever wakes
+                    wrote = [time.monotonic()]
+                    writer = threading.Thread(target=self.write, args=[address, pc, wrote], daemon=True)
+                    writer.start()
+            time.sleep(EVERY / 2)
+
+    def write(self, address: str, pc: int, wrote: list[float]) -> None:
+        with suppress(RuntimeError, IndexError):
+            line = TCPStore(address, self.port + pc, timeout=timedelta(seconds=GONE))
+            listed = json.loads(line.get("own"))["hears"].get(str(self.mine.pc), self.mine.address)
+            if listed != self.mine.address:
+                self.rival = listed
+                return
+            while wrote:
+                line.set(str(self.mine.pc), json.dumps(asdict(self.mine)))
+                line.check(["own"])  # `set` awaits no answer
+                wrote[0] = time.monotonic()
+                time.sleep(EVERY)

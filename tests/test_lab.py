@@ -1,0 +1,208 @@
+"""PCs that come and go. Each is a launcher with an --out of its own, and they meet on loopback."""
+
+import re
+import shutil
+import signal
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from harness import (
+    LAUNCH,
+    Refused,
+    assert_identical,
+    assert_same_to_rounding,
+    checkpoints,
+    column,
+    family,
+    free_port,
+    metrics,
+    python,
+    summary,
+    words,
+)
+from test_rounds import as_pcs
+
+import launch
+from errors import UserError
+from runtime import network
+
+# So low a rate keeps rounding from growing over the hundreds of steps that pass while a PC starts.
+LONG = "--max-steps 100000 --warmup-steps 0 --lr 1e-5 --val-fraction 0.1 --eval-every 20"
+
+
+@pytest.fixture
+def pc(start, job, model):
+    """pc(1, "1:3") starts that PC."""
+    while True:
+        with ExitStack() as stack:
+            try:
+                port = free_port()
+                for number in range(3):
+                    stack.enter_context(socket.create_server(("127.0.0.1", port + number)))
+            except OSError:
+                continue
+        break
+
+    def run(number, nnodes, *flags):
+        where = f"--nnodes {nnodes} --node-rank {number} --master-addr 127.0.0.1 --master-port {port}"
+        own = f"--nproc-per-node 1 --out pc{number}"
+        return start(python(LAUNCH, *job, "--model", model("llama"), LONG, where, own, *flags))
+
+    return run
+
+
+@pytest.fixture
+def assert_unbroken(pool, job, model, tmp_path):
+    def check(out):
+        step = checkpoints(out)[-1]
+        alone = pool(1).train(tmp_path / "alone", *job, "--model", model("llama"), LONG, "--stop-after", step)
+        assert_same_to_rounding(out, alone)
+        assert column(out, "step") == list(range(1, step + 1))
+
+    return check
+
+
+def last(out):
+    return max(column(out, "step"), default=0)
+
+
+def steps_on(run, out):
+    goal = last(out) + 3
+    run.until(lambda: last(out) >= goal)
+
+
+def listening(run):
+    """The addresses of its processes' listening sockets."""
+    links = [fd for pid in family(run.popen.pid) for fd in Path(f"/proc/{pid}/fd").iterdir()]
+    inodes = {str(fd.resolve()).rpartition("[")[2][:-1] for fd in links}
+    rows = [line.split() for name in ("tcp", "tcp6") for line in Path("/proc/net", name).read_text().splitlines()]
+    return {row[1].split(":")[0] for row in rows if row[3] == "0A" and row[9] in inodes}
+
+
+def test_with_fixed_pcs_a_survivor_saves_and_its_checkpoint_is_used(pc, assert_unbroken, tmp_path):
+    out = tmp_path / "pc0"
+    first, second = pc(0, 2), pc(1, 2)
+    steps_on(first, out)
+    assert listening(first) == listening(second) == {"0100007F"}
+    first.kill()
+    assert second.wait(30) == 1 and "lost contact" in second.errors[0] and "Traceback" not in second.output
+    (saved,) = checkpoints(tmp_path / "pc1")
+    assert last(out) <= saved <= last(out) + 1 and not checkpoints(out)
+    if saved > last(out):  # PC 0 died between the step and its row of the log
+        shutil.rmtree(tmp_path / "pc1")
+
+    first, second = pc(0, 2), pc(1, 2)
+    first.until(lambda: "step " in first.output.partition("training ")[2] and last(out) > saved + 3)
+    assert not (tmp_path / "pc1").exists() or re.search(f"PC 1 has.*step {saved}\n(.*\n)*resuming", first.output)
+    second.signal_all(signal.SIGSTOP)
+    first.popen.send_signal(signal.SIGINT)
+    assert first.wait(30) == 1 and "rank 1 has been silent" in first.errors[0]
+    assert f"has saved step {last(out)} " in first.output and checkpoints(out)[-1] == last(out)
+    second.kill()
+    pc(0, 1, "--stop-after", last(out) + 1).succeed()
+    assert_unbroken(out)
+
+
+def test_pcs_come_and_go(pc, assert_unbroken, tmp_path):
+    out, other = tmp_path / "pc0", tmp_path / "pc1"
+    second = pc(1, "1:3")
+    second.until(lambda: "waiting for PC 0" in second.output)
+    first = pc(0, "1:3")
+    steps_on(first, out)
+    assert "starting with PC 0, PC 1" in first.output and listening(first) == listening(second) == {"0100007F"}
+
+    first.popen.send_signal(signal.SIGINT)  # only this PC leaves
+    assert first.wait(30) == 130 and summary(out)["steps"] == last(out)
+    second.until(lambda: last(other) > last(out))
+    assert f"from step {last(out)} " in second.output
+
+    first = pc(0, "1:3")
+    first.until(lambda: "resuming" in first.output)
+    steps_on(first, out)
+    assert "fetching" in first.output and "to take in PC 0" in second.output
+
+    stranger = pc(2, "1:3", "--seed 1")
+    assert stranger.wait() == 1 and "--seed" in stranger.errors[0]
+    first.until(lambda: first.output.count("resuming") == 2)
+    steps_on(first, out)
+
+    second.kill()
+    first.until(lambda: first.output.count("resuming") == 3, 60)
+    first.popen.send_signal(signal.SIGTERM)
+    assert first.wait(30) == 143 and not first.errors and "Traceback" not in first.output + second.output
+    assert_unbroken(out)
+
+
+def test_a_split_model_goes_on_if_the_cards_hold_it_and_else_waits(pc, tmp_path):
+    """PC 0 can hold the model alone only as long as it has the memory."""
+    out, flags = tmp_path / "pc0", "--pipeline 2 --save-every 5"
+    first, second = pc(0, "1:2", flags), pc(1, "1:2", flags)
+    first.until(lambda: checkpoints(out))
+    second.kill()
+    first.until(lambda: "resuming" in first.output, 60)
+    first.popen.send_signal(signal.SIGTERM)
+    assert first.wait(30) == 143
+    first = pc(0, "1:2", flags, "--memory-gb 0.01")
+    first.until(lambda: "waiting for PC 1, since PC 0 cannot go on alone" in first.output)
+
+
+def test_a_range_that_finishes_ends_every_pc(pc, tmp_path):
+    flags = "--federated --local-steps 2 --max-steps 4"
+    runs = [pc(number, "2:3", flags) for number in (0, 2)]
+    assert all("finished at step 4" in run.succeed() for run in runs)
+    assert "val_loss_client_2" in summary(tmp_path / "pc0") and (tmp_path / "pc2" / "model").exists()
+
+
+def test_a_checkpoint_on_another_pc_is_fetched_with_its_log_and_best_step(pool, job, tmp_path):
+    flags = words(*job, "--max-steps 8 --eval-every 1 --lr 0.3 --warmup-steps 6")
+    pool(2).call(as_pcs, flags, tmp_path / "unbroken")
+    assert 0 < summary(tmp_path / "unbroken/pc0")["best_step"] < 6
+    pool(2).call(as_pcs, [*flags, "--stop-after", "6"], tmp_path)
+    (tmp_path / "pc0").rename(tmp_path / "pc1")
+    with pytest.raises(Refused, match="PC 1 has the run's furthest checkpoint, of step 6; give that PC --node-rank 0"):
+        pool(2).call(as_pcs, [*flags, "--eval-only"], tmp_path)
+    pool(2).call(as_pcs, flags, tmp_path)
+    assert "from step 6" in pool(2).output and "warning" not in pool(2).output
+    assert_identical(tmp_path / "pc0", tmp_path / "unbroken/pc0")
+    bests = [(tmp_path / out / "best/model.safetensors").read_bytes() for out in ("pc0", "unbroken/pc0")]
+    assert bests[0] == bests[1]
+
+
+def test_another_run_on_another_pc_is_left_alone(pool, job, tmp_path):
+    flags = words(*job, "--max-steps 8")
+    pool(1).train(tmp_path / "pc1", *flags)
+    pool(1).train(tmp_path / "pc0", *flags, "--stop-after 2")
+    pool(2).call(as_pcs, [*flags, "--stop-after", "4"], tmp_path)
+    assert "from step 2" in pool(2).output and "PC 1's --out holds another run" in pool(2).output
+    pool(2).call(as_pcs, [*flags, "--stop-after", "1", "--overwrite"], tmp_path)
+    assert len(metrics(tmp_path / "pc0")) == 1 and checkpoints(tmp_path / "pc1") == [8]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--nnodes 3:2", "MIN at most MAX"),
+        ("--nnodes 0:2", "above 0"),
+        ("--nnodes 1:99", "MAX from 2 to 16"),
+        ("--node-rank 3", "below --nnodes 3"),
+        ("--overwrite", "drop --overwrite"),
+        ("--dry-run", "one number of PCs"),
+        ("--shares 2,1", "--shares auto"),
+        ("--federated --local-steps 2 --data a", "--max-steps"),
+    ],
+)
+def test_what_a_range_refuses(flags, message):
+    with pytest.raises(UserError, match=message):
+        launch.parse(words("--nnodes 1:3 --node-rank 0 --master-addr 127.0.0.1", flags))
+
+
+@pytest.mark.parametrize(
+    ("address", "public"),
+    [("8.8.8.8", True), ("100.101.102.103", False), ("192.168.1.10", False), ("10.8.0.1", False), ("::1", False)],
+)
+def test_a_public_address_gets_a_warning(capsys, address, public):
+    """Nothing is sent to it. Tailscale's addresses look public, and are not."""
+    network.warn_if_public(None, address)
+    assert (f"{address} is a public address" in capsys.readouterr().out) == public
