@@ -223,6 +223,11 @@ class Config:
         return self.shard == "model" or bool(self.pipeline)
 
     @property
+    def thrifty(self) -> bool:
+        """With its traffic."""
+        return bool(self.local_steps)
+
+    @property
     def pools_cards(self) -> bool:
         return self.shard != "none" or bool(self.pipeline)
 

@@ -185,7 +185,7 @@ def connect(cfg: Config, peers: Peers) -> Ranks:
     dist.init_process_group(backend, store=peers.store, rank=peers.rank, world_size=peers.size, timeout=cfg.patience)
     control_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=cfg.timeout))
     assert dist.group.WORLD is not None
-    speed = link.test(dist.group.WORLD, device, peers)  # on many home PCs the first all-reduce hangs, or is wrong
+    speed = link.test(dist.group.WORLD, device, peers, cfg.thrifty)  # on many home PCs an all-reduce hangs, or is wrong
     return Ranks(peers.rank, peers.size, device, dist.group.WORLD, control_group, peers, speed)
 
 

@@ -6,6 +6,7 @@ import platform
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
@@ -39,6 +40,13 @@ def run(command: Sequence[str]) -> str:
     if done.returncode:
         sys.exit(f"{done.stdout[-6000:]}\nfailed: {' '.join(command)}")
     return done.stdout
+
+
+def fetch_and_go_offline(*flags: object) -> None:
+    """A namespace cannot reach the Hub, so a run of one step fills the cache beforehand."""
+    with tempfile.TemporaryDirectory() as out:
+        run([sys.executable, *words(TRAIN, *flags, "--stop-after 1 --val-fraction 0 --out", Path(out))])
+    ENV["HF_HUB_OFFLINE"] = "1"
 
 
 def children(pid: int) -> list[int]:

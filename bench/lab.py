@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import median
 
 import netns
-from common import ENV, RECIPE, ROOT, children, machine, metrics, table, train, words
+from common import ENV, RECIPE, ROOT, children, fetch_and_go_offline, machine, metrics, table, train, words
 from safetensors.torch import load_file
 
 FLAGS = f"{RECIPE} --layers 2 --batch-size 48 --max-steps 100000 --lr 1e-4 --val-fraction 0.002 --log-every 1"
@@ -90,6 +90,7 @@ def main() -> None:
     args = parser.parse_args()
     rng, flags = random.Random(args.seed), words(FLAGS, "--data", args.data, "--timeout", args.timeout)
     found: dict[str, list[tuple[int, float, float, int]]] = {way: [] for way in WAYS}
+    fetch_and_go_offline(*flags)
     with ExitStack() as stack:
         home, cable = args.keep or Path(stack.enter_context(tempfile.TemporaryDirectory())), netns.two_pcs(3)
         wires = stack.enter_context(cable)

@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any
 
 import netns
-from common import ENV, RECIPE, ROOT, follow, metrics, read_json, table, words
+from common import ENV, RECIPE, ROOT, fetch_and_go_offline, follow, metrics, read_json, table, words
 
 ROUNDS = [(start + 100, start + 350) for start in (0, 800, 1600)]
 METHODS = {  # the flags, and the stretches of steps that are timed; none has an evaluation in it
@@ -82,6 +82,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--flags", default="", help="more flags for hometrain")
     args, lines = parser.parse_args(), []
+    fetch_and_go_offline(RECIPE, "--data", args.data, args.flags)
     for name in args.methods:
         flags, stretches = METHODS[name]
         result = run(args.data, f"{flags} {args.flags}", stretches, args.rate, args.whole)

@@ -17,7 +17,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import netns
-from common import ENV, RECIPE, ROOT, TRAIN, metrics, table, words
+from common import ENV, RECIPE, ROOT, TRAIN, fetch_and_go_offline, metrics, table, words
 
 TUNNEL, PORT = ("10.78.0.1", "10.78.0.2"), 51820
 FLAGS = f"{RECIPE} --max-steps 150 --warmup-steps 10 --val-fraction 0.01"
@@ -128,6 +128,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.record:
         return record()
+    fetch_and_go_offline(FLAGS, "--data", args.data)
     header = [
         "",
         "WireGuard packets",

@@ -20,7 +20,7 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parent.parent)  # the root, from which the next lines import
 
 from errors import UserError
-from runtime import console
+from runtime import console, launcher
 from runtime.peers import Peers
 
 SECONDS = 60  # that an all-reduce of the test may take
@@ -91,8 +91,11 @@ def timed_sum(length: int, device: torch.device, group: Any = None) -> float | N
     return seconds if torch.equal(total, expected) else None
 
 
-def test(group: Any, device: torch.device, peers: Peers) -> float:
-    """Check the run's own group, in a PC or between PCs. Returns the bytes a second that a rank can send."""
+def test(group: Any, device: torch.device, peers: Peers, thrifty: bool = False) -> float:
+    """Check the run's own group, in a PC or between PCs. Returns the bytes a second that a rank can send.
+
+    If `thrifty`, only a tiny message goes between PCs, and nothing is measured: the rest could outweigh the run.
+    """
     if peers.size == 1:
         return 0.0
     advice = "set NCCL_P2P_DISABLE=1 or give --backend gloo (launch.sh tries both), and between PCs check the firewalls"
@@ -108,6 +111,8 @@ def test(group: Any, device: torch.device, peers: Peers) -> float:
             alarm.cancel()
         if None in timings:
             raise UserError(f"an all-reduce returns a wrong sum; {advice}")
+        if thrifty and not launcher.one_pc():
+            return 0.0
         seconds = min(peers.gather(timings[1]))  # the last rank to start has waited for nobody
         if length >= LARGE or (length > 16 and seconds > 0.05):  # a slow link is spared the large messages
             return 2 * (peers.size - 1) / peers.size * 4 * length / seconds
