@@ -47,7 +47,7 @@ WAYS = {
     "private": PRIVATE,
     "private federated": f"{PRIVATE} --federated --local-steps 2",
 }
-RESETS = ("PowerSGD", "federated")  # a resume changes their result, so they are compared with a run that paused there
+RESETS = ("PowerSGD",)  # a resume changes its result, so it is compared with a run that paused there
 DAMAGES = ("flip", "cut", "delete")
 
 

@@ -35,6 +35,10 @@ def read_rows(path: Path) -> Iterator[Row]:
                 yield json.loads(line)
 
 
+def for_json(row: Row) -> Row:
+    return {key: value if math.isfinite(value) else None for key, value in row.items()}  # JSON has no NaN
+
+
 def curve(rows: Iterable[Row], key: str) -> list[tuple[int, float]]:
     return [(row["step"], row[key]) for row in rows if row.get(key) is not None]
 
@@ -79,7 +83,7 @@ class Metrics:
             self.board = SummaryWriter(cfg.folder / "tensorboard", purge_step=step + 1 if step else 0, flush_secs=10)
 
     def add(self, row: Row) -> None:
-        row = {key: value if math.isfinite(value) else None for key, value in row.items()}  # JSON has no NaN
+        row = for_json(row)
         with open(self.path, "a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
         for key, value in row.items():

@@ -133,8 +133,7 @@ class Run:
             row |= {"tokens": self.tokens, **self.since_log.rates(), **done.facts}
             row |= {"skipped": True} if self.skips else {}
             self.since_log = Tally()
-            if self.metrics:
-                self.metrics.add(row)
+            self.record(row)
             self.progress.show(row, (self.cfg.last_step - self.step) * self.overall.seconds / self.overall.steps)
         self.rescue.note_the_update()
         self.peers.steady.end_change()
@@ -147,6 +146,12 @@ class Run:
         at_the_end = self.step == self.cfg.max_steps and self.skips >= min(2, self.step) and not overflow
         if at_the_end or self.skips >= MOST_SKIPS + (16 if self.scaler.is_enabled() else 0):
             self.diverged(f"the loss or gradient has not been finite since step {self.step - self.skips + 1}")
+
+    def record(self, row: report.Row) -> None:
+        if self.metrics:
+            self.metrics.add(row)
+        elif self.survivor.active:
+            self.survivor.rows.append(report.for_json(row))
 
     def hint_if_waiting(self) -> None:
         settled = self.overall.steps >= 10 and self.overall.seconds >= SETTLED_SECONDS
@@ -179,8 +184,7 @@ class Run:
             self.diverged(f"the validation loss is not finite at step {self.step}")
         self.val_loss, self.evaluated = loss, self.step
         facts = self.strategy.facts()
-        if self.metrics:
-            self.metrics.add({"step": self.step, "val_loss": loss, **facts})
+        self.record({"step": self.step, "val_loss": loss, **facts})
         console.say(f"step {self.step}  validation loss {loss:.4f}{report.details(facts)}")
         self.best.note(self.step, loss)
         self.keep_best_or_stop()
@@ -211,6 +215,7 @@ class Run:
             self.peers.steady.begin_change()
             self.survivor.save(self.step, self.best.evaluations)  # the first PC may not be here next time
             self.peers.steady.end_change()
+        self.survivor.rows.clear()  # they are on the first PC's disk
         self.best.saved(self.step)
         self.saved_step, self.clock = self.step, time.monotonic()
         self.next_save = self.clock + max(SAVE_SECONDS, 10 * (self.clock - started))  # even on a slow disk

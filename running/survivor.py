@@ -27,6 +27,7 @@ class Survivor:
         self.active = way.whole_state and not job.cfg.eval_only and not launcher.one_pc()
         # A ledger must stay with its checkpoint, and a client that is cut off would go on with its own data alone.
         self.may_lead = job.ranks.rank == 0 or not (way.secret_data or way.own_data)
+        self.rows: list[dict[str, Any]] = []  # of the log, since the last save
 
     def save(self, step: int, evaluations: list[Any]) -> bool:
         """True if it wrote a checkpoint. It never raises: a copy that fails must not end the run or hide its end."""
@@ -40,7 +41,8 @@ class Survivor:
                 if self.peers.node:
                     run_folder.refuse_foreign_files(self.job.cfg)
                     elsewhere.mark(self.folder)
-                    elsewhere.add_rows(self.folder, [{"step": at, "val_loss": loss} for at, loss in evaluations])
+                    earlier = [{"step": at, "val_loss": loss} for at, loss in evaluations]  # --early-stop needs them
+                    elsewhere.add_rows(self.folder, [*earlier, *self.rows])
                 self.write(replace(self.job, ranks=replace(self.job.ranks, rank=0)))
                 return True
         except (OSError, RuntimeError, UserError) as error:

@@ -24,10 +24,10 @@ class OuterMuon(torch.optim.SGD):
 
 
 def evened(step: Tensor) -> Tensor:
-    """In fp32 or better, and not by torch's iteration in bf16: every PC works it out, and all must agree."""
+    """In fp64, and not by torch's iteration in bf16: every PC works it out, and all must agree."""
     if len(step) < step.shape[1]:
         return evened(step.T).T
-    unit = step / step.norm()
-    squares, directions = torch.linalg.eigh((unit.T @ unit).double())
-    even = unit @ (directions * (squares.clamp(min=0) + FLOOR * squares.mean()).rsqrt() @ directions.T).float()
-    return even * (step.norm() / even.norm())
+    exact = step.double()
+    squares, directions = torch.linalg.eigh(exact.T @ exact)
+    even = exact @ (directions * (squares + FLOOR * squares.mean()).rsqrt() @ directions.T)
+    return (even * (exact.norm() / even.norm())).float()

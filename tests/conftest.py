@@ -10,6 +10,7 @@ from pathlib import Path
 CACHE = tempfile.TemporaryDirectory(prefix="hometrain-tests-")
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 os.environ |= {"HOMETRAIN_CACHE": CACHE.name, "HF_DATASETS_CACHE": f"{CACHE.name}/datasets"}
+os.environ |= {"OMP_NUM_THREADS": "1"}  # two tests run at once
 os.environ |= {"TORCH_FR_BUFFER_SIZE": "2000", "HF_MODULES_CACHE": f"{CACHE.name}/modules"}
 STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 os.environ |= {"PYTHONPATH": os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))}
@@ -60,11 +61,16 @@ def pool(tmp_path_factory, pytestconfig):
     """pool(3) is three real ranks."""
     pools = {}
 
+    @functools.cache
+    def server():
+        imports = {"WARM_IMPORTS": "peft opacus bitsandbytes torch.distributed.fsdp torch.distributed.pipelining"}
+        return None if torch.cuda.is_available() else warm.open_server(os.environ | imports)
+
     def get(size, flags="--device cpu"):
         if size > 2 and pytestconfig.getoption("--quick"):
             pytest.skip("--quick starts two ranks at most")
         if (size, flags) not in pools or pools[size, flags].process.popen.poll() is not None:
-            pools[size, flags] = Pool(size, tmp_path_factory.mktemp("pool"), flags)
+            pools[size, flags] = Pool(size, tmp_path_factory.mktemp("pool"), flags, server())
         return pools[size, flags]
 
     yield get
@@ -78,7 +84,7 @@ def server():
 
     @functools.cache
     def get(quiet):
-        env = {"HIDDEN_PACKAGES": EXTRAS, "OMP_NUM_THREADS": "1"} | ({"TORCH_CPP_LOG_LEVEL": "ERROR"} if quiet else {})
+        env = {"HIDDEN_PACKAGES": EXTRAS} | ({"TORCH_CPP_LOG_LEVEL": "ERROR"} if quiet else {})
         return warm.open_server(os.environ | env)
 
     return lambda command: get(str(LAUNCH) in command)

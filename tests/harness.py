@@ -131,14 +131,14 @@ class Refused(Exception):
 class Pool:
     """torchrun takes seconds to start, so its ranks stay up between cases."""
 
-    def __init__(self, size, folder, flags="--device cpu"):
+    def __init__(self, size, folder, flags="--device cpu", server=None):
         self.size, self.folder, self.jobs, self.output = size, folder, 0, ""
         self.pipes = []
         for rank in range(size):
             os.mkfifo(folder / f"jobs-{rank}")
             self.pipes.append(os.open(folder / f"jobs-{rank}", os.O_RDWR))  # write-only would wait for the rank
         command = torchrun(size, "--monitor-interval=1", ROOT / "tests" / "worker.py", folder, flags)
-        self.process = Process(command, folder / "log")
+        self.process = Process(command, folder / "log", server=server)
 
     def call(self, function, *arguments, seconds=200):
         """Run function(ranks, *arguments) on every rank, and return the values by rank."""

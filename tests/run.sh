@@ -8,4 +8,5 @@ if ! cmp -s tests/requirements.txt .venv/test-requirements.txt; then
   .venv/bin/python -m pip install -r requirements.txt -r tests/requirements.txt
   cp tests/requirements.txt .venv/test-requirements.txt
 fi
-exec .venv/bin/python -m pytest "$@"
+# Two at once, since a test of several ranks spends a third of its time waiting.
+exec .venv/bin/python -m pytest -n 2 --dist loadfile "$@"

@@ -1,7 +1,6 @@
 """PCs that come and go. Each is a launcher with an --out of its own, and they meet on loopback."""
 
 import re
-import shutil
 import signal
 import socket
 from contextlib import ExitStack
@@ -14,7 +13,6 @@ from harness import (
     assert_identical,
     assert_same_to_rounding,
     checkpoints,
-    column,
     family,
     free_port,
     metrics,
@@ -59,13 +57,13 @@ def assert_unbroken(pool, job, model, tmp_path):
         step = checkpoints(out)[-1]
         alone = pool(1).train(tmp_path / "alone", *job, "--model", model("llama"), LONG, "--stop-after", step)
         assert_same_to_rounding(out, alone)
-        assert column(out, "step") == list(range(1, step + 1))
+        assert [row["step"] for row in metrics(out)] == list(range(1, step + 1))
 
     return check
 
 
 def last(out):
-    return max(column(out, "step"), default=0)
+    return max((row["step"] for row in metrics(out)), default=0)
 
 
 def steps_on(run, out):
@@ -89,13 +87,11 @@ def test_with_fixed_pcs_a_survivor_saves_and_its_checkpoint_is_used(pc, assert_u
     first.kill()
     assert second.wait(30) == 1 and "lost contact" in second.errors[0] and "Traceback" not in second.output
     (saved,) = checkpoints(tmp_path / "pc1")
-    assert last(out) <= saved <= last(out) + 1 and not checkpoints(out)
-    if saved > last(out):  # PC 0 died between the step and its row of the log
-        shutil.rmtree(tmp_path / "pc1")
+    assert abs(saved - last(out)) <= 1 and not checkpoints(out)
 
     first, second = pc(0, 2), pc(1, 2)
-    first.until(lambda: "step " in first.output.partition("training ")[2] and last(out) > saved + 3)
-    assert not (tmp_path / "pc1").exists() or re.search(f"PC 1 has.*step {saved}\n(.*\n)*resuming", first.output)
+    first.until(lambda: last(out) > saved + 3)
+    assert re.search(f"PC 1 has.*step {saved}\n(.*\n)*resuming", first.output)
     second.signal_all(signal.SIGSTOP)
     first.popen.send_signal(signal.SIGINT)
     assert first.wait(30) == 1 and "rank 1 has been silent" in first.errors[0]
@@ -156,7 +152,7 @@ def test_a_range_that_finishes_ends_every_pc(pc, tmp_path):
 
 
 def test_a_checkpoint_on_another_pc_is_fetched_with_its_log_and_best_step(pool, job, tmp_path):
-    flags = words(*job, "--max-steps 8 --eval-every 1 --lr 0.3 --warmup-steps 6")
+    flags = words(*job, "--max-steps 8 --eval-every 1 --lr 0.6 --warmup-steps 8 --grad-clip 0")
     pool(2).call(as_pcs, flags, tmp_path / "unbroken")
     assert 0 < summary(tmp_path / "unbroken/pc0")["best_step"] < 6
     pool(2).call(as_pcs, [*flags, "--stop-after", "6"], tmp_path)
