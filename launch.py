@@ -230,7 +230,9 @@ def launch(argv: list[str]) -> int:
     port = claim_port(own)
     if own.nnodes > 1 and not launcher.elastic():
         console.say(f"PC {own.node_rank} of {own.nnodes}: waiting up to {cfg.timeout:g} s for the others")
-    store = wait_for_pc_0(own.master_addr, port, cfg.timeout) if own.node_rank else open_store(own, port, cfg.timeout)
+    if own.node_rank:
+        wait_for_pc_0(own.master_addr, port, cfg.timeout)
+    store = None if own.node_rank else open_store(own, port, cfg.timeout)
     patience = int(cfg.timeout) if own.nnodes > 1 else 60
     with ExitStack() as stack:
         if not launcher.elastic():  # else it is the lab's

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median
@@ -114,21 +114,20 @@ def main() -> None:
         losses = {row["step"]: row["loss"] for row in metrics(home / "unbroken")}
         ours, theirs = (load_file(out / "model" / "model.safetensors") for out in (pcs[0].out, home / "unbroken"))
 
-    def spread(seconds: list[float]) -> str:
+    def spread(seconds: Sequence[float]) -> str:
         return f"{median(seconds):.0f} (at most {max(seconds):.0f})"
 
     lines = []
     for way, events in found.items():
         if events:
-            who, away, back, lost = map(list, zip(*events, strict=True))
-            lines.append([way, f"{len(events)} ({who.count(0)})", spread(away), spread(back), sum(lost)])
+            who, without, returns, redone = zip(*events, strict=True)
+            lines.append([way, f"{len(events)} ({who.count(0)})", spread(without), spread(returns), sum(redone)])
     print(machine())
     table(["", "times (PC 0)", "seconds to go on without it", "to take it back", "whole steps lost"], lines)
     apart = max((ours[name] - theirs[name]).abs().max() for name in ours)
     loss = max(abs(row["loss"] - losses[row["step"]]) for row in rows)
-    print(
-        f"{rows[-1]['step']} steps, {len(rows)} in PC 0's log; from the unbroken run: loss {loss:.1e}, weights {apart:.1e}"
-    )
+    print(f"{rows[-1]['step']} steps, of which PC 0's log has {len(rows)}")
+    print(f"at most {loss:.1e} from the unbroken run in any loss, and {apart:.1e} in any weight")
 
 
 if __name__ == "__main__":

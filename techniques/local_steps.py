@@ -139,7 +139,7 @@ class Worker:
         self.model, self.params = model, {name: p for name, p in model.named_parameters() if p.requires_grad}
         digest = hashlib.blake2b(digest_size=16)
         for p in self.params.values():
-            digest.update(p.detach().cpu().contiguous().numpy())
+            digest.update(p.detach().cpu().contiguous().numpy().data)
         if len(set(self.all.peers.gather(digest.hexdigest()))) > 1:  # a broadcast costs as much as dozens of rounds
             self.all.start_alike(model)
         self.sum = self.way_to_add([p.numel() for p in self.params.values()])

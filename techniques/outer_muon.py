@@ -15,7 +15,7 @@ FLOOR = 1e-3  # of the mean squared singular value: below it is rounding, which 
 
 class OuterMuon(torch.optim.SGD):
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         for p in (p for p in group["params"] if p.grad is not None):
             velocity = self.state[p].setdefault("momentum_buffer", torch.zeros_like(p))

@@ -22,7 +22,8 @@ import torch  # noqa: E402
 import warm  # noqa: E402
 from harness import LAUNCH, Pool, Process  # noqa: E402
 
-EXTRAS = "peft bitsandbytes opacus cryptography datasets tensorboard openpyxl accelerate scipy"  # the last two come with the others
+EXTRAS = "peft bitsandbytes opacus cryptography datasets tensorboard openpyxl"
+EXTRAS += " accelerate scipy"  # which come with those
 
 
 def pytest_addoption(parser):
