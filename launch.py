@@ -80,6 +80,7 @@ def check_range(own: argparse.Namespace, cfg: Config) -> None:
         (cfg.overwrite, "would delete the run whenever PC 0 came back; drop --overwrite, and choose another --out"),
         (cfg.dry_run or cfg.eval_only, "is for training; to plan or to score, give one number of PCs"),
         (config.fixed_shares(cfg.shares), "changes the number of ranks; give --shares auto or equal"),
+        (cfg.technique == "federated" and cfg.early_stop, "changes which clients are measured; drop --early-stop"),
         (cfg.technique == "federated" and not cfg.max_steps,
          "needs --max-steps, since an epoch depends on the clients that are here"),
     ]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import secrets
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -22,7 +23,7 @@ from job import Job
 from modeling import architecture
 from planning import banner, dry_run, mixing, pace, plan, settling, traffic
 from planning.needs import measure
-from running import best, elsewhere, identity, run_folder, score
+from running import best, run_folder, score
 from running.export import TRAINED_TOKENIZER
 from runtime import console, hardware, launcher, memory
 from runtime.shares import Shares
@@ -36,7 +37,6 @@ DPO_LR = 0.1  # of the rate for fine-tuning
 
 def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
     peers, way = ranks.peers, technique.of(cfg)
-    identity.compare_flags(cfg, ranks)
     cfg = score.with_the_runs_flags(cfg, saved) if cfg.eval_only else cfg
     best.check(cfg)
     check_extras(cfg, ranks)
@@ -112,7 +112,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None) -> Job:
         bytes_per_step=traffic.bytes_per_step(cfg, needs, ranks, len(workers), mine.micro_batch_size, train),
         micro_batch_tokens=mine.tokens,
         reading=reading,
-        run_id=peers.from_rank_0(lambda: elsewhere.run_id(saved.state if saved else None)),
+        run_id=peers.from_rank_0(lambda: run_folder.begun(cfg, saved) or secrets.token_hex(4)),
     )
     pace.show_link(job, needs)
     if cfg.show_rows:

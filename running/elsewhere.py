@@ -2,12 +2,14 @@
 
 import hashlib
 import json
-import secrets
+import os
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 import checkpoint
 import technique
@@ -21,10 +23,8 @@ from running import checked, kept, report
 from runtime import console, launcher, storage
 
 
-def run_id(state: dict[str, Any] | None) -> str:
+def run_id(state: dict[str, Any]) -> str:
     """Tells a run from an earlier one in the same --out. One from before there were ids is known by its inputs."""
-    if state is None:
-        return secrets.token_hex(4)
     inputs = [state["identity"], *(state["settings"][name] for name in ("seed", "batch_size", "lr", "max_steps"))]
     return str(state.get("run") or hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:8])
 
@@ -58,9 +58,16 @@ def add_rows(folder: Path, rows: Iterable[dict[str, Any]]) -> None:
     storage.write_text(folder / checked.METRICS, "".join(json.dumps(merged[key]) + "\n" for key in sorted(merged)))
 
 
+def in_use(folder: Path) -> bool:
+    """Such as by PC 0, on a shared disk."""
+    with suppress(Timeout), suppress(PermissionError), FileLock(folder / ".lock", timeout=0):
+        return False
+    return os.access(folder, os.W_OK)
+
+
 def offer(cfg: Config, run: str | None, step: int) -> dict[str, Any] | None:
     """Of a PC other than the first, which has that run at that step."""
-    if not (claimed := newest(cfg.folder)):
+    if not (claimed := newest(cfg.folder)) or in_use(cfg.folder):
         return None
     found = {"pc": launcher.pc(), "run": claimed[0], "step": 0, "private": (cfg.folder / "privacy.json").exists()}
     if run in (None, claimed[0]) and claimed[1] > step:
@@ -74,10 +81,9 @@ def offer(cfg: Config, run: str | None, step: int) -> dict[str, Any] | None:
     return found
 
 
-def furthest(cfg: Config, ranks: Ranks, saved: Saved | None, overwrites: bool) -> Saved | None:
-    """All ranks call it. `saved`, `overwrites` and the result count on rank 0 only."""
+def furthest(cfg: Config, ranks: Ranks, saved: Saved | None, own: str | None, overwrites: bool) -> Saved | None:
+    """All ranks call it. Of `saved`, its run's id, `overwrites` and the result, only rank 0's count."""
     peers = ranks.peers
-    own = run_id(saved.state) if saved else None
     run, step = peers.from_rank_0(lambda: ["anew", 0] if overwrites else [own, saved.state["step"] if saved else 0])
     offers = peers.gather(offer(cfg, run, step) if peers.node and not peers.local_rank else None)
     source = max(range(ranks.size), key=lambda rank: offers[rank]["step"] if offers[rank] else 0)
@@ -85,10 +91,10 @@ def furthest(cfg: Config, ranks: Ranks, saved: Saved | None, overwrites: bool) -
     for other in filter(None, offers):
         if other["run"] != (best["run"] if best else run):
             problem = f"PC {other['pc']}'s --out holds another run"
-            if launcher.elastic():  # that PC would go on with it as soon as it was alone
-                raise UserError(f"{problem}; give that PC another --out")
-            if not overwrites:  # on a shared disk, it is the one that is about to go
-                console.warn(f"{problem}, so it cannot save this one if PC 0 is lost; give it another --out")
+            # In a range, that PC would go on with it when alone. And with no checkpoint here, it may be the one meant.
+            if launcher.elastic() or not (step or best or run == "anew"):
+                raise UserError(f"{problem}; give that PC another --out, or to go on with that run, give PC 0 one")
+            console.warn(f"{problem}, so it cannot save this one if PC 0 is lost; give it another --out")
     if not best:
         return saved
     where = f"PC {best['pc']} has the run's furthest checkpoint, of step {best['step']}"

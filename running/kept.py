@@ -12,7 +12,7 @@ import technique
 from config import Config
 from errors import UserError
 from running import checked
-from runtime import storage
+from runtime import launcher, storage
 
 STORE, MODEL, ADAPTER = ".best", "best", "best-adapter"
 STAMP = ".best-step"  # model/ has another, so that a copy of it which the user named best/ is not taken for ours
@@ -22,6 +22,8 @@ MOST = checkpoint.KEEP + 1  # the best as of each checkpoint, which a resume nee
 def allowed(cfg: Config) -> bool:
     """A choice by the validation loss has no noise. So it may not rest on protected documents, or on a client's."""
     way = technique.of(cfg)
+    if way.own_data and launcher.elastic():
+        return False  # each loss is of the clients that were there, so they cannot be compared
     return not way.secret_data or (bool(cfg.val_data) and not way.own_data)
 
 

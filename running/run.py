@@ -80,7 +80,7 @@ class Run:
 
     def open_files(self) -> int:
         """Returns the step of the last evaluation on record."""
-        run_folder.make_ready(self.cfg, self.step)
+        run_folder.make_ready(self.cfg, self.step, self.job.run_id)
         if not self.cfg.eval_only:
             self.metrics = report.Metrics(self.cfg, self.step, getattr(self.job.val, "names", ()))
         known = report.evaluations(self.cfg.folder) if self.metrics else []
@@ -206,15 +206,12 @@ class Run:
 
     def save(self) -> None:
         started = time.monotonic()
-        if self.survivor.active:
-            self.peers.steady.begin_change()  # or two threads might write the same folder
-        self.write(self.job)
-        self.peers.steady.end_change()
+        with self.survivor.held_off():
+            self.write(self.job)
         self.peers.gather()
         if launcher.elastic() and self.survivor.active and self.peers.node and not self.peers.local_rank:
-            self.peers.steady.begin_change()
-            self.survivor.save(self.step, self.best.evaluations)  # the first PC may not be here next time
-            self.peers.steady.end_change()
+            with self.survivor.held_off():
+                self.survivor.save(self.step, self.best.evaluations)  # the first PC may not be here next time
         self.survivor.rows.clear()  # they are on the first PC's disk
         self.best.saved(self.step)
         self.saved_step, self.clock = self.step, time.monotonic()

@@ -19,7 +19,7 @@ from config import Config
 from control import Ranks
 from corpus import RUN_FILES, RUN_FOLDERS, RUN_MARKER
 from errors import UserError
-from running import checked, elsewhere, kept
+from running import checked, elsewhere, identity, kept
 from runtime import checksums, console, launcher, peers, private, storage
 from tokenizing import cache
 
@@ -34,6 +34,7 @@ def claim(cfg: Config, ranks: Ranks) -> Iterator[Saved | None]:
     way = technique.of(cfg)
     leads_a_client = way.own_data and (ranks.peers.local_rank == 0 or launcher.one_pc())
     ranks.peers.discreet = way.own_data
+    identity.compare_flags(cfg, ranks)
     absent = [path for path in (cfg.folder, *cfg.folder.parents) if not path.exists()]
     ranks.peers.gather()  # one client's folder may be inside another's, so all look before any makes one
     with ExitStack() as stack:
@@ -48,7 +49,7 @@ def claim(cfg: Config, ranks: Ranks) -> Iterator[Saved | None]:
                 checked.model(Path(used))
         saved = find_checkpoint(cfg) if ranks.rank == 0 and not overwrites(cfg) else None
         if not (launcher.one_pc() or way.own_data):
-            saved = elsewhere.furthest(cfg, ranks, saved, overwrites(cfg))
+            saved = elsewhere.furthest(cfg, ranks, saved, begun(cfg, saved), overwrites(cfg))
         told = ranks.peers.from_rank_0(lambda: saved and vars(way.for_other_ranks(saved)))
         yield saved or (Saved(**told) if told else None)
 
@@ -89,6 +90,13 @@ def overwrites(cfg: Config) -> bool:
     """Once for each torchrun: when it restarts the workers, the run in the folder may already be the new one."""
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     return cfg.overwrite and not (restarted and read_json(cfg.folder / RUN_MARKER).get("begun_by") == os.getppid())
+
+
+def begun(cfg: Config, saved: Saved | None) -> str | None:
+    """The id of the run that this folder goes on with. Before its first checkpoint, another PC may already have one."""
+    if saved:
+        return elsewhere.run_id(saved.state)
+    return None if overwrites(cfg) else read_json(cfg.folder / RUN_MARKER).get("run") or None
 
 
 def refuse_foreign_files(cfg: Config) -> None:
@@ -177,11 +185,11 @@ def retire_ledger(folder: Path) -> None:
         console.warn(f"privacy budgets add up: what the overwritten run spent still counts, and is kept in {earlier}")
 
 
-def make_ready(cfg: Config, step: int) -> None:
+def make_ready(cfg: Config, step: int, run_id: str = "") -> None:
     """The first change to the folder, once every check has passed: a mistake must not cost the old run."""
     folder = cfg.folder
-    marker = json.dumps({"written_by": "hometrain", "begun_by": os.getppid()}) + "\n"
-    if not (folder / RUN_MARKER).exists():
+    marker = json.dumps({"written_by": "hometrain", "begun_by": os.getppid(), "run": run_id}) + "\n"
+    if not (folder / RUN_MARKER).exists() or not (step or cfg.eval_only or overwrites(cfg) or begun(cfg, None)):
         storage.write_text(folder / RUN_MARKER, marker)
     if cfg.eval_only:
         return

@@ -4,8 +4,8 @@ Its main thread may be stuck in an all-reduce for good, so this runs in whicheve
 take `peers.steady`: the main thread while it changes the state, and the saving thread for the rest of its life.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from errors import UserError, first_line
 from job import Job
 from running import elsewhere, run_folder
 from runtime import console, launcher
+
+LOCK = ".saving.lock"
 
 
 class Survivor:
@@ -29,12 +31,23 @@ class Survivor:
         self.may_lead = job.ranks.rank == 0 or not (way.secret_data or way.own_data)
         self.rows: list[dict[str, Any]] = []  # of the log, since the last save
 
+    @contextmanager
+    def held_off(self) -> Iterator[None]:
+        """During an ordinary save. Or another thread, or another rank on this PC, might write the same folder."""
+        with ExitStack() as stack:
+            if self.active:
+                self.peers.steady.begin_change()
+                stack.callback(self.peers.steady.end_change)
+            if self.active and self.job.ranks.rank == 0:
+                stack.enter_context(FileLock(self.folder / LOCK))
+            yield
+
     def save(self, step: int, evaluations: list[Any]) -> bool:
         """True if it wrote a checkpoint. It never raises: a copy that fails must not end the run or hide its end."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             # torchrun ends a PC's ranks once one has gone, so all of them wait here for the first.
-            with FileLock(self.folder / ".saving.lock"), ExitStack() as stack:
+            with FileLock(self.folder / LOCK), ExitStack() as stack:
                 if not (self.may_lead and self.has_the_folder(stack) and elsewhere.lacks(self.job, step)):
                     self.write(replace(self.job, ranks=replace(self.job.ranks, rank=-1)))  # only what is its own
                     return False

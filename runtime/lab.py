@@ -71,7 +71,15 @@ class Lab:
             console.row("lab", f"waiting for a network that leads to {self.pc_0}")
         while not (address := network.address_towards(self.pc_0)):
             time.sleep(1)
+        network.warn_if_public(address)
         return address
+
+    def look(self) -> dict[int, Status]:
+        address = network.address_towards(self.pc_0) if self.pc else None
+        if address and address != self.call.mine.address:
+            network.warn_if_public(address)
+            self.call.move(address)
+        return self.call.look()
 
     def leave(self, number: int, frame: object) -> None:
         self.signals.append(number)
@@ -83,20 +91,25 @@ class Lab:
         self.call.tell(turn=token(), team=None, has_checkpoint=self.has_checkpoint())
         said = ""
         while not self.signals:
-            here = self.call.look()
-            team = here[min(here)].team
-            if team and team["turns"].get(str(self.pc)) == self.call.mine.turn:
-                return team
+            here = self.look()
+            for status in here.values():
+                if status.team and status.team["turns"].get(str(self.pc)) == self.call.mine.turn:
+                    return status.team
+            linked: dict[int, Status] = {}
+            for pc in sorted(here):
+                linked |= {pc: here[pc]} if here[pc].reaches(linked.values()) else {}
             if time.monotonic() - self.call.changed > SETTLE:
-                if (why := self.missing(here)) and why != said:
+                if (why := self.missing(linked)) and why != said:
                     console.row("lab", said := why)
-                if not why and self.pc == min(here) and not any(status.team for status in here.values()):
-                    return self.name_a_team(here)
+                if not why and self.pc == min(linked) and not any(status.team for status in linked.values()):
+                    return self.name_a_team(linked)
             time.sleep(LOOK)
         return None
 
     def missing(self, here: dict[int, Status]) -> str:
         absent = " or ".join(f"PC {pc}" for pc in range(self.most) if pc not in here)
+        if self.pc != min(here) and (unreached := set(map(int, here[min(here)].hears)) - self.call.here.keys()):
+            return f"waiting for a link to {listed(unreached)}, which PC {min(here)} can reach"
         if 0 not in here and not any(status.has_checkpoint for status in here.values()):
             return f"waiting for PC 0 at {self.pc_0}, since no PC that is here has a checkpoint"
         if len(here) < self.least:
@@ -153,8 +166,10 @@ class Lab:
         turns = {int(pc): turn for pc, turn in team["turns"].items() if int(pc) != self.pc}
         broken_since = None
         while child.poll() is None:
-            here, now = self.call.look(), time.monotonic()
-            if (new := here.keys() - turns.keys() - {self.pc}) and not launcher.marked("stop"):
+            here, now = self.look(), time.monotonic()
+            members = {pc: status for pc, status in here.items() if pc in (*turns, self.pc)}
+            new = [pc for pc in here.keys() - members.keys() if here[pc].reaches(members.values())]
+            if new and not launcher.marked("stop"):
                 console.row("lab", f"saving, to take in {listed(new)}")
                 launcher.mark("stop")
             # Ranks at work notice a lost PC themselves. Before and after that, or if ours hang, nobody else does.

@@ -5,9 +5,11 @@ Writing to a PC that has gone can block for minutes, so each has a thread. We re
 """
 
 import json
+import math
 import secrets
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
@@ -37,11 +39,15 @@ class Status:
     hears: dict[str, str] = field(default_factory=dict)  # addresses, by PC
     count: int = 0
 
+    def reaches(self, others: Iterable["Status"]) -> bool:
+        """A team needs a link between every two of its PCs."""
+        return all(str(other.pc) in self.hears and str(self.pc) in other.hears for other in others)
+
 
 class RollCall:
     def __init__(self, pc: int, address: str, pc_0: str, port: int) -> None:
         self.mine, self.port = Status(pc, address), port
-        self.store = network.store_on(address, port + pc)
+        self.store, self.past_addresses = network.store_on(address, port + pc), {address}
         self.addresses = {0: pc_0}
         self.heard: dict[int, tuple[Status, float]] = {}
         self.here: dict[int, Status] = {}
@@ -53,6 +59,12 @@ class RollCall:
 
     def tell(self, **news: Any) -> None:
         self.mine = replace(self.mine, **news)
+
+    def move(self, address: str) -> None:
+        """As after a sleep, or once the tunnel is up."""
+        self.store = network.store_on(address, self.port + self.mine.pc)
+        self.past_addresses.add(address)
+        self.tell(address=address)
 
     def look(self) -> dict[int, Status]:
         """The PCs that we hear and that hear us, and this one. To be called several times a second."""
@@ -76,14 +88,14 @@ class RollCall:
         return here
 
     def silence(self, pc: int) -> float:
-        return time.monotonic() - self.heard[pc][1]
+        return time.monotonic() - self.heard[pc][1] if pc in self.heard else math.inf
 
     def keep_in_touch(self, pc: int) -> None:
         """After a link has been down, TCP may take minutes to retry. So then we drop the line and make a new one."""
-        writer, wrote, was_down = None, [0.0], False
+        writer, wrote, was_down, address = None, [0.0], False, ""
         while True:
             if pc in self.addresses and time.monotonic() - wrote[0] > 2 * EVERY:
-                address = self.addresses[pc]
+                was_down, address = was_down or address != self.addresses[pc], self.addresses[pc]
                 if not network.knock(address, self.port + pc):
                     was_down = True
                 elif was_down or not (writer and writer.is_alive()):
@@ -97,7 +109,7 @@ class RollCall:
         with suppress(RuntimeError, IndexError):
             line = TCPStore(address, self.port + pc, timeout=timedelta(seconds=GONE))
             listed = json.loads(line.get("own"))["hears"].get(str(self.mine.pc), self.mine.address)
-            if listed != self.mine.address:
+            if listed not in self.past_addresses:
                 self.rival = listed
                 return
             while wrote:

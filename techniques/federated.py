@@ -26,7 +26,7 @@ from planning.plan import Room
 from running import run_folder
 from runtime import console, launcher
 from runtime.shares import Shares
-from strategy import Outcome, Strategy
+from strategy import NamedTensors, Outcome, Strategy
 from technique import Plain
 from techniques import local_steps, privacy
 from techniques.local_steps import Round, Worker, as_a_worker_sees
@@ -137,6 +137,11 @@ class Client(Worker):
     def state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Tensor]]:
         """Not even client 0's optimizer, which a resume would send to the others."""
         return ((key, value) for key, value in super().state(model, optimizer) if not key.startswith("optimizer/"))
+
+    def save(self, job: Job, facts: dict[str, Any], tensors: NamedTensors) -> None:
+        """With all who ever took part, if that is known: a private client without a ledger must be a new one."""
+        earlier = job.saved.state.get("clients") if job.saved else self.names
+        super().save(job, facts | {"clients": earlier and sorted({*earlier, *self.names})}, tensors)
 
     def way_to_add(self, sizes: list[int]) -> InBf16:
         if not self.cfg.secure_sum:

@@ -127,10 +127,13 @@ def check_against_reports(path: Path, history: History) -> None:
 
 
 class Ledger:
-    def __init__(self, cfg: Config, documents: int, digest: str, step: int, anew: bool, guest: bool = False) -> None:
+    def __init__(
+        self, cfg: Config, documents: int, digest: str, step: int, anew: bool, guest: bool = False, new: bool = False
+    ) -> None:
         """`step` is where the run stands, and `anew` that --overwrite is about to set the last ledger aside.
 
-        A guest is a federated client other than 0. It may have missed rounds, so its ledger may be behind the run.
+        A guest is a federated client other than 0. It may have missed rounds, so its ledger may be behind the run,
+        and a `new` one has none yet.
         """
         self.cfg, self.path, self.documents, self.digest = cfg, cfg.folder / LEDGER, documents, digest
         self.rate, self.delta = cfg.batch_size / documents, cfg.delta or min(1e-5, 0.1 / documents)
@@ -144,7 +147,7 @@ class Ledger:
             if found["format"] == 1 and not cfg.federated:  # whose reports may be of another client
                 check_against_reports(self.path, self.history)
         behind = not self.path.exists() if guest else sum(steps for *_, steps in self.history) < step
-        if step and behind:
+        if step and behind and not (guest and new):
             raise UserError(
                 f"{self.path} is missing or older than the checkpoint, so the budget is unknown; restore it"
             )

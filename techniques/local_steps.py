@@ -312,7 +312,7 @@ class Worker:
                 yield f"local/{number}/{key}", value
 
     def save(self, job: Job, facts: dict[str, Any], tensors: NamedTensors) -> None:
-        if self.home and (self.link.leads or job.ranks.rank == 0):
+        if self.home and self.link.leads:
             self.home.write(facts["step"], self.own_state())
         self.plain.save(job, facts, tensors)
 

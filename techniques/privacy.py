@@ -25,7 +25,7 @@ from job import Job
 from planning.needs import Needs
 from planning.plan import Room
 from running import run_folder
-from runtime import console
+from runtime import console, launcher
 from runtime.shares import divide
 from strategy import Outcome, Strategy
 from technique import Plain
@@ -115,7 +115,9 @@ class Private:
         self.first_step = self.entered = step = job.saved.state["step"] if job.saved else 0
         if ranks.rank == 0:
             anew, guest = not step and run_folder.overwrites(cfg), ranks.peers.rank > 0
-            self.ledger = Ledger(cfg, documents, job.digests["data"], step, anew, guest)
+            name = ranks.peers.rank if launcher.one_pc() else launcher.pc()
+            new = job.saved is not None and name not in (job.saved.state.get("clients") or [name])
+            self.ledger = Ledger(cfg, documents, job.digests["data"], step, anew, guest, new)
             console.row("privacy", self.ledger.description)
         if (Path(cfg.model).parent / run_folder.LEDGER).exists():
             console.warn(f"privacy budgets add up: {cfg.model} has spent one already, which this run does not count")

@@ -1,10 +1,13 @@
 """PCs that come and go. Each is a launcher with an --out of its own, and they meet on loopback."""
 
+import itertools
 import re
+import shutil
 import signal
 import socket
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from harness import (
@@ -24,7 +27,9 @@ from test_rounds import as_pcs
 
 import launch
 from errors import UserError
-from runtime import network
+from runtime import launcher, network
+from runtime.lab import Lab
+from runtime.roll_call import Status
 
 # So low a rate keeps rounding from growing over the hundreds of steps that pass while a PC starts.
 LONG = "--max-steps 100000 --warmup-steps 0 --lr 1e-5 --val-fraction 0.1 --eval-every 20"
@@ -174,6 +179,41 @@ def test_another_run_on_another_pc_is_left_alone(pool, job, tmp_path):
     assert "from step 2" in pool(2).output and "PC 1's --out holds another run" in pool(2).output
     pool(2).call(as_pcs, [*flags, "--stop-after", "1", "--overwrite"], tmp_path)
     assert len(metrics(tmp_path / "pc0")) == 1 and checkpoints(tmp_path / "pc1") == [8]
+    assert "PC 1's --out holds another run" in pool(2).output
+    for name in ("checkpoints", "model"):  # as if PC 0 had died before its first checkpoint
+        shutil.rmtree(tmp_path / "pc0" / name)
+    (tmp_path / "pc0" / "summary.json").unlink()
+    with pytest.raises(Refused, match="PC 1's --out holds another run"):
+        pool(2).call(as_pcs, flags, tmp_path)
+
+
+def test_a_flag_that_changes_the_start_up_is_named_if_only_one_pc_has_it(pool, job, tmp_path):
+    with pytest.raises(Refused, match="differ in --federated"):
+        pool(2).call(as_pcs, words(*job, "--local-steps 2"), tmp_path, [[], ["--federated"]])
+
+
+def test_a_pc_that_reaches_only_part_of_the_team_waits_and_stops_nobody(tmp_path, monkeypatch, capsys):
+    """The statuses are those that the roll call gives when PC 1 hears both others, and they not each other."""
+    hears = {0: "1", 1: "02", 2: "1"}
+    statuses = {pc: Status(pc, "127.0.0.1", hears=dict.fromkeys(hears[pc], "127.0.0.1")) for pc in hears}
+
+    def lab(pc, looks):
+        made = Lab(pc, 1, 3, "127.0.0.1", 0, 30, [], lambda: True, False)
+        here = {other: statuses[other] for other in (pc, *map(int, hears[pc]))}
+        made.call = mock.Mock(mine=statuses[pc], here=here, changed=-1e9, silence=lambda pc: 0)
+        count = itertools.count()
+        made.look = lambda: made.signals.extend([2] * (next(count) >= looks)) or here
+        return made
+
+    team = lab(0, 1).wait_for_a_team()
+    assert list(team["turns"]) == ["0", "1"]
+    assert lab(2, 1).wait_for_a_team() is None and "waiting for a link to PC 0" in capsys.readouterr().out
+    monkeypatch.setenv(launcher.FOLDER, str(tmp_path))
+    for now_linked in (False, True):
+        statuses[0].hears.update({"2": ""} if now_linked else {})
+        statuses[2].hears.update({"0": ""} if now_linked else {})
+        lab(1, 9).watch(mock.Mock(poll=iter([None, 0]).__next__), team)
+        assert launcher.marked("stop") == now_linked
 
 
 @pytest.mark.parametrize(
