@@ -188,7 +188,7 @@ def test_another_run_on_another_pc_is_left_alone(pool, job, tmp_path):
 
 
 def test_a_flag_that_changes_the_start_up_is_named_if_only_one_pc_has_it(pool, job, tmp_path):
-    with pytest.raises(Refused, match="differ in --federated"):
+    with pytest.raises(Refused, match=r"differ in .*--federated \(False and True"):
         pool(2).call(as_pcs, words(*job, "--local-steps 2"), tmp_path, [[], ["--federated"]])
 
 

@@ -30,7 +30,7 @@ from planning import plan
 from planning.needs import measure
 from running import rescue
 from runtime import hardware, memory
-from techniques import local_steps, privacy, shard
+from techniques import local_steps, privacy, shard, sums
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 QWEN_1_5B = {"vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
@@ -39,7 +39,7 @@ QWEN_1_5B |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_emb
 
 def in_slices(ranks, flags):
     with (
-        mock.patch.object(local_steps, "ROUND_SLICE", 1000),
+        mock.patch.object(sums, "ROUND_SLICE", 1000),
         mock.patch.object(local_steps.dist, "all_reduce", wraps=dist.all_reduce) as reduce,
     ):
         train(ranks, flags)

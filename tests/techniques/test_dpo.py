@@ -101,6 +101,7 @@ def assert_follows(out, log, last):
         (2, "phi", "--shard optimizer"),  # a bias in the head
         (2, "qwen2", "--shard model --micro-batch-size 1 --shares 2,1"),
         (2, "qwen2", "--pipeline 2"),
+        (2, "llama", "--shard model --offload"),
         (2, "llama", "--lora 4"),
         pytest.param(4, "llama", "--pipeline 2 --lora 4", marks=pytest.mark.slow),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from unittest import mock
 
 import numpy as np
@@ -320,7 +321,8 @@ def test_private_clients_keep_their_own_ledgers_and_send_only_noised_updates(poo
         return pool(2).call(wiretap, [*flags, "--stop-after", "2"]) + pool(2).call(wiretap, flags)
 
     def numbers(told):
-        """All but the memory in use."""
+        """All but the memory in use, and the run's random id."""
+        told = re.sub('"[0-9a-f]{8}"', '"id"', told)
         return [value for value in json.loads(told) if "runtime" not in str(value) and "'cpu', " not in str(value)[:9]]
 
     for (told, sent), (told_again, sent_again) in zip(run("out", 1), run("other", 2), strict=True):
@@ -334,3 +336,15 @@ def test_private_clients_keep_their_own_ledgers_and_send_only_noised_updates(poo
     torch.testing.assert_close(weights(out), weights(out / "client-1"), rtol=0, atol=0)
     assert summary(out)["epsilon"] == max(summary(out)[f"epsilon_client_{number}"] for number in (0, 1)) > 3.95
     assert summary(out)["peak_memory_mb"][1] is None
+
+
+def test_a_new_private_client_needs_no_ledger_and_an_old_one_does(pool, private, tmp_path):
+    for client in (0, 1):
+        write(tmp_path / f"{client}.jsonl", TEXTS[:40])
+    out, flags = tmp_path / "out", "--federated --local-steps 1 --noise-multiplier 3 --data"
+    for size, step in ((1, 1), (2, 2)):
+        pool(size).train(out, *private, flags, tmp_path / "{client}.jsonl", "--stop-after", step)
+    assert [spent(out), spent(out / "client-1")] == [2, 1]
+    (out / "client-1" / "privacy.json").unlink()
+    with pytest.raises(Refused, match="privacy.json is missing"):
+        pool(2).train(out, *private, flags, tmp_path / "{client}.jsonl")
