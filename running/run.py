@@ -27,7 +27,7 @@ from running.resume import Position, resume
 from running.survivor import Survivor
 from runtime import console, hardware, launcher
 from runtime.clock import Stopwatch
-from strategy import Outcome, Strategy
+from strategy import NamedTensors, Outcome, Strategy
 
 SAVE_SECONDS = 300
 MOST_SKIPS = 10  # in a row; under fp16, plus the 16 halvings that take the loss scale down to 1
@@ -69,7 +69,7 @@ class Run:
         self.evaluated = self.peers.from_rank_0(self.open_files)
         self.best = Best(self.job, self.strategy, self.model, self.step)
         self.rescue = Rescue(self.ranks, self.drop_step_and_finish)
-        self.survivor = Survivor(self.job, self.write)
+        self.survivor = Survivor(self.job, self.state, self.write)
         if self.survivor.active:
             self.peers.last_resort = self.save_alone
             if self.way.all_reduces_each_step:  # else a step changes nothing that is saved
@@ -206,8 +206,9 @@ class Run:
 
     def save(self) -> None:
         started = time.monotonic()
+        tensors = self.state()
         with self.survivor.held_off():
-            self.write(self.job)
+            self.write(self.job, tensors)
         self.peers.gather()
         if launcher.elastic() and self.survivor.active and self.peers.node and not self.peers.local_rank:
             with self.survivor.held_off():
@@ -217,7 +218,10 @@ class Run:
         self.saved_step, self.clock = self.step, time.monotonic()
         self.next_save = self.clock + max(SAVE_SECONDS, 10 * (self.clock - started))  # even on a slow disk
 
-    def write(self, job: Job) -> None:
+    def state(self) -> NamedTensors:
+        return self.strategy.state(self.model, self.optimizer)
+
+    def write(self, job: Job, tensors: NamedTensors) -> None:
         facts: dict[str, Any] = {
             **{key: getattr(self, key) for key in ("step", "tokens", "skips", "identity")},
             "run": job.run_id,
@@ -227,7 +231,6 @@ class Run:
             "tokenizer": job.trained_tokenizer,
             "reading": job.reading,
         }
-        tensors = self.strategy.state(self.model, self.optimizer)
         if self.metrics:
             self.metrics.flush()  # first, so that no checkpoint is ahead of its log
             facts["metrics"] = checked.keep_metrics(self.cfg.folder)

@@ -16,6 +16,7 @@ from errors import UserError, first_line
 from job import Job
 from running import elsewhere, run_folder
 from runtime import console, launcher
+from strategy import NamedTensors
 
 LOCK = ".saving.lock"
 
@@ -23,8 +24,9 @@ LOCK = ".saving.lock"
 class Survivor:
     """`write` saves the state without a word to any other rank, if the job that it is given is rank 0's."""
 
-    def __init__(self, job: Job, write: Callable[[Job], None]) -> None:
-        self.job, self.write, self.folder, self.peers = job, write, job.cfg.folder, job.ranks.peers
+    def __init__(self, job: Job, state: Callable[[], NamedTensors], write: Callable[[Job, NamedTensors], None]) -> None:
+        self.job, self.state, self.write = job, state, write
+        self.folder, self.peers = job.cfg.folder, job.ranks.peers
         way = technique.of(job.cfg)
         self.active = way.whole_state and not job.cfg.eval_only and not launcher.one_pc()
         # A ledger must stay with its checkpoint, and a client that is cut off would go on with its own data alone.
@@ -48,15 +50,15 @@ class Survivor:
             self.folder.mkdir(parents=True, exist_ok=True)
             # torchrun ends a PC's ranks once one has gone, so all of them wait here for the first.
             with FileLock(self.folder / LOCK), ExitStack() as stack:
+                tensors = self.state()  # with local steps, this also keeps the worker's own
                 if not (self.may_lead and self.has_the_folder(stack) and elsewhere.lacks(self.job, step)):
-                    self.write(replace(self.job, ranks=replace(self.job.ranks, rank=-1)))  # only what is its own
                     return False
                 if self.peers.node:
                     run_folder.refuse_foreign_files(self.job.cfg)
                     elsewhere.mark(self.folder)
                     earlier = [{"step": at, "val_loss": loss} for at, loss in evaluations]  # --early-stop needs them
                     elsewhere.add_rows(self.folder, [*earlier, *self.rows])
-                self.write(replace(self.job, ranks=replace(self.job.ranks, rank=0)))
+                self.write(replace(self.job, ranks=replace(self.job.ranks, rank=0)), tensors)
                 return True
         except (OSError, RuntimeError, UserError) as error:
             console.warn(f"this PC could not save step {step} in {self.folder} ({first_line(error)})")

@@ -54,15 +54,15 @@ class Steady:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.changer: int | None = None
-        self.torn = False
+        self.torn = self.for_good = False
 
     def begin_change(self, *_: object) -> None:
-        if self.changer is None:
+        if self.changer != threading.get_ident():
             self.lock.acquire()
             self.changer = threading.get_ident()
 
     def end_change(self) -> None:
-        if self.changer is not None:
+        if self.changer == threading.get_ident() and not self.for_good:
             self.changer = None
             self.lock.release()
 
@@ -74,6 +74,7 @@ class Steady:
         while not self.lock.acquire(timeout=BEAT):
             if self.torn:
                 return False
+        self.changer, self.for_good = threading.get_ident(), True
         return True
 
 

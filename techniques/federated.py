@@ -104,6 +104,7 @@ def apply(plain: Strategy, job: Job) -> Strategy:
     return replace(
         client.strategy(),
         val_loss=client.val_loss,
+        save=client.save,
         export=client.export,
         facts=lambda: client.budgets | client.val_losses,
     )
@@ -141,7 +142,7 @@ class Client(Worker):
     def save(self, job: Job, facts: dict[str, Any], tensors: NamedTensors) -> None:
         """With all who ever took part, if that is known: a private client without a ledger must be a new one."""
         earlier = job.saved.state.get("clients") if job.saved else self.names
-        super().save(job, facts | {"clients": earlier and sorted({*earlier, *self.names})}, tensors)
+        self.plain.save(job, facts | {"clients": earlier and sorted({*earlier, *self.names})}, tensors)
 
     def way_to_add(self, sizes: list[int]) -> InBf16:
         if not self.cfg.secure_sum:

@@ -115,7 +115,7 @@ class Worker:
         pcs = self.all.peers.gather(launcher.pc())
         self.names = [team[0] if launcher.one_pc() else pcs[team[0]] for team in self.teams]  # as the user knows them
         self.home = Home(job) if self.cfg.federated or not launcher.one_pc() else None
-        self.saved_step = job.saved.state["step"] if job.saved else 0
+        self.step = self.saved_step = job.saved.state["step"] if job.saved else 0
         self.carried: dict[str, Tensor] = {}  # "unsent/<parameter>", from round to round
         self.steps: list[Outcome] = []  # of this round
         self.scaler: torch.amp.GradScaler | None = None
@@ -132,7 +132,6 @@ class Worker:
             after_step=self.after_step,
             state=self.state,
             load_state=self.load_state,
-            save=self.save,
         )
 
     def wrap(self, job: Job, model: nn.Module) -> nn.Module:
@@ -245,6 +244,8 @@ class Worker:
         if not (total.weight and self.outer_step(workers[self.number].weight / total.weight)):
             self.go_back()
             learned = math.nan
+        self.all.peers.steady.begin_change()
+        self.step = outcome.step
         until = max(rank.busy for rank in ranks) + time.monotonic() - sending
         of_the_round = Outcome(
             step=outcome.step,
@@ -295,6 +296,10 @@ class Worker:
         return {key: value for key, value in self.start.items() if not key.startswith("model/")} | self.carried
 
     def state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Tensor]]:
+        self.keep_at_home()
+        return self.tensors()
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
         yield from ((key, value) for key, value in self.start.items() if key != "scaler")
         yield "local/workers", torch.tensor(len(self.teams))
         for name, shared in self.shared.items():
@@ -311,10 +316,17 @@ class Worker:
             for key, value in checkpoint.broadcast(lambda: iter(own.items()), self.all, source=team[0]):
                 yield f"local/{number}/{key}", value
 
-    def save(self, job: Job, facts: dict[str, Any], tensors: NamedTensors) -> None:
-        if self.home and self.link.leads:
-            self.home.write(facts["step"], self.own_state())
-        self.plain.save(job, facts, tensors)
+    def keep_at_home(self) -> None:
+        """Before the checkpoint, or a kill could leave one that some worker has no state for."""
+        if self.home and self.step > self.saved_step:
+            steady = self.all.peers.steady
+            steady.begin_change()
+            if self.link.leads:
+                self.home.write(self.step, self.own_state())
+            self.saved_step = self.step
+            steady.end_change()
+            if not steady.for_good:  # else a PC is lost, and each saves alone
+                self.all.peers.gather()
 
     def load_state(self, model: nn.Module, optimizer: torch.optim.Optimizer, tensors: NamedTensors) -> None:
         own: dict[str, Tensor] = {}

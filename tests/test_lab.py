@@ -242,3 +242,23 @@ def test_a_public_address_gets_a_warning(capsys, address, public):
     """Nothing is sent to it. Tailscale's addresses look public, and are not."""
     network.warn_if_public(None, address)
     assert (f"{address} is a public address" in capsys.readouterr().out) == public
+
+
+def test_with_local_steps_both_sides_of_a_cut_link_save_the_round_and_go_on_exactly(pc, pool, job, model, tmp_path):
+    """PC 1 is frozen until PC 0 has given it up."""
+    flags, out = "--local-steps 7 --outer-bits 2 --timeout 8", tmp_path / "pc0"
+    first, second = pc(0, 2, flags), pc(1, 2, flags)
+    steps_on(first, out)
+    second.signal_all(signal.SIGSTOP)
+    assert first.wait(40) == 1 and checkpoints(out) == [last(out)]
+    second.signal_all(signal.SIGCONT)
+    assert second.wait(40) == 1 and "Traceback" not in first.output + second.output
+    (own,) = checkpoints(tmp_path / "pc1")
+    assert abs(own - last(out)) <= 7 and len(list(tmp_path.glob("pc*/checkpoints/worker-*/step-*"))) == 2
+    goal = words(*job, "--model", model("llama"), LONG, flags, "--stop-after", max(own, last(out)) + 7)
+    exact = own == last(out)  # unless the freeze fell in the middle of a round's message
+    pool(2).call(as_pcs, goal, tmp_path)
+    assert ("reset" in pool(2).output) != exact
+    if exact:
+        pool(2).call(as_pcs, goal, tmp_path / "unbroken")
+        assert_identical(out, tmp_path / "unbroken" / "pc0")
