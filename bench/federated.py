@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import ROOT, table, train, write_texts
+from common import ENV, ROOT, table, train, write_texts
 
 sys.path.insert(0, str(ROOT))
 
@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=["sgd", "muon"])
     args, rows = parser.parse_args(), []
+    ENV["OMP_NUM_THREADS"] = "1"  # torchrun sets it only for several ranks
     with tempfile.TemporaryDirectory() as folder, open(args.data, encoding="utf-8", newline="") as file:
         deal(list(csv.DictReader(file)), args.split, work := Path(folder))
         public = corpus.Corpus([corpus.Source(corpus.DEMO, "demo")])  # a tokenizer that owes nothing to the clients
