@@ -211,8 +211,8 @@ def cause(error: BaseException, folder: Path, own: argparse.Namespace, timeout: 
 
 
 def launch(argv: list[str]) -> int:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we explain failures ourselves; read as torch is imported
     own, cfg, flags = parse(argv)
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we explain failures ourselves
     ranks, gpus = count_ranks(cfg, 1 if cfg.cards else own.nproc_per_node)
     if not gpus:
         # glibc's caches of small blocks keep the space between freed tensors from merging, and the heap grows.

@@ -77,7 +77,7 @@ def step_at(evaluations: list[dict[str, Any]], loss: float) -> float | None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rate", default="10mbit")
+    parser.add_argument("--rate", default="100mbit")
     parser.add_argument("--whole", action="store_true")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--flags", default="", help="more flags for hometrain")

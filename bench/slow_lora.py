@@ -30,7 +30,7 @@ def run(data: Path, flags: str, rate: str | None) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--round", type=int, default=25)
     parser.add_argument("--bits", type=int, nargs="+", default=[16, 1])
     args = parser.parse_args()
