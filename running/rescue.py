@@ -66,7 +66,7 @@ class Rescue:
 
     def warn_if_stuck(self) -> None:
         """A hung all-reduce leaves the heartbeats going, and looks like a slow step. So say it, and end nothing."""
-        began = self.began
+        began = self.began if self.peers.longest_silence() < self.peers.timeout / 2 else None
         if began and (taken := time.monotonic() - began) > max(self.peers.timeout, 10 * self.longest):
             self.began, self.longest = None, taken
             console.warn(

@@ -176,6 +176,9 @@ class Peers:
             if not self.closed.wait(4 * BEAT):  # the main thread may know more
                 self.fail(f"{LOST_CONTACT} (the first PC has gone): it died, or the network is down; {RESUME}")
 
+    def longest_silence(self) -> float:
+        return time.monotonic() - min(self.heard.values())
+
     def has_died(self, rank: int) -> bool:
         """A rank that is slow or frozen still has its door. One whose door we never reached is given --timeout."""
         if rank not in self.doors:

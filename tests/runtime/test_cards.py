@@ -103,12 +103,16 @@ def test_plain_torchrun_tests_the_link(start, job, tmp_path, fault, said):
 
 def test_a_step_that_hangs_later_is_not_silent(capsys, monkeypatch):
     monkeypatch.setattr(rescue, "BEAT", 0.01)
-    peers = mock.Mock(timeout=0.1, stop=threading.Event())
+    peers = mock.Mock(timeout=0.1, stop=threading.Event(), longest_silence=lambda: 0)
     guard = rescue.Rescue(mock.Mock(peers=peers, device=CPU), None)
     for seconds, warnings in ((0, 0), (0.5, 1), (0.5, 0)):  # by the third, that is just how long a step takes
         with guard:
             time.sleep(seconds)
         assert capsys.readouterr().out.count("if the GPUs' link hangs") == warnings
+    peers.longest_silence, guard.longest = lambda: 0.1, 0  # then the link is not to blame
+    with guard:
+        time.sleep(0.5)
+    assert not capsys.readouterr().out
     guard.closed.set()
 
 
