@@ -69,8 +69,8 @@ def main() -> None:
     for name in ("book", "chats", "other_chats"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=24)
-    parser.add_argument("--lr", type=float, default=2e-4, help="for the book")
+    parser.add_argument("--steps", type=int, default=96)
+    parser.add_argument("--lr", type=float, default=3e-4, help="for the book")
     parser.add_argument("--out", type=Path, help="keep the runs here, so that the same command goes on")
     args = parser.parse_args()
     print(machine())
