@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Set up .venv with the test tools, and run the tests. Arguments go to pytest; --quick takes under 3 minutes.
+# Set up .venv with the test tools, and run the tests. Arguments go to pytest; --quick leaves out the slow ones.
 set -euo pipefail
 cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
 
