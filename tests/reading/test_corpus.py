@@ -109,7 +109,7 @@ def test_encoding_settles_a_file_and_leaves_its_utf8_neighbours_alone(read):
         ("a.jsonl", jsonl({"chosen": "Human: a", "rejected": "Human: b"}), "line 1: there is no prompt.*--text-field"),
         ("a.csv", "parent_id,role,text\n,prompter,Hi\n1,assistant,Yo\n", "line 2: .*tree"),
         ("a.jsonl", jsonl({"prompt": "a", "completion": "b", "label": False}), "labelled false"),
-        ("a.txt.gz", gzip.compress(b"hello" * 99)[:-9], "damaged gzip"),
+        ("a.txt.gz", gzip.compress(b"hello" * 99, mtime=0)[:-9], "damaged gzip"),
         ("a.jsonl", '{"text": "a"}\n{"text": oops}\n', "line 2: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": "cut', "line 2: not valid JSON"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
