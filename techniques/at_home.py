@@ -1,9 +1,10 @@
 """What only one worker needs in order to go on exactly, kept on its own disk so that no save crosses the link.
 
 It is checkpoints/worker-*/step-N/ in that PC's --out, in a checkpoint's format, and counts only beside the checkpoint
-of the same run and step.
+of the same run and step. Under --secure-sum, an empty summed-N-CLIENTS beside it tells with whom round N was added up.
 """
 
+import re
 from pathlib import Path
 
 from torch import Tensor
@@ -12,7 +13,9 @@ import checkpoint
 from errors import UserError, first_line
 from job import Job
 from running import elsewhere
-from runtime import console, launcher
+from runtime import console, launcher, storage
+
+SUM = re.compile(r"summed-(\d+)(-\d+)+")
 
 
 class Home:
@@ -53,3 +56,20 @@ class Home:
                 f"{path}, this PC's optimizer, is damaged ({damage}); restore it, or delete it to go on without it"
             ) from None
         return dict(checkpoint.read(path)) if facts["data"] == self.data else None
+
+    def sums(self) -> dict[Path, int]:
+        return {path: int(found[1]) for path in self.folder.glob("*") if (found := SUM.fullmatch(path.name))}
+
+    def sum_file(self, step: int, clients: list[int]) -> Path:
+        return self.folder / "-".join(map(str, ["summed", step, *clients]))
+
+    def note_a_sum(self, step: int, clients: list[int]) -> None:
+        """Before the update leaves. It is kept for as long as the run could go back to before that round."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        storage.write_text(self.sum_file(step, clients), "")
+        for path, earlier in self.sums().items():
+            if earlier <= min(self.steps(), default=0) and len(self.steps()) > checkpoint.KEEP:
+                path.unlink()
+
+    def summed_with_others(self, clients: list[int]) -> list[int]:
+        return [step for path, step in self.sums().items() if path != self.sum_file(step, clients)]

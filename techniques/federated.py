@@ -115,6 +115,7 @@ class Client(Worker):
         super().__init__(plain, job, own)
         cfg, self.private, self.name = self.cfg, private, self.names[self.number]
         self.val_losses: dict[str, float] = {}
+        self.summed_before: set[int] = set()  # with other clients: two such sums would differ by a client's update
         self.share_budgets()
         if cfg.val_fraction != 0 and not len(job.val):
             raise UserError(f"client {self.name} has no validation document; raise --val-fraction, or make it 0")
@@ -149,6 +150,8 @@ class Client(Worker):
             return super().way_to_add(sizes)
         from techniques.secure_sum import Masked
 
+        assert self.home
+        self.summed_before.update(*self.all.peers.gather(self.home.summed_with_others(self.names)))
         return Masked(self.link, sizes, self.all.peers.gather)
 
     def announce_newcomers(self, names: list[int]) -> None:
@@ -182,6 +185,12 @@ class Client(Worker):
         if self.cfg.secure_sum and self.sound < LEAST_TO_HIDE:
             console.warn("too few updates are left to hide each other, so this round is dropped")
             return False
+        if self.latest.step in self.summed_before:
+            console.row("dropped", f"the round to step {self.latest.step}: it was once added up with other clients")
+            self.go_back()
+            return True
+        if self.cfg.secure_sum and self.home and self.link.leads:
+            self.home.note_a_sum(self.latest.step, self.names)
         if not weight:
             self.go_back()  # what spoiled its update may be in its optimizer too
         return super().outer_step(weight)

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import reference
+import tiny
 import torch
 import torch.distributed as dist
 from harness import Refused, assert_close_weights, assert_identical, checkpoints, column, summary, weights, words
@@ -187,3 +188,24 @@ def test_two_updates_are_never_added_up(pool, federated, model, tmp_path):  # no
     pool(3).call(client_1_breaks, flags, "loss")
     assert "this round is dropped" in pool(3).output and column(tmp_path / "out", "loss") == [None]
     assert_close_weights(weights(tmp_path / "out"), load_file(model("llama") / "model.safetensors"), 0)
+
+
+def test_a_round_is_never_added_up_again_with_other_clients(pool, federated, tmp_path):  # noqa: F811
+    (tmp_path / "secret-site3.txt").write_text(tiny.text(20, seed=4))
+    out, flags = tmp_path / "out", words(*federated, "--secure-sum --max-steps 30")
+
+    def again_from_step_3(clients, until):
+        """As if client 0 had died between the sum and its save."""
+        shutil.rmtree(out / "checkpoints/step-6")
+        pool(clients).call(recorded, words(*flags, "--stop-after", until, "--out", out), tmp_path)
+        return len(torch.load(tmp_path / "0.pt")["changes"])
+
+    at_3 = weights(pool(4).train(out, *flags, "--stop-after 3"))
+    at_6 = weights(pool(4).train(out, *flags, "--stop-after 6"))
+    assert again_from_step_3(3, 6) == 0 and "dropped" in pool(3).output
+    assert_close_weights(weights(out), at_3, 0)
+    assert again_from_step_3(4, 6) == 1 and "dropped" not in pool(4).output
+    assert_close_weights(weights(out), at_6, 0)
+    assert again_from_step_3(3, 18) == 4 and None not in column(out, "loss")
+    notes = sorted(int(path.name.split("-")[1]) for path in out.glob("client-1/checkpoints/worker-*/summed-*"))
+    assert notes == [12, 15, 18]
