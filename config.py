@@ -380,8 +380,7 @@ def parse(argv: Sequence[str]) -> Config:
 
 def for_this_client(cfg: Config) -> Config:
     """A client is one PC, or one rank if there is only one PC. Those keep their files under client 0's folder."""
-    one_pc = launcher.one_pc()
-    number = os.environ.get("RANK", "0") if one_pc else str(launcher.pc())
+    one_pc, number = launcher.one_pc(), str(launcher.client(int(os.environ.get("RANK", "0"))))
     shared = [path for path in cfg.data if CLIENT not in path]
     if cfg.private and shared and one_pc and os.environ.get("WORLD_SIZE", "1") != "1":
         raise UserError(

@@ -6,11 +6,10 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -173,9 +172,7 @@ def run_torchrun(arguments: list[str], folder: Path) -> tuple[BaseException | No
         except BaseException as error:
             outcome.set_result(error)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
-            signal.signal(number, stop)
+    launcher.on_stop_signals(stop)
     outcome: Future[BaseException | None] = Future()
     logging.disable(logging.CRITICAL)
     threading.Thread(target=work, daemon=True).start()
@@ -187,10 +184,7 @@ def run_torchrun(arguments: list[str], folder: Path) -> tuple[BaseException | No
 
 
 def cause(error: BaseException, folder: Path, own: argparse.Namespace, timeout: float) -> str:
-    said = ""
-    with suppress(OSError, IndexError):
-        said = (folder / "errors").read_text(encoding="utf-8").splitlines()[-1].removeprefix("error: ")
-    failures = getattr(error, "failures", {})
+    said, failures = launcher.last_error(folder), getattr(error, "failures", {})
     killed = {rank: -failure.exitcode for rank, failure in failures.items() if failure.exitcode < 0}
     killed = {rank: number for rank, number in killed.items() if number != signal.SIGTERM}  # that was torchrun
     if said and not (killed and said.startswith(LOST_CONTACT)):
@@ -235,11 +229,7 @@ def launch(argv: list[str]) -> int:
         wait_for_pc_0(own.master_addr, port, cfg.timeout)
     store = None if own.node_rank else open_store(own, port, cfg.timeout)
     patience = int(cfg.timeout) if own.nnodes > 1 else 60
-    with ExitStack() as stack:
-        if not launcher.elastic():  # else it is the lab's
-            temporary = tempfile.TemporaryDirectory(prefix="hometrain-", ignore_cleanup_errors=True)
-            os.environ[launcher.FOLDER] = stack.enter_context(temporary)
-            stack.callback(os.environ.pop, launcher.FOLDER)
+    with nullcontext() if launcher.elastic() else launcher.new_folder():  # a lab has made one
         folder = Path(os.environ[launcher.FOLDER])
         arguments = [
             *(f"--nproc-per-node={ranks}", f"--nnodes={own.nnodes}", f"--node-rank={own.node_rank}"),

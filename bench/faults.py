@@ -1,7 +1,7 @@
 """Kill runs at random moments and damage their files, under every strategy, and compare them with unbroken runs.
 
 A damaged file may also end a command with one error line that names it. It is then put back, as from a backup.
-Two ranks train a tiny model through launch.py, forked by the tests' server so that a start takes seconds.
+Two or three ranks train a tiny model through launch.py, forked by the tests' server so that a start takes seconds.
 """
 
 import argparse
@@ -40,10 +40,14 @@ WAYS = {
     "sharded optimizer": "--shard optimizer",
     "sharded model": "--shard model",
     "pipeline": "--pipeline 2",
+    "DPO": "--dpo 0.1 --lora 2 --data pairs.jsonl --val-data pairs-val.jsonl",
+    "mixed data": "--data site0.jsonl site1.jsonl --data-weights 3 1",
     "bf16 compression": "--compress bf16",
     "local steps": "--local-steps 2",
+    "local steps in 2 bits": "--local-steps 2 --outer-bits 2 --outer-optimizer muon",
     "PowerSGD": "--compress powersgd --powersgd-rank 2",
     "federated": "--federated --local-steps 2",
+    "secure sum": "--federated --local-steps 2 --secure-sum --nproc-per-node 3",
     "private": PRIVATE,
     "private federated": f"{PRIVATE} --federated --local-steps 2",
 }
@@ -76,15 +80,17 @@ class Trial:
         self.backups: dict[Path, bytes] = {}
 
     def start(self, until: int) -> Process:
-        data = "site{client}.jsonl" if "federated" in self.way else "site0.jsonl"
-        flags = (FLAGS, WAYS[self.way], "--model base --val-data val.jsonl --data", data, "--stop-after", until)
+        data = "site{client}.jsonl" if "--federated" in WAYS[self.way] else "site0.jsonl"
+        inputs = "" if "--dpo" in WAYS[self.way] else "--val-data val.jsonl"
+        inputs += "" if "--data" in WAYS[self.way] else f" --data {data}"
+        flags = (FLAGS, WAYS[self.way], "--model base", inputs, "--stop-after", until)
         env = {"HOMETRAIN_CACHE": str(self.cache), "TMPDIR": str(self.home)}
         return Process(python(LAUNCH, *flags, "--out", self.out), self.home / "log", ENV | env, self.server)
 
     def note(self, output: str) -> None:
         if found := re.search(r"resuming +from step (\d+)", output):
             self.resumed = [step for step in self.resumed if step < int(found[1])] + [int(found[1])]
-        self.taken += len(re.findall(r"(?m)^step \d+/", output)) * (2 if "federated" in self.way else 1)
+        self.taken += len(re.findall(r"(?m)^step \d+/", output)) * (2 if "--federated" in WAYS[self.way] else 1)
         self.step = max((int(path.name[5:]) for path in self.out.glob("checkpoints/step-*[0-9]")), default=0)
 
     def run_to(self, step: int) -> int:
@@ -119,7 +125,7 @@ class Trial:
             time.sleep(0.002)
         time.sleep(rng.uniform(0, 0.05) if moment in ("start-up", "step") else 0)
         chosen = victims[::-1] if moment in ("save", "export") or rng.random() < 0.25 else [rng.choice(victims)]
-        hit = len(victims) == 3 and all(map(alive, victims))
+        hit = len(victims) >= 3 and all(map(alive, victims))
         for pid in chosen if hit else ():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -192,9 +198,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
         tiny.save("gpt2", home / "base")
-        for seed, name in enumerate(("site0", "site1", "val")):
+        for seed, name in enumerate(("site0", "site1", "val", "site2")):
             texts = [tiny.text(1, 100 * seed + number) for number in range(6 if name == "val" else 30)]
             (home / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        for name, numbers in (("pairs", range(30)), ("pairs-val", range(30, 36))):
+            pairs = [{"prompt": f"Say {n}.", "chosen": f"It is {n}.", "rejected": f"Not {n + 1}!"} for n in numbers]
+            (home / f"{name}.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
         for number, way in enumerate(args.ways):
             faults = len(range(number, args.faults, len(args.ways)))
             counts, right = try_way(way, faults, home, server, random.Random(f"{args.seed} {way}"))

@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import median
 
 import netns
-from common import ENV, RECIPE, ROOT, children, fetch_and_go_offline, machine, metrics, table, train, words
+from common import ENV, RECIPE, children, fetch_and_go_offline, machine, metrics, table, train, words
 from safetensors.torch import load_file
 
 FLAGS = f"{RECIPE} --layers 2 --batch-size 48 --max-steps 100000 --lr 1e-4 --val-fraction 0.002 --log-every 1"
@@ -34,13 +34,12 @@ def family(pid: int) -> list[int]:
 class PC:
     def __init__(self, number: int, cable: netns.Cable, home: Path, flags: list[str]) -> None:
         self.number, self.cable, self.out, self.log = number, cable, home / f"pc{number}", home / f"pc{number}.log"
-        where = f"--nnodes 1:3 --node-rank {number} --nproc-per-node 1 --master-addr {netns.ADDRESSES[0]}"
-        self.command = [*cable.on(number), sys.executable, *words(ROOT / "launch.py", where, "--out", self.out), *flags]
+        self.command = [*cable.launch(number, "1:3", "--out", self.out), *flags]
         self.start()
 
     def start(self) -> None:
         with open(self.log, "a") as log:
-            self.process = subprocess.Popen(self.command, env=ENV | {"OMP_NUM_THREADS": "1"}, stdout=log, stderr=log)
+            self.process = subprocess.Popen(self.command, env=ENV, stdout=log, stderr=log)
 
     def signal(self, number: int) -> None:
         for pid in family(self.process.pid) if self.process.poll() is None else ():

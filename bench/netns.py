@@ -3,9 +3,12 @@
 import json
 import os
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+from common import ROOT, words
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2", "10.77.0.3")  # they exist only inside the namespaces
 
@@ -17,6 +20,11 @@ class Cable:
     def on(self, pc: int) -> list[str]:
         """The prefix that runs a command on that PC."""
         return ["ip", "netns", "exec", self.names[pc]]
+
+    def launch(self, pc: int, nnodes: object, *flags: object) -> list[str]:
+        """The command that starts one rank on that PC."""
+        where = f"--nnodes {nnodes} --node-rank {pc} --nproc-per-node 1 --master-addr {ADDRESSES[0]}"
+        return [*self.on(pc), "env", "OMP_NUM_THREADS=1", sys.executable, *words(ROOT / "launch.py", where, *flags)]
 
     def run(self, pc: int, command: str) -> str:
         return subprocess.run([*self.on(pc), *command.split()], check=True, capture_output=True, text=True).stdout

@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any
 
 import netns
-from common import ENV, RECIPE, ROOT, fetch_and_go_offline, follow, metrics, read_json, table, words
+from common import ENV, RECIPE, fetch_and_go_offline, follow, metrics, read_json, table
 
 ROUNDS = [(start + 100, start + 350) for start in (0, 800, 1600)]
 METHODS = {  # the flags, and the stretches of steps that are timed; none has an evaluation in it
@@ -33,14 +33,10 @@ def run(data: Path, flags: str, stretches: list[tuple[int, int]], rate: str, who
     with netns.two_pcs() as cable, tempfile.TemporaryDirectory() as folder:
         out, pcs, counted = Path(folder, "out"), [], {}
         cable.shape(rate if whole else None)
+        recipe = f"{RECIPE} --shares equal --log-every 10 --eval-every {EVAL_EVERY} --save-every {EVAL_EVERY} {flags}"
         for pc in (0, 1):
-            where = f"--nnodes 2 --node-rank {pc} --nproc-per-node 1 --master-addr {netns.ADDRESSES[0]}"
-            recipe = (
-                f"{RECIPE} --shares equal --log-every 10 --eval-every {EVAL_EVERY} --save-every {EVAL_EVERY} {flags}"
-            )
-            command = [*cable.on(pc), sys.executable, *words(ROOT / "launch.py", where, recipe, "--data", data)]
-            env = ENV | {"OMP_NUM_THREADS": "1"}
-            pcs.append(subprocess.Popen([*command, "--out", f"{out}{pc or ''}"], env=env, stdout=subprocess.DEVNULL))
+            command = cable.launch(pc, 2, recipe, "--data", data, "--out", Path(f"{out}{pc or ''}"))
+            pcs.append(subprocess.Popen(command, env=ENV, stdout=subprocess.DEVNULL))
         lead = 50 if "local" in flags else 10  # the link changes one log row before the timing starts
         for step in follow(out / "metrics.jsonl", pcs[0]):
             if step == 1950 or any(step in stretch for stretch in stretches):

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import netns
-from common import ENV, ROOT, fetch_and_go_offline, metrics, read_json, table, words
+from common import ENV, fetch_and_go_offline, metrics, read_json, table
 
 FLAGS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 --seq-len 64 --batch-size 2 --shares equal --lr 1e-3"
 
@@ -15,11 +15,8 @@ FLAGS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 --seq-len 64 --ba
 def run(data: Path, flags: str, rate: str | None) -> list[str]:
     with netns.two_pcs() as cable, tempfile.TemporaryDirectory() as folder:
         cable.shape(rate)
-        pcs, env = [], ENV | {"OMP_NUM_THREADS": "1"}
-        for pc in (0, 1):
-            where = f"--nnodes 2 --node-rank {pc} --nproc-per-node 1 --master-addr {netns.ADDRESSES[0]}"
-            own = words(ROOT / "launch.py", where, FLAGS, flags, "--data", data, "--out", Path(folder, str(pc)))
-            pcs.append(subprocess.Popen([*cable.on(pc), sys.executable, *own], env=env, stdout=subprocess.DEVNULL))
+        commands = [cable.launch(pc, 2, FLAGS, flags, "--data", data, "--out", Path(folder, str(pc))) for pc in (0, 1)]
+        pcs = [subprocess.Popen(command, env=ENV, stdout=subprocess.DEVNULL) for command in commands]
         if sum(abs(pc.wait()) for pc in pcs):
             sys.exit(f"failed: {flags}")
         summary, before = read_json(Path(folder, "0", "summary.json")), metrics(Path(folder, "0"), "val_loss")[0]

@@ -210,10 +210,7 @@ class Run:
         with self.survivor.held_off():
             self.write(self.job, tensors)
         self.peers.gather()
-        if launcher.elastic() and self.survivor.active and self.peers.node and not self.peers.local_rank:
-            with self.survivor.held_off():
-                self.survivor.save(self.step, self.best.evaluations)  # the first PC may not be here next time
-        self.survivor.rows.clear()  # they are on the first PC's disk
+        self.survivor.after_a_save(self.step, self.best.evaluations)
         self.best.saved(self.step)
         self.saved_step, self.clock = self.step, time.monotonic()
         self.next_save = self.clock + max(SAVE_SECONDS, 10 * (self.clock - started))  # even on a slow disk

@@ -44,6 +44,13 @@ class Survivor:
                 stack.enter_context(FileLock(self.folder / LOCK))
             yield
 
+    def after_a_save(self, step: int, evaluations: list[Any]) -> None:
+        """In a range, the first PC may not be here next time, so each of the others keeps a copy."""
+        if launcher.elastic() and self.active and self.peers.node and not self.peers.local_rank:
+            with self.held_off():
+                self.save(step, evaluations)
+        self.rows.clear()  # they are on the first PC's disk
+
     def save(self, step: int, evaluations: list[Any]) -> bool:
         """True if it wrote a checkpoint. It never raises: a copy that fails must not end the run or hide its end."""
         try:

@@ -9,7 +9,6 @@ import os
 import signal
 import socket
 import subprocess
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -50,18 +49,12 @@ class Lab:
     def run(self) -> int:
         address = self.own_address()
         self.call = RollCall(self.pc, address, self.pc_0, self.port)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
-                signal.signal(number, self.leave)
+        launcher.on_stop_signals(self.leave)
         os.environ[launcher.PC] = str(self.pc)
         while team := self.wait_for_a_team():
-            with tempfile.TemporaryDirectory(prefix="hometrain-", ignore_cleanup_errors=True) as folder:
-                os.environ[launcher.FOLDER] = folder
-                try:
-                    if self.take_part(team, Path(folder)):
-                        return 0
-                finally:
-                    del os.environ[launcher.FOLDER]
+            with launcher.new_folder():
+                if self.take_part(team):
+                    return 0
         return 128 + self.signals[0]
 
     def own_address(self) -> str:
@@ -121,7 +114,7 @@ class Lab:
             turns = {str(pc): here[pc].turn for pc in sorted(here)}
             return {"address": self.call.mine.address, "port": free.getsockname()[1], "turns": turns}
 
-    def take_part(self, team: Team, folder: Path) -> bool:
+    def take_part(self, team: Team) -> bool:
         """True if the run is over."""
         self.call.tell(team=team)
         members = list(map(int, team["turns"]))
@@ -138,9 +131,7 @@ class Lab:
         self.child = None
         if launcher.marked("finished") and not child.returncode:
             return True
-        cause = "the team broke up"
-        with suppress(OSError, IndexError):
-            cause = (folder / "errors").read_text(encoding="utf-8").splitlines()[-1].removeprefix("error: ")
+        cause = launcher.last_error(Path(os.environ[launcher.FOLDER])) or "the team broke up"
         if launcher.marked("stepped"):
             self.proven, self.too_few = self.proven | launchers, set()
             if not launcher.marked("crashed") or time.monotonic() - began > SOUND:

@@ -112,8 +112,8 @@ class Worker:
         self.number, self.team = next((i, team) for i, team in enumerate(self.teams) if self.all.rank in team)
         self.leaders = self.all.subgroup([team[0] for team in self.teams], self.cfg)
         self.link = Link(own.ranks, self.leaders, len(self.teams), self.number)
-        pcs = self.all.peers.gather(launcher.pc())
-        self.names = [team[0] if launcher.one_pc() else pcs[team[0]] for team in self.teams]  # as the user knows them
+        names = self.all.peers.gather(launcher.client(self.all.rank))
+        self.names = [names[team[0]] for team in self.teams]
         self.home = Home(job) if self.cfg.federated or not launcher.one_pc() else None
         self.step = self.saved_step = job.saved.state["step"] if job.saved else 0
         self.carried: dict[str, Tensor] = {}  # "unsent/<parameter>", from round to round
@@ -190,10 +190,8 @@ class Worker:
                 scaler.load_state_dict(scaler.state_dict() | {"scale": scale, "_growth_tracker": int(tracker)})
         if not self.steps:
             self.began = time.monotonic()
-            for (
-                name,
-                p,
-            ) in self.params.items():  # only now, since the evaluation between rounds is of the shared weights
+            # Only now, since the evaluation between rounds is of the shared weights.
+            for name, p in self.params.items():
                 if (unsent := self.carried.get(f"unsent/{name}")) is not None:
                     p.detach().sub_(unsent.to(p.device))
         return self.plain.gradients(self.job, ddp, batch, scaler)

@@ -115,7 +115,7 @@ class Private:
         self.first_step = self.entered = step = job.saved.state["step"] if job.saved else 0
         if ranks.rank == 0:
             anew, guest = not step and run_folder.overwrites(cfg), ranks.peers.rank > 0
-            name = ranks.peers.rank if launcher.one_pc() else launcher.pc()
+            name = launcher.client(ranks.peers.rank)
             new = job.saved is not None and name not in (job.saved.state.get("clients") or [name])
             self.ledger = Ledger(cfg, documents, job.digests["data"], step, anew, guest, new)
             console.row("privacy", self.ledger.description)
