@@ -1,14 +1,16 @@
 """Real processes for the tests: pools of ranks that run many cases, and single commands as a user types them."""
 
+import itertools
 import json
 import os
+import random
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
@@ -21,6 +23,10 @@ CASES = ROOT / "tests" / "cases"
 # Each is above those that it imports.
 FOLDERS = ["techniques", "converting", "planning", "running", "modeling", "tokenizing", "reading", "runtime"]
 SOURCES = [*ROOT.glob("*.py"), *(path for folder in FOLDERS for path in ROOT.glob(f"{folder}/*.py"))]
+# Each of pytest's workers has its own, and so has a pytest that a test starts.
+FIRST_PORT = 10_000 + 2_000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4)
+FIRST_PORT += 8_000 * ("PYTEST_CURRENT_TEST" in os.environ)
+PORTS = itertools.cycle(random.SystemRandom().sample(range(FIRST_PORT, FIRST_PORT + 2_000, 4), 500))
 
 
 def copy_of_the_checkout(folder, *more):
@@ -37,9 +43,12 @@ def words(*parts):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """With the three after it. The kernel hands out none of these, so they stay free until they are used."""
+    for port in PORTS:
+        with suppress(OSError), ExitStack() as stack:
+            for number in range(port, port + 4):
+                stack.enter_context(socket.create_server(("127.0.0.1", number)))
+            return port
 
 
 def torchrun(size, *parts):
@@ -68,9 +77,10 @@ def alive(pid):
 def family(pid):
     """It and its descendants, parents first."""
     children = []
-    for task in Path(f"/proc/{pid}/task").glob("*/children"):
-        with suppress(OSError):
-            children += map(int, task.read_text().split())
+    with suppress(OSError):
+        for task in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError):
+                children += map(int, Path(f"/proc/{pid}/task/{task}/children").read_text().split())
     return [pid, *(member for child in children for member in family(child))]
 
 
@@ -100,6 +110,15 @@ class Process:
                 known = b"".join(b"\0" + Path(f"/proc/{pid}/{name}").read_bytes() for name in ("comm", "environ"))
                 found.setdefault(int(known.split(b"\0RANK=")[1].split(b"\0")[0]), pid)
         return [found[rank] for rank in sorted(found)]
+
+    def listening(self):
+        """The addresses of its processes' TCP ports, as the kernel spells them."""
+        sockets = set()
+        for descriptor in (path for pid in family(self.popen.pid) for path in Path(f"/proc/{pid}/fd").iterdir()):
+            with suppress(FileNotFoundError):
+                sockets.add(os.readlink(descriptor))
+        rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
+        return [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
 
     def signal_all(self, number):
         for pid in family(self.popen.pid):

@@ -39,7 +39,7 @@ elif part == "evaluation":
 elif part == "row":
     LanguageModel.forward = slowed(LanguageModel.forward, 99, lambda model, *_: not model.training)
 elif part == "tokenizing":
-    tokens.encode = slowed(tokens.encode, 4)
+    tokens.encode = slowed(tokens.encode, 7)
 elif part == "save":
     checkpoint.save_file = slowed(checkpoint.save_file, 60)
 train_ddp.main()

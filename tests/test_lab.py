@@ -4,9 +4,6 @@ import itertools
 import re
 import shutil
 import signal
-import socket
-from contextlib import ExitStack
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,7 +13,6 @@ from harness import (
     assert_identical,
     assert_same_to_rounding,
     checkpoints,
-    family,
     free_port,
     metrics,
     python,
@@ -38,15 +34,7 @@ LONG = "--max-steps 100000 --warmup-steps 0 --lr 1e-5 --val-fraction 0.1 --eval-
 @pytest.fixture
 def pc(start, job, model):
     """pc(1, "1:3") starts that PC."""
-    while True:
-        with ExitStack() as stack:
-            try:
-                port = free_port()
-                for number in range(3):
-                    stack.enter_context(socket.create_server(("127.0.0.1", port + number)))
-            except OSError:
-                continue
-        break
+    port = free_port()
 
     def run(number, nnodes, *flags):
         where = f"--nnodes {nnodes} --node-rank {number} --master-addr 127.0.0.1 --master-port {port}"
@@ -76,19 +64,11 @@ def steps_on(run, out):
     run.until(lambda: last(out) >= goal)
 
 
-def listening(run):
-    """The addresses of its processes' listening sockets."""
-    links = [fd for pid in family(run.popen.pid) for fd in Path(f"/proc/{pid}/fd").iterdir()]
-    inodes = {str(fd.resolve()).rpartition("[")[2][:-1] for fd in links}
-    rows = [line.split() for name in ("tcp", "tcp6") for line in Path("/proc/net", name).read_text().splitlines()]
-    return {row[1].split(":")[0] for row in rows if row[3] == "0A" and row[9] in inodes}
-
-
 def test_with_fixed_pcs_a_survivor_saves_and_its_checkpoint_is_used(pc, assert_unbroken, tmp_path):
     out = tmp_path / "pc0"
     first, second = pc(0, 2), pc(1, 2)
     steps_on(first, out)
-    assert listening(first) == listening(second) == {"0100007F"}
+    assert {*first.listening()} == {*second.listening()} == {"0100007F"}
     first.kill()
     assert second.wait(30) == 1 and "lost contact" in second.errors[0] and "Traceback" not in second.output
     (saved,) = checkpoints(tmp_path / "pc1")
@@ -111,8 +91,9 @@ def test_pcs_come_and_go(pc, assert_unbroken, tmp_path):
     second = pc(1, "1:3")
     second.until(lambda: "waiting for PC 0" in second.output)
     first = pc(0, "1:3")
+    first.until(lambda: re.search(r"starting with PC 0, PC 1\n(.*\n)*step \d+/", first.output))
     steps_on(first, out)
-    assert "starting with PC 0, PC 1" in first.output and listening(first) == listening(second) == {"0100007F"}
+    assert {*first.listening()} == {*second.listening()} == {"0100007F"}
 
     first.popen.send_signal(signal.SIGINT)  # only this PC leaves
     assert first.wait(30) == 130 and summary(out)["steps"] == last(out)

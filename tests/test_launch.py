@@ -213,12 +213,12 @@ def cable():
 
 def test_across_namespaces_a_pulled_cable_ends_both_and_one_pc_goes_on(pcs, cable, pool, job, tmp_path):
     """PC 0 knows itself only as 127.0.0.1, and nobody names an interface."""
-    out, flags = tmp_path / "pc0" / "out", (*job, LONG, "--save-every 2", "--timeout 10")
+    out, flags = tmp_path / "pc0" / "out", (*job, LONG, "--save-every 2", "--timeout 20")
     runs = [pcs(0, *flags, prefix=cable.on(0)), pcs(1, *flags, prefix=cable.on(1), address=netns.ADDRESSES[0])]
     runs[0].until(lambda: checkpoints(out))
     cable.run(1, "ip link set wire1 down")
     for run in runs:
-        assert run.wait(25) == 1 and "network is down" in run.output.splitlines()[-1]
+        assert run.wait(20 + 15) == 1 and "network is down" in run.output.splitlines()[-1]
     step = checkpoints(out)[-1] + 2
     pool(1).train(out, *flags, "--stop-after", step)
     assert_same_to_rounding(out, pool(1).train(tmp_path / "alone", *flags, "--stop-after", step))

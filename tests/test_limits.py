@@ -58,21 +58,12 @@ def test_tokens_do_not_fill_the_disk(tmp_path, text, monkeypatch):
         assert len(tokens.load_tokens(source, tiny.tokenizer(), 8).ids)
 
 
-def listening(pids):
-    """The addresses of their TCP ports, as the kernel spells them."""
-    sockets = set()
-    for descriptor in (path for pid in pids for path in Path(f"/proc/{pid}/fd").iterdir()):
-        sockets.add(os.path.realpath(descriptor).rpartition("/")[2])
-    rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
-    return [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
-
-
 def test_one_pc_listens_on_loopback_and_a_stop_does_not_wait_for_an_evaluations_row(start, job, tmp_path):
     script = (ROOT / "launch.py").read_text().replace('HERE / "train_ddp.py")', f'Path("{ROOT}/tests/slow.py")), "row"')
     (tmp_path / "launch.py").write_text(f"import sys\nsys.path.insert(0, '{ROOT}')\n{script}")
     run = start(python(tmp_path / "launch.py", *job, "--max-steps 99999 --eval-every 3 --out out"))
     run.until(lambda: metrics(tmp_path / "out"))
-    addresses = listening([run.popen.pid, *run.workers()])
+    addresses = run.listening()
     assert len(addresses) >= 3 and set(addresses) == {"0100007F"}
     (tmp_path / "slow").touch()
     run.until((tmp_path / "reached").exists)

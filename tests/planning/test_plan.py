@@ -50,13 +50,19 @@ def test_dry_run_prints_the_plan_and_writes_nothing(pool, job, large, tmp_path):
     assert "4.51 GiB a step" in pool(2).output and "too large" not in pool(2).output
 
 
+def as_a_new_process(ranks, flags):
+    """The plan counts what the process already holds, and a pool's grows from test to test."""
+    with mock.patch("planning.plan.memory_in_use", lambda device: 2**29):
+        train(ranks, flags)
+
+
 def test_the_flags_it_names_make_the_model_fit(pool, job, large, tmp_path):
     advice = []
     for budget in (21.3, 12, 4):
-        flags = (*job, *large, "--dry-run --memory-gb", budget)
-        pool(1).train(tmp_path / "out", *flags)
+        flags = words(*job, *large, "--dry-run --memory-gb", budget, "--out", tmp_path / "out")
+        pool(1).call(as_a_new_process, flags)
         advice.append(re.search("DDP does not pool memory.*would fit with (.*)", pool(1).output)[1])
-        pool(1).train(tmp_path / "out", *flags, advice[-1])
+        pool(1).call(as_a_new_process, flags + words(advice[-1]))
         assert "too large" not in pool(1).output
     assert advice == ["--activation-checkpointing", "--lora 16", "--lora 16 --quantize 4bit"]
     with pytest.raises(Refused, match="DDP does not pool memory.*--lora 16"):

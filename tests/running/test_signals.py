@@ -98,13 +98,13 @@ def test_a_signal_does_not_wait_for_a_long_step_or_evaluation(start, pool, job, 
 
 def test_tokenizing_stops_at_a_signal_and_outlasts_any_time_out(start, job, tmp_path):
     (tmp_path / "slow").touch()
-    command, env = (SLOW, "tokenizing", *job, "--max-steps 1 --timeout 5 --out out"), {"HOMETRAIN_CACHE": "cache"}
+    command, env = (SLOW, "tokenizing", *job, "--max-steps 1 --timeout 10 --out out"), {"HOMETRAIN_CACHE": "cache"}
     run = start(torchrun(2, *command), env=env)
     run.until((tmp_path / "reached").exists)
     os.kill(run.workers()[1], signal.SIGTERM)
     assert "stopped before training began" in run.succeed(25)
     assert not list(tmp_path.glob("cache/[0-9a-f]*/ids.bin"))
-    assert "finished" in start(torchrun(2, *command), env=env).succeed()  # 8 s of tokenizing
+    assert "finished" in start(torchrun(2, *command), env=env).succeed()  # 14 s of tokenizing
 
 
 def test_a_kill_during_a_save_leaves_the_checkpoint_before_and_no_orphan(start, pool, job, tmp_path):

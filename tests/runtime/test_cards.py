@@ -2,7 +2,6 @@
 
 import re
 import threading
-import time
 from dataclasses import replace
 from unittest import mock
 
@@ -11,7 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from common import common_precision
-from harness import ROOT, assert_identical, metrics, summary, torchrun, words
+from harness import ROOT, assert_identical, metrics, summary, torchrun, wait_until, words
 from test_loss import rows
 from torch.utils._python_dispatch import TorchDispatchMode
 from worker import train
@@ -93,10 +92,10 @@ train_ddp.main()
 """
 
 
-@pytest.mark.parametrize(("fault", "said"), [("time.sleep(99)", "hangs for 3 s"), ("tensor[-1] += 1", "wrong sum")])
+@pytest.mark.parametrize(("fault", "said"), [("time.sleep(99)", "hangs for 8 s"), ("tensor[-1] += 1", "wrong sum")])
 def test_plain_torchrun_tests_the_link(start, job, tmp_path, fault, said):
     (tmp_path / "board.py").write_text(BROKEN_LINK.format(root=str(ROOT), fault=fault))
-    run = start(torchrun(2, tmp_path / "board.py", *job, "--timeout 3 --out out"))
+    run = start(torchrun(2, tmp_path / "board.py", *job, "--timeout 8 --out out"))
     assert run.wait(40) == 1 and not metrics(tmp_path / "out")
     assert len(run.errors) == 1 and said in run.errors[0] and "NCCL_P2P_DISABLE=1" in run.errors[0]
 
@@ -105,15 +104,27 @@ def test_a_step_that_hangs_later_is_not_silent(capsys, monkeypatch):
     monkeypatch.setattr(rescue, "BEAT", 0.01)
     peers = mock.Mock(timeout=0.1, stop=threading.Event(), longest_silence=lambda: 0)
     guard = rescue.Rescue(mock.Mock(peers=peers, device=CPU), None)
-    for seconds, warnings in ((0, 0), (0.5, 1), (0.5, 0)):  # by the third, that is just how long a step takes
+    guard.closed.set()  # its thread would look at moments that we cannot choose
+    clock = mock.Mock(monotonic=mock.Mock(return_value=1.0))
+    monkeypatch.setattr(rescue, "time", clock)
+
+    def step(seconds):
         with guard:
-            time.sleep(seconds)
+            clock.monotonic.return_value += seconds
+            guard.warn_if_stuck()
+
+    for seconds, warnings in ((0.01, 0), (0.5, 1), (0.5, 0)):  # by the third, that is just how long a step takes
+        step(seconds)
         assert capsys.readouterr().out.count("if the GPUs' link hangs") == warnings
     peers.longest_silence, guard.longest = lambda: 0.1, 0  # then the link is not to blame
-    with guard:
-        time.sleep(0.5)
+    step(0.5)
     assert not capsys.readouterr().out
-    guard.closed.set()
+    peers.longest_silence = lambda: 0
+    watched = rescue.Rescue(mock.Mock(peers=peers, device=CPU), None)
+    with watched:
+        clock.monotonic.return_value += 0.5
+        wait_until(lambda: "if the GPUs' link hangs" in capsys.readouterr().out, 30)
+    watched.closed.set()
 
 
 def over_a_link_of(ranks, flags, speed):

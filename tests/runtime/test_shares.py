@@ -46,7 +46,7 @@ def with_a_slow_rank(ranks, flags):
     forward = LanguageModel.forward
 
     def slow(model, micro, *rest):
-        time.sleep(len(micro.inputs) * model.training * (0.06 if ranks.rank else 0.01))
+        time.sleep(len(micro.inputs) * model.training * (0.12 if ranks.rank else 0.02))
         return forward(model, micro, *rest)
 
     with mock.patch.object(LanguageModel, "forward", slow), mock.patch.object(run, "SETTLED_SECONDS", 0):
