@@ -157,8 +157,11 @@ def show_training(cfg: Config, needs: Needs, plans: list[Plan], shares: Shares, 
     )
     if plans[0].tokens:
         sizes = "of up to " + " + ".join(f"{plan.tokens:,}" for plan in plans) + " tokens"
-    each = f"{plural(cfg.batch_size, 'pair')} of twice" if cfg.dpo else f"{plural(cfg.batch_size, 'row')} of"
-    row("batch", f"{each} {width}; by {way.sharer} {split}; micro-batches {sizes}")
+    row("batch", f"{batch_of(cfg, width)}; by {way.sharer} {split}; micro-batches {sizes}")
     epochs = cfg.max_steps / steps_per_epoch(train, cfg.batch_size)
     row("training", f"{plural(cfg.max_steps, 'step')} ({epochs:.2f} epochs), {cfg.optimizer}, lr {cfg.lr:.3g}")
     row("out", str(cfg.folder))
+
+
+def batch_of(cfg: Config, width: str) -> str:
+    return plural(cfg.batch_size, "pair" if cfg.dpo else "row") + (" of twice " if cfg.dpo else " of ") + width

@@ -16,7 +16,7 @@ from planning.needs import Needs, measure
 from planning.peak import Room, in_passing
 from planning.prepare import choose_seq_len
 from runtime import hardware, memory
-from runtime.console import plural, row, size
+from runtime.console import row, size
 
 CUDA = torch.device("cuda")
 USABLE, CONTEXT = 0.985, 0.3  # the part of a card that its driver leaves, and the GiB that CUDA then takes of that
@@ -71,7 +71,7 @@ def show(cfg: Config, here: Ranks) -> None:
     if way.stages > 1:
         row("pipeline", f"layers by stage {' + '.join(map(str, plans[0].layers))}, for cards of equal speed")
     sizes = " + ".join(str(each.micro_batch_size) for each in plans)
-    row("batch", f"{plural(cfg.batch_size, 'row')} of {cfg.seq_len:,} tokens; micro-batches of up to {sizes}")
+    row("batch", banner.batch_of(cfg, f"{cfg.seq_len:,} tokens") + f"; micro-batches of up to {sizes}")
     dry_run.show_ranks(plans)
     needed = sum(each.host + PROCESS - memory.host_memory_in_use() for each in plans)
     more = f", which is more than {size(host)} leaves" if needed > host - SYSTEM else ""

@@ -16,7 +16,7 @@ from errors import UserError
 from job import Job
 from model import LanguageModel
 from running import export, kept, report
-from runtime import console
+from runtime import console, launcher
 from strategy import NamedTensors, Strategy
 
 Evaluation = tuple[int, float]  # a step and its validation loss
@@ -73,7 +73,8 @@ class Best:
             kept.refuse_damaged(self.folder, found[-1][0])
             usable.remove(found[-1])
         if evaluations and (lowest := gains(evaluations)[-1]) not in found:
-            console.warn(f"step {lowest[0]} had the lowest validation loss, but its weights are missing or damaged")
+            why = "on another PC, or lost" if launcher.elastic() else "missing or damaged"
+            console.warn(f"step {lowest[0]} had the lowest validation loss, but its weights are {why}")
         return evaluations, found, [int(path.name.removeprefix("step-")) for path in checkpoint.listed(self.folder)]
 
     @property

@@ -15,13 +15,15 @@ from errors import LOST_CONTACT, NCCL_FAILED, RESUME, UserError, first_line, is_
 from runtime import console
 from runtime.peers import Peers, leave
 
+NO_MEMORY = "out of memory|can't allocate mem|could not create a primitive$"  # the last is oneDNN's way to say it
+
 
 def explain(error: BaseException) -> str | None:
     """One line for a failure that is not a bug; None for one that is."""
     text = str(error)
     if isinstance(error, UserError):
         return text
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search("out of memory|can't allocate mem", text):
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(NO_MEMORY, text):
         return (
             f"rank {os.environ.get('RANK', '0')} ran out of memory; lower --micro-batch-size, or add "
             "--activation-checkpointing: the run goes on from its last checkpoint with either"

@@ -52,6 +52,8 @@ def pick_device(cfg: Wishes, local_rank: int, size: int) -> torch.device:
         if not torch.backends.mps.is_available() or size > 1:
             raise UserError("--device mps needs an Apple GPU and one process (python train_ddp.py); use --device cpu")
         return torch.device("mps")
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "128")  # in bf16 each new shape keeps a megabyte or two, and they allow 1,024
     return torch.device("cpu")
 
 

@@ -193,6 +193,11 @@ def test_old_and_new_cards_get_the_pip_command_that_runs_them(cards):
         hardware.pick_device(Config(compile=True), 0, 1)
 
 
+def test_onednn_out_of_memory_gets_one_line_and_its_other_errors_stay_bugs():
+    assert "ran out of memory" in control.explain(RuntimeError("could not create a primitive"))
+    assert control.explain(RuntimeError("could not create a primitive descriptor for a matmul primitive")) is None
+
+
 def test_a_compiler_that_fails_gets_one_line():
     def backend(graph, inputs):
         raise OSError("no Python.h")

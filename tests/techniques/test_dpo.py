@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import shutil
 import signal
 
@@ -184,6 +185,15 @@ def test_ctrl_c_while_the_reference_scores_ends_quietly(start, flags, tmp_path):
     run.until(lambda: "the starting model scores" in run.output)
     run.popen.send_signal(signal.SIGINT)
     assert "stopped before training began" in run.succeed(30) and "Traceback" not in run.output
+
+
+def test_cards_are_planned_for_both_texts_of_a_pair(pool, large, tmp_path):
+    plans = []
+    for flags in ("--dpo 0.1 --seq-len 128", "--seq-len 256"):
+        pool(1).train(tmp_path, *large, "--cards 24 --micro-batch-size 1", flags)
+        plans.append(pool(1).output)
+    pairs, rows = (float(re.search(r"activations ([\d.]+) GiB", plan)[1]) for plan in plans)
+    assert pairs == pytest.approx(rows, rel=0.02) and "8 pairs of twice 128 tokens" in plans[0]
 
 
 @pytest.mark.parametrize("other", ["--epsilon 8", "--local-steps 2", "--balance-loss 1", "--from-scratch"])
