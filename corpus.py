@@ -132,8 +132,12 @@ def load_dataset(source: Source) -> Any:
 
 def parquet_rows(source: Source) -> Iterator[Any]:
     datasets = import_extra("datasets", f"reading {source.name}")
+    path, size = Path(source.name), 0
     try:
-        yield from datasets.IterableDataset.from_parquet(glob.escape(os.path.abspath(source.name)))
+        # Few rows at once, since a string that is stored once may stand in all of them.
+        for row in datasets.IterableDataset.from_parquet(glob.escape(os.path.abspath(path)), batch_size=32):
+            decoding.check_unpacked(path, size := size + len(str(row)), source.size, "export it as JSON Lines")
+            yield row
     except (ValueError, OSError) as error:
         raise UserError(f"cannot read {source.name} as Parquet ({first_line(error)}); export it again") from None
 

@@ -1,6 +1,7 @@
 """The two ways a run ends early, neither of which deserves a traceback."""
 
 import importlib
+import logging
 from types import ModuleType
 
 import runtime.moved  # noqa: F401  (keeps released module names importable)
@@ -30,6 +31,9 @@ def first_line(error: BaseException) -> str:
 
 def import_extra(name: str, needed_by: str) -> ModuleType:
     """Import an optional library, or say how to install it."""
+    # On CPUs with AVX-512, bitsandbytes complains that a kernel for inference is missing, and peft imports it too.
+    for chatty in ("bitsandbytes.backends.cpu.ops", "kernels"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
     try:
         return importlib.import_module(name)
     except ImportError as error:

@@ -4,7 +4,6 @@ The bytes are ordinary frozen parameters, so FSDP slices, gathers and offloads t
 bitsandbytes itself keep them where FSDP cannot bring them back for backward.
 """
 
-import logging
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -22,9 +21,6 @@ from modeling.sdpa import working_dtype
 BLOCK, SCALES_BLOCK = 64, 256  # weights that share a scale, and 8-bit scales that share one of 32 bits
 BYTES = 0.5 + 1 / BLOCK + 4 / BLOCK / SCALES_BLOCK  # for each weight
 CHUNK = 2**20  # weights quantized at once, which takes about 20 bytes each on a CPU
-
-# On CPUs with AVX-512, its import complains that an optional kernel for inference is missing.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def functional() -> Any:

@@ -286,6 +286,17 @@ def test_folders_and_globs_list_what_they_skip(tmp_path):
     assert find("*.txt") == [["b.txt"], ["empty.txt"]]
 
 
+def test_parquet_may_unpack_to_only_so_much(read, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(decoding, "ANY_SIZE", 2**20)
+    prose = [random.Random(seed).randbytes(2**12).hex() for seed in range(300)]
+    for name, texts in (("prose", prose), ("bomb", ["a" * 2**14] * 999)):
+        datasets.Dataset.from_dict({"text": texts}).to_parquet(tmp_path / name)
+    assert read("a.parquet", (tmp_path / "prose").read_bytes()) == prose
+    with pytest.raises(UserError, match="b.parquet unpacks to over 200 times its size.*JSON Lines"):
+        read("b.parquet", (tmp_path / "bomb").read_bytes())
+
+
 def test_parquet_and_hub_names_go_through_datasets(read, tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     rows = datasets.Dataset.from_dict({"id": ["x", "y"], "text": TEXTS})
