@@ -22,7 +22,7 @@ from common import ENV, RECIPE, children, fetch_and_go_offline, machine, metrics
 from safetensors.torch import load_file
 
 FLAGS = f"{RECIPE} --layers 2 --batch-size 48 --max-steps 100000 --lr 1e-4 --val-fraction 0.002 --log-every 1"
-WAYS = ("Ctrl-C", "crash", "power cut", "sleep", "lost link")
+WAYS = ("Ctrl-C", "crash", "power cut", "sleep", "lost link", "lost address")
 
 
 def family(pid: int) -> list[int]:
@@ -35,6 +35,7 @@ class PC:
     def __init__(self, number: int, cable: netns.Cable, home: Path, flags: list[str]) -> None:
         self.number, self.cable, self.out, self.log = number, cable, home / f"pc{number}", home / f"pc{number}.log"
         self.command = [*cable.launch(number, "1:3", "--out", self.out), *flags]
+        self.last_byte = number + 1  # of its address
         self.start()
 
     def start(self) -> None:
@@ -49,12 +50,19 @@ class PC:
     def leave(self, way: str) -> None:
         if way == "Ctrl-C":
             return self.process.send_signal(signal.SIGINT)
+        if way == "lost address":
+            self.cable.run(self.number, f"ip address flush dev wire{self.number}")
+            return
         self.cable.plug(self.number, way == "crash")
         if way != "lost link":
             self.signal(signal.SIGSTOP if way == "sleep" else signal.SIGKILL)
 
     def come_back(self, way: str) -> None:
         self.cable.plug(self.number, True)
+        if way == "lost address":  # only PC 0's must stay
+            self.last_byte += 10 if self.number else 0
+            self.cable.run(self.number, f"ip address add 10.77.0.{self.last_byte}/24 dev wire{self.number}")
+            return
         if way in ("sleep", "lost link"):
             return self.signal(signal.SIGCONT)
         self.process.wait()

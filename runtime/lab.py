@@ -95,7 +95,8 @@ class Lab:
                 if (why := self.missing(linked)) and why != said:
                     console.row("lab", said := why)
                 if not why and self.pc == min(linked) and not any(status.team for status in linked.values()):
-                    return self.name_a_team(linked)
+                    with suppress(OSError):  # we have just lost our address, and will soon know that we are alone
+                        return self.name_a_team(linked)
             time.sleep(LOOK)
         return None
 
@@ -110,9 +111,10 @@ class Lab:
         return f"waiting for {absent}, since {listed(here)} cannot go on alone" if here.keys() <= self.too_few else ""
 
     def name_a_team(self, here: dict[int, Status]) -> Team:
-        with socket.create_server((self.call.mine.address, 0)) as free:
+        address = self.call.mine.address if len(here) > 1 else "127.0.0.1"
+        with socket.create_server((address, 0)) as free:
             turns = {str(pc): here[pc].turn for pc in sorted(here)}
-            return {"address": self.call.mine.address, "port": free.getsockname()[1], "turns": turns}
+            return {"address": address, "port": free.getsockname()[1], "turns": turns}
 
     def take_part(self, team: Team) -> bool:
         """True if the run is over."""
@@ -168,7 +170,7 @@ class Lab:
             gone = any(pc not in here and self.call.silence(pc) > (1 + at_work) * self.timeout for pc in turns)
             moved_on = any(pc in here and here[pc].turn != turn for pc, turn in turns.items())
             broken_since = (broken_since or now) if gone or moved_on else None
-            if broken_since and now - broken_since > GRACE and not launcher.marked("saving"):
+            if broken_since and now - broken_since > GRACE and not launcher.marked("saving-*"):
                 end(child.pid)
             time.sleep(LOOK)
 

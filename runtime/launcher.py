@@ -1,5 +1,6 @@
 """What a launcher and its ranks tell each other, as empty files in the launcher's folder. Plain torchrun has none."""
 
+import glob
 import os
 import signal
 import tempfile
@@ -40,7 +41,7 @@ def mark(name: str, on: bool = True) -> None:
 
 
 def marked(name: str) -> bool:
-    return FOLDER in os.environ and Path(os.environ[FOLDER], name).exists()
+    return FOLDER in os.environ and bool(glob.glob(name, root_dir=os.environ[FOLDER]))
 
 
 def elastic() -> bool:

@@ -247,15 +247,17 @@ class Peers:
         asking.start()
         asking.join(1)
         if (save := self.last_resort) and DIVERGED not in str(verdict["message"]):
-            launcher.mark("saving")
+            launcher.mark(f"saving-{self.local_rank}")
             time.sleep(4 * BEAT if self.local_rank else 0)  # the PC's first rank saves, if it can
             if self.steady.hold_for_good():
                 save()
+            launcher.mark(f"saving-{self.local_rank}", False)
         if verdict["message"] == message:
             sys.stderr.write(console.printable(details, keep="\n"))
         if verdict["print"]:
             console.show_error(str(verdict["message"]))
         launcher.mark("error", not is_a_loss(str(verdict["message"])))
+        launcher.mark("ended")  # torchrun may hang on a link that is gone
         if self.size > 1:
             time.sleep(3 * BEAT)  # let the others read the cause before our exit breaks their connections
         leave(1)

@@ -1,7 +1,8 @@
 """Which PCs are here? Each launcher keeps a key-value store, and writes its status into every other's once a second.
 
 So no PC is needed by the rest. A new one knows only PC 0's address, and learns the others from PC 0's status.
-Writing to a PC that has gone can block for minutes, so each has a thread. We read only our own store.
+Writing to a PC that has gone can block for minutes, so each has a thread. We read only our own store, and in a
+thread too: it is out of reach once this PC has lost its address.
 """
 
 import json
@@ -47,14 +48,16 @@ class Status:
 class RollCall:
     def __init__(self, pc: int, address: str, pc_0: str, port: int) -> None:
         self.mine, self.port = Status(pc, address), port
-        self.store, self.past_addresses = network.store_on(address, port + pc), {address}
-        self.addresses = {0: pc_0}
+        self.store: Any = None
+        self.addresses, self.past_addresses = {0: pc_0}, set[str]()
+        self.inbox: dict[int, Status] = {}
         self.heard: dict[int, tuple[Status, float]] = {}
         self.here: dict[int, Status] = {}
         self.looked = self.changed = time.monotonic()
         self.rival = ""  # the address of another PC that has our number
+        self.move(address)
         self.look()
-        for other in set(range(MOST)) - {pc}:
+        for other in range(MOST):
             threading.Thread(target=self.keep_in_touch, args=[other], daemon=True).start()
 
     def tell(self, **news: Any) -> None:
@@ -62,8 +65,10 @@ class RollCall:
 
     def move(self, address: str) -> None:
         """As after a sleep, or once the tunnel is up."""
+        self.store = None  # first, or torch would hand us the old one again, which has the same port
         self.store = network.store_on(address, self.port + self.mine.pc)
         self.past_addresses.add(address)
+        self.addresses[self.mine.pc] = address
         self.tell(address=address)
 
     def look(self) -> dict[int, Status]:
@@ -71,16 +76,13 @@ class RollCall:
         if self.rival:
             raise UserError(f"the PC at {self.rival} has --node-rank {self.mine.pc} already; give this one another")
         now, own = time.monotonic(), self.mine.pc
-        for pc in set(range(MOST)) - {own}:
-            if self.store.check([str(pc)]):
-                status = Status(**json.loads(self.store.get(str(pc))))
-                if pc not in self.heard or status != self.heard[pc][0]:
-                    self.heard[pc] = status, now
-                    known = {int(other): address for other, address in status.hears.items()}
-                    self.addresses = known | self.addresses | {pc: status.address}
+        for pc, status in self.inbox.copy().items():
+            if pc not in self.heard or status != self.heard[pc][0]:
+                self.heard[pc] = status, now
+                known = {int(other): address for other, address in status.hears.items()}
+                self.addresses = known | self.addresses | {pc: status.address}
         recent = {pc: status for pc, (status, when) in self.heard.items() if now - when < GONE}
         self.tell(hears={str(pc): status.address for pc, status in recent.items()}, count=self.mine.count + 1)
-        self.store.set("own", json.dumps(asdict(self.mine)))
         here = {pc: status for pc, status in recent.items() if str(own) in status.hears} | {own: self.mine}
         if here.keys() != self.here.keys() or now - self.looked > GONE:  # or we have slept, and know nothing yet
             self.changed = now
@@ -92,18 +94,31 @@ class RollCall:
 
     def keep_in_touch(self, pc: int) -> None:
         """After a link has been down, TCP may take minutes to retry. So then we drop the line and make a new one."""
-        writer, wrote, was_down, address = None, [0.0], False, ""
+        writer, wrote, was_down, ends = None, [0.0], False, ("", "")
         while True:
             if pc in self.addresses and time.monotonic() - wrote[0] > 2 * EVERY:
-                was_down, address = was_down or address != self.addresses[pc], self.addresses[pc]
+                address = self.addresses[pc]
+                was_down, ends = was_down or ends != (self.mine.address, address), (self.mine.address, address)
                 if not network.knock(address, self.port + pc):
                     was_down = True
                 elif was_down or not (writer and writer.is_alive()):
                     wrote[:], was_down = [], False  # the old writer ends if it ever wakes
                     wrote = [time.monotonic()]
-                    writer = threading.Thread(target=self.write, args=[address, pc, wrote], daemon=True)
+                    job = self.read if pc == self.mine.pc else self.write
+                    writer = threading.Thread(target=job, args=[address, pc, wrote], daemon=True)
                     writer.start()
             time.sleep(EVERY / 2)
+
+    def read(self, address: str, pc: int, wrote: list[float]) -> None:
+        with suppress(RuntimeError, IndexError):
+            line = TCPStore(address, self.port + pc, timeout=timedelta(seconds=GONE))
+            while wrote:
+                line.set("own", json.dumps(asdict(self.mine)))
+                for other in range(MOST):
+                    if line.check([str(other)]):
+                        self.inbox[other] = Status(**json.loads(line.get(str(other))))
+                wrote[0] = time.monotonic()
+                time.sleep(EVERY / 5)
 
     def write(self, address: str, pc: int, wrote: list[float]) -> None:
         with suppress(RuntimeError, IndexError):
