@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -95,7 +95,10 @@ def write(folder: Path, facts: dict[str, Any], tensors: Iterable[tuple[str, Tens
 def write_to(final: Path, facts: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
     with storage.folder_aside(final) as aside:
         for number, part in enumerate(parts(tensors)):
-            save_file(part, aside / f"part-{number}.safetensors")
+            try:
+                save_file(part, aside / f"part-{number}.safetensors")
+            except SafetensorError as error:  # its word for a full disk
+                raise OSError(str(error)) from error
         (aside / "state.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=1), encoding="utf-8")
         checksums.write(aside / SUMS)
         storage.publish(aside, final)

@@ -69,11 +69,14 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Config, list[str]]:
 def check_range(own: argparse.Namespace, cfg: Config) -> None:
     from runtime.roll_call import MOST
 
+    named = own.master_addr if own.master_addr != "localhost" and any(map(str.isalpha, own.master_addr or "")) else ""
     # fmt: off
     for wrong, message in [
         (not own.least <= own.nnodes <= MOST or own.nnodes == 1, f"needs MIN at most MAX, and MAX from 2 to {MOST}"),
         (own.node_rank is None or not own.master_addr,
          "needs a --node-rank on every PC, and PC 0's address as --master-addr, on PC 0 too"),
+        (named and network.resolved(named).startswith("127."),
+         f"needs PC 0's IP address as --master-addr: here {named} is a loopback address, which no other PC reaches"),
         ((own.master_port or 0) + MOST > 2**16, f"uses {MOST} ports from --master-port upwards; lower it"),
         (own.max_restarts, "restarts by itself; drop --max-restarts"),
         (cfg.overwrite, "would delete the run whenever PC 0 came back; drop --overwrite, and choose another --out"),

@@ -19,7 +19,7 @@ from typing import Any
 
 from errors import UserError
 from runtime import console, launcher, network
-from runtime.roll_call import RollCall, Status, token
+from runtime.roll_call import RollCall, Status, clock, token
 
 LOOK, SETTLE = 0.2, 3.0  # seconds between two looks, and without a coming or going before a team starts
 GRACE = 15  # seconds that our ranks get to notice that the team has broken up
@@ -58,12 +58,12 @@ class Lab:
         return 128 + self.signals[0]
 
     def own_address(self) -> str:
-        if not self.pc:
-            return self.pc_0
         if not network.address_towards(self.pc_0):
             console.row("lab", f"waiting for a network that leads to {self.pc_0}")
         while not (address := network.address_towards(self.pc_0)):
             time.sleep(1)
+        if not self.pc:
+            return self.pc_0
         network.warn_if_public(address)
         return address
 
@@ -91,7 +91,7 @@ class Lab:
             linked: dict[int, Status] = {}
             for pc in sorted(here):
                 linked |= {pc: here[pc]} if here[pc].reaches(linked.values()) else {}
-            if time.monotonic() - self.call.changed > SETTLE:
+            if clock() - self.call.changed > SETTLE:
                 if (why := self.missing(linked)) and why != said:
                     console.row("lab", said := why)
                 if not why and self.pc == min(linked) and not any(status.team for status in linked.values()):

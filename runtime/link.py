@@ -19,9 +19,9 @@ import torch.distributed as dist
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parent.parent)  # the root, from which the next lines import
 
-from errors import UserError
+from errors import LOST_CONTACT, RESUME, UserError
 from runtime import console, launcher
-from runtime.peers import Peers
+from runtime.peers import SUSPECT, Peers
 
 SECONDS = 60  # that an all-reduce of the test may take
 LARGE = 2**23  # numbers; NCCL moves small and large messages in different ways
@@ -100,9 +100,14 @@ def test(group: Any, device: torch.device, peers: Peers, thrifty: bool = False) 
         return 0.0
     advice = "set NCCL_P2P_DISABLE=1 or give --backend gloo (launch.sh tries both), and between PCs check the firewalls"
     deadline, length = min(SECONDS, peers.timeout), 16
+
+    def give_up() -> None:
+        lost = f"{LOST_CONTACT} (it has gone silent): its PC or the network is down; {RESUME}"
+        peers.fail(lost if peers.longest_silence() > SUSPECT else f"an all-reduce hangs for {deadline:g} s; {advice}")
+
     while True:
         peers.gather()  # so that the deadline is for the link, not for a rank that is late
-        alarm = threading.Timer(deadline, peers.fail, [f"an all-reduce hangs for {deadline:g} s; {advice}"])
+        alarm = threading.Timer(deadline, give_up)
         alarm.daemon = True
         alarm.start()
         try:

@@ -70,8 +70,8 @@ def first_visited(port: int, seconds: float) -> str | None:
     return None
 
 
-def store_on(address: str, port: int) -> Any:
-    """torch's own would listen on every interface. torchrun takes this one instead, which has its port."""
+def store_on(address: str, port: int, shared: bool = True) -> Any:
+    """torch's own would listen on every interface. If `shared`, torchrun takes this one instead, by its port."""
     from torch.distributed import TCPStore
 
     try:
@@ -79,7 +79,7 @@ def store_on(address: str, port: int) -> Any:
     except OSError as error:
         fix = "give PC 0's own address as --master-addr" if error.errno == EADDRNOTAVAIL else "change --master-port"
         raise UserError(f"cannot use port {port} of {address} ({os.strerror(error.errno or 0)}); {fix}") from None
-    return TCPStore(address, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+    return TCPStore(address, port, is_master=True, multi_tenant=shared, master_listen_fd=listener.detach())
 
 
 def warn_if_public(*addresses: str | None) -> None:

@@ -20,7 +20,7 @@ from typing import Any, NoReturn, cast
 
 import torch.distributed as dist
 
-from errors import DIVERGED, LOST_CONTACT, RESUME, SILENT, is_a_loss
+from errors import DIVERGED, LOST_CONTACT, RESUME, SILENT, first_line, is_a_loss
 from runtime import console, launcher, network
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -247,17 +247,24 @@ class Peers:
         asking.start()
         asking.join(1)
         if (save := self.last_resort) and DIVERGED not in str(verdict["message"]):
-            launcher.mark(f"saving-{self.local_rank}")
-            time.sleep(4 * BEAT if self.local_rank else 0)  # the PC's first rank saves, if it can
-            if self.steady.hold_for_good():
-                save()
-            launcher.mark(f"saving-{self.local_rank}", False)
+            self.save_alone(save)
         if verdict["message"] == message:
             sys.stderr.write(console.printable(details, keep="\n"))
         if verdict["print"]:
             console.show_error(str(verdict["message"]))
-        launcher.mark("error", not is_a_loss(str(verdict["message"])))
+        crashed = "CUDA error" in str(verdict["message"])  # as after a sleep, so a new start may do better
+        launcher.mark("crashed" if crashed else "error", not is_a_loss(str(verdict["message"])))
         launcher.mark("ended")  # torchrun may hang on a link that is gone
         if self.size > 1:
             time.sleep(3 * BEAT)  # let the others read the cause before our exit breaks their connections
         leave(1)
+
+    def save_alone(self, save: Callable[[], None]) -> None:
+        launcher.mark(f"saving-{self.local_rank}")
+        time.sleep(4 * BEAT if self.local_rank else 0)  # the PC's first rank saves, if it can
+        try:
+            if self.steady.hold_for_good():
+                save()
+        except Exception as error:  # only this thread can end the process now
+            console.warn(f"this PC could not save ({first_line(error)})")
+        launcher.mark(f"saving-{self.local_rank}", False)

@@ -25,6 +25,11 @@ MOST = 16  # PCs. Each listens on --master-port plus its number
 EVERY, GONE = 1.0, 5.0  # seconds between two statuses, and without one before a PC counts as absent
 
 
+def clock() -> float:
+    """Linux's monotonic clock stands still while the PC sleeps."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
 def token() -> str:
     return secrets.token_hex(4)
 
@@ -48,12 +53,11 @@ class Status:
 class RollCall:
     def __init__(self, pc: int, address: str, pc_0: str, port: int) -> None:
         self.mine, self.port = Status(pc, address), port
-        self.store: Any = None
         self.addresses, self.past_addresses = {0: pc_0}, set[str]()
         self.inbox: dict[int, Status] = {}
         self.heard: dict[int, tuple[Status, float]] = {}
         self.here: dict[int, Status] = {}
-        self.looked = self.changed = time.monotonic()
+        self.looked = self.changed = clock()
         self.rival = ""  # the address of another PC that has our number
         self.move(address)
         self.look()
@@ -65,8 +69,7 @@ class RollCall:
 
     def move(self, address: str) -> None:
         """As after a sleep, or once the tunnel is up."""
-        self.store = None  # first, or torch would hand us the old one again, which has the same port
-        self.store = network.store_on(address, self.port + self.mine.pc)
+        self.store = network.store_on(address, self.port + self.mine.pc, shared=False)
         self.past_addresses.add(address)
         self.addresses[self.mine.pc] = address
         self.tell(address=address)
@@ -75,12 +78,14 @@ class RollCall:
         """The PCs that we hear and that hear us, and this one. To be called several times a second."""
         if self.rival:
             raise UserError(f"the PC at {self.rival} has --node-rank {self.mine.pc} already; give this one another")
-        now, own = time.monotonic(), self.mine.pc
+        now, own = clock(), self.mine.pc
         for pc, status in self.inbox.copy().items():
             if pc not in self.heard or status != self.heard[pc][0]:
                 self.heard[pc] = status, now
-                known = {int(other): address for other, address in status.hears.items()}
-                self.addresses = known | self.addresses | {pc: status.address}
+                self.addresses[pc] = status.address
+                for other, address in status.hears.items():  # two PCs that have both moved need a third to tell them
+                    if int(other) not in (0, own) and self.silence(int(other)) > GONE:
+                        self.addresses[int(other)] = address
         recent = {pc: status for pc, (status, when) in self.heard.items() if now - when < GONE}
         self.tell(hears={str(pc): status.address for pc, status in recent.items()}, count=self.mine.count + 1)
         here = {pc: status for pc, status in recent.items() if str(own) in status.hears} | {own: self.mine}
@@ -90,20 +95,20 @@ class RollCall:
         return here
 
     def silence(self, pc: int) -> float:
-        return time.monotonic() - self.heard[pc][1] if pc in self.heard else math.inf
+        return clock() - self.heard[pc][1] if pc in self.heard else math.inf
 
     def keep_in_touch(self, pc: int) -> None:
         """After a link has been down, TCP may take minutes to retry. So then we drop the line and make a new one."""
         writer, wrote, was_down, ends = None, [0.0], False, ("", "")
         while True:
-            if pc in self.addresses and time.monotonic() - wrote[0] > 2 * EVERY:
+            if pc in self.addresses and clock() - wrote[0] > 2 * EVERY:
                 address = self.addresses[pc]
                 was_down, ends = was_down or ends != (self.mine.address, address), (self.mine.address, address)
                 if not network.knock(address, self.port + pc):
                     was_down = True
                 elif was_down or not (writer and writer.is_alive()):
                     wrote[:], was_down = [], False  # the old writer ends if it ever wakes
-                    wrote = [time.monotonic()]
+                    wrote = [clock()]
                     job = self.read if pc == self.mine.pc else self.write
                     writer = threading.Thread(target=job, args=[address, pc, wrote], daemon=True)
                     writer.start()
@@ -117,18 +122,24 @@ class RollCall:
                 for other in range(MOST):
                     if line.check([str(other)]):
                         self.inbox[other] = Status(**json.loads(line.get(str(other))))
-                wrote[0] = time.monotonic()
+                wrote[0] = clock()
                 time.sleep(EVERY / 5)
+
+    def known_as(self, line: TCPStore) -> str:
+        """The address that the other PC has for our number."""
+        return str(json.loads(line.get("own"))["hears"].get(str(self.mine.pc), self.mine.address))
 
     def write(self, address: str, pc: int, wrote: list[float]) -> None:
         with suppress(RuntimeError, IndexError):
             line = TCPStore(address, self.port + pc, timeout=timedelta(seconds=GONE))
-            listed = json.loads(line.get("own"))["hears"].get(str(self.mine.pc), self.mine.address)
-            if listed not in self.past_addresses:
-                self.rival = listed
-                return
+            deadline = clock() + GONE + 3 * EVERY  # by then it has forgotten a launcher that was here before us
+            while (listed := self.known_as(line)) not in self.past_addresses:
+                if clock() > deadline:
+                    self.rival = listed
+                    return
+                time.sleep(EVERY)
             while wrote:
                 line.set(str(self.mine.pc), json.dumps(asdict(self.mine)))
                 line.check(["own"])  # `set` awaits no answer
-                wrote[0] = time.monotonic()
+                wrote[0] = clock()
                 time.sleep(EVERY)

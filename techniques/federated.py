@@ -155,6 +155,8 @@ class Client(Worker):
         return Masked(self.link, sizes, self.all.peers.gather)
 
     def announce_newcomers(self, names: list[int]) -> None:
+        if self.cfg.secure_sum and self.home and names:  # the same number, but another PC or other data
+            self.summed_before.update(*self.all.peers.gather(list(self.home.sums().values())))
         for name in names:
             console.row("reset", f"client {name} has no optimizer state of that step and this data, and starts afresh")
 

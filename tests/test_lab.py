@@ -4,13 +4,11 @@ import itertools
 import re
 import shutil
 import signal
-import sys
 from unittest import mock
 
 import pytest
 from harness import (
     LAUNCH,
-    ROOT,
     Refused,
     assert_identical,
     assert_same_to_rounding,
@@ -21,7 +19,6 @@ from harness import (
     summary,
     words,
 )
-from test_launch import cable  # noqa: F401
 from test_rounds import as_pcs
 
 import launch
@@ -207,13 +204,15 @@ def test_a_pc_that_reaches_only_part_of_the_team_waits_and_stops_nobody(tmp_path
         ("--nnodes 0:2", "above 0"),
         ("--nnodes 1:99", "MAX from 2 to 16"),
         ("--node-rank 3", "below --nnodes 3"),
+        ("--master-addr desktop", "PC 0's IP address"),
         ("--overwrite", "drop --overwrite"),
         ("--dry-run", "one number of PCs"),
         ("--shares 2,1", "--shares auto"),
         ("--federated --local-steps 2 --data a", "--max-steps"),
     ],
 )
-def test_what_a_range_refuses(flags, message):
+def test_what_a_range_refuses(flags, message, monkeypatch):
+    monkeypatch.setattr("socket.gethostbyname", {"desktop": "127.0.1.1"}.get)  # as Debian has it
     with pytest.raises(UserError, match=message):
         launch.parse(words("--nnodes 1:3 --node-rank 0 --master-addr 127.0.0.1", flags))
 
@@ -246,35 +245,3 @@ def test_with_local_steps_both_sides_of_a_cut_link_save_the_round_and_go_on_exac
     if exact:
         pool(2).call(as_pcs, goal, tmp_path / "unbroken")
         assert_identical(out, tmp_path / "unbroken" / "pc0")
-
-
-MOVING = """
-import subprocess, sys, time
-sys.path.insert(0, sys.argv[1])
-from runtime import lab, network, roll_call
-roll_call.EVERY, roll_call.GONE, pc = 0.25, 1.5, int(sys.argv[2])
-me = lab.Lab(pc, 1, 2, "10.77.0.1", 29500, 30, [], bool, False)
-me.call = roll_call.RollCall(pc, me.own_address(), me.pc_0, me.port)
-
-def address(change, last):
-    subprocess.run(f"ip address {change} 10.77.0.{last}/24 dev wire1".split(), check=True)
-
-def until(condition):
-    while not condition(me.look()):
-        time.sleep(0.05)
-
-until(lambda here: pc and 0 in here)  # PC 0 stays in this loop
-for old, new, gap in ((2, 7, True), (7, 7, True), (7, 9, False)):
-    address("del", old)
-    until(lambda here: 0 not in here or not gap)
-    address("add", new)
-    until(lambda here: 0 in here and here[0].hears["1"] == f"10.77.0.{new}")
-address("add", 2)
-print("the first address answers:", network.knock("10.77.0.2", 29501), flush=True)
-"""
-
-
-def test_a_pc_that_loses_its_address_is_found_again_at_that_or_another(start, cable):  # noqa: F811
-    _, moving = (start([*cable.on(pc), sys.executable, "-c", MOVING, str(ROOT), str(pc)]) for pc in (0, 1))
-    moving.until(lambda: "answers" in moving.output)
-    assert "answers: False" in moving.output

@@ -206,6 +206,8 @@ def test_a_round_is_never_added_up_again_with_other_clients(pool, federated, tmp
     assert_close_weights(weights(out), at_3, 0)
     assert again_from_step_3(4, 6) == 1 and "dropped" not in pool(4).output
     assert_close_weights(weights(out), at_6, 0)
+    (tmp_path / "secret-site3.txt").write_text(tiny.text(20, seed=5))
+    assert again_from_step_3(4, 6) == 0
     assert again_from_step_3(3, 18) == 4 and None not in column(out, "loss")
     notes = sorted(int(path.name.split("-")[1]) for path in out.glob("client-1/checkpoints/worker-*/summed-*"))
     assert notes == [12, 15, 18]
