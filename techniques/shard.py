@@ -25,7 +25,7 @@ from data import Batch, Loader, MicroBatch, StepSampler, collate
 from errors import UserError
 from job import Job
 from modeling import four_bits
-from modeling.parts import hollow_copy
+from modeling.parts import hollow_copy, stand_in
 from planning.needs import Needs
 from planning.peak import Room, pinned, saved_by_packing
 from runtime import hardware, memory
@@ -198,9 +198,11 @@ class Sharded:
         }
         for unit in [*models.blocks(lm), self.fsdp]:  # the root comes last, and takes what is left
             inside = set(unit.parameters())
-            source.fill([p for p in unfilled if p in inside])
+            source.fill(whole := [p for p in unfilled if p in inside])
             unfilled = [p for p in unfilled if p not in inside]
             self.shard(unit, options if unit is self.fsdp else options | mixed)
+            for p in whole:  # FSDP has copied this rank's slice, and the source still knows the parameter
+                p.data = stand_in(p, torch.device("cpu"))
         source.close()
 
         with torch.no_grad(), hardware.autocast(device, job.dtype):

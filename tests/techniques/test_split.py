@@ -1,5 +1,6 @@
 """Sharding and pipelines give the result of one process."""
 
+import gc
 import json
 import math
 import os
@@ -30,6 +31,7 @@ from harness import (
 from safetensors.torch import load_file
 from test_exact import assert_matches_reference, flags
 from test_nccl_rules import collectives
+from torch.distributed.tensor import DTensor
 from worker import train
 
 import checkpoint
@@ -168,6 +170,31 @@ def test_each_rank_holds_only_its_part(pool, job, deep, tmp_path):
         if way != "--shard optimizer":
             assert sum(weights) == pytest.approx(whole, rel=0.04) and max(weights) < 0.45 * whole
             assert not any(loaded)
+
+
+def held_after_loading(ranks, flags):
+    """Bytes of all the parameters that anything keeps, in the model or not. A mapped file is not the rank's memory."""
+    sizes, close = [], split.Source.close
+
+    def count():
+        params = [getattr(p, "_local_tensor", p) for p in gc.get_objects() if type(p) in (torch.nn.Parameter, DTensor)]
+        storages = [p.untyped_storage() for p in params if not p.is_meta]
+        sizes.append(sum({s.data_ptr(): s.nbytes() for s in storages if not s.filename}.values()))
+
+    gc.collect()
+    count()
+    with mock.patch.object(split.Source, "close", lambda source: (count(), close(source))):
+        train(ranks, flags)
+    return sizes[1] - sizes[0]
+
+
+@pytest.mark.parametrize("way", ["--shard model", "--pipeline 3"])
+@pytest.mark.parametrize("kind", ["", "--from-scratch", "--lora 1", "--lora 1 --quantize 4bit"])
+def test_a_rank_keeps_only_its_part_of_what_it_loads(pool, job, deep, tmp_path, way, kind):
+    flags = words(*job, "--model", deep("llama"), "--max-steps 1 --out", tmp_path, way, kind)
+    whole = sum(p.nbytes for p in reference.load(deep("llama")).parameters())
+    sizes = pool(3).call(held_after_loading, flags)
+    assert 0 < max(sizes) < 0.45 * whole
 
 
 def in_small_parts(ranks, flags):
