@@ -198,11 +198,12 @@ class Sharded:
         }
         for unit in [*models.blocks(lm), self.fsdp]:  # the root comes last, and takes what is left
             inside = set(unit.parameters())
-            source.fill(whole := [p for p in unfilled if p in inside])
+            whole = [p for p in unfilled if p in inside]
+            source.fill(whole)
             unfilled = [p for p in unfilled if p not in inside]
             self.shard(unit, options if unit is self.fsdp else options | mixed)
             for p in whole:  # FSDP has copied this rank's slice, and the source still knows the parameter
-                p.data = stand_in(p, torch.device("cpu"))
+                p.data = stand_in(p, p.device)
         source.close()
 
         with torch.no_grad(), hardware.autocast(device, job.dtype):
