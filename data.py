@@ -25,6 +25,7 @@ from control import Ranks
 from modeling.head import Head
 from modeling.probes import Traits
 from system.shares import Shares, divide
+from tokenizing import prefixes
 from tokenizing.mixture import MixedRows
 from tokenizing.rows import UNEVEN, Row, Rows
 from tokenizing.rows import VAL_FRACTION as VAL_FRACTION
@@ -34,6 +35,7 @@ from tokenizing.rows import TextRows as TextRows
 from tokenizing.rows import all_rows as all_rows
 
 MAX_PADDING = 0.05  # of a micro-batch of conversations
+SORTED_AT_ONCE = 1024  # rows, in the search for shared prefixes; the validation data may be large
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class StepSampler(DistributedSampler[Share]):
         self.rows, self.batch_size, self.shares = rows, cfg.batch_size, shares
         self.team = team or shares.team  # who averages with this rank: normally everyone
         self.steps = range(done + 1, cfg.last_step + 1)
+        # Workers that train apart learn from the rows that they get, so those must not depend on a saving.
+        self.by_prefix = cfg.shares_prefixes and len(self.team) == self.num_replicas
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -72,10 +76,17 @@ class StepSampler(DistributedSampler[Share]):
                 self.set_epoch(epoch)
                 order = epoch_order(self.rows, self.seed, epoch)
             batch = order[index * self.batch_size : (index + 1) * self.batch_size]
-            parts = [batch[part] for part in divide(self.rows.lengths[batch].tolist(), self.shares.weights)]
+            parts = self.divided(batch)
             # Every rank can count the whole batch's targets by itself, with no message.
             targets = sum(int(self.rows.targets[parts[rank]].sum()) for rank in self.team)
-            yield Share(step, parts[self.rank].tolist(), targets, len(batch))
+            yield Share(step, parts[self.rank], targets, len(batch))
+
+    def divided(self, batch: np.ndarray) -> list[list[int]]:
+        """Each rank's rows."""
+        if self.by_prefix:
+            overlaps = prefixes.Overlaps(self.rows, batch.tolist())
+            return overlaps.numbered(overlaps.by_rank(self.shares.weights))
+        return [batch[part].tolist() for part in divide(self.rows.lengths[batch].tolist(), self.shares.weights)]
 
 
 def epoch_order(rows: Rows, seed: int, epoch: int) -> np.ndarray:
@@ -115,6 +126,7 @@ class MicroBatch:
     copied: tuple[Tensor, Tensor] | None = None  # `inputs` on the host and as they came onto the card
     cache: Any = None  # while the model answers a prompt: transformers' KV cache of the tokens before `inputs`
     mask: Tensor | None = None  # with a cache: which of those tokens and of `inputs` are not padding
+    shared: prefixes.Merged | None = None  # if the rows' common prefixes are in `inputs` only once
 
     @property
     def host_inputs(self) -> Tensor | None:
@@ -157,6 +169,16 @@ def collate(lines: Sequence[Sequence[Row]], width: int = 0, pin: bool = False, p
     if packed or any(len(line) > 1 for line in lines):
         micro = replace(micro, positions=tensor(positions), bounds=tuple(sorted(bounds)))
     return micro.pinned() if pin else micro
+
+
+def _merged(micro: MicroBatch, always: bool) -> MicroBatch:
+    """A line of conversations with each prefix once. The targets keep their order, and several may have one place."""
+    merged = prefixes.merge(micro.inputs[0].numpy(), micro.bounds)
+    if micro.positions is None or not (always or len(merged.moved) >= prefixes.WORTH_IT * len(merged.kept)):
+        return micro
+    inputs, positions = micro.inputs[:, merged.kept], micro.positions[:, merged.kept]
+    where = torch.from_numpy(merged.moved)[micro.where]
+    return replace(micro, inputs=inputs, positions=positions, where=where, bounds=merged.bounds, shared=merged)
 
 
 def first_fit(lengths: Sequence[int], tokens: int) -> list[list[int]]:
@@ -230,13 +252,25 @@ class Loader:
     mean_over_rows: bool = False  # whether a step's loss is divided by its rows, and not by its targets
     only: Sequence[int] | None = None  # the rows that `validation` goes through, if not all
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.cfg.shares_prefixes and self.traits.shares_prefixes
+
+    def by_prefix(self, rows: Rows, numbers: Sequence[int]) -> Iterator[list[int]]:
+        """The rows of each micro-batch, with those that begin alike together."""
+        for at in range(0, len(numbers), SORTED_AT_ONCE):
+            overlaps = prefixes.Overlaps(rows, numbers[at : at + SORTED_AT_ONCE])
+            yield from overlaps.numbered(overlaps.by_micro_batch(self.micro_batch_tokens, self.micro_batch_size))
+
     def arrange(self, rows: Rows, numbers: Sequence[int]) -> Iterator[list[list[Row]]]:
         """The lines of each micro-batch."""
         numbers = sorted(numbers, key=lambda number: -rows.lengths[number])
         # The memory plan counted on the chunked loss, and whole logits can be many times larger.
         size = self.micro_batch_size if self.traits.plain_head or self.cfg.micro_batch_size else 1
         groups: Iterable[list[Row]]
-        if isinstance(rows, UNEVEN) and self.micro_batch_tokens and self.traits.plain_head:
+        if isinstance(rows, UNEVEN) and self.shares_prefixes:
+            groups = ([rows[number] for number in group] for group in self.by_prefix(rows, numbers))
+        elif isinstance(rows, UNEVEN) and self.micro_batch_tokens and self.traits.plain_head:
             groups = fill([rows[number] for number in numbers], self.micro_batch_tokens)
         else:  # a group at a time, since the validation text may be large
             groups = ([rows[number] for number in numbers[at : at + size]] for at in range(0, len(numbers), size))
@@ -257,6 +291,8 @@ class Loader:
     def finished(self, micro: MicroBatch, rows: list[Row]) -> MicroBatch:
         """The micro-batch with the objective's additions, in memory that a card can copy from by itself."""
         micro = self.annotate(micro, rows) if self.annotate else micro
+        if self.shares_prefixes and micro.bounds:
+            micro = _merged(micro, always=self.cfg.compile)  # two layouts would need two compiled graphs
         return micro.pinned() if self.ranks.device.type == "cuda" else micro
 
     def load(self, rows: Rows, share: Share) -> Batch:
@@ -264,7 +300,8 @@ class Loader:
         # DDP averages over ranks, so ranks / targets turns summed losses into the mean over all targets.
         weight = self.ranks.size / max(1, share.size if self.mean_over_rows else share.targets)
         micros = [replace(micro, weight=weight, last=micro is micros[-1]) for micro in micros]
-        return Batch(share.step, micros, int(rows.lengths[share.rows].sum()), share.targets)
+        repeated = sum(len(micro.shared.moved) - len(micro.shared.kept) for micro in micros if micro.shared)
+        return Batch(share.step, micros, int(rows.lengths[share.rows].sum()) - repeated, share.targets)
 
     def batches(self, sampler: StepSampler) -> Iterator[Batch]:
         return a_step_ahead(DataLoader(Steps(sampler.rows, self), sampler=sampler, batch_size=None), self.ranks.device)

@@ -57,8 +57,12 @@ class LanguageModel(nn.Module):
         if micro.cache is not None:  # not a step, but a sample: see running/greedy.py
             inputs |= {"use_cache": True, cache_argument(self.lm): micro.cache, "attention_mask": micro.mask}
         elif self.unmasked and (micro.bounds or micro.positions is None):
-            varlen = self.varlen and torch.is_autocast_enabled(micro.inputs.device.type)
-            inputs["attention_mask"] = attention.layout(micro.bounds, micro.inputs.device if varlen else None)
+            device = micro.inputs.device
+            varlen = self.varlen and torch.is_autocast_enabled(device.type)
+            if micro.shared:
+                inputs["attention_mask"] = attention.shared_layout(micro.shared, device, varlen)
+            else:
+                inputs["attention_mask"] = attention.layout(micro.bounds, device if varlen else None)
         if micro.positions is not None:
             inputs["position_ids"] = micro.positions
         head = self.at_targets(micro, inputs, scale)
@@ -73,7 +77,8 @@ class LanguageModel(nn.Module):
         plain = self.traits.plain_head
         with self.keeping() if plain else nullcontext(), self.looking_up(micro):
             found = self.hidden_states(inputs) if plain else self.lm(**inputs).logits
-            found = found.flatten(0, 1).index_select(0, micro.where)
+            found = found.flatten(0, 1)
+            found = sdpa.copies(found, micro.where) if micro.shared else found.index_select(0, micro.where)
         upstream = scale(found.new_full((), micro.weight, dtype=torch.float32))
         kind = Head if plain else WholeLogits
         return kind(found, self.head, *self.traits.logit_rule, upstream, self.fused_loss, self.loss_rows)
@@ -107,7 +112,8 @@ def build_model(
 ) -> LanguageModel:
     """`config` is from architecture.py, and `dtype` is the precision of the arithmetic."""
     lm = load(cfg, config, device, dtype, device, derived)
-    return equip(cfg, lm, probes.examine(cfg.model, lm, device), device, dtype, derived)
+    traits = probes.examine(cfg.model, lm, device, (derived or cfg).shares_prefixes)
+    return equip(cfg, lm, traits, device, dtype, derived)
 
 
 def load(
@@ -166,6 +172,8 @@ def equip(
     model = LanguageModel(lm, traits, recompute.pays(cfg, derived))
     if not model.traits.plain_head:
         console.warn("this model's loss needs its whole logits, which the memory plan leaves out: auto means 1 row")
+    if derived.shares_prefixes and not traits.shares_prefixes:
+        console.row("prefixes", f"{cfg.model} fails the check for sharing them, so every row is computed whole")
     if traits.packs or (device.type == "cuda" and not sdpa.has_flash(device, dtype)):  # see sdpa.for_fused_kernel
         attention.use_in(lm)
     model.unmasked, model.fused_loss = bool(traits.unmasked), cfg.compile

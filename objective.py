@@ -79,6 +79,11 @@ class Objective(Generic[Micro]):
         """Whether a step's rows depend on each other, so that they cannot be trained apart."""
         return self.mean_over_rows or self.overrides("before_step") or self.overrides("step_metrics")
 
+    @property
+    def lets_rows_share(self) -> bool:
+        """Whether a prefix may be computed once for several rows. A loss that goes by the targets' order allows it."""
+        return not any(map(self.overrides, ("loss", "annotate", "loader", "before_step")))
+
     # Before any weights load.
 
     def check_without_a_run(self) -> None:

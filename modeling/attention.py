@@ -3,6 +3,7 @@
 Left alone, transformers reads the positions back from the GPU in every micro-batch, and builds a dense mask
 that rules out flash attention. But it hands a 4-D mask on to the attention function unread. So we send
 the bounds of the conversations in the mask's place (see `layout`), and `attend` takes them out again.
+Rows that share a prefix have it in the line once, and each attends to a copy of its keys and values (`shared_layout`).
 A call that brings a real mask, or none, gets what transformers would have given it.
 """
 
@@ -11,11 +12,14 @@ from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from modeling import sdpa
+from tokenizing.prefixes import Merged
 
 NAME = "sdpa_by_conversation"
 SDPA = AttentionInterface()["sdpa"]
@@ -35,6 +39,18 @@ def layout(bounds: Sequence[int], varlen_on: torch.device | None = None) -> Tens
     return ends.to(varlen_on, non_blocking=True).expand(1, longest, 1, -1)
 
 
+def shared_layout(merged: Merged, device: torch.device, varlen: bool) -> Tensor:
+    """`layout` for a line with shared prefixes: the queries' bounds, the keys' bounds, and where each key is.
+
+    The number of bounds travels as the size of dimension 0, which is therefore above 1 only here.
+    """
+    numbers = torch.from_numpy(np.concatenate([merged.bounds, merged.key_bounds, merged.keys]))
+    numbers = numbers.to(torch.int32 if varlen else torch.int64)
+    numbers = numbers.pin_memory() if device.type == "cuda" else numbers
+    numbers = numbers.to(device, non_blocking=True) if varlen else numbers
+    return numbers.expand(len(merged.bounds), max(2, int(np.diff(merged.key_bounds).max())), 1, -1)
+
+
 def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
     """query, key and value are (lines, heads, width, size). The result is (lines, width, heads, size)."""
     if mask is None:
@@ -51,13 +67,27 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **
     # Autocast does not reach into the kernels below, and rotary embeddings leave queries and keys in fp32.
     dtype = sdpa.working_dtype(value)
     q, k, v = (x.to(dtype).transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    if mask.dtype == torch.int32:
-        out = sdpa.varlen(q, k, v, mask[0, 0, 0], scale, window, mask.shape[1])
-    elif torch.compiler.is_compiling() and not dropout:
-        out = sdpa.opaque_loop(q, k, v, mask.flatten(), scale, window)
+    if len(mask) > 1:  # computed again in backward, or every layer would keep a copy of the prefix for each row
+        out = checkpoint(_shared, q, k, v, mask, scale, window, use_reentrant=False, preserve_rng_state=False)
     else:
-        out = sdpa.loop(q, k, v, mask.flatten(), scale, window, dropout)
+        out = _packed(q, k, v, mask[0, 0, 0], mask.shape[1], scale, window, dropout)
     return out.unflatten(0, (len(query), -1)), None
+
+
+def _shared(q: Tensor, k: Tensor, v: Tensor, layout: Tensor, scale: float | None, window: int) -> Tensor:
+    numbers, count = layout[0, 0, 0], len(layout)
+    bounds, keys = numbers[: 2 * count].view(2, count), numbers[2 * count :].to(q.device, non_blocking=True)
+    return _packed(q, sdpa.copies(k, keys), sdpa.copies(v, keys), bounds, layout.shape[1], scale, window, 0.0)
+
+
+def _packed(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, scale: float | None, window: int, dropout: float
+) -> Tensor:
+    if bounds.dtype == torch.int32:
+        return sdpa.varlen(q, k, v, bounds, scale, window, longest)
+    if torch.compiler.is_compiling() and not dropout:
+        return sdpa.opaque_loop(q, k, v, bounds, scale, window)
+    return sdpa.loop(q, k, v, bounds, scale, window, dropout)
 
 
 def by_conversation(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:

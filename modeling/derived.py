@@ -11,6 +11,7 @@ class Derived:
     token_rows: tuple[int, ...] = ()  # of the embedding and the head, which LoRA trains too
 
     recomputes: bool = True  # whether the technique lets cheap activations be computed again: see recompute.py
+    shares_prefixes: bool = False  # whether rows that begin alike are to compute that part once: see prefixes.py
 
     # The memory plan chooses these at each start. They save memory on a card, and change no result.
     embedding_on_host: bool = False  # a frozen embedding stays in host memory, and is looked up there

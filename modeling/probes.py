@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from errors import UserError, first_line
 from modeling import attention, sdpa
 from system import console
+from tokenizing import prefixes
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,11 @@ class Traits:
     packs: bool = False  # conversations in one row do not see each other
     has_unused: bool = False  # some parameters get no gradient from text, such as a vision tower's
     unmasked: Sequence[Sequence[int]] = ()  # its kinds of attention, if attention.py can run them without a mask
+    shares_prefixes: bool = False  # a row may go on from a prefix that is elsewhere in the line
 
 
-def examine(name: str, lm: Any, device: torch.device) -> Traits:
+def examine(name: str, lm: Any, device: torch.device, to_share: bool = True) -> Traits:
+    """`to_share` is whether the run has prefixes to share. That probe costs three more passes over the model."""
     lm.eval()
     ids = some_ids(lm, device)
     length, used = ids.shape[1], reached(lm(input_ids=ids, use_cache=False).logits)
@@ -30,7 +35,9 @@ def examine(name: str, lm: Any, device: torch.device) -> Traits:
         raise UserError(f"{name} is not a causal language model (it sees later tokens); choose one like gpt2")
     rule = logit_rule(lm.config.get_text_config())
     packable = length == 6 and packs(lm, ids)
-    return Traits(head_follows(lm, ids, *rule), rule, packable, has_unused, unmasked(lm, ids) if packable else ())
+    plain_head, kinds = head_follows(lm, ids, *rule), unmasked(lm, ids) if packable else ()
+    shares = bool(to_share and plain_head and kinds) and _shares(lm, ids)
+    return Traits(plain_head, rule, packable, has_unused, kinds, shares)
 
 
 def some_ids(lm: Any, device: torch.device) -> Tensor:
@@ -41,6 +48,11 @@ def some_ids(lm: Any, device: torch.device) -> Tensor:
 
 def influence(lm: Any, positions: slice, **inputs: Tensor) -> list[bool]:
     """For each token, whether the logits at `positions` depend on it. Unlike a difference, a gradient is exactly 0."""
+    return _traced(lm, positions, **inputs)[1]
+
+
+def _traced(lm: Any, positions: slice, **inputs: Tensor) -> tuple[Tensor, list[bool]]:
+    """The logits at `positions`, and which tokens have an influence on them."""
     leaves: list[Tensor] = []
 
     def track(module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -50,7 +62,7 @@ def influence(lm: Any, positions: slice, **inputs: Tensor) -> list[bool]:
     with lm.get_input_embeddings().register_forward_hook(track):
         logits = lm(**inputs, use_cache=False).logits[:, positions]
     (gradient,) = torch.autograd.grad(logits.float().square().mean(-1).sum(), leaves[0])
-    return list(gradient[0].nan_to_num(0, 0, 0).flatten(1).any(1).tolist())
+    return logits.detach(), list(gradient[0].nan_to_num(0, 0, 0).flatten(1).any(1).tolist())
 
 
 def differ(a: Tensor, b: Tensor, tolerance: float = 0) -> bool:
@@ -117,13 +129,36 @@ def unmasked(lm: Any, ids: Tensor) -> list[list[int]]:
     return kinds
 
 
+def _shares(lm: Any, ids: Tensor) -> bool:
+    """Does a row that goes on from another's prefix see that prefix, and nothing that lies in between?
+
+    A convolution or a recurrent layer goes by the order in the line, and so fails.
+    """
+    line, before = np.array([0, 1, 2, 3, 0, 1, 4, 5]), lm.config._attn_implementation
+    merged = prefixes.merge(line, (0, 4, 8))  # it leaves `ids` as they are
+    positions = torch.tensor([[0, 1, 2, 3, 2, 3]], device=ids.device)
+    inputs = {"position_ids": positions, "attention_mask": attention.shared_layout(merged, ids.device, varlen=False)}
+    try:
+        with torch.no_grad():
+            alone = lm(input_ids=torch.cat([ids[:, :2], ids[:, 4:]], 1), use_cache=False).logits[:, 2:]
+        attention.use_in(lm)
+        logits, seen = _traced(lm, slice(4, 6), input_ids=ids, **inputs)
+    except Exception:  # a model that looks at its mask's shape fails in its own way
+        return False
+    finally:
+        lm.set_attn_implementation(before)
+    return not any(seen[2:4]) and not differ(alone, logits)
+
+
 def varlen_works(kinds: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype) -> bool:
     """Does this card's variable-length kernel give the loop's outputs and gradients, at the model's sizes?"""
-    bounds, random = torch.tensor([0, 5, 6, 16]), torch.Generator().manual_seed(0)
+    random = torch.Generator().manual_seed(0)
+    whole, shared = torch.tensor([0, 5, 6, 16]), torch.tensor([[0, 5, 6, 16], [0, 5, 9, 24]])
     try:
-        for heads, key_heads, key_size, value_size, window in kinds:
-            shapes = (heads, key_size), (key_heads, key_size), (key_heads, value_size), (heads, value_size)
-            q, k, v, grad = (torch.randn(16, *s, generator=random).to(device, dtype).requires_grad_() for s in shapes)
+        for (heads, key_heads, key_size, value_size, window), bounds in product(kinds, (whole, shared)):
+            keys = int(bounds.max()), key_heads
+            shapes = (16, heads, key_size), (*keys, key_size), (*keys, value_size), (16, heads, value_size)
+            q, k, v, grad = (torch.randn(s, generator=random).to(device, dtype).requires_grad_() for s in shapes)
             settings = 0.1, min(window, 4)
             plain = sdpa.loop(q, k, v, bounds, *settings, 0.0)
             fast = sdpa.varlen(q, k, v, bounds.to(device, torch.int32), *settings)

@@ -1,6 +1,7 @@
 """torch's attention kernels, each called in the way that keeps it off the slow path.
 
 Packed conversations are (tokens, heads, size) tensors, and `bounds` runs from 0 to the number of tokens.
+With shared prefixes it has two rows, for the queries and for the keys: a sequence's queries are those of its last keys.
 """
 
 import inspect
@@ -31,6 +32,11 @@ def repeated(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]
     return (key, value) if groups == 1 else (key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1))
 
 
+def copies(x: Tensor, places: Tensor) -> Tensor:
+    """x[places]. Backward adds up the gradients of a row's copies, which may be too many for a sum in 16 bits."""
+    return x.float().index_select(0, places).to(x.dtype)
+
+
 def for_fused_kernel(query: Tensor, key: Tensor, value: Tensor, masked: bool = False) -> tuple[Tensor, Tensor]:
     """On a GPU only flash takes grouped heads. Without it, SDPA would keep a score for every pair of tokens."""
     flash = not masked and key.shape[-1] == value.shape[-1] <= 256 and has_flash(query.device, working_dtype(value))
@@ -39,9 +45,12 @@ def for_fused_kernel(query: Tensor, key: Tensor, value: Tensor, masked: bool = F
 
 def causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int, dropout: float = 0.0) -> Tensor:
     """Causal attention over (lines, heads, width, size) tensors, with each line as one sequence."""
-    width, band = query.shape[2], None
-    if 0 < window < width:
-        band = torch.ones(width, width, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+    width, prefix, band = key.shape[2], key.shape[2] - query.shape[2], None
+    if 0 < prefix < width / 4:  # is_causal needs a query for each key, and a few idle ones cost less than a mask
+        return causal(F.pad(query, (0, 0, prefix, 0)), key, value, scale, window, dropout)[:, :, prefix:]
+    if prefix or 0 < window < width:
+        band = torch.ones(width - prefix, width, dtype=torch.bool, device=query.device).tril(prefix)
+        band = band.triu(prefix + 1 - window) if window else band
     key, value = for_fused_kernel(query, key, value, masked=band is not None)
     grouped = key.shape[1] != query.shape[1]
     return F.scaled_dot_product_attention(
@@ -58,15 +67,18 @@ def varlen(
         options["enable_gqa"] = True
     else:
         k, v = repeated(q, k, v)
-    longest = len(q) if longest is None else longest
-    out: Any = varlen_attn(q.contiguous(), k.contiguous(), v.contiguous(), bounds, bounds, longest, longest, **options)
+    longest = len(k) if longest is None else longest
+    ends = bounds.unbind() if bounds.ndim == 2 else (bounds, bounds)
+    out: Any = varlen_attn(q.contiguous(), k.contiguous(), v.contiguous(), *ends, longest, longest, **options)
     return out
 
 
 def by_lengths(
-    q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float | None, window: int, dropout: float = 0.0
+    q: Tensor, k: Tensor, v: Tensor, lengths: list[Any], scale: float | None, window: int, dropout: float = 0.0
 ) -> Tensor:
-    pieces = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in (q, k, v)), strict=True)
+    queries, keys = lengths if isinstance(lengths[0], list) else (lengths, lengths)
+    cut = [x.transpose(0, 1)[None].split(sizes, 2) for x, sizes in ((q, queries), (k, keys), (v, keys))]
+    pieces = zip(*cut, strict=True)
     return torch.cat([causal(a, b, c, scale, window, dropout)[0].transpose(0, 1) for a, b, c in pieces])
 
 

@@ -55,6 +55,8 @@ def by_class(log_probs: Tensor, top: Tensor) -> Tensor:
 
 
 class Distillation(Objective[Taught]):
+    lets_rows_share = True
+
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         self.fingerprint = ""
@@ -155,7 +157,7 @@ class Distillation(Objective[Taught]):
 def _teachers_flags(course: Course) -> tuple[Config, Any]:
     """The flags of a run that only evaluates the teacher, and the teacher's Hugging Face config."""
     cfg, name = course.cfg, str(course.cfg.teacher)
-    shared = ("seq_len", "batch_size", "memory_gb", "timeout", "trust_remote_code", "pin")
+    shared = ("seq_len", "batch_size", "memory_gb", "timeout", "trust_remote_code", "pin", "shares_prefixes")
     same = {flag: getattr(cfg, flag) for flag in shared}
     shares = "equal" if cfg.shares == "equal" else "auto"
     adapter = adapter_settings(name)

@@ -57,6 +57,8 @@ class PairLoader(Loader):
     reference: dict[int, list[float]]
 
     def groups(self, rows: Rows, numbers: Sequence[int]) -> list[list[int]]:
+        if self.shares_prefixes:
+            return list(self.by_prefix(rows, numbers))
         numbers = sorted(numbers, key=lambda number: -rows.lengths[number])
         if self.micro_batch_tokens and self.traits.plain_head and self.traits.unmasked:
             places = first_fit(rows.lengths[numbers].tolist(), self.micro_batch_tokens)
@@ -86,7 +88,7 @@ class PairLoader(Loader):
 
 class Dpo(Objective[Pairs]):
     name = "dpo"
-    reads_pairs = mean_over_rows = True
+    reads_pairs = mean_over_rows = lets_rows_share = True
     scores_text = False
     lr_factor, logit_copies = 0.1, 0
     low_enough = 0.05  # this loss falls for as long as the margin grows, while the answers begin to ramble

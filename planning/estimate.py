@@ -12,6 +12,7 @@ from planning.peak_memory import frozen_block, memory, recomputed_blocks
 from planning.records import MemoryBudget, ModelProfile, Speeds
 from system.shares import divide, fixed_shares
 from technique import Plain
+from tokenizing.prefixes import REPEAT
 
 EFFICIENCY = 0.7  # the part of a device's best rate that the products of a real model reach
 PASSES_OVER_ACTIVATIONS = {False: 4, True: 2}  # in a forward, without and with --compile
@@ -57,6 +58,17 @@ def fills_by_tokens(technique: Plain, needs: ModelProfile) -> bool:
 
 def tokens_at_once(technique: Plain, load: Load, usual_length: float) -> float:
     return load.rows * (load.needs.length if fills_by_tokens(technique, load.needs) else usual_length)
+
+
+def _micro_batches(technique: Plain, load: Load, rows: int, length: float) -> tuple[int, float]:
+    """How many micro-batches so many rows make, and the tokens that each of them computes."""
+    sharing = load.needs.sharing
+    prefix, own = sharing.between * length, max(0.0, 1 - sharing.within - sharing.between) * length
+    at_once = float(load.rows)
+    if fills_by_tokens(technique, load.needs):
+        at_once = (tokens_at_once(technique, load, length) - prefix) / (own + REPEAT * (length - own))
+    count = max(1, math.ceil(rows / max(1, at_once) - 1e-9))
+    return count, (prefix if rows else 0) + rows * own / count
 
 
 def micro_seconds(technique: Plain, load: Load, speeds: Speeds, tokens: float, length: float) -> float:
@@ -110,8 +122,8 @@ def step_seconds(technique: Plain, team: Team, loads: list[Load]) -> float:
 
     def of_chain(chain: range, rows: int) -> tuple[float, int]:
         """Micro-batches follow each other at the pace of the slowest stage, once the first is through."""
-        micros = max(1, math.ceil(rows * length / tokens_at_once(technique, loads[chain[0]], length) - 1e-9))
-        each = [micro_seconds(technique, loads[n], team.speeds[n], rows * length / micros, length) for n in chain]
+        micros, tokens = _micro_batches(technique, loads[chain[0]], rows, length)
+        each = [micro_seconds(technique, loads[n], team.speeds[n], tokens, length) for n in chain]
         return sum(each) + (micros - 1) * max(each), micros
 
     weights = fixed_shares(cfg.shares) or [1.0] * replicas

@@ -128,7 +128,9 @@ def useful_rows(technique: Plain, needs: ModelProfile, ranks: Ranks, usual_lengt
     """The rows beyond which a micro-batch is no faster."""
     useful = int(ENOUGH_TOKENS[kind] / usual_length)
     if fills_by_tokens(technique, needs) and not technique.cfg.micro_batch_size:
-        useful = math.ceil(ENOUGH_TOKENS[kind] / needs.length)
+        # Each micro-batch computes the common prefix again, so that should be no more than a tenth of it.
+        enough = max(ENOUGH_TOKENS[kind], 10 * needs.sharing.between * usual_length)
+        useful = math.ceil(min(enough, needs.sharing.step_tokens or enough) / needs.length)
     return min(useful, technique.most_rows(ranks))
 
 

@@ -33,7 +33,7 @@ from modeling.derived import Derived
 from modeling.probes import Traits
 from objective import Objective
 from optim import parameter_groups
-from planning.records import ModelProfile
+from planning.records import ModelProfile, Sharing
 from system import hardware
 
 
@@ -135,6 +135,7 @@ def profiler(
     longest: int,
     packed: bool,
     derived: Derived | None = None,
+    sharing: Sharing = ModelProfile.sharing,
 ) -> Callable[[Config], ModelProfile]:
     """Gives the profile for the run's flags, or for those that the advice tries in their place."""
     precision, seq_len = objective.cfg.precision, objective.cfg.seq_len
@@ -144,7 +145,8 @@ def profiler(
             import_extra("peft", "--lora")
         length = longest if cfg.seq_len == seq_len else min(longest, cfg.seq_len * (2 if objective.reads_pairs else 1))
         numbers = dtype if cfg.precision == precision else torch.bfloat16
-        return objective.profile(measure(cfg, config, device, numbers, length, packed, derived))
+        needs = measure(cfg, config, device, numbers, length, packed, derived)
+        return objective.profile(replace(needs, sharing=sharing))
 
     return profile
 

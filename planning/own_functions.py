@@ -16,6 +16,7 @@ from strategy import Strategy
 # tests/planning/test_choosing.py prints the new digest when one of these functions changes.
 AS_SHIPPED = {
     "build": "cddfb2a6a9e1",
+    "batches": "47d81dd17f42",
     "wrap": "62b9a05e5cdb",
     "optimizer": "8d13a4f7f6e6",
     "gradients": "338ea0fb884b",

@@ -22,7 +22,19 @@ from errors import UserError, import_extra
 from job import Job
 from modeling import architecture
 from objective import Objective
-from planning import banner, choice, derived_config, dry_run, inputs, making_room, memory_plan, mixing, other_data, pace
+from planning import (
+    banner,
+    choice,
+    derived_config,
+    dry_run,
+    inputs,
+    making_room,
+    memory_plan,
+    mixing,
+    other_data,
+    pace,
+    sharing,
+)
 from planning.model_profile import profiler
 from planning.objective_choice import objective_for
 from planning.technique_choice import technique_for
@@ -105,7 +117,9 @@ def prepare(
     most, usual, packed = max(longest(train), longest(val)), float(train.lengths.mean()), isinstance(train, UNEVEN)
     if technique.secret_data:  # the plan goes to every rank, so it must say nothing about the documents
         most, usual, packed = cfg.seq_len, cfg.seq_len, False
-    profile = profiler(objective, config, ranks.device, dtype, most, packed, derived)
+    shared = sharing.measure(technique, objective, ranks, train, own)
+    derived = replace(derived, shares_prefixes=bool(shared.step_tokens))
+    profile = profiler(objective, config, ranks.device, dtype, most, packed, derived, shared)
     technique.check_model(needs := profile(cfg))
     request = choice.Request(asked, technique, needs, profile, own, resumes=bool(saved))
     chosen = making_room.choose(request, ranks, workers, usual)
@@ -119,6 +133,8 @@ def prepare(
     banner.show_base(cfg, config, derived)
     shown = plans[ranks.rank - peers.local_rank :] if technique.own_data else plans
     banner.show_plan(technique, objective, needs, shown, shares, train)
+    if derived.shares_prefixes and not cfg.eval_only:
+        sharing.show(cfg, train, shares, shown)
     length.say_if_too_short(technique, len(val) > 0)
     digests = {
         "tokenizer": vocabulary_digest(tokenizer),

@@ -10,6 +10,15 @@ SAVERS = ("inputs_on_host", "embedding_on_host", "loss_rows", "recomputed", "str
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """What the rows of a step have in common. All zeros mean that each row is computed whole."""
+
+    within: float = 0.0  # the part of a usual row that repeats the row's own beginning, as a pair's second prompt does
+    between: float = 0.0  # the part that it has in common with other rows, and that a micro-batch computes once
+    step_tokens: int = 0  # the room that a large step takes, if all its rows go together
+
+
+@dataclass(frozen=True)
 class ModelProfile:
     """What a model is made of and what its backward keeps, for rows of the longest length."""
 
@@ -43,6 +52,7 @@ class ModelProfile:
     remade_per_row: int = 0  # bytes more that a row takes in a recomputed block, where nothing is left to make again
     can_recompute: bool = True  # whether its blocks support activation checkpointing
     can_stream: bool = False  # whether its blocks have frozen weights, which no two of them share
+    sharing: Sharing = Sharing()
     # The objective sets these three.
     texts_in_a_row: int = 1  # each of up to --seq-len tokens
     logit_copies: int = 0  # of a chunk of the logits, in fp32, beyond what cross-entropy needs

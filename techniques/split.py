@@ -75,7 +75,7 @@ class Source:
     def examine(self, cfg: Config) -> probes.Traits:
         with self.with_probe_weights(torch.float32) as lm:
             stack, cpu = models.blocks(lm), torch.device("cpu")
-            traits = probes.examine(cfg.model, lm, cpu)
+            traits = probes.examine(cfg.model, lm, cpu, cfg.shares_prefixes)
             reached = probes.reached(lm(input_ids=probes.some_ids(lm, cpu), use_cache=False).logits)
         if not len(stack) or any(p.requires_grad and id(p) not in reached for p in stack.parameters()):
             raise UserError(

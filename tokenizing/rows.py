@@ -82,6 +82,13 @@ def chat_rows(tokens: Tokens, chats: np.ndarray) -> ChatRows:
     return (PairRows if chats.dtype == PAIR else ChatRows)(tokens, chats)
 
 
+def texts_of(rows: Rows, number: int) -> list[Row]:
+    """What the model reads of a row: the row itself, or both conversations of a pair."""
+    if isinstance(rows, MixedRows):
+        rows, number = rows.find(number)
+    return list(rows.pair(number)[1:]) if isinstance(rows, PairRows) else [rows[number]]
+
+
 def longest(rows: Rows) -> int:
     """The most tokens that one row can take in a micro-batch. A pair's shorter half may be padded."""
     if isinstance(rows, MixedRows):

@@ -14,11 +14,16 @@ from modeling import attention, probes, sdpa
 from modeling.compiling import Compiled
 
 
-def plain(q, k, v, bounds, scale, left):
-    """Flash's documented rule, pair by pair: token i sees tokens i - left to i of its own sequence."""
-    place = torch.arange(len(q))
-    sequence, back = torch.bucketize(place, bounds.long(), right=True), place[:, None] - place
-    seen = (sequence[:, None] == sequence) & (back >= 0) & (back <= (left if left >= 0 else len(q)))
+def plain(q, k, v, bounds, scale, left, key_bounds=None):
+    """Flash's documented rule, pair by pair: token i sees tokens i - left to i of its own sequence.
+
+    Where a sequence has more keys than queries, their ends are aligned.
+    """
+    key_bounds, place, key_place = bounds if key_bounds is None else key_bounds, *map(torch.arange, (len(q), len(k)))
+    sequence = torch.bucketize(place, bounds.long(), right=True)
+    back = (place + (key_bounds - bounds)[sequence])[:, None] - key_place
+    seen = sequence[:, None] == torch.bucketize(key_place, key_bounds.long(), right=True)
+    seen &= (back >= 0) & (back <= (left if left >= 0 else len(k)))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).float() for x in (k, v))
     scores = torch.einsum("ihd,jhd->hij", q.float(), k) * (scale or q.shape[2] ** -0.5)
     return torch.einsum("hij,jhd->ihd", scores.masked_fill(~seen, -torch.inf).softmax(2), v).to(q.dtype).contiguous()
@@ -32,12 +37,13 @@ def flash():
     def forward(q, k, v, bounds, key_bounds, most, most_keys, dropout, causal, debug, **options):
         assert q.dtype == k.dtype == v.dtype and q.dtype.itemsize == 2 and bounds.dtype == torch.int32
         assert bounds[-1] == len(q) and bounds.diff().max() <= most and options["window_size_right"] == 0
+        assert key_bounds[-1] == len(k) and key_bounds.diff().max() <= most_keys
         state.calls += 1
-        out = plain(q, k, v, bounds, options.get("scale"), options["window_size_left"])
+        out = plain(q, k, v, bounds, options.get("scale"), options["window_size_left"], key_bounds)
         return out, torch.zeros(q.shape[1], len(q)), *(torch.empty(0) for _ in range(3))
 
-    def backward(grad, q, k, v, out, lse, bounds, *rest, **options):
-        settings = bounds, options.get("scale"), options["window_size_left"]
+    def backward(grad, q, k, v, out, lse, bounds, key_bounds, *rest, **options):
+        settings = bounds, options.get("scale"), options["window_size_left"], key_bounds
         return tuple(state.spoil * x for x in torch.func.vjp(lambda *qkv: plain(*qkv, *settings), q, k, v)[1](grad))
 
     with (

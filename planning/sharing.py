@@ -1,0 +1,64 @@
+"""Whether a run computes shared prefixes once, and what that saves. tokenizing/prefixes.py says how."""
+
+import math
+from collections.abc import Sequence
+
+from config import Config
+from control import Ranks
+from data import epoch_order
+from objective import Objective
+from planning.records import Plan, Sharing
+from system import console
+from system.shares import Shares
+from technique import Plain
+from tokenizing.prefixes import WORTH_IT, Overlaps
+from tokenizing.rows import UNEVEN, Rows
+
+SAMPLE_ROWS = 512
+_READ_MICRO_BATCHES = (
+    "build",
+    "batches",
+    "wrap",
+    "gradients",
+    "val_loss",
+)  # a script's own may take a line for whole rows
+
+
+def _first_steps(rows: Rows, cfg: Config) -> list[Overlaps]:
+    """The same steps at every start, so that a resumed run decides as it did before."""
+    order = epoch_order(rows, cfg.seed, 0).tolist()[: max(SAMPLE_ROWS, cfg.batch_size)]
+    return [Overlaps(rows, order[at : at + cfg.batch_size]) for at in range(0, len(order), cfg.batch_size)]
+
+
+def measure(technique: Plain, objective: Objective, ranks: Ranks, rows: Rows, own: Sequence[str] | None) -> Sharing:
+    """What the steps' rows have in common, or nothing if they are to be computed whole. All ranks call it."""
+    cfg = technique.cfg
+    changed = [name for name in own or () if name in _READ_MICRO_BATCHES]
+    is_known = all(ranks.peers.gather(own is not None and not changed))
+    # Dropout draws a mask for each row, and privacy needs each row's own gradient.
+    if cfg.dropout or technique.secret_data or not objective.lets_rows_share or not isinstance(rows, UNEVEN):
+        return Sharing()
+    steps = _first_steps(rows, cfg)
+    whole, alone = sum(sum(step.whole) for step in steps), sum(sum(step.alone) for step in steps)
+    common, later_rows = sum(sum(step.common) for step in steps), sum(len(step.common) - 1 for step in steps)
+    if whole < WORTH_IT * (alone - common):
+        return Sharing()
+    if not is_known:
+        if changed:
+            console.row("prefixes", f"are computed for every row, since this script has its own {', '.join(changed)}")
+        return Sharing()
+    usual = whole / (later_rows + len(steps))
+    largest = max(step.room(range(len(step.common))) for step in steps)
+    return Sharing(1 - alone / whole, common / max(1, later_rows) / usual, math.ceil(largest))
+
+
+def show(cfg: Config, rows: Rows, shares: Shares, plans: Sequence[Plan]) -> None:
+    """The saving that is left once the first steps are divided into shares and micro-batches."""
+    steps, computed = _first_steps(rows, cfg), 0
+    for step in steps:
+        for numbers, plan in zip(step.numbered(step.by_rank(shares.weights)), plans, strict=False):
+            share = Overlaps(rows, numbers)
+            computed += sum(map(share.distinct, share.by_micro_batch(plan.tokens, plan.micro_batch_size)))
+    if (whole := sum(sum(step.whole) for step in steps)) >= WORTH_IT * computed:
+        counts = f"{computed / len(steps):,.0f} of a step's {whole / len(steps):,.0f} tokens are computed"
+        console.row("prefixes", f"rows that begin alike share that part: {counts} ({whole / computed:.2f} times fewer)")
