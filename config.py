@@ -15,6 +15,7 @@ import compat
 from errors import UserError
 from modeling.derived import Derived
 from reading import flag_file, run_flags
+from reading.contradictions import BUILT_IN as BUILT_IN
 from reading.contradictions import check as check
 from reading.run_flags import CLIENT
 from system import launcher
@@ -33,6 +34,7 @@ from system.arguments import (
     flag,
     gigabytes,
     or_word,
+    parameters,
     parser_for,
     pinned,
     spelling,
@@ -44,6 +46,11 @@ from system.shares import fixed_shares as fixed_shares
 
 FIXED, SILENT, PER_PC = Resume.FIXED, Resume.SILENT, Resume.PER_PC
 OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md
+# The flags that --size chooses, beside --model and the run's length.
+SIZED = (
+    *("layers", "heads", "width", "mlp_width", "tokenizer", "seq_len", "batch_size"),
+    *("optimizer", "lr", "momentum", "betas", "weight_decay", "schedule", "warmup_steps", "min_lr"),
+)
 
 
 # fmt: off
@@ -58,10 +65,15 @@ class Config(Derived):
     pin: tuple[str, ...] = flag("model", (), "use these revisions of models on the Hub (default: those that the run "
                                 "began with)", type=pinned, nargs="+", metavar="NAME@REVISION", resume=PER_PC)
     from_scratch: bool = flag("model", False, "take that model's architecture, with random weights", resume=FIXED)
+    size: int | None = flag("model", None, "with --from-scratch, choose the architecture, the tokenizer and the "
+                            "training for this many parameters (default: off)", type=parameters, metavar="10M",
+                            resume=FIXED)
     layers: int | None = flag("model", None, "with --from-scratch (default: the model's)", type=COUNT, resume=FIXED)
     heads: int | None = flag("model", None, "with --from-scratch (default: the model's, or --width / 64)", type=COUNT,
                              resume=FIXED)
     width: int | None = flag("model", None, "with --from-scratch (default: the model's)", type=COUNT, resume=FIXED)
+    mlp_width: int | None = flag("model", None, "with --from-scratch (default: the model's, scaled by --width)",
+                                 type=COUNT, resume=FIXED)
     tokenizer: str | None = flag("model", None, "char and bpe:N are trained on your text (default: the model's)",
                                  metavar="NAME|DIR|char|bpe:N", resume=PER_PC, path=True)
     add_tokens: tuple[str, ...] = flag("model", (), "new tokens for the tokenizer and the model (default: none)",
@@ -124,11 +136,13 @@ class Config(Derived):
                                         choices=["4bit"], resume=FIXED)
     lr: float = flag("training", 0.0, "peak learning rate (default: chosen for fine-tuning, LoRA, DPO or from scratch)",
                      type=POSITIVE, metavar="RATE")
-    min_lr: float | None = flag("training", None, "where the cosine ends (default: --lr / 10)",
+    schedule: str = flag("training", "cosine", "how the rate falls after the warm-up", choices=["cosine", "linear"])
+    min_lr: float | None = flag("training", None, "where the schedule ends (default: --lr / 10)",
                                 type=NON_NEGATIVE, metavar="RATE")
     warmup_steps: int | None = flag("training", None, "steps of linear warm-up (default: a tenth of the run, "
                                     "at most 100)", type=WHOLE)
     betas: tuple[float, float] = flag("training", (0.9, 0.95), "of AdamW", type=FRACTION, nargs=2, metavar=("B1", "B2"))
+    momentum: float = flag("training", 0.95, "of Muon", type=FRACTION, metavar="M")
     weight_decay: float = flag("training", 0.1, "on matrices, not on vectors", type=NON_NEGATIVE, metavar="D")
     grad_clip: float = flag("training", 1.0, "largest gradient norm, 0 for off", type=NON_NEGATIVE, metavar="NORM")
     seed: int = flag("training", 0, "for the order of rows, new weights and dropout", type=WHOLE, resume=FIXED)
@@ -219,7 +233,8 @@ class Config(Derived):
     tensorboard: bool = flag("the run", False, "also log to OUT/tensorboard", resume=PER_PC)
     # fmt: on
 
-    # The flags that parse() has adapted to this rank, as they were typed. No part of the run's settings.
+    # The flags that parse() has adapted to this rank, as they were typed, and those that --size must leave alone.
+    # No part of the run's settings.
     as_typed: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     unsplit: bool = False  # whether --shard none was typed, which is more than its default
     chosen: tuple[str, ...] = ()  # the flags above that the planner has set, such as "--pipeline 2"; no run keeps them
@@ -322,7 +337,7 @@ class Config(Derived):
     def folder(self) -> Path:
         if self.out:
             return Path(self.out).expanduser()
-        model = Path(os.path.abspath(self.model)).name
+        model = "new" if self.model == BUILT_IN else Path(os.path.abspath(self.model)).name
         data = Path(os.path.abspath(self.data[0])).name.split(".")[0] if self.data else "demo"
         data = data.replace(CLIENT, "N")
         return Path("runs") / re.sub(r"[^\w.-]+", "_", f"{model}-{data or 'data'}")
@@ -396,10 +411,13 @@ def parse(argv: Sequence[str]) -> Config:
             raise UserError(f"the adapter in {values['model']} keeps its rank, alpha and layers; drop the --lora flags")
         values["lora"] = adapter["r"]
     lists: dict[str, Any] = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    if values["size"]:  # a flag that is typed counts, even with its usual value
+        values["model"] = typed.get("model", BUILT_IN)
+        values["as_typed"] = {name: (values | lists)[name] for name in ("model", *SIZED) if name in typed}
     cfg = Config(**values | lists)
     ranks = int(os.environ.get("WORLD_SIZE", "0"))
     if launcher.elastic() and cfg.pipeline and ranks % cfg.pipeline:  # a stage for each card that is here
-        as_typed = {"pipeline": cfg.pipeline}
+        as_typed = cfg.as_typed | {"pipeline": cfg.pipeline}
         cfg = replace(cfg, pipeline=ranks if ranks > 1 else None, pipeline_layers=(), as_typed=as_typed)
     if cfg.eval_only and "model" in typed and not cfg.out and (cfg.folder / "checkpoints").exists():
         cfg = replace(cfg, out=f"{cfg.folder}-score")  # a run has the default folder, and was not asked for

@@ -15,6 +15,7 @@ from errors import UserError
 from modeling import (
     architecture,
     attention,
+    built_in,
     four_bits,
     fused_lora,
     host_embedding,
@@ -202,7 +203,7 @@ def weight_dtype(cfg: Config, device: torch.device, dtype: torch.dtype) -> torch
 
 def random_model(cfg: Config, config: Any, dtype: torch.dtype = torch.float32, derived: Derived | None = None) -> Any:
     auto_class = architecture.auto_class(cfg, config, derived)
-    return auto_class.from_config(config, dtype=dtype, **architecture.options(cfg, config))
+    return built_in.rescaled(cfg, auto_class.from_config(config, dtype=dtype, **architecture.options(cfg, config)))
 
 
 def pretrained_model(cfg: Config, config: Any, dtype: torch.dtype, quantize_on: torch.device | None = None) -> Any:

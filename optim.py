@@ -20,15 +20,17 @@ def default_lr(cfg: Config, width: int) -> float:
 
 
 def lr_at(step: int, cfg: Config, cooldown: tuple[int, int] | None = None) -> float:
-    """Steps count from 1: a line up to --lr at the end of warm-up, then a cosine to --min-lr at the last step.
+    """Steps count from 1: a line up to --lr at the end of warm-up, then down to --min-lr at the last step.
 
-    With a `cooldown`, the cosine runs between those two steps, and the rate is held until then.
+    With a `cooldown`, the rate is held until the first of those two steps, and falls until the second.
     """
     warmup, floor = cfg.warmup_steps or 0, cfg.min_lr or 0.0
     if step <= warmup:
         return cfg.lr * step / warmup
     first, last = cooldown or (warmup, cfg.max_steps)
     done = max(0, step - first) / (last - first)
+    if cfg.schedule == "linear":
+        return floor + (cfg.lr - floor) * (1 - done)
     return floor + (cfg.lr - floor) * (1 + math.cos(math.pi * done)) / 2
 
 
@@ -67,11 +69,13 @@ class ProductsInFp32(TorchFunctionMode):
 class MuonWithAdamW(torch.optim.Optimizer):
     """torch's Muon for the groups marked `muon` and its AdamW for the rest, as one optimizer."""
 
-    def __init__(self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float]) -> None:
+    def __init__(
+        self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float], momentum: float = 0.95
+    ) -> None:
         super().__init__(groups, {"lr": lr})
         # match_rms_adamw lets both use one learning rate, and is the same for GPT-2's transposed weights.
         self.parts = [
-            torch.optim.Muon([group], adjust_lr_fn="match_rms_adamw")
+            torch.optim.Muon([group], momentum=momentum, adjust_lr_fn="match_rms_adamw")
             if group["muon"]
             else torch.optim.AdamW([group], betas=betas, fused=True)
             for group in self.param_groups
@@ -93,7 +97,7 @@ def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
 
 def for_groups(cfg: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     if cfg.optimizer == "muon":
-        return MuonWithAdamW(groups, cfg.lr, cfg.betas)
+        return MuonWithAdamW(groups, cfg.lr, cfg.betas, cfg.momentum)
     if cfg.lean:
         return LeanAdamW(groups, cfg.lr, cfg.betas, cfg.seed, cfg.compile)
     return torch.optim.AdamW(groups, lr=cfg.lr, betas=cfg.betas, fused=True)

@@ -7,6 +7,7 @@ Two or three ranks train a tiny model through launch.py, forked by the tests' se
 
 import argparse
 import json
+import math
 import os
 import random
 import re
@@ -174,9 +175,11 @@ class Trial:
             accountant = PRVAccountant()
             ((noise, rate, steps),) = accountant.history = read_json(ledger)["history"]
             if (noise, rate) != (4, 6 / 30) or steps < self.taken:
+                print(f"{ledger} has {accountant.history}, after {self.taken} steps", file=sys.stderr)
                 return False
             spent.append(accountant.get_epsilon(1e-5))
-        return bool(read_json(self.out / "summary.json")["epsilon"] == max(spent))
+        # The accountant's last digits depend on the number of threads.
+        return math.isclose(read_json(self.out / "summary.json")["epsilon"], max(spent), rel_tol=1e-12)
 
 
 def try_way(way: str, faults: int, home: Path, server: Any, rng: random.Random) -> tuple[Counter[str], bool]:

@@ -9,16 +9,20 @@ from typing import Any
 import transformers
 from transformers.utils import cached_file
 
-from config import Config
+from config import BUILT_IN, Config
 from errors import UserError, first_line
+from modeling import built_in
 from modeling.derived import Derived
 from system import checksums
 
 UNPACKED = ("fp8", "mxfp4")  # the ways of quantizing that transformers can undo as it reads
+MLP_WIDTH = ("intermediate_size", "n_inner", "ffn_dim")  # its names in the families' configs
 
 
 def load_config(cfg: Config) -> Any:
     transformers.logging.set_verbosity_error()
+    if cfg.model == BUILT_IN:
+        return built_in.config()
     if Path(cfg.base).exists() and not (Path(cfg.base) / "config.json").is_file():
         raise UserError(f"{cfg.base} is not a model folder (no config.json); for an earlier run, name its model/")
     named = f", which {cfg.model}/adapter_config.json names" if cfg.base != cfg.model and not cfg.base_model else ""
@@ -105,6 +109,7 @@ def configure(cfg: Config, config: Any, tokenizer: Any) -> Any:
     if cfg.from_scratch:
         vars(config).pop("quantization_config", None)
         resize(cfg, text)
+        _resize_mlp(cfg, text)
         if (cfg.tokenizer or cfg.add_tokens) and tokenizer is not None:
             text.vocab_size = max(tokenizer.get_vocab().values()) + 1
             text.bos_token_id, text.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
@@ -130,7 +135,7 @@ def resize(cfg: Config, text: Any) -> None:
         if size % (heads * (2 if rotary else 1)):
             kind = "even heads" if rotary else "heads"
             raise UserError(f"a width of {size} does not divide into {heads} {kind}; change --width or --heads")
-        for name in ("intermediate_size", "n_inner", "ffn_dim"):
+        for name in MLP_WIDTH:
             if isinstance(vars(text).get(name), int):
                 setattr(text, name, 8 * max(1, round(getattr(text, name) * size / text.hidden_size / 8)))
         text.hidden_size, text.num_attention_heads = size, heads
@@ -140,8 +145,19 @@ def resize(cfg: Config, text: Any) -> None:
             setattr(text, name, follow[name])
 
 
+def _resize_mlp(cfg: Config, text: Any) -> None:
+    names = vars(text).keys() & MLP_WIDTH if cfg.mlp_width else set()
+    if cfg.mlp_width and not names:
+        flag = "--size" if cfg.size else "--mlp-width"
+        raise UserError(f"the MLP of a {text.model_type} model has no width of its own; drop {flag}, or --model")
+    for name in names:
+        setattr(text, name, cfg.mlp_width)
+
+
 def fingerprint(cfg: Config) -> str:
     """Identifies --model by its files, so that a moved folder or another name for it is the same model."""
+    if cfg.model == BUILT_IN:
+        return hashlib.sha256(BUILT_IN.encode()).hexdigest()
     file = Path(cached_file(cfg.base, "config.json", revision=cfg.revision(cfg.base)) or "")
     settings = json.loads(file.read_text(encoding="utf-8"))
     facts = [{k: v for k, v in settings.items() if k not in ("transformers_version", "_name_or_path")}]

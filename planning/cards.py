@@ -12,7 +12,7 @@ from control import Ranks
 from data import steps_per_epoch
 from errors import import_extra
 from modeling import architecture
-from planning import banner, choice, derived_config, dry_run, memory_plan, pace, prepare, ways
+from planning import banner, choice, derived_config, dry_run, memory_plan, pace, prepare, sharing, sizing, ways
 from planning.estimate import Team
 from planning.model_profile import profiler
 from planning.objective_choice import objective_for
@@ -65,6 +65,8 @@ def _completed(cfg: Config) -> tuple[Config, Any]:
     if cfg.lora:
         import_extra("peft", "--lora")
     original = architecture.load_config(cfg)
+    if cfg.size:  # it chooses the length once it has seen the data
+        return cfg, original
     length = prepare.choose_seq_len(replace(cfg, data=cfg.data or ("any",)), original)  # it is no demo
     return replace(derived_config.with_stored_quantization(cfg, original), seq_len=length), original
 
@@ -76,7 +78,8 @@ def _profiler(cfg: Config, config: Any, rows: Rows | None = None) -> Callable[[C
     dtype = hardware.DTYPES[hardware.pick_precision("bf16" if cfg.lean else cfg.precision, cards, secret)[0]]
     if rows is None or secret:
         return profiler(objective, config, CUDA, dtype, cfg.seq_len * (2 if objective.reads_pairs else 1), False)
-    return profiler(objective, config, CUDA, dtype, longest_row(rows), isinstance(rows, UNEVEN))
+    shared = sharing.measure(technique_for(cfg), objective, rows)
+    return profiler(objective, config, CUDA, dtype, longest_row(rows), isinstance(rows, UNEVEN), sharing=shared)
 
 
 def facts(cfg: Config) -> tuple[Config, Any, ModelProfile]:
@@ -90,17 +93,23 @@ def _with_data(technique: Plain, original: Any) -> tuple[Config, Any, Rows]:
     """Read --data as a run would. Returns the flags with the run's length, the model's config and the rows."""
     cfg, objective = technique.cfg, objective_for(technique.cfg)
     corpora, skipped = prepare.find_corpora(technique, objective)
+    cfg = sizing.before_reading(cfg, corpora, None, lambda work: work())
     trained = prepare.trained_tokenizer(cfg, corpora, None) if cfg.trains_tokenizer else None
     tokenizer = from_json(trained) if trained else load_tokenizer(cfg)
     add_tokens(tokenizer, cfg.add_tokens)
+    cfg = technique.update(sizing.with_shape(cfg, original, tokenizer))
     config = architecture.configure(cfg, original, tokenizer)
     if cfg.chat_template:
         template.choose(tokenizer, cfg.chat_template, cfg.trust_remote_code)
     encoded = prepare.encode_corpora(technique, corpora, tokenizer, None, {"version": tokens.VERSION})
     train, val = split_rows(cfg, encoded[0], encoded[1] if cfg.val_data else None, technique.secret_data)
     banner.show_data(corpora, skipped, encoded, tokenizer, train, val)
-    epoch = steps_per_epoch(train, cfg.batch_size)
-    return prepare.with_defaults(technique, objective, epoch, architecture.width(config)), config, train
+    sized = technique.update(sizing.with_training(cfg, train))
+    cfg = prepare.with_defaults(
+        technique, objective, steps_per_epoch(train, sized.batch_size), architecture.width(config)
+    )
+    sizing.show(cfg, sized.epochs, train)
+    return cfg, config, train
 
 
 def longest_fitting(technique: Plain, needs: ModelProfile, team: Team, context: int) -> int:

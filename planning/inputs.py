@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint import Saved
-from config import Config, adapter_settings, spelling
+from config import BUILT_IN, Config, adapter_settings, spelling
 from control import Ranks
 from corpus import Corpus
 from errors import UserError
@@ -100,7 +100,11 @@ def _warn_if_behind_its_run(folder: Path) -> None:
 
 def _revisions(cfg: Config, saved: Saved | None) -> list[str]:
     began = replace(cfg, pin=(*(saved.state["settings"].get("pin", ()) if saved else ()), *cfg.pin))
-    names = {getattr(cfg, flag) for flag in _ON_THE_HUB} - {None, cfg.tokenizer if cfg.trains_tokenizer else None}
+    names = {getattr(cfg, flag) for flag in _ON_THE_HUB} - {
+        None,
+        BUILT_IN,
+        cfg.tokenizer if cfg.trains_tokenizer else None,
+    }
     names |= {adapter_settings(name).get("base_model_name_or_path") for name in cfg.other_models} - {None}
     # A revision that the run has had stays, even if the Hub cannot be reached now.
     found = {name: fingerprint.revision_of(name, began.revision(name)) or began.revision(name) for name in names}

@@ -12,7 +12,7 @@ from system import console, storage
 
 # The run's model has these built in.
 _OF_THE_MODEL = {"model", "base_model", "pin", "from_scratch", "layers", "heads", "width", "tokenizer", "add_tokens"}
-_OF_THE_MODEL |= {"lora", "lora_alpha", "lora_targets"}
+_OF_THE_MODEL |= {"size", "mlp_width", "lora", "lora_alpha", "lora_targets"}
 
 
 def refuse(job: Job) -> None:

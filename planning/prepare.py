@@ -34,6 +34,7 @@ from planning import (
     other_data,
     pace,
     sharing,
+    sizing,
 )
 from planning.model_profile import profiler
 from planning.objective_choice import objective_for
@@ -75,6 +76,7 @@ def prepare(
     precision, why = hardware.pick_precision("bf16" if cfg.lean else cfg.precision, cards, technique.secret_data)
     reading = peers.from_rank_0(lambda: rules_of_reading(cfg, saved))
     corpora, skipped = find_corpora(technique, objective, reading["version"])
+    cfg = sizing.before_reading(cfg, corpora, saved, peers.from_rank_0)
     with peers.one_per_pc_first():
         original = architecture.load_config(cfg)
     cfg = replace(derived_config.with_stored_quantization(cfg, original), seq_len=choose_seq_len(cfg, original))
@@ -87,6 +89,7 @@ def prepare(
     with peers.one_per_pc_first():
         tokenizer = from_json(trained) if trained else load_tokenizer(cfg, version=reading["version"])
         add_tokens(tokenizer, cfg.add_tokens)
+        cfg = technique.update(sizing.with_shape(cfg, original, tokenizer))
         config = architecture.configure(cfg, original, tokenizer)
         if cfg.chat_template:
             template.choose(tokenizer, cfg.chat_template, cfg.trust_remote_code, cfg.revision(cfg.chat_template))
@@ -107,17 +110,20 @@ def prepare(
     if (cfg.early_stop or cfg.finds_its_length) and not len(val):
         flag = "--early-stop" if cfg.early_stop else "--epochs auto"
         raise UserError(f"{flag} needs a validation loss; give --val-data, or a --val-fraction above 0")
+    sized = cfg = technique.update(sizing.with_training(cfg, train))
+    shares.batch_size = cfg.batch_size  # which --size may have just chosen
     epoch = max(peers.gather(steps_per_epoch(train, cfg.batch_size)))  # of the largest client, if there are clients
     cfg = objective.cfg = technique.update(with_defaults(technique, objective, epoch, architecture.width(config)))
     banner.show_data(corpora, skipped, encoded, tokenizer, train, val)
     mixing.show(train, val, cfg)
+    sizing.show(cfg, sized.epochs, train)
     _prepare_for_use(technique, tokenizer, encoded[0])
 
     dtype = hardware.DTYPES[precision]
     most, usual, packed = max(longest(train), longest(val)), float(train.lengths.mean()), isinstance(train, UNEVEN)
     if technique.secret_data:  # the plan goes to every rank, so it must say nothing about the documents
         most, usual, packed = cfg.seq_len, cfg.seq_len, False
-    shared = sharing.measure(technique, objective, ranks, train, own)
+    shared = sharing.for_this_script(sharing.measure(technique, objective, train), own, ranks)
     derived = replace(derived, shares_prefixes=bool(shared.step_tokens))
     profile = profiler(objective, config, ranks.device, dtype, most, packed, derived, shared)
     technique.check_model(needs := profile(cfg))

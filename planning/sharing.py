@@ -15,13 +15,8 @@ from tokenizing.prefixes import WORTH_IT, Overlaps
 from tokenizing.rows import UNEVEN, Rows
 
 SAMPLE_ROWS = 512
-_READ_MICRO_BATCHES = (
-    "build",
-    "batches",
-    "wrap",
-    "gradients",
-    "val_loss",
-)  # a script's own may take a line for whole rows
+# A script's own version of one of these may count on finding every row whole in a micro-batch.
+_READ_MICRO_BATCHES = ("build", "batches", "wrap", "gradients", "val_loss")
 
 
 def _first_steps(rows: Rows, cfg: Config) -> list[Overlaps]:
@@ -30,11 +25,9 @@ def _first_steps(rows: Rows, cfg: Config) -> list[Overlaps]:
     return [Overlaps(rows, order[at : at + cfg.batch_size]) for at in range(0, len(order), cfg.batch_size)]
 
 
-def measure(technique: Plain, objective: Objective, ranks: Ranks, rows: Rows, own: Sequence[str] | None) -> Sharing:
-    """What the steps' rows have in common, or nothing if they are to be computed whole. All ranks call it."""
+def measure(technique: Plain, objective: Objective, rows: Rows) -> Sharing:
+    """What the steps' rows have in common, or nothing if they are to be computed whole."""
     cfg = technique.cfg
-    changed = [name for name in own or () if name in _READ_MICRO_BATCHES]
-    is_known = all(ranks.peers.gather(own is not None and not changed))
     # Dropout draws a mask for each row, and privacy needs each row's own gradient.
     if cfg.dropout or technique.secret_data or not objective.lets_rows_share or not isinstance(rows, UNEVEN):
         return Sharing()
@@ -43,13 +36,17 @@ def measure(technique: Plain, objective: Objective, ranks: Ranks, rows: Rows, ow
     common, later_rows = sum(sum(step.common) for step in steps), sum(len(step.common) - 1 for step in steps)
     if whole < WORTH_IT * (alone - common):
         return Sharing()
-    if not is_known:
-        if changed:
-            console.row("prefixes", f"are computed for every row, since this script has its own {', '.join(changed)}")
-        return Sharing()
     usual = whole / (later_rows + len(steps))
     largest = max(step.room(range(len(step.common))) for step in steps)
     return Sharing(1 - alone / whole, common / max(1, later_rows) / usual, math.ceil(largest))
+
+
+def for_this_script(found: Sharing, own: Sequence[str] | None, ranks: Ranks) -> Sharing:
+    """`own` is from own_functions, and None in a copy of an earlier train_ddp.py. All ranks call it."""
+    changed = [name for name in own or () if name in _READ_MICRO_BATCHES]
+    if found.step_tokens and changed:
+        console.row("prefixes", f"are computed for every row, since this script has its own {', '.join(changed)}")
+    return found if all(ranks.peers.gather(own is not None and not changed)) else Sharing()
 
 
 def show(cfg: Config, rows: Rows, shares: Shares, plans: Sequence[Plan]) -> None:

@@ -9,6 +9,8 @@ from reading.run_flags import CLIENT
 from system import limits
 from system.shares import fixed_shares
 
+BUILT_IN = "builtin:qwen3"  # as --model: see modeling/built_in.py
+
 
 def check(cfg: Any) -> None:
     """Refuse flags that contradict each other. `cfg` is a Config, whose file imports this one."""
@@ -17,6 +19,15 @@ def check(cfg: Any) -> None:
     # fmt: off
     for wrong, message in [
         (sized and not cfg.from_scratch, "--layers, --heads and --width size a new model; add --from-scratch"),
+        (cfg.given(["size", "mlp_width"]) and not cfg.from_scratch,
+         "--size and --mlp-width are for a new model; add --from-scratch"),
+        (cfg.model == BUILT_IN and not (cfg.from_scratch and (cfg.size or cfg.tokenizer)),
+         f"{BUILT_IN} has no weights and no tokenizer; add --from-scratch --size 10M"),
+        (cfg.size and (cfg.private or cfg.federated),
+         "--size chooses by the text, and would tell of it; give --layers, --width and a published --tokenizer"),
+        (cfg.size and cfg.cards and not cfg.data, "--size chooses by the text; add --data"),
+        (cfg.given(["momentum"]) and cfg.optimizer != "muon" and not cfg.size,
+         "--momentum belongs to Muon, and AdamW has --betas; add --optimizer muon, or drop it"),
         (cfg.trains_tokenizer and not cfg.from_scratch,
          f"pretrained weights do not fit a new tokenizer; add --from-scratch or drop --tokenizer {cfg.tokenizer}"),
         (bpe and not (bpe[1].isdecimal() and 257 <= int(bpe[1]) <= 1_000_000),

@@ -19,7 +19,19 @@ from tokenizing.tokenizer import add_tokens, from_json, load_tokenizer, vocabula
 
 # The settings that decide a run's model and tokenizer. --trust-remote-code is never taken from a file.
 _SETTINGS = (
-    *("model", "from_scratch", "layers", "heads", "width", "seq_len", "seed", "lean", "device", "precision"),
+    *(
+        "model",
+        "from_scratch",
+        "layers",
+        "heads",
+        "width",
+        "mlp_width",
+        "seq_len",
+        "seed",
+        "lean",
+        "device",
+        "precision",
+    ),
     *("lora", "lora_alpha", "lora_targets", "quantize", "rules", "vocabulary", "token_rows"),
     *("tokenizer", "add_tokens", "chat_template", "data", "text_field", "encoding", "base_model", "pin"),
 )

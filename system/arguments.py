@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import field, fields
 from enum import Enum, auto
@@ -47,6 +48,15 @@ def or_word(word: str, convert: Callable[[str], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(f"{error}; it also takes {word}") from None
 
     return either
+
+
+def parameters(text: str) -> int:
+    """A count such as 800K, 10M or 1.5B."""
+    found = re.fullmatch(r"(\d{1,12}\.?\d*)\s*([KMB]?)", unicodedata.normalize("NFKC", text).upper().replace(",", ""))
+    count = round(float(found[1]) * {"": 1, "K": 1e3, "M": 1e6, "B": 1e9}[found[2]]) if found else 0
+    if count < 50_000:
+        raise argparse.ArgumentTypeError(f"needs a number of parameters from 50K up, such as 10M, not {text!r}")
+    return count
 
 
 def gigabytes(text: str) -> tuple[float, ...]:

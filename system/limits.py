@@ -8,7 +8,7 @@ from typing import Any
 from errors import UserError
 
 MOST = {
-    **{"layers": 512, "heads": 1024, "width": 65_536, "lora": 8192},
+    **{"layers": 512, "heads": 1024, "width": 65_536, "mlp_width": 2**20, "size": 10**11, "lora": 8192},
     **{"seq_len": 2**20, "batch_size": 2**20, "epochs": 10**9},
     **{"memory_gb": 10**6, "cards": 10**6, "bucket_mb": 10**6, "noise_multiplier": 10**6},
     **{"nproc_per_node": 128, "nnodes": 1024},

@@ -23,7 +23,7 @@ from control import Ranks
 from data import MicroBatch, collate
 from errors import UserError
 from job import Job
-from modeling import architecture, four_bits, loading, parts, probe_weights, probes
+from modeling import architecture, built_in, four_bits, loading, parts, probe_weights, probes
 from system import hardware, memory
 from technique import Plain
 
@@ -67,7 +67,7 @@ class Source:
             return taken.view_as(weight).copy_(weight) if taken.numel() == weight.numel() else weight
 
         torch.manual_seed(self.cfg.seed)
-        return loading.built_with(self.cfg, self.config, torch.float32, place)
+        return built_in.rescaled(self.cfg, loading.built_with(self.cfg, self.config, torch.float32, place))
 
     def with_probe_weights(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
         return probe_weights.given_to(parts.placeholder_copy(self.bare), dtype)

@@ -1,0 +1,43 @@
+"""The architecture that --size chooses: Qwen3's, which llama.cpp runs. It needs no download, and starts better.
+
+Each block begins as the identity, and the embedding is large beside what the blocks will add to it.
+"""
+
+from typing import Any
+
+import torch
+import transformers
+
+from config import BUILT_IN, Config
+
+DRAWN = 0.02  # the deviation with which transformers draws every matrix
+EMBEDDING, INWARD, HEAD = 0.3, 0.56, 0.22  # the deviations wanted; the last two are divided by the root of the width
+
+
+def config() -> Any:
+    """architecture.configure gives it the run's sizes."""
+    return transformers.AutoConfig.for_model(
+        "qwen3",
+        num_hidden_layers=12,
+        hidden_size=768,
+        intermediate_size=2048,
+        num_attention_heads=12,
+        num_key_value_heads=12,
+        head_dim=64,
+        max_position_embeddings=1024,
+        rope_parameters={"rope_type": "default", "rope_theta": 10_000.0},
+        initializer_range=DRAWN,
+        tie_word_embeddings=False,
+    )
+
+
+@torch.no_grad()
+def rescaled(cfg: Config, lm: Any) -> Any:
+    """A model that transformers has just drawn, with our starting weights if it is this one."""
+    if cfg.model == BUILT_IN:
+        root = lm.config.hidden_size**0.5
+        deviations = {"embed_tokens": EMBEDDING, "lm_head": HEAD / root, "o_proj": 0.0, "down_proj": 0.0}
+        for name, p in lm.named_parameters():
+            if p.ndim == 2:
+                p *= deviations.get(name.split(".")[-2], INWARD / root) / DRAWN
+    return lm

@@ -1,0 +1,158 @@
+"""--from-scratch --size 10M: from one number and the text, every flag of a new model that the user has not given.
+
+The start-up asks three times, as it learns more: before the text is read, with the tokenizer, and with the rows.
+bench/from_scratch.py tries each rule against its neighbours.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+import model
+from checkpoint import Saved
+from config import SIZED, Config
+from corpus import Corpus
+from errors import UserError
+from modeling import architecture
+from planning import mixing
+from reading import flag_file
+from system import console
+from tokenizing import tokens
+from tokenizing.rows import Rows
+from tokenizing.tokenizer import from_json
+
+ASPECT = 32  # the width, over the number of layers
+TABLES = 0.25  # the most of the parameters that the embedding and the head should take
+BYTES_A_TOKEN = 250  # of text for each token of the vocabulary, so that most are seen often enough to be learnt
+TOKENS_A_PARAMETER, MOST_EPOCHS = 20, 4  # Hoffmann et al., and Muennighoff et al.: later epochs teach little
+MOST_A_TOKEN = 10  # parameters for each token of the text, beyond which more are of no use
+# The run on which the batch and the rate were tuned first. The rules scale them from here.
+TUNED_TOKENS, TUNED_BATCH, TUNED_WIDTH, TUNED_LR = 1_536_000, 1536, 128, 1e-2
+
+
+def _filled(cfg: Config, **values: Any) -> Config:
+    """With those of the values whose flags are still open. They then count as typed."""
+    taken = {name: value for name, value in values.items() if name not in cfg.typed_flags}
+    return replace(cfg, as_typed=cfg.as_typed | taken, **taken)
+
+
+def _has_a_length(cfg: Config) -> bool:
+    return bool(cfg.epochs or cfg.max_steps)
+
+
+def _usual_width(parameters: float) -> float:
+    """A block has about 12 x width^2 parameters."""
+    return float((ASPECT * parameters / 12) ** (1 / 3))
+
+
+def _tokenizer(cfg: Config, size: int, corpora: list[Corpus]) -> str:
+    """BPE, as large as the model and the text can afford. If that is too small for the text's own letters, `char`.
+
+    Japanese has thousands of them, and a model that has to spell most in bytes learns less.
+    """
+    affordable = size / (2 * _usual_width(size))  # with no parameter left for the blocks
+    vocabulary = max(320, 64 * int(min(TABLES * affordable, corpora[0].size / BYTES_A_TOKEN, 32_768) / 64))
+    if vocabulary < 8192 and not cfg.chat_template:
+        letters = len(from_json(tokens.trained_tokenizer("char", corpora)))
+        if vocabulary / 2 < letters < affordable:
+            return "char"
+    return f"bpe:{vocabulary}"
+
+
+def before_reading(cfg: Config, corpora: list[Corpus], saved: Saved | None, from_rank_0: Callable[..., str]) -> Config:
+    """The tokenizer and the length of a row. A run that goes on keeps all that it began with."""
+    if not cfg.size:
+        return cfg
+    if saved and (old := saved.state["settings"]).get("size"):
+        names = [*SIZED, *([] if _has_a_length(cfg) else ["max_steps", "epochs"])]
+        return _filled(cfg, **{name: tuple(old[name]) if name == "betas" else old[name] for name in names})
+    size, data = cfg.size, corpora[0]
+    seq_len = min(1024, max(64, 2 ** round(math.log2(_usual_width(size)))))
+    has_chats = data.of(data.sources).has_conversations() or any(mixing.kinds(data))
+    return _filled(
+        cfg,
+        # Another PC may have the same text in another encoding, and so in more bytes.
+        tokenizer=cfg.tokenizer or from_rank_0(lambda: _tokenizer(cfg, size, corpora)),
+        seq_len=1024 if has_chats else seq_len,  # a conversation would be cut off
+        optimizer="adamw" if cfg.lean or cfg.shard == "model" else "muon",  # those two cannot have Muon
+        schedule="linear",
+        min_lr=0.0,
+        betas=(0.9, 0.99),
+        weight_decay=0.1,
+    )
+
+
+def with_shape(cfg: Config, original: Any, tokenizer: Any) -> Config:
+    """The depth and the width, and an MLP that takes up the parameters that are left."""
+    if not cfg.size:
+        return cfg
+    size, vocabulary = cfg.size, len(tokenizer)
+    head_size = 16 if size < 400_000 else 32 if size < 8_000_000 else 64
+    step = math.lcm(head_size, 2 * (cfg.heads or 1))
+
+    def for_the_blocks(width: int) -> int:
+        return size - 2 * vocabulary * width
+
+    def misfit(width: int) -> float:
+        return abs(math.log(for_the_blocks(width) / (12 * width**2 * (cfg.layers or max(2, width / ASPECT)))))
+
+    widths = [cfg.width] if cfg.width else range(2 * step if not cfg.heads else step, 8192, step)
+    if not (widths := [width for width in widths if for_the_blocks(width) >= 10 * width**2]):
+        raise UserError(
+            f"--size {size:,} leaves no room for a layer beside the embedding of {vocabulary:,} tokens; "
+            f"raise it, or {'lower --width' if cfg.width else 'give a smaller --tokenizer'}"
+        )
+    width = min(widths, key=misfit)
+    layers = max(1, round(for_the_blocks(width) / (12 * width**2)))
+    cfg = _filled(cfg, width=width, layers=layers, heads=max(1, width // head_size))
+    return cfg if cfg.mlp_width else _filled(cfg, mlp_width=_mlp_width(cfg, original, tokenizer, size, width))
+
+
+def _mlp_width(cfg: Config, original: Any, tokenizer: Any, size: int, width: int) -> int:
+    """By counting, since --model may name any architecture."""
+
+    def parameters(mlp_width: int) -> int:
+        config = architecture.configure(replace(cfg, mlp_width=mlp_width), original, tokenizer)
+        return sum(p.numel() for p in model.meta_model(cfg, config, torch.float32).parameters())
+
+    narrow, wide = parameters(width), parameters(2 * width)
+    fitting = width * min(6, max(1, 1 + (size - narrow) / max(1, wide - narrow)))
+    multiple = 32 if width >= 256 else 8  # llama.cpp quantizes blocks of 32
+    return multiple * max(1, int(fitting / multiple))
+
+
+def with_training(cfg: Config, train: Rows) -> Config:
+    """The run's length, the batch and the optimizer's settings."""
+    if not cfg.size:
+        return cfg
+    an_epoch, a_row = int(train.lengths.sum()), float(train.lengths.mean())
+    epochs = min(MOST_EPOCHS, max(1, round(TOKENS_A_PARAMETER * cfg.size / an_epoch)))
+    if not _has_a_length(cfg):
+        cfg = _filled(cfg, epochs=epochs)
+    budget = an_epoch * (epochs if isinstance(cfg.epochs, str) else cfg.epochs or 0)
+    # The best batch grows with the run's tokens to the power of 0.6, and so with its steps to the power of 1.5.
+    growth = ((budget or an_epoch * epochs) / TUNED_TOKENS) ** 0.6
+    if not budget:
+        growth = min(growth, (cfg.max_steps * TUNED_BATCH / TUNED_TOKENS) ** 1.5)
+    cfg = _filled(cfg, batch_size=max(1, round(min(len(train), min(2**19, TUNED_BATCH * growth) / a_row))))
+    steps = math.ceil(budget / a_row / cfg.batch_size) if budget else cfg.max_steps
+    cfg = _filled(cfg, warmup_steps=steps // 20)
+    if cfg.optimizer == "muon":
+        # A short run cannot afford a long memory of its gradients.
+        cfg = _filled(cfg, momentum=round(min(0.95, max(0.8, 1 - 3.2 / steps**0.5)), 2))
+        cfg = _filled(cfg, lr=float(f"{TUNED_LR * TUNED_WIDTH / (cfg.width or TUNED_WIDTH):.2g}"))
+    return cfg
+
+
+def show(cfg: Config, epochs: float | str | None, train: Rows) -> None:
+    """`cfg` has its defaults worked out, which turns `epochs` into steps."""
+    if cfg.size and not cfg.eval_only:
+        length = {"epochs": epochs} if epochs else {"max_steps": cfg.max_steps}
+        names = [name for name in ("model", *SIZED) if name != "momentum" or cfg.optimizer == "muon"]
+        words = flag_file.words_of({name: getattr(cfg, name) for name in names} | length)
+        console.row("size", f"as if by {console.command(*words)}; give any of these to change it")
+        if cfg.size > MOST_A_TOKEN * (count := int(train.lengths.sum())):
+            console.row("hint", f"{count:,} tokens are few for this size; a smaller --size learns as much, and sooner")

@@ -1,0 +1,145 @@
+"""--from-scratch --size: what it chooses, that the user's flags win, and that a run keeps what it began with."""
+
+import math
+import re
+import shlex
+from unittest import mock
+
+import pytest
+import reference
+import tiny
+import torch
+from harness import ROOT, Refused, assert_identical, assert_same_to_rounding, column, python, summary, weights, words
+from worker import train
+
+import config
+import optim
+from errors import UserError
+
+
+@pytest.fixture(scope="module")
+def book(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "book.txt"
+    path.write_text(tiny.text(400))
+    return path
+
+
+@pytest.fixture
+def sized(book):
+    return "--from-scratch --size 60K --shares equal --samples 0 --data", book
+
+
+def chosen(output):
+    return shlex.split(re.search(r"as if by (.*); give any", output)[1])
+
+
+def parameters(out):
+    return sum(tensor.numel() for tensor in weights(out).values())
+
+
+def test_the_flags_that_it_prints_give_the_same_run_and_the_model_learns(pool, sized, book, tmp_path):
+    out = pool(2).train(tmp_path / "sized", *sized)
+    flags = chosen(pool(2).output)
+    assert 54_000 < parameters(out) <= 60_000 and summary(out)["val_loss"] < 0.4 * column(out, "val_loss")[0]
+    assert reference.load(out / "model").config.model_type == "qwen3"
+    assert_identical(out, pool(2).train(tmp_path / "typed", *flags, "--from-scratch --shares equal --data", book))
+
+
+@pytest.mark.parametrize("size", ["50K", "810,112", "10m", "124M", "1.5B"])
+@pytest.mark.parametrize("more", ["", "--layers 3", "--tokenizer char --heads 3", "--model GPT2"])
+@pytest.mark.long(but_every=5)
+def test_any_size_is_met_from_below(pool, sized, model, tmp_path, size, more):
+    pool(1).train(tmp_path, *sized, "--size", size, more.replace("GPT2", str(model("gpt2"))), "--show-rows 1")
+    millions = float(re.search(r"([\d.]+)M parameters", pool(1).output)[1])
+    wanted = config.parse(["--from-scratch", "--size", size]).size / 1e6
+    assert 0.9 * wanted - 0.005 <= millions <= wanted + 0.005
+
+
+def test_a_typed_flag_wins_even_with_its_usual_value_and_in_a_repeat(pool, sized, tmp_path):
+    first = pool(1).train(
+        tmp_path / "first", *sized, "--batch-size 8 --optimizer adamw --schedule cosine --max-steps 3"
+    )
+    settings = summary(first)["settings"]
+    assert (settings["batch_size"], settings["optimizer"], settings["schedule"]) == (8, "adamw", "cosine")
+    assert_identical(first, pool(1).train(tmp_path / "again", f"@{first}/flags.txt"))
+
+
+def by_other_rules(ranks, flags):
+    with mock.patch.multiple("planning.sizing", ASPECT=2, TUNED_BATCH=99, TUNED_LR=1.0, MOST_EPOCHS=1, TABLES=0.01):
+        train(ranks, flags)
+
+
+def test_a_paused_run_goes_on_as_it_began_under_later_rules(pool, sized, tmp_path):
+    paused = pool(2).train(tmp_path / "paused", *sized, "--stop-after 3")
+    pool(2).call(by_other_rules, words("--resume", paused, "--stop-after 6"))
+    assert_identical(paused, pool(2).train(tmp_path / "whole", *sized, "--stop-after 6"))
+    pool(2).call("worker.train", words("--resume", paused, "--eval-only"))
+    assert "loss" in pool(2).output
+
+
+@pytest.mark.parametrize("split", ["--pipeline 2", "--shard model"])
+@pytest.mark.long(but_every=2)
+def test_a_split_model_begins_from_the_same_weights(pool, sized, tmp_path, split):
+    flags = *sized, "--optimizer adamw --layers 2 --max-steps 3 --batch-size 4"
+    assert_same_to_rounding(pool(2).train(tmp_path / "split", *flags, split), pool(1).train(tmp_path / "one", *flags))
+
+
+def test_a_text_of_many_letters_gets_a_token_for_each(pool, sized, tmp_path):
+    (tmp_path / "ja.txt").write_text("".join(chr(0x4E00 + number * 7 % 600) for number in range(9000)))
+    for size, expected in (("1M", "char"), ("50K", "bpe:320")):  # the smaller has no room for them
+        pool(1).train(tmp_path / "out", *sized, "--data", tmp_path / "ja.txt", "--size", size, "--show-rows 1")
+        assert f"--tokenizer {expected} " in pool(1).output
+
+
+def test_conversations_are_not_cut_off(pool, sized, chats, tmp_path):
+    pool(1).train(tmp_path, *sized, "--data", chats, "--show-rows 1")
+    assert "--seq-len 1024" in pool(1).output and "truncated" not in pool(1).output
+
+
+def test_cards_are_planned_for_the_same_model(pool, sized, tmp_path):
+    pool(1).train(tmp_path, *sized, "--show-rows 1")
+    flags = chosen(pool(1).output)
+    pool(1).train(tmp_path, *sized, "--cards 12")
+    assert chosen(pool(1).output) == flags
+
+
+def test_it_converts_and_answers_from_a_checkpoint(pool, start, sized, tmp_path):
+    pytest.importorskip("gguf")
+    out = pool(1).train(tmp_path / "out", *sized, "--max-steps 4")
+    start(python(ROOT / "to_gguf.py", out), env={"HIDDEN_PACKAGES": ""}).succeed()
+    assert list(out.rglob("*.gguf"))
+    start(python(ROOT / "generate.py", out / "checkpoints" / "step-4", "--prompt the")).succeed()
+
+
+def test_a_vocabulary_that_leaves_no_room_is_refused(pool, sized, tmp_path):
+    with pytest.raises(Refused, match="leaves no room for a layer"):
+        pool(1).train(tmp_path, *sized, "--width 128")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--size 10M", "add --from-scratch"),
+        ("--from-scratch --size 10", "from 50K up"),
+        ("--from-scratch --size 10GB", "such as 10M"),
+        ("--from-scratch --size 1M --epsilon 8 --data x", "would tell of it"),
+        ("--from-scratch --size 1M --cards 24", "add --data"),
+        ("--model builtin:qwen3", "has no weights"),
+        ("--momentum 0.9", "belongs to Muon"),
+    ],
+)
+def test_a_mistake_is_named(flags, message):
+    with pytest.raises(UserError, match=message):
+        config.parse(flags.split())
+
+
+def test_the_linear_schedule_and_muons_momentum():
+    cfg = config.Config(
+        schedule="linear", lr=1.0, min_lr=0.2, warmup_steps=2, max_steps=6, optimizer="muon", momentum=0.5
+    )
+    assert [optim.lr_at(step, cfg) for step in range(1, 7)] == pytest.approx([0.5, 1, 0.8, 0.6, 0.4, 0.2])
+    p = torch.nn.Parameter(torch.eye(2))
+    optimizer, p.grad = optim.for_groups(cfg, [{"params": [p], "muon": True}]), torch.eye(2)
+    optimizer.step()
+    optimizer.step()
+    assert math.isclose(optimizer.state[p]["momentum_buffer"][0, 0], 0.75)
