@@ -170,7 +170,9 @@ def through_head(
         if grad_hidden is not None:
             grad_hidden[start : start + rows] = grad @ head
         if wanted[1] and grad_weight is None:
-            grad_weight = (grad.T @ x)[:vocab]
+            grad_weight = grad.T @ x
+            # Autograd adds a tied embedding's gradient to this in place, but never to a view.
+            grad_weight = grad_weight if len(head) == vocab else grad_weight[:vocab]
         elif grad_weight is not None and dtype == weight.dtype:
             grad_weight.addmm_(grad[:, :vocab].T, x)
         elif grad_weight is not None:  # a sum of many chunks needs the weight's 32 bits

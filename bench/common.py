@@ -92,11 +92,11 @@ def follow(log: Path, process: "subprocess.Popen[bytes]") -> Iterator[int]:
 class Suspended:
     """A run that takes steps only when it is its turn, so that the runs being compared meet the same noise."""
 
-    def __init__(self, command: list[str], out: Path) -> None:
+    def __init__(self, command: list[str], out: Path, warm_up: int = 2) -> None:
         quiet = subprocess.DEVNULL
         self.process = subprocess.Popen([*command, "--out", str(out)], env=ENV, stdout=quiet, stderr=quiet)
         self.out, self.steps = out, follow(out / "metrics.jsonl", self.process)
-        self.run_to(2)
+        self.run_to(warm_up)
 
     def signal(self, number: int) -> None:
         for worker in children(self.process.pid):
@@ -148,6 +148,12 @@ def write_texts(path: Path, texts: list[str]) -> None:
 def train(ranks: int, out: Path, *flags: object) -> Any:
     """Run the product as a user would, and return its summary."""
     run(torchrun(ranks, TRAIN, *flags, "--overwrite --out", out))
+    return read_json(out / "summary.json")
+
+
+def alone(out: Path, *flags: object) -> Any:
+    """`train`, as one process with one thread, so that each core can take a run."""
+    run(["env", "OMP_NUM_THREADS=1", sys.executable, *words(TRAIN, *flags, "--device cpu --overwrite --out", out)])
     return read_json(out / "summary.json")
 
 

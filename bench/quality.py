@@ -1,30 +1,43 @@
-"""nanoGPT's CPU recipe on tinyshakespeare.txt over 2 ranks, and our best recipe at no more parameters."""
+"""nanoGPT's CPU recipe on tinyshakespeare.txt, and --size at no more parameters and tokens. Each run has one core."""
 
 import argparse
+import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import mean
 
-from common import RECIPE, table, train
+from common import RECIPE, alone, table
 from safetensors.numpy import load_file
 
-BEST = "--model HuggingFaceTB/SmolLM2-135M-Instruct --width 128 --optimizer muon --lr 5e-3 --min-lr 0"
-RUNS = {
-    "nanoGPT's recipe (GPT-2, AdamW)": "",
-    "Llama, Muon": BEST,
-    "Llama, Muon, a quarter of the tokens": f"{BEST} --max-steps 500 --warmup-steps 25",
-}
+SIZED = "--from-scratch --size 810112 --tokenizer char --seq-len 64 --val-fraction 0.1"
+RUNS = {"recipe": RECIPE, "size": f"{SIZED} --epochs 1.528", "tenth": f"{SIZED} --epochs 0.152"}
+
+
+def trained(data: Path, flags: str, seed: int) -> tuple[int, int, float]:
+    """The parameters, the tokens and the validation loss."""
+    with tempfile.TemporaryDirectory() as out:
+        summary = alone(Path(out), "--data", data, flags, "--eval-every 1000000 --samples 0 --seed", seed)
+        parameters = sum(array.size for array in load_file(f"{out}/model/model.safetensors").values())
+    return parameters, summary["tokens"], summary["val_loss"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    data, rows = parser.parse_args().data, []
-    for name, flags in RUNS.items():
-        with tempfile.TemporaryDirectory() as out:
-            summary = train(2, Path(out), "--data", data, RECIPE, "--eval-every 2000", flags)
-            parameters = sum(array.size for array in load_file(f"{out}/model/model.safetensors").values())
-        rows.append([name, f"{parameters:,}", f"{summary['tokens']:,}", f"{summary['val_loss']:.3f}"])
-    table(["recipe", "parameters", "tokens", "validation loss"], rows)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--seeds", type=int, default=3)
+    args, rows = parser.parse_args(), []
+    with ThreadPoolExecutor(os.cpu_count()) as cores:
+        runs = {
+            name: [cores.submit(trained, args.data, RUNS[name], seed) for seed in range(args.seeds)]
+            for name in args.runs
+        }
+    for name, seeds in runs.items():
+        parameters, tokens, losses = zip(*(each.result() for each in seeds), strict=True)
+        by_seed = ", ".join(f"{loss:.4f}" for loss in losses)
+        rows.append([name, f"{max(parameters):,}", f"{max(tokens):,}", f"{mean(losses):.4f}", by_seed])
+    table(["run", "parameters", "tokens", "validation loss", "by seed"], rows)
 
 
 if __name__ == "__main__":

@@ -157,3 +157,13 @@ def test_evaluation_keeps_the_small_chunks_under_compile():
     ):
         loss.chunked_cross_entropy(hidden, head, targets, fused=True)
     assert [len(call.args[0]) for call in score.call_args_list] == [7, 7, 6]
+
+
+def test_a_tied_embeddings_gradient_is_added_up_in_place(model):
+    """A second copy of GPT-2's takes 154 MB, and 1.4% of a step."""
+    ours = build(model("gpt2"))
+    total = ours(collate([[row] for row in rows(30, 18)]))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        total.backward()
+    sums = [event.name for event in profile.events() if event.input_shapes[:2] == [[333, 32]] * 2]
+    assert "aten::add_" in sums and "aten::add" not in sums
