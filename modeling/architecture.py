@@ -110,6 +110,8 @@ def configure(cfg: Config, config: Any, tokenizer: Any) -> Any:
         vars(config).pop("quantization_config", None)
         resize(cfg, text)
         _resize_mlp(cfg, text)
+        if cfg.model == BUILT_IN:
+            text.rope_parameters["rope_theta"] = built_in.ROPE_BASE * cfg.seq_len
         if (cfg.tokenizer or cfg.add_tokens) and tokenizer is not None:
             text.vocab_size = max(tokenizer.get_vocab().values()) + 1
             text.bos_token_id, text.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id

@@ -11,7 +11,8 @@ import transformers
 from config import BUILT_IN, Config
 
 DRAWN = 0.02  # the deviation with which transformers draws every matrix
-EMBEDDING, INWARD, HEAD = 0.3, 0.56, 0.22  # the deviations wanted; the last two are divided by the root of the width
+EMBEDDING, INWARD, HEAD = 0.2, 0.56, 0.22  # the deviations wanted; the last two are divided by the root of the width
+ROPE_BASE = 16.0  # times the context: rotations that are slower still would hardly turn within it
 
 
 def config() -> Any:
@@ -25,7 +26,6 @@ def config() -> Any:
         num_key_value_heads=12,
         head_dim=64,
         max_position_embeddings=1024,
-        rope_parameters={"rope_type": "default", "rope_theta": 10_000.0},
         initializer_range=DRAWN,
         tie_word_embeddings=False,
     )

@@ -30,7 +30,7 @@ BYTES_A_TOKEN = 250  # of text for each token of the vocabulary, so that most ar
 TOKENS_A_PARAMETER, MOST_EPOCHS = 20, 4  # Hoffmann et al., and Muennighoff et al.: later epochs teach little
 MOST_A_TOKEN = 10  # parameters for each token of the text, beyond which more are of no use
 # The run on which the batch and the rate were tuned first. The rules scale them from here.
-TUNED_TOKENS, TUNED_BATCH, TUNED_WIDTH, TUNED_LR = 1_536_000, 1536, 128, 1e-2
+TUNED_TOKENS, TUNED_BATCH, TUNED_WIDTH, TUNED_LR = 1_536_000, 1536, 128, 1.2e-2
 
 
 def _filled(cfg: Config, **values: Any) -> Config:
@@ -81,7 +81,6 @@ def before_reading(cfg: Config, corpora: list[Corpus], saved: Saved | None, from
         schedule="linear",
         min_lr=0.0,
         betas=(0.9, 0.99),
-        weight_decay=0.1,
     )
 
 
@@ -90,7 +89,7 @@ def with_shape(cfg: Config, original: Any, tokenizer: Any) -> Config:
     if not cfg.size:
         return cfg
     size, vocabulary = cfg.size, len(tokenizer)
-    head_size = 16 if size < 400_000 else 32 if size < 8_000_000 else 64
+    head_size = 16 if size < 2_000_000 else 32 if size < 8_000_000 else 64
     step = math.lcm(head_size, 2 * (cfg.heads or 1))
 
     def for_the_blocks(width: int) -> int:
@@ -139,11 +138,13 @@ def with_training(cfg: Config, train: Rows) -> Config:
         growth = min(growth, (cfg.max_steps * TUNED_BATCH / TUNED_TOKENS) ** 1.5)
     cfg = _filled(cfg, batch_size=max(1, round(min(len(train), min(2**19, TUNED_BATCH * growth) / a_row))))
     steps = math.ceil(budget / a_row / cfg.batch_size) if budget else cfg.max_steps
-    cfg = _filled(cfg, warmup_steps=steps // 20)
+    # Each further pass over the same text invites more learning by heart, and weight decay works against that.
+    passes = min(MOST_EPOCHS, max(1, steps * cfg.batch_size / len(train)))
+    cfg = _filled(cfg, warmup_steps=steps // 40, weight_decay=round(0.1 + (passes - 1) / 6, 2))
     if cfg.optimizer == "muon":
         # A short run cannot afford a long memory of its gradients.
-        cfg = _filled(cfg, momentum=round(min(0.95, max(0.8, 1 - 3.2 / steps**0.5)), 2))
-        cfg = _filled(cfg, lr=float(f"{TUNED_LR * TUNED_WIDTH / (cfg.width or TUNED_WIDTH):.2g}"))
+        cfg = _filled(cfg, momentum=round(min(0.95, max(0.8, 1 - 4 / steps**0.5)), 2))
+        cfg = _filled(cfg, lr=float(f"{TUNED_LR * (TUNED_WIDTH / (cfg.width or TUNED_WIDTH)) ** 0.75:.2g}"))
     return cfg
 
 
