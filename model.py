@@ -180,7 +180,7 @@ def equip(
     model.unmasked, model.fused_loss = bool(traits.unmasked), cfg.compile
     model.embedding_on_host, model.loss_rows = host_embedding.is_used(lm), derived.loss_rows
     if model.unmasked and sdpa.has_flash(device, dtype) and not cfg.dropout:  # the kernel has none
-        model.varlen = probes.varlen_works(traits.unmasked, device, dtype)
+        model.varlen = probes.varlen_works(traits.unmasked, device, dtype, traits.shares_prefixes)
     if cfg.lora and not cfg.compile:
         fused_lora.use_in(lm)
     if cfg.activation_checkpointing or derived.recomputed:

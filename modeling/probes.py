@@ -150,12 +150,14 @@ def _shares(lm: Any, ids: Tensor) -> bool:
     return not any(seen[2:4]) and not differ(alone, logits)
 
 
-def varlen_works(kinds: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype) -> bool:
+def varlen_works(
+    kinds: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype, shares: bool = False
+) -> bool:
     """Does this card's variable-length kernel give the loop's outputs and gradients, at the model's sizes?"""
     random = torch.Generator().manual_seed(0)
-    whole, shared = torch.tensor([0, 5, 6, 16]), torch.tensor([[0, 5, 6, 16], [0, 5, 9, 24]])
+    cases = [torch.tensor([0, 5, 6, 16]), *[torch.tensor([[0, 5, 6, 16], [0, 5, 9, 24]])] * shares]
     try:
-        for (heads, key_heads, key_size, value_size, window), bounds in product(kinds, (whole, shared)):
+        for (heads, key_heads, key_size, value_size, window), bounds in product(kinds, cases):
             keys = int(bounds.max()), key_heads
             shapes = (16, heads, key_size), (*keys, key_size), (*keys, value_size), (16, heads, value_size)
             q, k, v, grad = (torch.randn(s, generator=random).to(device, dtype).requires_grad_() for s in shapes)

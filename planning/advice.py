@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from config import Config, spelling
+from config import SIZED, Config, spelling
 from errors import UserError
 from planning import memory_plan, ways
 from planning.estimate import Team
@@ -43,6 +43,9 @@ def _changes(cfg: Config, needs: ModelProfile, kind: str, scores_a_run: bool) ->
         halved: Values = {"bytes_per_number": 2, "frozen_bytes": 2, "saved_per_row": needs.saved_per_row // 2}
         values, needs = values | {"precision": "auto"}, replace(needs, **halved)
         yield values, needs
+    if cfg.size and cfg.optimizer == "muon" and not scores_a_run:  # which rules out --shard model and --lean
+        values, needs = values | {"optimizer": "adamw"}, replace(needs, muon=0)
+        yield values, needs
     if needs.bf16 and kind == "cuda" and not (cfg.lean or cfg.lora or scores_a_run):
         with suppress(UserError):  # Config knows what combines
             replace(cfg, **values, lean=True)
@@ -70,7 +73,7 @@ def _changes(cfg: Config, needs: ModelProfile, kind: str, scores_a_run: bool) ->
 
 
 def in_words(values: Values) -> str:
-    dropped = [name for name, value in values.items() if value == getattr(Config, name)]
+    dropped = [name for name, value in values.items() if value == getattr(Config, name) and name != "optimizer"]
     added = " ".join(flag_file.words_of({name: value for name, value in values.items() if name not in dropped}))
     without = " ".join("--shard none" if name == "unsplit" else spelling(name) for name in dropped)
     return " and ".join(filter(None, [added and f"with {added}", without and f"without {without}"]))
@@ -152,6 +155,8 @@ def _with_command(asked: Config, values: Values, way: Way, resumes: bool) -> Adv
     if cfg.lora and not cfg.skip_merge and _fills_the_disk(way):
         words, values = f"{words}, and --skip-merge spares the disk", values | {"skip_merge": True}
         way = replace(way, technique=technique_for(replace(cfg, skip_merge=True)))
+    if asked.size:  # it would choose again any of these that the command does not name
+        values = values | {"as_typed": asked.as_typed | {name: values[name] for name in values.keys() & SIZED}}
     line = "" if way.technique.own_data else command(replace(asked, **values))  # each client has its own
     return Advice(words, line, way)
 

@@ -3,6 +3,7 @@
 from itertools import count
 from pathlib import Path
 
+from config import SIZED
 from errors import UserError
 from job import Job
 from reading import flag_file
@@ -37,7 +38,9 @@ def _way_on(job: Job) -> str:
         except UserError:
             return ""
     new = next(path for number in count(2) if not (path := run.with_name(f"{run.name}-{number}")).exists())
-    flags = {name: value for name, value in job.flags.items() if name not in _OF_THE_MODEL}
+    chosen = {name: state["settings"][name] for name in SIZED} if job.cfg.size else {}
+    chosen.pop("warmup_steps", None)  # the new run has another length
+    flags = {name: value for name, value in (chosen | job.flags).items() if name not in _OF_THE_MODEL}
     flags |= {"trust_remote_code": True} if job.cfg.trust_remote_code else {}
     if start.name == "adapter" and job.origin.base and job.origin.base.paths:  # it may have moved
         flags |= {"base_model": console.nearby(job.origin.base.paths[0])}

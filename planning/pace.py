@@ -106,7 +106,9 @@ def step_seconds(job: Job, needs: ModelProfile) -> float:
     rows = len(train) / math.ceil(len(train) / cfg.batch_size)
     micro_batches = math.ceil(rows / len(job.shares.weights) / job.micro_batch_size)
     launches = passes * micro_batches * needs.expert_matrices / job.technique.stages
-    return float(per_token * length * rows / rate + launches * _seconds_an_expert(ranks.device, job.dtype))
+    sharing = needs.sharing
+    distinct = length * (rows * (1 - sharing.within) - max(0, rows - micro_batches) * sharing.between)
+    return float(per_token * max(length, distinct) / rate + launches * _seconds_an_expert(ranks.device, job.dtype))
 
 
 def _seconds_an_expert(device: torch.device, dtype: torch.dtype) -> float:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import model
+import optim
 from checkpoint import Saved
 from config import SIZED, Config
 from corpus import Corpus
@@ -106,7 +107,9 @@ def with_shape(cfg: Config, original: Any, tokenizer: Any) -> Config:
         )
     width = min(widths, key=misfit)
     layers = max(1, round(for_the_blocks(width) / (12 * width**2)))
-    cfg = _filled(cfg, width=width, layers=layers, heads=max(1, width // head_size))
+    # Rotary positions need heads of an even size.
+    heads = next((count for count in range(width // head_size, 1, -1) if width % (2 * count) == 0), 1)
+    cfg = _filled(cfg, width=width, layers=layers, heads=heads)
     return cfg if cfg.mlp_width else _filled(cfg, mlp_width=_mlp_width(cfg, original, tokenizer, size, width))
 
 
@@ -118,6 +121,8 @@ def _mlp_width(cfg: Config, original: Any, tokenizer: Any, size: int, width: int
         return sum(p.numel() for p in model.meta_model(cfg, config, torch.float32).parameters())
 
     narrow, wide = parameters(width), parameters(2 * width)
+    if narrow > size:
+        console.warn(f"the model has {narrow:,} parameters, more than --size; lower --layers, or drop --model")
     fitting = width * min(6, max(1, 1 + (size - narrow) / max(1, wide - narrow)))
     multiple = 32 if width >= 256 else 8  # llama.cpp quantizes blocks of 32
     return multiple * max(1, int(fitting / multiple))
@@ -136,16 +141,17 @@ def with_training(cfg: Config, train: Rows) -> Config:
     growth = ((budget or an_epoch * epochs) / TUNED_TOKENS) ** 0.6
     if not budget:
         growth = min(growth, (cfg.max_steps * TUNED_BATCH / TUNED_TOKENS) ** 1.5)
-    cfg = _filled(cfg, batch_size=max(1, round(min(len(train), min(2**19, TUNED_BATCH * growth) / a_row))))
+    cfg = _filled(cfg, batch_size=max(2, round(min(len(train), min(2**19, TUNED_BATCH * growth) / a_row))))
     steps = math.ceil(budget / a_row / cfg.batch_size) if budget else cfg.max_steps
     # Each further pass over the same text invites more learning by heart, and weight decay works against that.
     passes = min(MOST_EPOCHS, max(1, steps * cfg.batch_size / len(train)))
     cfg = _filled(cfg, warmup_steps=steps // 40, weight_decay=round(0.1 + (passes - 1) / 6, 2))
+    width = cfg.width or TUNED_WIDTH
+    lr = TUNED_LR * (TUNED_WIDTH / width) ** 0.75 if cfg.optimizer == "muon" else optim.default_lr(cfg, width)
     if cfg.optimizer == "muon":
         # A short run cannot afford a long memory of its gradients.
         cfg = _filled(cfg, momentum=round(min(0.95, max(0.8, 1 - 4 / steps**0.5)), 2))
-        cfg = _filled(cfg, lr=float(f"{TUNED_LR * (TUNED_WIDTH / (cfg.width or TUNED_WIDTH)) ** 0.75:.2g}"))
-    return cfg
+    return _filled(cfg, lr=float(f"{lr:.2g}"))
 
 
 def show(cfg: Config, epochs: float | str | None, train: Rows) -> None:

@@ -130,7 +130,9 @@ def test_no_sync_in_a_micro_batch(gpus, job, model, chats, tmp_path, family):
 
 def varlen_here(ranks):
     kinds = [[32, 8, 64, 64, 0], [4, 1, 256, 256, 512]]  # Llama 3.2's, and Gemma 3's with its window
-    return sdpa.has_flash(ranks.device, torch.bfloat16) and [probes.varlen_works(kinds, ranks.device, torch.bfloat16)]
+    return sdpa.has_flash(ranks.device, torch.bfloat16) and [
+        probes.varlen_works(kinds, ranks.device, torch.bfloat16, True)
+    ]
 
 
 @only_cuda

@@ -111,6 +111,29 @@ def test_it_converts_and_answers_from_a_checkpoint(pool, start, sized, tmp_path)
     start(python(ROOT / "generate.py", out / "checkpoints" / "step-4", "--prompt the")).succeed()
 
 
+def test_a_model_that_muon_keeps_from_fitting_is_given_a_command_with_adamw(pool, sized, tmp_path):
+    pool(1).train(tmp_path, *sized, "--size 1B --cards 12")
+    assert "it would fit with --optimizer adamw" in pool(1).output
+    assert re.search(r"--size 1000000000 .*--optimizer adamw", pool(1).output)
+
+
+def test_flags_that_make_it_larger_than_its_size_are_named(pool, sized, tmp_path):
+    pool(1).train(tmp_path, *sized, "--size 1M --layers 24 --width 200 --show-rows 1")
+    assert "more than --size" in pool(1).output
+
+
+def test_grown_data_goes_on_from_the_model_with_the_chosen_training(pool, sized, book, tmp_path):
+    (grown := tmp_path / "grown.txt").write_text(book.read_text())
+    out = pool(1).train(tmp_path / "out", *sized, "--data", grown, "--momentum 0.9 --max-steps 4 --stop-after 2")
+    grown.write_text(book.read_text() + tiny.text(9, seed=1))
+    with pytest.raises(Refused, match="go on from its model") as refusal:
+        pool(1).call("worker.train", words("--resume", out))
+    command = shlex.split(str(refusal.value).rpartition("as it is now: ")[2])
+    pool(1).call("worker.train", command[command.index("--model") :])
+    before, after = (summary(run)["settings"] for run in (out, tmp_path / "out-2"))
+    assert all(before[name] == after[name] for name in ("optimizer", "momentum", "lr", "batch_size", "schedule"))
+
+
 def test_a_vocabulary_that_leaves_no_room_is_refused(pool, sized, tmp_path):
     with pytest.raises(Refused, match="leaves no room for a layer"):
         pool(1).train(tmp_path, *sized, "--width 128")
