@@ -10,11 +10,11 @@ import tempfile
 from pathlib import Path
 
 from common import ENV, RECIPE, machine, metrics, table, train
-from quality import BEST
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 FINE_TUNING = f"--model {SMALL} --seq-len 256 --batch-size 4 --max-steps 20 --lr 1e-4 --val-fraction 0.04 --device cpu"
 SMALL_FILE = f"--model {SMALL} --seq-len 128 --batch-size 4 --epochs 3 --lr 1e-4 --device cpu"
+LLAMA = f"--model {SMALL} --width 128 --optimizer muon --lr 5e-3 --min-lr 0"
 STUDENT = "--layers 2 --heads 2 --width 64 --max-steps 500 --warmup-steps 25"
 
 
@@ -37,8 +37,8 @@ def main() -> None:
             data = ("--data", work / "train.jsonl", "--val-data", work / "val.jsonl", "--samples 0 --eval-every 10")
             flags = SMALL_FILE
         if not args.pretrained:
-            trained = train(2, work / "teacher", *data, RECIPE, BEST, "--max-steps 1000")
-            teacher, flags = work / "teacher" / "model", f"{RECIPE} {BEST} {STUDENT}"
+            trained = train(2, work / "teacher", *data, RECIPE, LLAMA, "--max-steps 1000")
+            teacher, flags = work / "teacher" / "model", f"{RECIPE} {LLAMA} {STUDENT}"
             print(f"the teacher's held-out loss: {trained['val_loss']:.3f}")
         for seed in range(args.seeds):
             for way in ((), ("--teacher", teacher)):

@@ -45,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("texts", type=Path, nargs="+")
     parser.add_argument("--sizes", nargs="+", default=["100K", "400K", "1.6M"])
-    parser.add_argument("--characters", type=int, default=200_000, help="the most that are taken of each text")
+    parser.add_argument("--characters", type=int, default=120_000, help="the most that are taken of each text")
     args = parser.parse_args()
 
     def row(path: Path, size: str) -> list[str]:

@@ -68,8 +68,8 @@ def varlen(
     else:
         k, v = repeated(q, k, v)
     longest = len(k) if longest is None else longest
-    ends = bounds.unbind() if bounds.ndim == 2 else (bounds, bounds)
-    out: Any = varlen_attn(q.contiguous(), k.contiguous(), v.contiguous(), *ends, longest, longest, **options)
+    queries, keys = bounds.unbind() if bounds.ndim == 2 else (bounds, bounds)
+    out: Any = varlen_attn(q.contiguous(), k.contiguous(), v.contiguous(), queries, keys, longest, longest, **options)
     return out
 
 
