@@ -35,6 +35,15 @@ def trained(text: str, *flags: object) -> tuple[float, dict[str, Any]]:
     return summary["val_loss"] * len(tokenizer.encode(text[cut:])) / len(text[cut:]), summary["settings"]
 
 
+def beside(loss: float, text: str, *flags: object) -> str:
+    try:
+        return f"{trained(text, *flags)[0] - loss:+.3f}"
+    except SystemExit as failure:
+        if "leaves no room" not in str(failure):  # a small model has none for thousands of letters
+            raise
+        return "too large"
+
+
 def neighbours(chosen: dict[str, Any]) -> list[str]:
     lr, batch, tokenizer = chosen["lr"], chosen["batch_size"], "bpe:1024" if chosen["tokenizer"] == "char" else "char"
     batches = [f"--batch-size {rows}" for rows in (2 * batch, max(1, batch // 2))]
@@ -51,9 +60,9 @@ def main() -> None:
     def row(path: Path, size: str) -> list[str]:
         text = decoding.read_text(path).replace("\r\n", "\n")[: args.characters]
         loss, chosen = trained(text, "--size", size)
-        others = [trained(text, "--size", size, flags)[0] for flags in neighbours(chosen)]
+        others = [beside(loss, text, "--size", size, flags) for flags in neighbours(chosen)]
         shape = "{layers} x {width}, {tokenizer}".format(**chosen)
-        cells = [path.stem, size, shape, f"{loss:.3f}", *(f"{other - loss:+.3f}" for other in others)]
+        cells = [path.stem, size, shape, f"{loss:.3f}", *others]
         print(*cells, file=sys.stderr, flush=True)
         return cells
 
