@@ -319,6 +319,11 @@ class Config(Derived):
         return self.shard == "model" or bool(self.pipeline)
 
     @property
+    def allows_muon(self) -> bool:
+        """Muon needs whole matrices, and --lean is a form of AdamW."""
+        return self.shard != "model" and not self.lean
+
+    @property
     def low_bandwidth(self) -> bool:
         """Whether the run saves bandwidth, as local steps do."""
         return bool(self.local_steps)

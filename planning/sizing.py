@@ -78,7 +78,7 @@ def before_reading(cfg: Config, corpora: list[Corpus], saved: Saved | None, from
         # Another PC may have the same text in another encoding, and so in more bytes.
         tokenizer=cfg.tokenizer or from_rank_0(lambda: _tokenizer(cfg, size, corpora)),
         seq_len=1024 if has_chats else seq_len,  # a conversation would be cut off
-        optimizer="adamw" if cfg.lean or cfg.shard == "model" else "muon",  # those two cannot have Muon
+        optimizer="muon" if cfg.allows_muon else "adamw",
         schedule="linear",
         min_lr=0.0,
         betas=(0.9, 0.99),
