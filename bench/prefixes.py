@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from common import ROOT, TRAIN, Suspended, machine, metrics, one_step_each, read_json, table, torchrun, with_range
+from common import ROOT, TRAIN, Suspended, machine, one_step_each, read_json, table, torchrun, with_range
 
 sys.path.insert(0, str(ROOT))
 
@@ -81,9 +81,8 @@ def compare(data: Path, pairs: bool, tokenizer: Any, args: argparse.Namespace, w
         ]
         seconds = [one_step_each(runs) for _ in range(steps)]
     then, now = map(sum, zip(*seconds, strict=True))
-    apart = max(abs(a["loss"] - b["loss"]) for a, b in zip(*(metrics(run.out) for run in runs), strict=True))
     by_step = with_range([a / b for a, b in seconds])
-    return [f"{usual:.2f}", f"{then:.1f}, {now:.1f}", f"{then / now:.2f}", by_step, f"{apart:.0e}"]
+    return [f"{usual:.2f}", f"{then:.1f}, {now:.1f}", f"{then / now:.2f}", by_step]
 
 
 def main() -> None:
@@ -108,7 +107,7 @@ def main() -> None:
             rows.append([name, *compare(files[name], name == "pairs", tokenizer, args, work)])
             print(*rows[-1], file=sys.stderr, flush=True)
     print(machine())
-    table(["data", "tokens / distinct", "seconds then, now", "speed", "by step", "losses, apart"], rows)
+    table(["data", "tokens / distinct", "seconds then, now", "speed", "by step"], rows)
 
 
 if __name__ == "__main__":
