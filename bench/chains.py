@@ -177,6 +177,7 @@ class Chain:
         process = self.begin(self.command(use, more), self.log.parent)
         if is_during:
             self.during(process, faults)
+        mended: list[Fault] = []
         while process.wait(600):
             line = process.errors[0] if len(process.errors) == 1 and "Traceback" not in process.output else ""
             named = [fault for fault in faults if re.search(rf"(?<![\w-]){fault.target}(?=/|\b)", _paths_in(line))]
@@ -184,7 +185,9 @@ class Chain:
                 sys.exit(f"{process.output}\n{story}: that names nothing that was hit")
             counts["chain refused"] += 1
             if "run the command again" not in line:  # else that is all that it takes, or the next error says more
-                more += self.mend(named[0], line)
+                fault = min(named, key=mended.count)  # an error may name an adapter and its base, and both were hit
+                more += self.mend(fault, line)
+                mended.append(fault)
             process = self.begin(self.command(use, more), self.log.parent)
         if "Traceback" in process.output or self.result(use, process.output) != self.expected[use]:
             sys.exit(f"{process.output}\n{story}: the result is WRONG")

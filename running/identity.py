@@ -87,7 +87,12 @@ def _agreed(job: Job, more: dict[str, str]) -> dict[str, str]:
     first, *others = job.ranks.peers.gather(more | digests | job.objective.digests())
     for rank, other in enumerate(others, 1):
         if names := differing(first, other):
-            raise UserError(f"rank {rank} has a different {' and '.join(names)} than rank 0; copy the same files to it")
+            read = {"data": job.cfg.data, "validation data": job.cfg.val_data or job.cfg.data}
+            files = " ".join(path for name in names for path in read.get(name, ()))
+            again = f", or if {files} has just been changed, run the command again" if files else ""
+            raise UserError(
+                f"rank {rank} has a different {' and '.join(names)} than rank 0; copy the same files to it{again}"
+            )
     return dict(first)
 
 
