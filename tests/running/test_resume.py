@@ -7,6 +7,7 @@ import subprocess
 from unittest import mock
 
 import pytest
+import tiny
 import torch
 from harness import (
     ROOT,
@@ -311,3 +312,15 @@ def test_a_full_disk_is_found_before_training_or_named_after(pool, job, tmp_path
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-2"]
     (small_disk / "filler").unlink()
     assert_identical(pool(1).train(out, *flags), pool(1).train(tmp_path / "unbroken", *flags))
+
+
+def reading_a_file_as_it_grows(ranks, flags, grown):
+    train(ranks, [*flags, "--val-data", grown] if ranks.rank else flags)
+
+
+def test_data_that_changes_between_the_ranks_readings_is_named(pool, job, tmp_path):
+    for name, sentences in (("val.txt", 5), ("grown.txt", 6)):
+        (tmp_path / name).write_text(tiny.text(sentences))
+    flags = words(*job, "--val-data", tmp_path / "val.txt", "--out", tmp_path / "out")
+    with pytest.raises(Refused, match=r"if \S+\.txt has just been changed, run the command again"):
+        pool(2).call(reading_a_file_as_it_grows, flags, tmp_path / "grown.txt")
