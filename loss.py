@@ -274,12 +274,33 @@ class LossesByTarget(torch.autograd.Function):
         return *grads, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
+class _ThroughFrozenHead(torch.autograd.Function):
+    """LossesByTarget without the second pass. Each loss has a gradient only in its own row, which backward scales."""
+
+    SCALE = 256.0  # keeps small probabilities from underflowing in fp16
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *rule: Any) -> Tensor:
+        scale = hidden.new_full((), _ThroughFrozenHead.SCALE, dtype=torch.float32)
+        losses, grads = through_head(hidden, weight, bias, targets, scale, (True, False, False), *rule)
+        ctx.save_for_backward(grads[0])
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (slopes,) = ctx.saved_tensors
+        return slopes * (upstream[:, None] / _ThroughFrozenHead.SCALE), *[None] * (len(ctx.needs_input_grad) - 1)
+
+
 def losses_by_target(
     hidden: Tensor, head: torch.nn.Linear, targets: Tensor, multiplier: float, cap: float | None, most_rows: int = 0
 ) -> Tensor:
     """chunked_cross_entropy, without the sum."""
     rule = multiplier, cap, arithmetic(hidden, head), False, most_rows
-    losses: Tensor = LossesByTarget.apply(hidden, head.weight, bias_of(head), targets, *rule)
+    weight, bias = head.weight, bias_of(head)
+    frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
+    function = _ThroughFrozenHead if frozen and hidden.requires_grad and torch.is_grad_enabled() else LossesByTarget
+    losses: Tensor = function.apply(hidden, weight, bias, targets, *rule)
     return losses
 
 

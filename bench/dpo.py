@@ -1,6 +1,6 @@
-"""--dpo beside TRL's DPOTrainer: the same pairs in the same order, on one CPU thread. Needs `pip install trl`.
+"""--dpo beside TRL's DPOTrainer: the same pairs in the same order, on a CPU. Needs `pip install trl`.
 
-    python bench/dpo.py alpaca_en_demo.json
+    python bench/dpo.py dpo_en_demo.json
 
 The clock covers the reference's log-probabilities and the steps of one epoch, and not loading or saving.
 """
@@ -12,8 +12,10 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ import numpy as np
 from common import ENV, ROOT, machine, metrics, read_json, run, table, with_range, words
 
 BETA, RANK = 0.1, 16
+ANSWERS, ROLES = ("chosen", "rejected"), {"system": "system", "human": "user", "gpt": "assistant"}
 # What each side is given beside the common settings. TRL checkpoints activations unless told not to.
 SIDES: dict[str, Any] = {
     "hometrain": "",
@@ -32,18 +35,26 @@ SIDES: dict[str, Any] = {
 }
 
 
+def read_pairs(path: Path) -> Iterator[dict[str, Any]]:
+    """From LLaMA-Factory's layout to TRL's."""
+    for row in read_json(path):
+        turns = {"prompt": row["conversations"], **{side: [row[side]] for side in ANSWERS}}
+        yield {key: [{"role": ROLES[x["from"]], "content": x["value"]} for x in said] for key, said in turns.items()}
+
+
 def prepare(args: argparse.Namespace, folder: Path) -> None:
-    """The rejected answer is another question's, so that both have the lengths of real answers."""
+    """The file's first pairs that --seq-len does not cut."""
     import transformers
 
-    rows = [row for row in read_json(args.alpaca) if not row["input"]][: 2 * args.steps * args.batch_size]
-    with open(folder / "pairs.jsonl", "w") as file:
-        for own, other in zip(rows[::2], rows[1::2], strict=True):
-            said = ("user", own["instruction"]), ("assistant", own["output"]), ("assistant", other["output"])
-            turns = [[{"role": role, "content": text}] for role, text in said]
-            print(json.dumps(dict(zip(("prompt", "chosen", "rejected"), turns, strict=True))), file=file)
+    def fits(pair: dict[str, Any]) -> bool:
+        texts = (tokenizer.apply_chat_template(pair["prompt"] + pair[side], tokenize=False) for side in ANSWERS)
+        return all(len(tokenizer.encode(text)) <= args.seq_len for text in texts)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    pairs = islice(filter(fits, read_pairs(args.data)), args.steps * args.batch_size)
+    (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     # TRL also scores what a template writes after the last end token, which a model never does. So write nothing.
-    template = transformers.AutoTokenizer.from_pretrained(args.model).chat_template
+    template = tokenizer.chat_template
     trimmed = "{% set all %}" + template + "{% endset %}{{ all if add_generation_prompt else all | trim }}"
     (folder / "template.jinja").write_text(trimmed)
 
@@ -127,13 +138,14 @@ def work(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("alpaca", type=Path)
+    parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--seq-len", type=int, default=256)
+    parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--lr", type=float, default=1e-6)
+    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES), help="compared with the first")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
@@ -141,7 +153,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.worker:
         return work(args)
-    ENV["OMP_NUM_THREADS"] = "1"
+    ENV["OMP_NUM_THREADS"] = str(args.threads)
     results: dict[str, list[Any]] = {side: [] for side in args.sides}
     with tempfile.TemporaryDirectory() as folder:
         prepare(args, Path(folder))

@@ -23,6 +23,7 @@ from tokenizing.prefixes import Merged
 
 NAME = "sdpa_by_conversation"
 SDPA = AttentionInterface()["sdpa"]
+LONGEST_KEPT_MASK = 1024  # keys; a mask grows with the square of the length, and the memory plan does not count it
 
 
 def layout(bounds: Sequence[int], varlen_on: torch.device | None = None) -> Tensor:
@@ -67,11 +68,21 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **
     # Autocast does not reach into the kernels below, and rotary embeddings leave queries and keys in fp32.
     dtype = sdpa.working_dtype(value)
     q, k, v = (x.to(dtype).transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    if len(mask) > 1:  # computed again in backward, or every layer would keep a copy of the prefix for each row
-        out = checkpoint(_shared, q, k, v, mask, scale, window, use_reentrant=False, preserve_rng_state=False)
-    else:
+    if len(mask) == 1:
         out = _packed(q, k, v, mask[0, 0, 0], mask.shape[1], scale, window, dropout)
+    elif _keeps_little(mask, len(q)):
+        out = _shared(q, k, v, mask, scale, window)
+    else:  # computed again in backward, or every layer would keep a copy of the prefix for each row
+        out = checkpoint(_shared, q, k, v, mask, scale, window, use_reentrant=False, preserve_rng_state=False)
     return out.unflatten(0, (len(query), -1)), None
+
+
+def _keeps_little(layout: Tensor, queries: int) -> bool:
+    """Whether the copied keys and values are few enough to keep for backward, as those of a pair's prompt are."""
+    if torch.compiler.is_compiling():  # each answer would need a graph of its own
+        return False
+    keys, has_masks = layout.shape[3] - 2 * len(layout), layout.dtype == torch.int64
+    return keys <= 2 * queries and not (has_masks and layout.shape[1] > LONGEST_KEPT_MASK)
 
 
 def _shared(q: Tensor, k: Tensor, v: Tensor, layout: Tensor, scale: float | None, window: int) -> Tensor:

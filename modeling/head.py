@@ -28,7 +28,7 @@ class Head:
         return loss.chunked_cross_entropy(self.hidden, self.layer, targets, self.upstream, *settings)
 
     def cross_entropies(self, targets: Tensor) -> Tensor:
-        """Each target's cross-entropy, for a loss that is not their sum. Backward then makes the logits again."""
+        """Each target's cross-entropy, for a loss that is not their sum. If the head trains, it costs one more pass."""
         return loss.losses_by_target(self.hidden, self.layer, targets, self.multiplier, self.cap, self.most_rows)
 
     def total(self, function: Callable[..., Tensor], *by_target: Tensor) -> Tensor:

@@ -63,12 +63,12 @@ def tokens_at_once(technique: Plain, load: Load, usual_length: float) -> float:
 def _micro_batches(technique: Plain, load: Load, rows: int, length: float) -> tuple[int, float]:
     """How many micro-batches so many rows make, and the tokens that each of them computes."""
     sharing = load.needs.sharing
-    prefix, own = sharing.between * length, max(0.0, 1 - sharing.within - sharing.between) * length
+    prefix, own = sharing.between * length, sharing.own * length
     at_once = float(load.rows)
     if fills_by_tokens(technique, load.needs):
         at_once = (tokens_at_once(technique, load, length) - prefix) / (own + REPEAT * (length - own))
     count = max(1, math.ceil(rows / max(1, at_once) - 1e-9))
-    return count, (prefix if rows else 0) + rows * own / count
+    return count, length * sharing.computed(rows, count) / count
 
 
 def micro_seconds(technique: Plain, load: Load, speeds: Speeds, tokens: float, length: float) -> float:

@@ -106,8 +106,7 @@ def step_seconds(job: Job, needs: ModelProfile) -> float:
     rows = len(train) / math.ceil(len(train) / cfg.batch_size)
     micro_batches = math.ceil(rows / len(job.shares.weights) / job.micro_batch_size)
     launches = passes * micro_batches * needs.expert_matrices / job.technique.stages
-    sharing = needs.sharing
-    distinct = length * (rows * (1 - sharing.within) - max(0, rows - micro_batches) * sharing.between)
+    distinct = length * needs.sharing.computed(rows, micro_batches)
     return float(per_token * max(length, distinct) / rate + launches * _seconds_an_expert(ranks.device, job.dtype))
 
 

@@ -17,6 +17,15 @@ class Sharing:
     between: float = 0.0  # the part that it has in common with other rows, and that a micro-batch computes once
     step_tokens: int = 0  # the room that a large step takes, if all its rows go together
 
+    @property
+    def own(self) -> float:
+        """The part of a usual row that is computed for it alone."""
+        return max(0.0, 1 - self.within - self.between)
+
+    def computed(self, rows: float, micro_batches: int) -> float:
+        """The tokens that so many usual rows compute, counted in whole rows."""
+        return rows * self.own + min(rows, micro_batches) * self.between
+
 
 @dataclass(frozen=True)
 class ModelProfile:

@@ -167,3 +167,20 @@ def test_a_tied_embeddings_gradient_is_added_up_in_place(model):
         total.backward()
     sums = [event.name for event in profile.events() if event.input_shapes[:2] == [[333, 32]] * 2]
     assert "aten::add_" in sums and "aten::add" not in sums
+
+
+@pytest.mark.parametrize(("frozen", "passes"), [(True, 1), (False, 2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 4e-3)])
+def test_losses_by_target_have_autograds_gradients_under_any_weights(frozen, passes, dtype, tolerance):
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(16, 40).requires_grad_(not frozen), torch.randn(20, 16, requires_grad=True)
+    targets, weights = torch.randint(40, (20,)), 100 * torch.randn(20)
+    leaves = [hidden] if frozen else [hidden, *head.parameters()]
+    plain = F.cross_entropy(3 * torch.tanh(2 * head(hidden) / 3), targets, reduction="none")
+    with mock.patch.object(loss, "product", wraps=loss.product) as logits:
+        with torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):
+            ours = loss.losses_by_target(hidden, head, targets, 2.0, 3.0)
+        found = [ours, *torch.autograd.grad(ours, leaves, weights)]
+    assert logits.call_count == 3 * passes  # there are three chunks
+    for mine, expected in zip(found, [plain, *torch.autograd.grad(plain, leaves, weights)], strict=True):
+        assert (mine - expected).norm() < tolerance * expected.norm()

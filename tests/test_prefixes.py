@@ -20,6 +20,7 @@ from worker import train
 
 import train_ddp
 from model import LanguageModel
+from modeling import attention
 from planning.records import Sharing
 from tokenizing import prefixes
 
@@ -217,6 +218,26 @@ def test_a_card_compiles_no_more_graphs(cards, model, alike, tmp_path):  # noqa:
     command = flags(model("llama"), alike, "--batch-size 5 --micro-batch-size 2 --max-steps 8 --compile --out")
     ((found, graphs),) = cards(1).call(compiled_on_a_card, [*command, tmp_path])
     assert saving([found]) > 1.1 and graphs == 2  # the blocks', and the loss's
+
+
+@pytest.mark.parametrize(
+    ("prefix", "rows", "own", "kept"), [(30, 2, 20, True), (30, 8, 4, False), (900, 2, 200, False)]
+)
+def test_backward_keeps_the_copies_of_a_prefix_only_if_they_are_few(prefix, rows, own, kept):
+    line = np.concatenate([[*range(prefix), *[-row] * own] for row in range(1, rows + 1)])
+    merged = prefixes.merge(line, range(0, len(line) + 1, prefix + own))
+    layout = attention.shared_layout(merged, torch.device("cpu"), varlen=False)
+    inputs = [torch.randn(1, 2, len(merged.kept), 8, requires_grad=True) for _ in range(3)]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        out, _ = attention.attend(None, *inputs, layout)
+    floats = sum(x.numel() for x in saved if x.is_floating_point())
+    assert (floats > 3 * inputs[0].numel()) == kept  # computing again needs only the queries, keys and values
+
+    whole = [x[0, :, merged.moved].unflatten(1, (rows, -1)) for x in inputs]
+    plain = torch.nn.functional.scaled_dot_product_attention(*whole, is_causal=True).flatten(1, 2)
+    expected, grad = plain[:, merged.kept].transpose(0, 1)[None], torch.randn_like(out)
+    torch.testing.assert_close(*([x, *torch.autograd.grad(x, inputs, grad)] for x in (out, expected)))
 
 
 class Texts:

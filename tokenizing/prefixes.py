@@ -15,7 +15,7 @@ from system.shares import divide
 from tokenizing.rows import Rows, texts_of
 
 WORTH_IT = 1.05  # tokens over distinct tokens; below this, copying the keys and values takes what sharing saves
-REPEAT = 1 / 8  # of a token's memory: a repeated one still has its key and value copied, for one layer at a time
+REPEAT = 1 / 8  # of a token's memory: a repeated one still has its key and value copied
 
 
 def _common(a: np.ndarray, b: np.ndarray) -> int:
