@@ -109,7 +109,8 @@ def trl(args: argparse.Namespace) -> tuple[Any, list[dict[str, Any]]]:
 
     pairs = list(map(json.loads, (args.folder / "pairs.jsonl").read_text().splitlines()))
     pairs = [pairs[number] for number in np.random.RandomState([0, 0]).permutation(len(pairs))]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    # AutoTokenizer may apply its class's rules in place of tokenizer.json's, and so give TRL other tokens.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(args.model)
     tokenizer.chat_template = (args.folder / "template.jinja").read_text()
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     if args.lora:

@@ -7,7 +7,7 @@
     python bench/speed.py --interleave             for a noisy CPU: against Trainer, a second at a time (21 GB)
 
 The sides run in turn, with the same weights, text, batch and precision, and no dropout. The side `sharded` is
-hometrain with --shard optimizer.
+hometrain with --shard optimizer, and `release` is the checkout that --release names.
 
 Every side of TRL's has the conversations of hometrain's step. `trl` takes them one at a time, with no padding and no
 mask. `trl-padding-free` joins a micro-batch into one row, as packing does. `trl-padded` sorts them by length and pads.
@@ -57,7 +57,7 @@ from tokenizing.chat import ChatEncoder  # noqa: E402
 from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
 SEQ_LEN = 1024
-OURS = {"hometrain": "", "sharded": "--shard optimizer"}
+OURS = {"hometrain": "", "sharded": "--shard optimizer", "release": ""}
 Result = tuple[float, float, float]  # targets a second, a rank's peak MiB, and the first step's loss
 
 
@@ -118,7 +118,7 @@ def command(args: Any, work: Path, side: str, data: Path) -> list[str]:
     where = f"--nproc-per-node {args.ranks} --device {args.device} --timeout 3600"
     sizes = f"--seq-len {SEQ_LEN} --batch-size {args.batch} --micro-batch-size {args.micro} --max-steps {args.steps}"
     flags = words(*common, where, sizes, "--val-fraction 0 --data", data, *adapters, OURS[side], args.flags)
-    return [sys.executable, str(ROOT / "launch.py"), *flags]
+    return [sys.executable, str((args.release if side == "release" else ROOT) / "launch.py"), *flags]
 
 
 def result(args: Any, side: str, out: Path) -> Result:
@@ -190,6 +190,7 @@ def parse() -> Any:
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--interleave", action="store_true")
     parser.add_argument("--ours", default="hometrain", choices=OURS)
+    parser.add_argument("--release", type=Path, help="a checkout of an earlier release, for --against release")
     parser.add_argument("--flags", default="", help="more flags for hometrain")
     parser.add_argument("--against", nargs="*", choices=["trainer", "grouped", "textbook", *TRL_SIDES, *OURS])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
@@ -200,6 +201,8 @@ def parse() -> Any:
     gpu = args.device == "cuda"
     if args.interleave and (gpu or args.chat or args.steps or args.warm_up):
         parser.error("--interleave is for plain text on CPUs, and takes its steps from --rounds")
+    if "release" in (args.ours, *(args.against or ())) and not args.release:
+        parser.error("the side `release` needs --release")
     args.lora |= args.qlora
     if args.lora:
         settle_lora(args, parser)
