@@ -49,7 +49,7 @@ OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmark
 # The flags that --size chooses, beside --model and the run's length.
 SIZED = (
     *("layers", "heads", "width", "mlp_width", "tokenizer", "seq_len", "batch_size"),
-    *("optimizer", "lr", "momentum", "betas", "weight_decay", "schedule", "warmup_steps", "min_lr"),
+    *("optimizer", "lr", "momentum", "muon_beta2", "betas", "weight_decay", "schedule", "warmup_steps", "min_lr"),
 )
 
 
@@ -143,6 +143,8 @@ class Config(Derived):
                                     "at most 100)", type=WHOLE)
     betas: tuple[float, float] = flag("training", (0.9, 0.95), "of AdamW", type=FRACTION, nargs=2, metavar=("B1", "B2"))
     momentum: float = flag("training", 0.95, "of Muon", type=FRACTION, metavar="M")
+    muon_beta2: float = flag("training", 0.0, "scale Muon's update by means of squares that decay so; 0 for off",
+                             type=FRACTION, metavar="B")
     weight_decay: float = flag("training", 0.1, "on matrices, not on vectors", type=NON_NEGATIVE, metavar="D")
     grad_clip: float = flag("training", 1.0, "largest gradient norm, 0 for off", type=NON_NEGATIVE, metavar="NORM")
     seed: int = flag("training", 0, "for the order of rows, new weights and dropout", type=WHOLE, resume=FIXED)

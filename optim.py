@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from config import Config
+from modeling.adaptive_muon import AdaptiveMuon
 from modeling.lean import LeanAdamW, pieces
 
 
@@ -67,23 +68,31 @@ class ProductsInFp32(TorchFunctionMode):
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
-    """torch's Muon for the groups marked `muon` and its AdamW for the rest, as one optimizer."""
+    """Muon for the groups marked `muon` and AdamW for the rest, as one optimizer."""
 
     def __init__(
-        self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float], momentum: float = 0.95
+        self,
+        groups: list[dict[str, Any]],
+        lr: float,
+        betas: tuple[float, float],
+        momentum: float = 0.95,
+        muon_beta2: float = 0.0,
     ) -> None:
         super().__init__(groups, {"lr": lr})
-        # match_rms_adamw lets both use one learning rate, and is the same for GPT-2's transposed weights.
-        self.parts = [
-            torch.optim.Muon([group], momentum=momentum, adjust_lr_fn="match_rms_adamw")
-            if group["muon"]
-            else torch.optim.AdamW([group], betas=betas, fused=True)
-            for group in self.param_groups
-        ]
-        for part in self.parts:
-            part.state = self.state
         on_gpu = any(p.is_cuda for group in self.param_groups for p in group["params"])
         self.native_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+
+        def part_for(group: dict[str, Any]) -> torch.optim.Optimizer:
+            if not group["muon"]:
+                return torch.optim.AdamW([group], betas=betas, fused=True)
+            if muon_beta2:
+                return AdaptiveMuon([group], momentum, muon_beta2, self.native_bf16)
+            # match_rms_adamw lets both use one learning rate, and is the same for GPT-2's transposed weights.
+            return torch.optim.Muon([group], momentum=momentum, adjust_lr_fn="match_rms_adamw")
+
+        self.parts = [part_for(group) for group in self.param_groups]
+        for part in self.parts:
+            part.state = self.state
 
     def step(self, closure: Any = None) -> Any:
         for part in self.parts:
@@ -97,7 +106,7 @@ def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
 
 def for_groups(cfg: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     if cfg.optimizer == "muon":
-        return MuonWithAdamW(groups, cfg.lr, cfg.betas, cfg.momentum)
+        return MuonWithAdamW(groups, cfg.lr, cfg.betas, cfg.momentum, cfg.muon_beta2)
     if cfg.lean:
         return LeanAdamW(groups, cfg.lr, cfg.betas, cfg.seed, cfg.compile)
     return torch.optim.AdamW(groups, lr=cfg.lr, betas=cfg.betas, fused=True)

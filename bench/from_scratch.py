@@ -55,12 +55,13 @@ def main() -> None:
     parser.add_argument("texts", type=Path, nargs="+")
     parser.add_argument("--sizes", nargs="+", default=["100K", "400K", "1.6M"])
     parser.add_argument("--characters", type=int, default=120_000, help="the most that are taken of each text")
+    parser.add_argument("--flags", default="", help="more flags for every run")
     args = parser.parse_args()
 
     def row(path: Path, size: str) -> list[str]:
         text = decoding.read_text(path).replace("\r\n", "\n")[: args.characters]
-        loss, chosen = trained(text, "--size", size)
-        others = [beside(loss, text, "--size", size, flags) for flags in neighbours(chosen)]
+        loss, chosen = trained(text, "--size", size, args.flags)
+        others = [beside(loss, text, "--size", size, args.flags, flags) for flags in neighbours(chosen)]
         shape = "{layers} x {width}, {tokenizer}".format(**chosen)
         cells = [path.stem, size, shape, f"{loss:.3f}", *others]
         print(*cells, file=sys.stderr, flush=True)

@@ -92,7 +92,7 @@ def measure(
         parameters=sum(p.numel() for p in lm.parameters()),
         trainable=sum(p.numel() for group in groups for p in group["params"]),
         shapes=[(len(p), p.numel() // len(p)) for group in groups for p in group["params"] if p.ndim],
-        muon=sum(p.numel() for group in groups if group["muon"] for p in group["params"]),
+        muon=sum(p.numel() for group in groups if group["muon"] and not cfg.muon_beta2 for p in group["params"]),
         outside=sum(p.numel() for p in lm.parameters()) - sum(p.numel() for p in stack.parameters()),
         tied=getattr(head, "weight", None) is embedding.weight,
         layers=max(1, len(stack)),

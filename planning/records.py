@@ -74,7 +74,7 @@ class ModelProfile:
 
     @property
     def optimizer_bytes(self) -> int:
-        """AdamW keeps two fp32 numbers for each parameter, and Muon one."""
+        """AdamW keeps two fp32 numbers for each parameter, and plain Muon one."""
         return int((lean.BYTES if self.trained_bytes == 2 else 8) * self.trainable) - 4 * self.muon
 
     @property

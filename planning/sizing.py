@@ -20,6 +20,7 @@ from errors import UserError
 from modeling import architecture
 from planning import mixing
 from reading import flag_file
+from running import identity
 from system import console
 from tokenizing import tokens
 from tokenizing.rows import Rows
@@ -32,6 +33,7 @@ TOKENS_A_PARAMETER, MOST_EPOCHS = 20, 4  # Hoffmann et al., and Muennighoff et a
 MOST_A_TOKEN = 10  # parameters for each token of the text, beyond which more are of no use
 # The run on which the batch and the rate were tuned first. The rules scale them from here.
 TUNED_TOKENS, TUNED_BATCH, TUNED_WIDTH, TUNED_LR = 1_536_000, 1536, 128, 1.2e-2
+MUON_BETA2 = 0.97
 
 
 def _filled(cfg: Config, **values: Any) -> Config:
@@ -67,7 +69,7 @@ def before_reading(cfg: Config, corpora: list[Corpus], saved: Saved | None, from
     """The tokenizer and the length of a row. A run that goes on keeps all that it began with."""
     if not cfg.size:
         return cfg
-    if saved and (old := saved.state["settings"]).get("size"):
+    if saved and (old := identity._flags_of(saved))["size"]:
         names = [*SIZED, *([] if _has_a_length(cfg) else ["max_steps", "epochs"])]
         return _filled(cfg, **{name: tuple(old[name]) if name == "betas" else old[name] for name in names})
     size, data = cfg.size, corpora[0]
@@ -150,7 +152,7 @@ def with_training(cfg: Config, train: Rows) -> Config:
     lr = TUNED_LR * (TUNED_WIDTH / width) ** 0.75 if cfg.optimizer == "muon" else optim.default_lr(cfg, width)
     if cfg.optimizer == "muon":
         # A short run cannot afford a long memory of its gradients.
-        cfg = _filled(cfg, momentum=round(min(0.95, max(0.8, 1 - 4 / steps**0.5)), 2))
+        cfg = _filled(cfg, momentum=round(min(0.95, max(0.8, 1 - 4 / steps**0.5)), 2), muon_beta2=MUON_BETA2)
     return _filled(cfg, lr=float(f"{lr:.2g}"))
 
 
@@ -158,7 +160,8 @@ def show(cfg: Config, epochs: float | str | None, train: Rows) -> None:
     """`cfg` has its defaults worked out, which turns `epochs` into steps."""
     if cfg.size and not cfg.eval_only:
         length = {"epochs": epochs} if epochs else {"max_steps": cfg.max_steps}
-        names = [name for name in ("model", *SIZED) if name != "momentum" or cfg.optimizer == "muon"]
+        unused = () if cfg.optimizer == "muon" else ("momentum", "muon_beta2")
+        names = [name for name in ("model", *SIZED) if name not in unused]
         words = flag_file.words_of({name: getattr(cfg, name) for name in names} | length)
         console.row("size", f"as if by {console.command(*words)}; give any of these to change it")
         if cfg.size > MOST_A_TOKEN * (count := int(train.lengths.sum())):

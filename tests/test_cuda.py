@@ -57,7 +57,15 @@ def test_ddp_over_nccl_matches_the_cpu(gpus, pool, job, model, tmp_path, family,
 
 
 @pytest.mark.parametrize(
-    "extra", ["--activation-checkpointing", "--optimizer muon", "--lora 4", "--compile", "--lora 4 --compile"]
+    "extra",
+    [
+        "--activation-checkpointing",
+        "--optimizer muon",
+        "--optimizer muon --muon-beta2 0.97",
+        "--lora 4",
+        "--compile",
+        "--lora 4 --compile",
+    ],
 )
 def test_packed_chats_with_each_option(gpus, pool, job, model, chats, tmp_path, extra):
     if "lora" in extra:

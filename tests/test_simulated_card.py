@@ -54,6 +54,7 @@ CASES = {
     "text": Case(family="gpt2", short="30xx 20xx"),
     "chats": Case(data="chats"),
     "muon": Case("--optimizer muon"),
+    "adaptive muon": Case("--optimizer muon --muon-beta2 0.97"),
     "checkpointing": Case("--activation-checkpointing"),
     "lora": Case("--lora 4", family="gpt2"),
     "qlora": Case(f"{QLORA} --activation-checkpointing", "chats", short="30xx"),

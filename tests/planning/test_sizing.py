@@ -148,7 +148,8 @@ def test_a_vocabulary_that_leaves_no_room_is_refused(pool, sized, tmp_path):
         ("--from-scratch --size 1M --epsilon 8 --data x", "would tell of it"),
         ("--from-scratch --size 1M --cards 24", "add --data"),
         ("--model builtin:qwen3", "has no weights"),
-        ("--momentum 0.9", "belongs to Muon"),
+        ("--momentum 0.9", "belong to Muon"),
+        ("--muon-beta2 0.9", "belong to Muon"),
     ],
 )
 def test_a_mistake_is_named(flags, message):
@@ -166,3 +167,28 @@ def test_the_linear_schedule_and_muons_momentum():
     optimizer.step()
     optimizer.step()
     assert math.isclose(optimizer.state[p]["momentum_buffer"][0, 0], 0.75)
+
+
+def test_the_adaptive_muon_is_torchs_between_its_two_scalings():
+    torch.manual_seed(0)
+    p = torch.nn.Parameter(torch.randn(24, 8))
+    cfg = config.Config(optimizer="muon", lr=0.1, momentum=0.8, muon_beta2=0.9)
+    optimizer = optim.for_groups(cfg, [{"params": [p], "muon": True, "weight_decay": 0.5}])
+    sizes, mean, squares, rows = torch.rand(24, 8) ** 3 * torch.rand(24, 1), 0, 0, 0
+    for _ in range(5):
+        before, p.grad = p.detach().clone(), sizes * torch.randn(24, 8)
+        optimizer.step()
+        mean, squares = 0.8 * mean + 0.2 * p.grad, 0.9 * squares + 0.1 * p.grad**2
+        moved = torch.zeros(24, 8)
+        moved.grad = (0.8 * mean + 0.2 * p.grad) / squares.sqrt()
+        torch.optim.Muon([moved], lr=0.1, momentum=0, adjust_lr_fn="match_rms_adamw").step()
+        rows = 0.9 * rows + 0.1 * (moved**2).mean(1, keepdim=True)
+        expected = moved / rows.sqrt() * moved.norm() / (moved / rows.sqrt()).norm()
+        assert (p - 0.95 * before - expected).norm() < 0.04 * expected.norm()  # torch's iterates in bf16
+
+
+def test_the_adaptive_muon_leaves_a_matrix_with_no_gradient_alone():
+    p = torch.nn.Parameter(torch.eye(3))
+    cfg, p.grad = config.Config(optimizer="muon", lr=0.1, muon_beta2=0.9), torch.zeros(3, 3)
+    optim.for_groups(cfg, [{"params": [p], "muon": True, "weight_decay": 0.0}]).step()
+    assert torch.equal(p, torch.eye(3))

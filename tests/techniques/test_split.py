@@ -106,8 +106,9 @@ def test_the_same_as_one_process(pool, job, deep, chats, tmp_path, size, way, ki
 
 
 @pytest.mark.parametrize("way", ["--shard optimizer", "--pipeline 2"])
-def test_muon(pool, job, deep, tmp_path, way):
-    both = (*job, "--model", deep("llama"), "--max-steps 3 --optimizer muon --micro-batch-size 1")
+@pytest.mark.parametrize("beta2", [0, 0.97])
+def test_muon(pool, job, deep, tmp_path, way, beta2):
+    both = (*job, "--model", deep("llama"), "--max-steps 3 --optimizer muon --micro-batch-size 1 --muon-beta2", beta2)
     pool(2).train(tmp_path / "split", *both, way, "--stop-after 1")
     ours, alone = pool(2).train(tmp_path / "split", *both, way), pool(1).train(tmp_path / "alone", *both)
     assert_close_weights(weights(ours), weights(alone), 2e-4)  # it iterates in bf16

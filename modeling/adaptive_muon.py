@@ -1,0 +1,54 @@
+"""--muon-beta2: Muon with two running means of squares, which reaches a loss in fewer tokens.
+
+Before the orthogonalization each entry is divided by its usual size, as in Adam. After it each row is, as in NorMuon
+(Li et al.), so that no neuron takes most of the update. torch's Muon has no place for a step in between.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+QUINTIC, ITERATIONS = (3.4445, -4.775, 2.0315), 5  # Keller Jordan's, as in torch's Muon
+ADAMW_SIZE = 0.2  # the usual size of an entry of AdamW's update; matching it lets both use one learning rate
+TINY = 1e-10  # a block that starts as the identity has gradients of exactly 0 at first
+
+
+def _orthogonalized(matrix: Tensor) -> Tensor:
+    """The matrix with its singular values brought near 1, by Newton-Schulz iteration."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalized(matrix.T).T
+    (a, b, c), x = QUINTIC, matrix / (matrix.norm() + TINY)
+    for _ in range(ITERATIONS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class AdaptiveMuon(torch.optim.Optimizer):
+    def __init__(self, groups: list[dict[str, Any]], momentum: float, beta2: float, in_bf16: bool) -> None:
+        super().__init__(groups, {"momentum": momentum, "beta2": beta2})
+        self.dtype = torch.bfloat16 if in_bf16 else torch.float32
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                update = self._update(p.grad, self.state[p], group["momentum"], group["beta2"])
+                p.mul_(1 - group["lr"] * group["weight_decay"])
+                p.sub_(update, alpha=group["lr"] * ADAMW_SIZE * max(p.shape) ** 0.5)
+
+    def _update(self, grad: Tensor, state: dict[str, Tensor], momentum: float, beta2: float) -> Tensor:
+        """The means need no correction for their start at 0, since the update's norm is that of an orthogonal one."""
+
+        def running_mean(name: str, value: Tensor, decay: float) -> Tensor:
+            if name not in state:
+                state[name] = torch.zeros_like(value)
+            return state[name].lerp_(value, 1 - decay)
+
+        nesterov = grad.lerp(running_mean("momentum_buffer", grad, momentum), momentum)
+        scaled = nesterov / (running_mean("exp_avg_sq", grad.square(), beta2).sqrt() + TINY)
+        orthogonal = _orthogonalized(scaled.to(self.dtype)).to(grad.dtype)
+        by_row = running_mean("row_avg_sq", orthogonal.square().mean(1, keepdim=True), beta2)
+        update = orthogonal / (by_row.sqrt() + TINY)
+        return update * (orthogonal.norm() / (update.norm() + TINY))
