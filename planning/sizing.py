@@ -69,7 +69,7 @@ def before_reading(cfg: Config, corpora: list[Corpus], saved: Saved | None, from
     """The tokenizer and the length of a row. A run that goes on keeps all that it began with."""
     if not cfg.size:
         return cfg
-    if saved and (old := identity._flags_of(saved))["size"]:
+    if saved and (old := identity.saved_settings(saved))["size"]:
         names = [*SIZED, *([] if _has_a_length(cfg) else ["max_steps", "epochs"])]
         return _filled(cfg, **{name: tuple(old[name]) if name == "betas" else old[name] for name in names})
     size, data = cfg.size, corpora[0]

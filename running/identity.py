@@ -112,17 +112,17 @@ def check_resume(technique: Plain, identity: dict[str, str], saved: Saved) -> No
 
 def changes_since(saved: Saved, cfg: Config) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each flag that will change the run's further steps."""
-    old, new = _flags_of(saved), settings(cfg)
+    old, new = saved_settings(saved), settings(cfg)
     names = ANNOUNCED if saved.state["step"] < cfg.max_steps else ()  # else no step would have them
     return {name: (old[name], new[name]) for name in names if old[name] != new[name]}
 
 
-def _flags_of(saved: Saved) -> dict[str, Any]:
+def saved_settings(saved: Saved) -> dict[str, Any]:
     return settings(Config()) | dict(saved.state["settings"])  # a flag may be newer than the checkpoint
 
 
 def _refuse_changes(technique: Plain, identity: dict[str, str], saved: Saved) -> None:
-    cfg, old, new = technique.cfg, _flags_of(saved), settings(technique.cfg)
+    cfg, old, new = technique.cfg, saved_settings(saved), settings(technique.cfg)
     changes = [f"{spelling(n)} ({shown(old[n])}, now {shown(new[n])})" for n in FIXED if old[n] != new[n]]
     changes += technique.changes_since(old)
     named = [name for name in objective_flags() if name in PER_PC]  # such as a teacher, whose content is compared below
