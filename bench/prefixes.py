@@ -88,8 +88,9 @@ def compare(data: Path, pairs: bool, tokenizer: Any, args: argparse.Namespace, w
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("release", type=Path, help="a checkout of it")
-    for name in ("alpaca", "pairs", "sharegpt", "banking", "persona"):
+    for name in ("alpaca", "pairs", "sharegpt", "banking"):
         parser.add_argument(f"--{name}", type=Path)
+    parser.add_argument("--persona", type=Path, help="write the --sharegpt chats here, with a system prompt")
     parser.add_argument("--steps", type=int, default=3, help="that are timed; of pairs, which are long, only one")
     args, tokenizer, rows = parser.parse_args(), transformers.AutoTokenizer.from_pretrained(MODEL), []
     if args.persona:

@@ -195,7 +195,8 @@ def parse() -> Any:
     parser.add_argument("--against", nargs="*", choices=["trainer", "grouped", "textbook", *TRL_SIDES, *OURS])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a rank's step")
-    for name in ("rounds", "ranks", "micro", "steps", "warm-up"):
+    parser.add_argument("--ranks", type=int, help="(default: every GPU, or 2 on a CPU)")
+    for name in ("rounds", "micro", "steps", "warm-up"):
         parser.add_argument(f"--{name}", type=int)
     args = parser.parse_args()
     gpu = args.device == "cuda"

@@ -29,7 +29,7 @@ COMMANDS = {word: script for word, script in cli.SCRIPTS.items() if (ROOT / scri
 
 
 def flags_in(text):
-    return {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--[a-z][a-z_-]*", text)}
+    return {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--[a-z][a-z0-9_-]*", text)}
 
 
 def flags_of(parser):
