@@ -212,9 +212,22 @@ def test_a_card_that_would_only_slow_the_run_is_left_out(start, flags, expected,
     assert_as_one_process(tmp_path / "out", expected)
 
 
+# Measured speeds would decide the split: where the cores are slow beside the loopback, --shard model is the faster.
+OVER_A_SLOW_LINK = """
+import runpy
+from unittest import mock
+
+from planning.records import Speeds
+
+with mock.patch("planning.pace.measured_speeds", return_value=Speeds(1e11, 1e10, 1e10, link=1e8)):
+    runpy.run_module("mine", run_name="__main__", alter_sys=True)
+"""
+
+
 @pytest.mark.long
 def test_a_copy_of_a_released_script_is_not_split_behind_its_back(start, job, large, tmp_path):
     copy = copy_with_every_folder(tmp_path / "copy")
     shutil.copy(ROOT / "tests" / "release2" / "train_ddp.py.txt", copy / "mine.py")
-    output = start(torchrun(2, copy / "mine.py", *job, *large, "--dry-run --memory-gb 13.5")).succeed()
+    (copy / "slow_link.py").write_text(OVER_A_SLOW_LINK)
+    output = start(torchrun(2, copy / "slow_link.py", *job, *large, "--dry-run --memory-gb 13.5")).succeed()
     assert "so it is not split; give --pipeline 2" in row(output, "too large") and not row(output, "chosen")
