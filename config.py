@@ -1,10 +1,8 @@
 """Every flag: one frozen dataclass, checked once. None means "work it out", and prepare.py does."""
 
-import json
 import math
 import os
 import re
-from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
@@ -14,7 +12,8 @@ from typing import Any
 import compat
 from errors import UserError
 from modeling.derived import Derived
-from reading import flag_file, run_flags
+from reading import command_line
+from reading.adapters import adapter_settings as adapter_settings
 from reading.contradictions import BUILT_IN as BUILT_IN
 from reading.contradictions import check as check
 from reading.run_flags import CLIENT
@@ -371,57 +370,17 @@ def path_flags() -> list[str]:
     return [item.name for item in fields(Config) if item.metadata.get("path")]
 
 
-def adapter_settings(model: str) -> dict[str, Any]:
-    """The content of adapter_config.json if --model is an adapter's folder, and else nothing."""
-    file = Path(model, "adapter_config.json")
-    if not file.is_file() or file.with_name("config.json").exists():
-        return {}
-    try:
-        settings = dict(json.loads(file.read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{file} is damaged ({error}); restore it") from None
-    if settings.get("peft_type") != "LORA" or not settings.get("base_model_name_or_path"):
-        raise UserError(f"{file} is not of a LoRA adapter that names its base; merge it, and name the merged model")
-    return settings
-
-
 def make_parser() -> Parser:
     return parser_for(Config, "Train a language model on the GPUs you have.")
 
 
-def _typed(argv: Sequence[str]) -> dict[str, Any]:
-    """The flags in these words, in their @FILEs, and in the run that --resume names. No default is among them."""
-    parser, unset = make_parser(), object()
-
-    def read(words: list[str]) -> dict[str, Any]:
-        found = parser.parse_args(words, Namespace(**dict.fromkeys(flag_defaults(), unset)))
-        return {name: value for name, value in vars(found).items() if value is not unset}
-
-    typed = read(flag_file.expand(list(map(str, argv)), parser))
-    if "resume" not in typed:
-        return typed
-    if "out" in typed:
-        raise UserError("--resume and --out both name the run's folder; to repeat a run, give @RUN/flags.txt --out NEW")
-    folder = Path(os.path.expanduser(typed["resume"].replace(CLIENT, _this_client())))
-    return read(run_flags.to_resume(folder, typed, flag_defaults(), path_flags())) | typed
-
-
 def parse(argv: Sequence[str]) -> Config:
-    typed = _typed(argv)
-    values = flag_defaults() | typed
-    if values["eval_only"] and not values["data"]:
-        values["data"] = values["val_data"]  # there is nothing to train on, and this is no demo
-    values["dry_run"] |= bool(values["show_rows"] or values["cards"])  # they train nothing, and write nothing
-    values["device"] = "cpu" if values["cards"] else values["device"]  # and --cards needs no card
-    if adapter := adapter_settings(values["model"]):
-        if values["lora"] not in (None, adapter["r"]) or values["lora_alpha"] or "all" not in values["lora_targets"]:
-            raise UserError(f"the adapter in {values['model']} keeps its rank, alpha and layers; drop the --lora flags")
-        values["lora"] = adapter["r"]
-    lists: dict[str, Any] = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    typed = command_line.typed(argv, make_parser(), flag_defaults(), path_flags())
+    values = command_line.with_implied(flag_defaults() | typed)
     if values["size"]:  # a flag that is typed counts, even with its usual value
         values["model"] = typed.get("model", BUILT_IN)
-        values["as_typed"] = {name: (values | lists)[name] for name in ("model", *SIZED) if name in typed}
-    cfg = Config(**values | lists)
+        values["as_typed"] = {name: typed[name] for name in ("model", *SIZED) if name in typed}
+    cfg = Config(**values)
     ranks = int(os.environ.get("WORLD_SIZE", "0"))
     if launcher.elastic() and cfg.pipeline and ranks % cfg.pipeline:  # a stage for each card that is here
         as_typed = cfg.as_typed | {"pipeline": cfg.pipeline}
@@ -431,13 +390,9 @@ def parse(argv: Sequence[str]) -> Config:
     return for_this_client(cfg) if cfg.federated else cfg
 
 
-def _this_client() -> str:
-    return str(launcher.client(int(os.environ.get("RANK", "0"))))
-
-
 def for_this_client(cfg: Config) -> Config:
     """A client is one PC, or one rank if there is only one PC. Those keep their files under client 0's folder."""
-    one_pc, number = launcher.one_pc(), _this_client()
+    one_pc, number = launcher.one_pc(), command_line.this_client()
     shared = [path for path in cfg.data if CLIENT not in path]
     if cfg.private and shared and one_pc and os.environ.get("WORLD_SIZE", "1") != "1":
         raise UserError(
