@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from common import TRAIN, Suspended, table, torchrun, with_range
+from common import NO_SAVES, TRAIN, Suspended, table, torchrun, with_range
 
 FLAGS = (
     "--from-scratch --tokenizer char --layers 2 --heads 2 --width 128 --seq-len 128 --batch-size 128 "
@@ -39,7 +39,7 @@ def competing_load(core: int) -> Iterator[None]:
 
 def start(cores: list[int], out: Path, flags: str) -> Suspended:
     pin = ["--no-python", "bash", "-c", PINNED, " ".join(map(str, cores)), sys.executable, str(TRAIN)]
-    return Suspended([*torchrun(len(cores)), *pin, *f"{FLAGS} {flags}".split()], out)
+    return Suspended([*torchrun(len(cores)), *pin, *f"{FLAGS} {NO_SAVES} {flags}".split()], out)
 
 
 def main() -> None:

@@ -17,6 +17,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 TRAIN = ROOT / "train_ddp.py"
 ENV = os.environ | {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# For a run of ours that is timed in turns. The usual five minutes between saves pass while it is suspended, too.
+NO_SAVES = "--save-every 1000000"
 # nanoGPT's published recipe for a CPU, with its validation split: the last tenth.
 RECIPE = (
     "--from-scratch --tokenizer char --layers 4 --heads 4 --width 128 --seq-len 64 --batch-size 12 "

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from common import ROOT, TRAIN, Suspended, machine, one_step_each, read_json, table, torchrun, with_range
+from common import NO_SAVES, ROOT, TRAIN, Suspended, machine, one_step_each, read_json, table, torchrun, with_range
 
 sys.path.insert(0, str(ROOT))
 
@@ -73,7 +73,7 @@ def compare(data: Path, pairs: bool, tokenizer: Any, args: argparse.Namespace, w
     # So few steps stand for the file only if they share as much as it does.
     seed = next(seed for seed in count() if abs(ratio(rows, seed, range(1, steps + 1)) / usual - 1) < 0.01)
     flags = f"--model {MODEL} --batch-size {BATCH} --seq-len {SEQ_LEN} --max-steps {steps + 1} --seed {seed}"
-    flags += " --val-fraction 0 --device cpu --timeout 3600" + " --dpo 0.1" * pairs
+    flags += f" --val-fraction 0 --device cpu --timeout 3600 {NO_SAVES}" + " --dpo 0.1" * pairs
     with ExitStack() as stack:
         runs = [
             stack.enter_context(closing(Suspended(torchrun(1, script, flags, "--data", data), work / name, 1)))

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 
-from common import ENV, TRAIN, Suspended, read_json, run, table, torchrun, with_range
+from common import ENV, NO_SAVES, TRAIN, Suspended, read_json, run, table, torchrun, with_range
 
 FLAGS = (
     "--from-scratch --tokenizer char --layers 2 --heads 2 --width 128 --seq-len 64 --batch-size 24 "
@@ -21,7 +21,7 @@ STEPS, TURN, ROUNDS = 250, 20, 11
 
 def command(ranks: int, data: Path, steps: int) -> list[str]:
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:ranks]))  # one for each rank
-    return ["taskset", "-c", cores, *torchrun(ranks, TRAIN, FLAGS, "--data", data, f"--max-steps {steps}")]
+    return ["taskset", "-c", cores, *torchrun(ranks, TRAIN, FLAGS, NO_SAVES, "--data", data, f"--max-steps {steps}")]
 
 
 def main() -> None:

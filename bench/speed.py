@@ -31,6 +31,7 @@ import torch
 import transformers
 from common import (
     ENV,
+    NO_SAVES,
     ROOT,
     Suspended,
     common_precision,
@@ -117,7 +118,7 @@ def command(args: Any, work: Path, side: str, data: Path) -> list[str]:
     adapters = words(f"--lora {RANK}" if args.lora else "", "--quantize 4bit" if args.qlora else "", recompute)
     where = f"--nproc-per-node {args.ranks} --device {args.device} --timeout 3600"
     sizes = f"--seq-len {SEQ_LEN} --batch-size {args.batch} --micro-batch-size {args.micro} --max-steps {args.steps}"
-    flags = words(*common, where, sizes, "--val-fraction 0 --data", data, *adapters, OURS[side], args.flags)
+    flags = words(*common, where, sizes, NO_SAVES, "--val-fraction 0 --data", data, *adapters, OURS[side], args.flags)
     return [sys.executable, str((args.release if side == "release" else ROOT) / "launch.py"), *flags]
 
 

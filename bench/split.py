@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from common import ENV, TRAIN, Suspended, follow, metrics, read_json, table, torchrun, with_range
+from common import ENV, NO_SAVES, TRAIN, Suspended, follow, metrics, read_json, table, torchrun, with_range
 
 FLAGS = (
     "--from-scratch --layers 24 --heads 16 --width 1024 --seq-len 64 --batch-size 8 --val-fraction 0 "
@@ -34,7 +34,7 @@ def loopback_bytes() -> int:
 
 def command(ranks: int, flags: str, steps: int) -> list[str]:
     pin = ["taskset", "-c", str(min(os.sched_getaffinity(0)))] if ranks == 1 else []
-    return [*pin, *torchrun(ranks, TRAIN, FLAGS, f"--max-steps {steps}", flags)]
+    return [*pin, *torchrun(ranks, TRAIN, FLAGS, NO_SAVES, f"--max-steps {steps}", flags)]
 
 
 def measure(ranks: int, flags: str) -> dict[str, Any]:
