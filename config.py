@@ -142,7 +142,7 @@ class Config(Derived):
                                     "at most 100)", type=WHOLE)
     betas: tuple[float, float] = flag("training", (0.9, 0.95), "of AdamW", type=FRACTION, nargs=2, metavar=("B1", "B2"))
     momentum: float = flag("training", 0.95, "of Muon", type=FRACTION, metavar="M")
-    muon_beta2: float = flag("training", 0.0, "scale Muon's update by means of squares that decay so; 0 for off",
+    muon_beta2: float = flag("training", 0.0, "use the adaptive Muon, with this decay of its squares; 0 for off",
                              type=FRACTION, metavar="B")
     weight_decay: float = flag("training", 0.1, "on matrices, not on vectors", type=NON_NEGATIVE, metavar="D")
     grad_clip: float = flag("training", 1.0, "largest gradient norm, 0 for off", type=NON_NEGATIVE, metavar="NORM")

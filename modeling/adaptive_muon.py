@@ -1,5 +1,6 @@
-"""--muon-beta2: Muon with two running means of squares, which reaches a loss in fewer tokens.
+"""--muon-beta2: Muon with more running means, which reaches a loss in fewer tokens.
 
+A slow momentum is added to the usual one, as in AdEMAMix (Pagliardini et al.), so that old gradients still count.
 Before the orthogonalization each entry is divided by its usual size, as in Adam. After it each row is, as in NorMuon
 (Li et al.), so that no neuron takes most of the update. torch's Muon has no place for a step in between.
 """
@@ -11,6 +12,8 @@ from torch import Tensor
 
 QUINTIC, ITERATIONS = (3.4445, -4.775, 2.0315), 5  # Keller Jordan's, as in torch's Muon
 ADAMW_SIZE = 0.2  # the usual size of an entry of AdamW's update; matching it lets both use one learning rate
+SLOW_MOMENTUM, SLOW_WEIGHT = 0.995, 1.2  # it starts at 0, and so comes in over a few hundred steps
+BYTES = 12  # of state for each parameter: two momenta and a mean of squares
 TINY = 1e-10  # a block that starts as the identity has gradients of exactly 0 at first
 
 
@@ -47,7 +50,8 @@ class AdaptiveMuon(torch.optim.Optimizer):
             return state[name].lerp_(value, 1 - decay)
 
         nesterov = grad.lerp(running_mean("momentum_buffer", grad, momentum), momentum)
-        scaled = nesterov / (running_mean("exp_avg_sq", grad.square(), beta2).sqrt() + TINY)
+        both = nesterov.add(running_mean("slow_momentum_buffer", grad, SLOW_MOMENTUM), alpha=SLOW_WEIGHT)
+        scaled = both / (running_mean("exp_avg_sq", grad.square(), beta2).sqrt() + TINY)
         orthogonal = _orthogonalized(scaled.to(self.dtype)).to(grad.dtype)
         by_row = running_mean("row_avg_sq", orthogonal.square().mean(1, keepdim=True), beta2)
         update = orthogonal / (by_row.sqrt() + TINY)

@@ -18,6 +18,7 @@ import model
 from config import Config
 from errors import UserError, first_line, import_extra
 from modeling import (
+    adaptive_muon,
     architecture,
     attention,
     four_bits,
@@ -92,7 +93,8 @@ def measure(
         parameters=sum(p.numel() for p in lm.parameters()),
         trainable=sum(p.numel() for group in groups for p in group["params"]),
         shapes=[(len(p), p.numel() // len(p)) for group in groups for p in group["params"] if p.ndim],
-        muon=sum(p.numel() for group in groups if group["muon"] and not cfg.muon_beta2 for p in group["params"]),
+        muon=sum(p.numel() for group in groups if group["muon"] for p in group["params"]),
+        muon_bytes=adaptive_muon.BYTES if cfg.muon_beta2 else 4,
         outside=sum(p.numel() for p in lm.parameters()) - sum(p.numel() for p in stack.parameters()),
         tied=getattr(head, "weight", None) is embedding.weight,
         layers=max(1, len(stack)),

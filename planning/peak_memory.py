@@ -64,7 +64,7 @@ def memory(
     parts = {
         "weights": weights - portion * saved_by_packing(cfg, needs),
         "gradients": needs.trained_bytes * trainable,
-        "optimizer": lean.BYTES * trainable + widened if cfg.lean else 8 * trainable - 4 * portion * needs.muon,
+        "optimizer": lean.BYTES * trainable + widened if cfg.lean else 8 * trainable - portion * needs.saved_by_muon,
         "activations": activations(technique, needs, rows, room, stage, layers),
         "runtime": room.base,
     }

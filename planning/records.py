@@ -34,7 +34,7 @@ class ModelProfile:
     parameters: int
     trainable: int
     shapes: list[tuple[int, int]]  # of the trainable, each seen as a matrix
-    muon: int  # of the trainable, those with one optimizer slot instead of two
+    muon: int  # of the trainable, those that Muon updates
     outside: int  # parameters that are in no block: the embedding and the head
     tied: bool  # the head is the embedding
     linear: int  # weights of the blocks that a token is multiplied by
@@ -62,6 +62,7 @@ class ModelProfile:
     can_recompute: bool = True  # whether its blocks support activation checkpointing
     can_stream: bool = False  # whether its blocks have frozen weights, which no two of them share
     sharing: Sharing = Sharing()
+    muon_bytes: int = 4  # that Muon keeps for one parameter
     # The objective sets these three.
     texts_in_a_row: int = 1  # each of up to --seq-len tokens
     logit_copies: int = 0  # of a chunk of the logits, in fp32, beyond what cross-entropy needs
@@ -73,9 +74,13 @@ class ModelProfile:
         return self.outside if self.tied else self.outside - self.vocab * self.width
 
     @property
+    def saved_by_muon(self) -> int:
+        """In bytes, beside AdamW's two fp32 numbers for each parameter. It is negative under --muon-beta2."""
+        return (8 - self.muon_bytes) * self.muon
+
+    @property
     def optimizer_bytes(self) -> int:
-        """AdamW keeps two fp32 numbers for each parameter, and plain Muon one."""
-        return int((lean.BYTES if self.trained_bytes == 2 else 8) * self.trainable) - 4 * self.muon
+        return int((lean.BYTES if self.trained_bytes == 2 else 8) * self.trainable) - self.saved_by_muon
 
     @property
     def largest(self) -> int:

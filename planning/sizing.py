@@ -147,12 +147,12 @@ def with_training(cfg: Config, train: Rows) -> Config:
     steps = math.ceil(budget / a_row / cfg.batch_size) if budget else cfg.max_steps
     # Each further pass over the same text invites more learning by heart, and weight decay works against that.
     passes = min(MOST_EPOCHS, max(1, steps * cfg.batch_size / len(train)))
-    cfg = _filled(cfg, warmup_steps=steps // 40, weight_decay=round(0.1 + (passes - 1) / 6, 2))
+    cfg = _filled(cfg, warmup_steps=steps // 40, weight_decay=round(0.1 + 0.375 * math.log2(passes), 2))
     width = cfg.width or TUNED_WIDTH
     lr = TUNED_LR * (TUNED_WIDTH / width) ** 0.75 if cfg.optimizer == "muon" else optim.default_lr(cfg, width)
     if cfg.optimizer == "muon":
         # A short run cannot afford a long memory of its gradients.
-        cfg = _filled(cfg, momentum=round(min(0.95, max(0.8, 1 - 4 / steps**0.5)), 2), muon_beta2=MUON_BETA2)
+        cfg = _filled(cfg, momentum=round(min(0.95, max(0.7, 1 - 7 / steps**0.5)), 2), muon_beta2=MUON_BETA2)
     return _filled(cfg, lr=float(f"{lr:.2g}"))
 
 

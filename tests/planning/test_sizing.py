@@ -12,6 +12,7 @@ import torch
 from harness import ROOT, Refused, assert_identical, assert_same_to_rounding, column, python, summary, weights, words
 from worker import train
 
+import checkpoint
 import config
 import optim
 from errors import UserError
@@ -37,8 +38,9 @@ def parameters(out):
     return sum(tensor.numel() for tensor in weights(out).values())
 
 
-def test_the_flags_that_it_prints_give_the_same_run_and_the_model_learns(pool, sized, book, tmp_path):
-    out = pool(2).train(tmp_path / "sized", *sized)
+def test_the_flags_that_it_prints_give_the_same_run_and_the_model_learns(pool, sized, tmp_path):
+    (book := tmp_path / "book.txt").write_text(tiny.text(1600))  # with much less, the seed would decide the test
+    out = pool(2).train(tmp_path / "sized", *sized, "--data", book)
     flags = chosen(pool(2).output)
     assert 54_000 < parameters(out) <= 60_000 and summary(out)["val_loss"] < 0.4 * column(out, "val_loss")[0]
     assert reference.load(out / "model").config.model_type == "qwen3"
@@ -174,17 +176,28 @@ def test_the_adaptive_muon_is_torchs_between_its_two_scalings():
     p = torch.nn.Parameter(torch.randn(24, 8))
     cfg = config.Config(optimizer="muon", lr=0.1, momentum=0.8, muon_beta2=0.9)
     optimizer = optim.for_groups(cfg, [{"params": [p], "muon": True, "weight_decay": 0.5}])
-    sizes, mean, squares, rows = torch.rand(24, 8) ** 3 * torch.rand(24, 1), 0, 0, 0
-    for _ in range(5):
-        before, p.grad = p.detach().clone(), sizes * torch.randn(24, 8)
+    sizes, mean, squares, rows = 1e-4 + torch.rand(24, 8) ** 3 * torch.rand(24, 1), 0, 0, 0
+    slow, drift = 0, torch.randn(24, 8)
+    for step in range(200):  # the slow momentum takes long to matter, and remembers a drift that has ended
+        before, p.grad = p.detach().clone(), sizes * (torch.randn(24, 8) + drift * (step < 150))
         optimizer.step()
         mean, squares = 0.8 * mean + 0.2 * p.grad, 0.9 * squares + 0.1 * p.grad**2
-        moved = torch.zeros(24, 8)
-        moved.grad = (0.8 * mean + 0.2 * p.grad) / squares.sqrt()
-        torch.optim.Muon([moved], lr=0.1, momentum=0, adjust_lr_fn="match_rms_adamw").step()
+        slow, moved = 0.995 * slow + 0.005 * p.grad, torch.zeros(24, 8)
+        moved.grad = (0.8 * mean + 0.2 * p.grad + 1.2 * slow) / squares.sqrt()
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):  # or torch's would iterate in bf16
+            torch.optim.Muon([moved], lr=0.1, momentum=0, adjust_lr_fn="match_rms_adamw").step()
         rows = 0.9 * rows + 0.1 * (moved**2).mean(1, keepdim=True)
         expected = moved / rows.sqrt() * moved.norm() / (moved / rows.sqrt()).norm()
-        assert (p - 0.95 * before - expected).norm() < 0.04 * expected.norm()  # torch's iterates in bf16
+        assert (p - 0.95 * before - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("optimizer", ["--optimizer adamw", "--muon-beta2 0", ""])
+def test_the_plan_counts_what_the_optimizer_keeps(pool, sized, tmp_path, optimizer):
+    pool(1).train(tmp_path, *sized, "--size 400K --dry-run", optimizer)
+    planned = float(re.search(r"optimizer ([\d.]+) MiB", pool(1).output)[1]) * 2**20
+    out = pool(1).train(tmp_path, *sized, "--size 400K --stop-after 1", optimizer)
+    saved = checkpoint.read(out / "checkpoints" / "step-1", lambda name: name.startswith("optimizer/"))
+    assert planned == pytest.approx(sum(tensor.nbytes for _, tensor in saved), rel=0.02)
 
 
 def test_the_adaptive_muon_leaves_a_matrix_with_no_gradient_alone():
