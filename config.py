@@ -82,8 +82,9 @@ class Config(Derived):
                             resume=FIXED)
     lora_alpha: float | None = flag("model", None, "the adapters are scaled by this over the rank (default: twice the "
                                     "rank)", type=POSITIVE, metavar="A", resume=FIXED)
-    lora_targets: tuple[str, ...] = flag("model", ("all",), "the layers that get adapters", nargs="+",
-                                         metavar="all|attention|NAME", resume=FIXED)
+    lora_targets: tuple[str, ...] = flag("model", ("auto",), "the layers that get adapters; auto is all but a "
+                                         "mixture's experts", nargs="+", metavar="auto|all|attention|NAME",
+                                         resume=FIXED)
     quantize: str | None = flag("model", None, "shrink the weights that --lora freezes (default: off)",
                                 choices=["4bit"], resume=FIXED)
     trust_remote_code: bool = flag("model", False, "let the model run its own Python code", resume=PER_PC)
@@ -162,7 +163,9 @@ class Config(Derived):
                                     "(default: off)", type=names_or_sizes, metavar="3090,12", resume=PER_PC)
     activation_checkpointing: bool = flag("hardware", False, "recompute activations: less memory, a third more work",
                                           resume=PER_PC)
-    compile: bool = flag("hardware", False, "run the blocks, the loss and --lean through torch.compile", resume=PER_PC)
+    compile: bool = flag("hardware", False, "always use torch.compile (default: on a card, if the run is long enough "
+                         "to gain by it)", resume=PER_PC)
+    no_compile: bool = flag("hardware", False, "never use torch.compile", resume=PER_PC)
     timeout: float = flag("hardware", 300.0, "how long a rank may be silent", type=SECONDS, metavar="SECONDS",
                           resume=PER_PC)
 

@@ -5,10 +5,9 @@ The hardware only decides who computes which of them, and how many at once.
 """
 
 import copy
-import heapq
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -25,7 +24,7 @@ from control import Ranks
 from modeling.head import Head
 from modeling.probes import Traits
 from system.shares import Shares, divide
-from tokenizing import prefixes
+from tokenizing import padding, prefixes
 from tokenizing.mixture import MixedRows
 from tokenizing.rows import UNEVEN, Row, Rows
 from tokenizing.rows import VAL_FRACTION as VAL_FRACTION
@@ -34,7 +33,7 @@ from tokenizing.rows import ChatRows as ChatRows
 from tokenizing.rows import TextRows as TextRows
 from tokenizing.rows import all_rows as all_rows
 
-MAX_PADDING = 0.05  # of a micro-batch of conversations
+MASKED_WIDTH = 1024  # of a line that conversations share under a mask, whose cost is the square of this
 SORTED_AT_ONCE = 1024  # rows, in the search for shared prefixes; the validation data may be large
 
 
@@ -181,47 +180,6 @@ def _merged(micro: MicroBatch, always: bool) -> MicroBatch:
     return replace(micro, inputs=inputs, positions=positions, where=where, bounds=merged.bounds, shared=merged)
 
 
-def first_fit(lengths: Sequence[int], tokens: int) -> list[list[int]]:
-    """Groups of at most so many tokens. Each row, longest first, joins the first group that has room for it."""
-    groups: list[list[int]] = []
-    room: list[int] = []
-    for number, length in enumerate(lengths):
-        place = next((i for i, left in enumerate(room) if left >= length), len(room))
-        if place == len(room):
-            groups.append([])
-            room.append(tokens)
-        groups[place].append(number)
-        room[place] -= length
-    return groups
-
-
-def fill(rows: Sequence[Row], tokens: int) -> list[list[Row]]:
-    return [[rows[number] for number in group] for group in first_fit([len(row[1]) for row in rows], tokens)]
-
-
-def pack(rows: Sequence[Row], limit: int, share_lines: bool) -> list[list[list[Row]]]:
-    """Arrange rows, longest first, as micro-batches of lines with little padding.
-
-    Attention costs the square of a line's width, so the most lines that waste little are best.
-    """
-    lengths = [len(wanted) for _, wanted in rows]
-    most = min(len(rows), sum(lengths) // lengths[0] + 1)
-    for count in [len(rows), *(range(most, 0, -1) if share_lines else [])]:
-        lines: list[list[Row]] = [[] for _ in range(count)]
-        loads = [(0, i) for i in range(count)]
-        for row, length in zip(rows, lengths, strict=True):
-            load, i = loads[0]
-            heapq.heapreplace(loads, (load + length, i))
-            lines[i].append(row)
-        width = max(loads)[0]
-        if width > limit:
-            break
-        if sum(lengths) >= (1 - MAX_PADDING) * width * count:
-            return [lines]
-    half = len(rows) // 2
-    return pack(rows[:half], limit, share_lines) + pack(rows[half:], limit, share_lines)
-
-
 @dataclass(frozen=True)
 class Batch:
     step: int
@@ -267,20 +225,22 @@ class Loader:
         numbers = sorted(numbers, key=lambda number: -rows.lengths[number])
         # The memory plan counted on the chunked loss, and whole logits can be many times larger.
         size = self.micro_batch_size if self.traits.plain_head or self.cfg.micro_batch_size else 1
-        groups: Iterable[list[Row]]
-        if isinstance(rows, UNEVEN) and self.shares_prefixes:
-            groups = ([rows[number] for number in group] for group in self.by_prefix(rows, numbers))
-        elif isinstance(rows, UNEVEN) and self.micro_batch_tokens and self.traits.plain_head:
-            groups = fill([rows[number] for number in numbers], self.micro_batch_tokens)
-        else:  # a group at a time, since the validation text may be large
-            groups = ([rows[number] for number in numbers[at : at + size]] for at in range(0, len(numbers), size))
-        for group in groups:
-            if not isinstance(rows, UNEVEN):
-                yield [[row] for row in group]
-            elif self.traits.unmasked:
-                yield [group]  # end to end in one line, with no padding
-            else:
-                yield from pack(group, self.cfg.seq_len, self.traits.packs)
+        tokens = self.micro_batch_tokens if self.traits.plain_head else 0
+        lengths, by_size = rows.lengths[numbers].tolist(), range(0, len(numbers), size)
+        if not isinstance(rows, UNEVEN):  # text: a line for each row, all of one length
+            for first in by_size:
+                yield [[rows[number]] for number in numbers[first : first + size]]
+        elif self.shares_prefixes:
+            for group in self.by_prefix(rows, numbers):
+                yield [[rows[number] for number in group]]
+        elif self.traits.unmasked:  # conversations end to end in one line, with no padding
+            places = list(range(len(numbers)))
+            for group in padding.first_fit(lengths, tokens) if tokens else [places[at : at + size] for at in by_size]:
+                yield [[rows[numbers[place]] for place in group]]
+        else:
+            width = min(self.cfg.seq_len, MASKED_WIDTH) if self.traits.packs else 0
+            for lines in padding.micro_batches(lengths, size, tokens, self.ranks.device.type == "cuda", width):
+                yield [[rows[numbers[place]] for place in line] for line in lines]
 
     def micro_batches(self, rows: Rows, numbers: Sequence[int]) -> Iterator[MicroBatch]:
         chats = isinstance(rows, UNEVEN)

@@ -19,6 +19,7 @@ from modeling import (
     four_bits,
     fused_lora,
     host_embedding,
+    hybrids,
     lora,
     parts,
     probes,
@@ -26,7 +27,7 @@ from modeling import (
     sdpa,
     streaming,
 )
-from modeling.compiling import Compiled
+from modeling.compiling import compile_blocks
 from modeling.derived import Derived
 from modeling.head import Head, WholeLogits
 from modeling.loading import Pretrained
@@ -49,6 +50,11 @@ class LanguageModel(nn.Module):
     @property
     def head(self) -> Any:
         return self.lm.get_output_embeddings()
+
+    def train(self, mode: bool = True) -> "LanguageModel":
+        super().train(mode)
+        hybrids.call_frozen_layers(self.lm)
+        return self
 
     def forward(self, micro: MicroBatch, scale: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
         """The sum of the targets' losses, times micro.weight. `scale` is what backward will be scaled by."""
@@ -190,9 +196,7 @@ def equip(
         recompute.whole_blocks(lm, None if cfg.activation_checkpointing else numbers[: derived.recomputed])
         model.inputs_on_host = derived.inputs_on_host
     if cfg.compile:
-        compiled = Compiled(cfg.seq_len)
-        for block in blocks(lm):
-            compiled.take_over(block)
+        compile_blocks(lm, cfg.seq_len)
     return model.train()
 
 

@@ -27,7 +27,7 @@ SHAPES = {
 QLORA = "--lora 16 --quantize 4bit"
 ROWS = [  # the largest that common cards must hold, with --activation-checkpointing
     ("Qwen3-32B", f"{QLORA} --pipeline 2 --seq-len 2048"),
-    ("Qwen3-30B-A3B", f"{QLORA} --lora-targets attention --pipeline 2 --seq-len 2048"),
+    ("Qwen3-30B-A3B", f"{QLORA} --pipeline 2 --seq-len 2048"),
     ("Llama-3-70B", "--lora 8 --quantize 4bit --pipeline 2 --seq-len 512"),
     ("Llama-3-70B", f"{QLORA} --shard model --offload --seq-len 1024"),
     ("Llama-3-8B", f"{QLORA} --seq-len 8192"),
@@ -38,7 +38,7 @@ STREAMED = [  # these fit in 32 GB of host memory only with some of their blocks
     ("Llama-3-70B", "24,12", "--lora 8 --quantize 4bit --seq-len 1024"),
     ("Llama-3-70B", "24", "--lora 8 --quantize 4bit --seq-len 1024"),
     ("Qwen3-32B", "12", "--lora 8 --quantize 4bit --seq-len 1024"),
-    ("Qwen3-30B-A3B", "12", "--lora 8 --quantize 4bit --seq-len 1024 --lora-targets attention"),
+    ("Qwen3-30B-A3B", "12", "--lora 8 --quantize 4bit --seq-len 1024"),
 ]
 
 

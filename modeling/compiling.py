@@ -1,4 +1,4 @@
-"""--compile: the blocks go through torch.compile, with few graphs and no way back to eager by accident.
+"""The blocks go through torch.compile, with few graphs and no way back to eager by accident.
 
 The blocks share one compilation, and DDP can send gradients between them. Text has one width, so its graphs
 are static: one for each number of rows. Conversations vary, and share one dynamic graph.
@@ -12,7 +12,20 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from errors import first_line
+from modeling import fused_lora, hybrids, parts
+
 EMPTY_WIDTH = 2  # of the micro-batch that warms DDP up, and that a rank with no rows joins with
+
+
+def compile_blocks(lm: nn.Module, seq_len: int) -> None:
+    compiled = Compiled(seq_len)
+    for mixer in hybrids.mixers(lm):
+        # Its loop over chunks would be unrolled, into another graph for each length. Its kernels are fused already.
+        fused_lora.use_in(mixer)
+        mixer.forward = torch.compiler.disable(mixer.forward)
+    for block in parts.blocks(lm):
+        compiled.take_over(block)
 
 
 class Compiled:
@@ -51,3 +64,12 @@ class Compiled:
 
 def call(block: nn.Module, own: Any, *args: Any, **kwargs: Any) -> Any:
     return own(*args, **kwargs) if own else type(block).forward(block, *args, **kwargs)
+
+
+def failure(device: torch.device) -> str:
+    """Why nothing can be compiled for this device, or "". It is found out before the weights are loaded."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device)).sum().item()
+    except Exception as error:  # Triton, gcc and the compiler each have exceptions of their own
+        return first_line(getattr(error, "inner_exception", error))
+    return ""

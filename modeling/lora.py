@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from config import Config
 from errors import UserError, first_line, import_extra
-from modeling import architecture, parts
+from modeling import architecture, hybrids, parts
 from modeling.derived import Derived
 
 FUSED = r".*\.gate_up_proj"  # of experts: two matrices in one, which get a rank each
@@ -38,13 +38,14 @@ def add_for(cfg: Config, lm: Any, derived: Derived | None = None) -> Any:
     alpha = cfg.lora_alpha or 2 * rank
     settings: dict[str, Any] = {"lora_alpha": int(alpha) if alpha == int(alpha) else alpha}
     layers, weights = targets(lm, cfg.lora_targets)
-    plain = cfg.lora_targets == Config.lora_targets and not weights and not architecture.has_tower(lm.config)
-    if derived.rules > 1 and not plain:
+    # peft's own "all-linear" is the shortest way to say it, but also takes in experts, towers and what peft refuses.
+    usual = not (hybrids.mixers(lm) or architecture.has_tower(lm.config) or targets(lm, ["all"]) != (layers, []))
+    if derived.rules > 1 and not usual:
         settings |= {"target_modules": layers, "target_parameters": weights or None}
         if any(name.endswith(".gate_up_proj") for name in weights):
             settings |= {"rank_pattern": {FUSED: 2 * rank}, "alpha_pattern": {FUSED: 2 * settings["lora_alpha"]}}
         if weights and cfg.dropout:
-            raise UserError("adapters on experts take no dropout; drop --dropout, or add --lora-targets attention")
+            raise UserError("adapters on experts take no dropout; drop --dropout or --lora-targets")
     if derived.token_rows:
         embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
         tables = [embedding] if head.weight is embedding.weight else [embedding, head]  # peft ties the rows too
@@ -54,20 +55,44 @@ def add_for(cfg: Config, lm: Any, derived: Derived | None = None) -> Any:
 
 
 def targets(lm: Any, wanted: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The linear layers to adapt, and the weights of experts and routers. `all` is all of them, but not the head."""
-    layers, weights = [], []
+    """The linear layers to adapt, and the weights of experts and routers. The head never gets an adapter."""
+    layers, weights, routed = [], [], set()
     for name, module in lm.named_modules():
+        if parts.is_router(module) or name.endswith(".experts"):
+            routed |= {inner for inner, _ in module.named_modules(prefix=name)}
         if parts.is_router(module) and isinstance(getattr(module, "weight", None), nn.Parameter):
             weights.append(f"{name}.weight")
         elif isinstance(module, nn.Linear | Conv1D) and module is not lm.get_output_embeddings():
             layers.append(name)
         weights += [f"{name}.{own}" for own in parts.expert_weights(module)]
+    if hybrids.mixers(lm):
+        refused = {kind for kind in short_names(layers) if _peft_refuses(lm.config, kind.rpartition(".")[2])}
+        layers = [name for name in layers if name.rpartition(".")[2] not in refused]
+    routed |= set(weights)
+
+    def is_named(word: str, name: str) -> bool:
+        # A 30B mixture has 6,144 experts, whose adapters would need more memory than its 4-bit weights.
+        return name not in routed if word == "auto" else matches(word, name)
+
     for word in wanted:
-        if not any(matches(word, name) for name in layers + weights):
+        if not any(is_named(word, name) for name in layers + weights):
             known = ", ".join(short_names(layers + weights)) or "none"
             raise UserError(f"--lora-targets {word} matches no layer; give all, attention, or some of these: {known}")
-    layers, weights = ([name for name in names if any(matches(w, name) for w in wanted)] for names in (layers, weights))
+    layers, weights = ([x for x in names if any(is_named(word, x) for word in wanted)] for names in (layers, weights))
     return layers, weights
+
+
+def _peft_refuses(config: Any, kind: str) -> bool:
+    """peft neither makes nor loads adapters for some layers of some families. Ask it, with a model of one layer."""
+    peft = import_extra("peft", "--lora")
+    with torch.device("meta"):
+        one_layer: Any = nn.ModuleDict({kind: nn.Linear(1, 1)})
+        one_layer.config = config
+        try:
+            peft.inject_adapter_in_model(peft.LoraConfig(r=1, target_modules=kind), one_layer)
+        except ValueError:
+            return True
+    return False
 
 
 def matches(word: str, name: str) -> bool:

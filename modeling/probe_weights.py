@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from modeling import hybrids
+
 OUTPUTS = 61  # that a linear layer really computes; a prime, so that no two heads get the same
 
 
@@ -44,5 +46,5 @@ def given_to(lm: Any, dtype: torch.dtype) -> Iterator[Any]:
     for p in lm.parameters():
         p.data = drawn(p.shape, dtype, random)
     lm.set_experts_implementation("eager")  # one expert at a time, through F.linear
-    with FewOutputs():
+    with FewOutputs(), hybrids.without_kernels(lm):
         yield lm

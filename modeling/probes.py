@@ -1,18 +1,23 @@
 """Ask a model, with a few tiny forward passes, which shortcuts are safe. Nothing here goes by its name."""
 
+import inspect
+import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 
 from errors import UserError, first_line
-from modeling import attention, sdpa
+from modeling import attention, hybrids, sdpa
 from system import console
-from tokenizing import prefixes
+from tokenizing import cache, prefixes
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,40 @@ class Traits:
 
 
 def examine(name: str, lm: Any, device: torch.device, to_share: bool = True) -> Traits:
-    """`to_share` is whether the run has prefixes to share. That probe costs three more passes over the model."""
+    """`to_share` is whether the run has prefixes to share. The answers take up to 14 passes, so they are kept."""
     lm.eval()
+
+    def write(folder: Path) -> None:
+        (folder / "traits.json").write_text(json.dumps(vars(_probe(name, lm, device, to_share))))
+
+    folder = cache.entry(["traits", to_share, *_all_that_could_matter(lm, device)], write)
+    found = json.loads((folder / "traits.json").read_text())
+    return Traits(**found | {"logit_rule": tuple(found["logit_rule"]), "unmasked": found["unmasked"] or ()})
+
+
+def _all_that_could_matter(lm: Any, device: torch.device) -> list[Any]:
+    """The model's settings, layers, code and a sample of its weights, the device, and the libraries' versions."""
+    settings = {key: value for key, value in lm.config.to_dict().items() if key != "_name_or_path"}
+    weights = [(name, list(p.shape), str(p.dtype), p.requires_grad) for name, p in lm.named_parameters()]
+    corners = torch.cat([p.detach()[(0,) * (p.ndim - 1)].reshape(-1)[:4].float().to(device) for p in lm.parameters()])
+    # A script may have given any module a forward or a hook of its own, and may edit that between two runs.
+    functions = [
+        function
+        for module in lm.modules()
+        for function in (module.forward, *module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    ]
+    codes = [getattr(inspect.unwrap(getattr(each, "func", each)), "__code__", None) for each in functions]
+    places = [(code.co_filename, code.co_firstlineno) if code else None for code in codes]
+    files = {__file__, attention.__file__, sdpa.__file__, *(place[0] for place in places if place)}
+    return [
+        *(repr(settings), lm.config._attn_implementation, weights, corners.tolist(), places),
+        {file: os.path.getmtime(file) for file in sorted(files) if os.path.exists(file)},
+        *(torch.cuda.get_device_name(device) if device.type == "cuda" else device.type, hybrids.missing_kernels(lm)),
+        *(torch.__version__, transformers.__version__),
+    ]
+
+
+def _probe(name: str, lm: Any, device: torch.device, to_share: bool) -> Traits:
     ids = some_ids(lm, device)
     length, used = ids.shape[1], reached(lm(input_ids=ids, use_cache=False).logits)
     has_unused = any(p.requires_grad and id(p) not in used for p in lm.parameters())

@@ -172,7 +172,7 @@ def _teachers_flags(course: Course) -> tuple[Config, Any]:
     import_extra("peft", "--teacher")
     if quantize:
         import_extra("bitsandbytes", "--teacher-quantize")
-    return replace(teacher, quantize=quantize, lora_targets=("all",) if adapter else ("attention",)), config
+    return replace(teacher, quantize=quantize, lora_targets=("auto",) if adapter else ("attention",)), config
 
 
 def _fingerprint(teacher: Config, ranks: Ranks) -> str:

@@ -61,7 +61,7 @@ def _changes(cfg: Config, needs: ModelProfile, kind: str, scores_a_run: bool) ->
         if not cfg.quantize:
             values = values | {"quantize": "4bit"}
             yield values, needs
-        if may_change and "all" in cfg.lora_targets and needs.attention_sides:
+        if may_change and {"auto", "all"} & set(cfg.lora_targets) and needs.attention_sides:
             values = values | {"lora_targets": ("attention",)}
             needs = memory_plan.with_adapters(needs, rank * needs.attention_sides, lora=True)
             yield values, needs

@@ -15,9 +15,10 @@ from data import steps_per_epoch
 from modeling import architecture
 from modeling.derived import Derived
 from objective import Objective
+from planning import estimate
 from planning.records import ModelProfile, Plan
 from reading import folders
-from system.console import command, plural, printable, row, say, warn
+from system.console import command, plural, printable, python, row, say, warn
 from system.hardware import Card
 from system.shares import Shares
 from technique import Plain
@@ -146,8 +147,22 @@ def show_model(cfg: Config, needs: ModelProfile) -> None:
     row("model", f"{cfg.model}, {kind}, {needs.parameters / 1e6:.2f}M parameters{lora}")
     if cfg.lora:
         row("adapters", f"rank {cfg.lora}, on {', '.join(needs.adapted)}")
+    if needs.missing_kernels:
+        install = command(python(), "-m", "pip", "install", *needs.missing_kernels)
+        row("kernels", f"this hybrid's own layers run in plain PyTorch; for much faster kernels, run: {install}")
     if cfg.lean:
         row("lean", "bf16 with stochastic rounding, and 8-bit moments: the result differs slightly from AdamW's")
+
+
+def show_padding(technique: Plain, needs: ModelProfile, plans: list[Plan], length: float, kind: str) -> None:
+    """What it costs that each conversation needs a line of its own, for an even share of a step."""
+    if needs.pads and needs.some_lengths and not technique.cfg.eval_only:
+        rows = min(math.ceil(technique.cfg.batch_size * technique.stages / len(plans)), len(needs.some_lengths))
+        load = estimate.Load(needs, plans[0].micro_batch_size)
+        count, tokens = estimate.micro_batches(technique, load, rows, length, kind)
+        wasted = max(0.0, 1 - rows * length / (count * tokens))
+        taken = f"{rows} of them take {count:.1f} micro-batches on average, with {wasted:.0%} padding"
+        row("padding", f"this model cannot pack conversations, so {taken}")
 
 
 def show_inputs(plans: list[Plan]) -> None:

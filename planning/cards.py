@@ -12,12 +12,24 @@ from control import Ranks
 from data import steps_per_epoch
 from errors import import_extra
 from modeling import architecture
-from planning import banner, choice, derived_config, dry_run, memory_plan, pace, prepare, sharing, sizing, ways
+from planning import (
+    banner,
+    choice,
+    derived_config,
+    dry_run,
+    fast_path,
+    memory_plan,
+    pace,
+    prepare,
+    sharing,
+    sizing,
+    ways,
+)
 from planning.estimate import Team
 from planning.model_profile import profiler
 from planning.objective_choice import objective_for
 from planning.peak_memory import in_passing
-from planning.records import MemoryBudget, ModelProfile, Speeds
+from planning.records import MemoryBudget, ModelProfile
 from planning.technique_choice import technique_for
 from planning.ways import Way
 from system import card_models, hardware, memory
@@ -33,18 +45,12 @@ USABLE, CONTEXT = 0.985, 0.3  # the part of a card that its driver leaves, and t
 ORDINARY_PC = 32 * 2**30  # advice assumes this much host memory, unless this PC has more
 SYSTEM, PROCESS = 2 * 2**30, 2 * 2**30  # of that, for the desktop and for each rank's libraries
 LENGTH_STEP = 128
-BUS, LINK = 12e9, 6e9  # bytes a second over eight lanes of PCIe 4, and between two cards by way of the host
-
-
-def speeds_of(card: float) -> Speeds:
-    model = card_models.model_of(card)
-    return Speeds(1e12 * model.products, 1e9 * model.bandwidth, BUS, LINK, pace.LAUNCH_SECONDS, pace.LAUNCH_SECONDS)
 
 
 def rooms_for(cards: tuple[float, ...], host: int) -> list[MemoryBudget]:
     each = (host - SYSTEM) // len(cards) - PROCESS
     budgets = [max(1, int((card * USABLE - CONTEXT) * 2**30)) for card in cards]
-    speeds = [speeds_of(card).products for card in cards]
+    speeds = [pace.speeds_of(card).products for card in cards]
     return [
         MemoryBudget("cuda", budget, memory_plan.LIBRARIES["cuda"], each, len(cards), speed / max(speeds))
         for budget, speed in zip(budgets, speeds, strict=True)
@@ -55,7 +61,7 @@ def team_for(cfg: Config, needs: ModelProfile, host: int, usual_length: float = 
     """The cards of --cards, in one PC with that much memory."""
     count, nobody = len(cfg.cards), cast(Any, None)
     ranks = Ranks(0, count, CUDA, nobody, nobody, cast(Any, Alone()))
-    rooms, speeds = rooms_for(cfg.cards, host - in_passing(cfg, needs)), list(map(speeds_of, cfg.cards))
+    rooms, speeds = rooms_for(cfg.cards, host - in_passing(cfg, needs)), list(map(pace.speeds_of, cfg.cards))
     if needs.bytes_per_number == 4:  # TF32
         speeds = [replace(each, products=each.products / 2) for each in speeds]
     return Team(ranks, list(range(count)), rooms, speeds, [[n] for n in range(count)], usual_length or needs.length)
@@ -78,8 +84,8 @@ def _profiler(cfg: Config, config: Any, rows: Rows | None = None) -> Callable[[C
     dtype = hardware.DTYPES[hardware.pick_precision("bf16" if cfg.lean else cfg.precision, cards, secret)[0]]
     if rows is None or secret:
         return profiler(objective, config, CUDA, dtype, cfg.seq_len * (2 if objective.reads_pairs else 1), False)
-    shared = sharing.measure(technique_for(cfg), objective, rows)
-    return profiler(objective, config, CUDA, dtype, longest_row(rows), isinstance(rows, UNEVEN), sharing=shared)
+    shared, lengths = sharing.measure(technique_for(cfg), objective, rows), sharing.first_lengths(rows, cfg)
+    return profiler(objective, config, CUDA, dtype, longest_row(rows), isinstance(rows, UNEVEN), None, shared, lengths)
 
 
 def facts(cfg: Config) -> tuple[Config, Any, ModelProfile]:
@@ -167,6 +173,8 @@ def show(cfg: Config, here: Ranks) -> None:
         config = architecture.configure(cfg, config, None)
     profile, host = _profiler(technique.update(cfg), config, rows), max(ORDINARY_PC, memory.free_host_memory())
     technique.check_model(needs := profile(cfg))
+    if compiles := not cfg.compile and fast_path.pays(technique, needs, rows, len(cfg.cards)):
+        cfg, needs = technique.update(replace(cfg, compile=True)), needs.compiled()
     team = team_for(cfg, needs, host, 0 if rows is None else float(rows.lengths.mean()))
     technique.shares(team.ranks, team.workers)  # to refuse those that are for other cards
     chosen, work = choose(choice.Request(asked, technique, needs, profile), team), _work(cfg, rows, needs.length)
@@ -175,7 +183,9 @@ def show(cfg: Config, here: Ranks) -> None:
         plans, facts, others = way.plans(), way.loads[0].needs, chosen.others
         sizes, width = " + ".join(str(plan.micro_batch_size) for plan in plans), f"{way.technique.cfg.seq_len:,} tokens"
         row("batch", f"{objective_for(cfg).describe_batch(width)}; micro-batches of up to {sizes}")
+        banner.show_padding(way.technique, facts, plans, team.usual_length, "cuda")
         dry_run.show_ranks(plans)
+        dry_run.show_least(way)
         needed = sum(plan.host + PROCESS - memory.host_memory_in_use() for plan in plans)
         more = f", which is {size(needed + SYSTEM - host)} more than a PC of {size(host)} has free"
         row("host", size(needed) + (more if needed > host - SYSTEM else ""))
@@ -185,6 +195,8 @@ def show(cfg: Config, here: Ranks) -> None:
 
     banner.show_base(cfg, config)
     banner.show_model(cfg, needs)
+    if compiles:
+        fast_path.show()
     for other in cfg.other_models:
         row("left out", f"{other}, which runs before the training; ask about it with --model and --eval-only")
     if chosen.way:

@@ -40,6 +40,7 @@ def show(job: Job, needs: ModelProfile, plans: list[Plan], choice: Choice | None
     else:
         show_plans(job.technique, needs, plans, job.bytes_per_step)
         if choice and choice.way:
+            show_least(choice.way)
             time_rows(choice.way, choice.others, tokens, span)
         else:
             row("duration", f"roughly {console.duration(step_seconds(job, needs) * cfg.max_steps)}, plus communication")
@@ -100,6 +101,19 @@ def show_ranks(plans: list[Plan]) -> None:
     for rank, plan in enumerate(plans):
         parts = ", ".join(f"{name} {size(count)}" for name, count in plan.parts.items())
         row(f"rank {rank}", f"{size(sum(plan.parts.values()))} of {size(plan.budget)}: {parts}")
+
+
+def show_least(way: Way) -> None:
+    """A plan uses the memory that is there, since that is faster. Nobody should conclude that it needs as much."""
+    if way.team.rooms[0].kind != "cuda":
+        return
+    held, streamed = (
+        " + ".join(size(way.least_memory(rank, streams)) for rank in range(len(way.loads))) for streams in (False, True)
+    )
+    if any(load.needs.derived.streamed for load in way.loads):
+        held = streamed
+    more = f", or {streamed} with the frozen weights streamed from RAM" if streamed != held else ""
+    row("at least", f"more slowly, it would run in {held} of free GPU memory{more}")
 
 
 def disk_row(technique: Plain, needs: ModelProfile, workers: int) -> None:

@@ -6,17 +6,20 @@ It is an estimate. Its constants are round numbers that bring it near the measur
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from control import Ranks
 from planning.peak_memory import frozen_block, memory, recomputed_blocks
 from planning.records import MemoryBudget, ModelProfile, Speeds
 from system.shares import divide, fixed_shares
 from technique import Plain
+from tokenizing import padding
 from tokenizing.prefixes import REPEAT
 
 EFFICIENCY = 0.7  # the part of a device's best rate that the products of a real model reach
 PASSES_OVER_ACTIVATIONS = {False: 4, True: 2}  # in a forward, without and with --compile
-KERNELS_A_BLOCK = 50  # in a forward
+KERNELS_A_BLOCK = {False: 50, True: 25}  # likewise
+BYTES_A_LOGIT = {False: 8, True: 3}  # that the loss moves in each pass, likewise
 BYTES_AN_UPDATE = {False: 44, True: 140}  # moved for each parameter by clipping and AdamW, or by --lean
 HOST_MEMORY = 20e9  # bytes a second, for an update that the host makes
 
@@ -60,8 +63,22 @@ def tokens_at_once(technique: Plain, load: Load, usual_length: float) -> float:
     return load.rows * (load.needs.length if fills_by_tokens(technique, load.needs) else usual_length)
 
 
-def _micro_batches(technique: Plain, load: Load, rows: int, length: float) -> tuple[int, float]:
-    """How many micro-batches so many rows make, and the tokens that each of them computes."""
+@cache
+def _padded(lengths: tuple[int, ...], share: int, rows: int, tokens: int, on_card: bool) -> tuple[float, float]:
+    """Lay these rows out as the loader will, `share` of them at a time. Returns the means of what comes out."""
+    firsts = range(0, max(1, len(lengths) - share + 1), share)
+    steps = [sorted(lengths[first : first + share], reverse=True) for first in firsts]
+    sizes = [
+        len(lines) * step[lines[0][0]] for step in steps for lines in padding.micro_batches(step, rows, tokens, on_card)
+    ]
+    return len(sizes) / len(steps), sum(sizes) / len(sizes)
+
+
+def micro_batches(technique: Plain, load: Load, rows: int, length: float, kind: str) -> tuple[float, float]:
+    """How many micro-batches so many rows make on that kind of device, and the tokens that each of them computes."""
+    if load.needs.pads and load.needs.some_lengths and rows:
+        tokens = load.rows * load.needs.length if fills_by_tokens(technique, load.needs) else 0
+        return _padded(load.needs.some_lengths, rows, load.rows, tokens, kind == "cuda")
     sharing = load.needs.sharing
     prefix, own = sharing.between * length, sharing.own * length
     at_once = float(load.rows)
@@ -88,7 +105,7 @@ def micro_seconds(technique: Plain, load: Load, speeds: Speeds, tokens: float, l
     forward = products / (EFFICIENCY * speeds.products) + (weights + activations) / speeds.memory
     if not technique.keeps_freed_memory:  # each result is then written to new pages, and half of the passes write
         forward += activations / 2 * speeds.a_new_byte
-    forward = max(forward / needs.layers, KERNELS_A_BLOCK * speeds.launch)
+    forward = max(forward / needs.layers, KERNELS_A_BLOCK[cfg.compile] * speeds.launch)
     forward += needs.expert_matrices / needs.layers * speeds.an_expert
     seconds = forward * (passes * blocks + again_costs * again)
     if needs.derived.streamed:  # each comes once for forward and once for backward; only what the products leave shows
@@ -98,11 +115,19 @@ def micro_seconds(technique: Plain, load: Load, speeds: Speeds, tokens: float, l
         seconds += 3 * needs.trained_bytes * (needs.trainable - needs.outside) * blocks / needs.layers / speeds.memory
     if load.stage == technique.stages - 1:
         chunks = math.ceil(tokens / (needs.derived.loss_rows or 2048))
-        moved = chunks * head * needs.bytes_per_number + 2 * tokens * needs.vocab * 4
+        a_logit = BYTES_A_LOGIT[cfg.compile and needs.fuses_loss]
+        moved = chunks * head * needs.bytes_per_number + a_logit * tokens * needs.vocab
         seconds += passes * (2 * tokens * head / (EFFICIENCY * speeds.products) + moved / speeds.memory)
     if needs.derived.inputs_on_host:
         seconds += 2 * blocks * tokens * needs.width * stored / speeds.bus
     return seconds
+
+
+def seconds_alone(technique: Plain, needs: ModelProfile, speeds: Speeds, rows: float, length: float) -> float:
+    """A step of so many rows on one device that has room for all of it."""
+    update = BYTES_AN_UPDATE[technique.cfg.lean and not technique.cfg.compile] * needs.trainable / speeds.memory
+    whole = Load(needs, math.ceil(rows), stage=technique.stages - 1)
+    return micro_seconds(technique, whole, speeds, length * needs.sharing.computed(rows, 1), length) + update
 
 
 def _update_seconds(technique: Plain, load: Load, room: MemoryBudget, speeds: Speeds) -> float:
@@ -120,9 +145,9 @@ def step_seconds(technique: Plain, team: Team, loads: list[Load]) -> float:
     replicas = size // technique.stages
     chains = [range(first, size, replicas) for first in range(replicas)]
 
-    def of_chain(chain: range, rows: int) -> tuple[float, int]:
+    def of_chain(chain: range, rows: int) -> tuple[float, float]:
         """Micro-batches follow each other at the pace of the slowest stage, once the first is through."""
-        micros, tokens = _micro_batches(technique, loads[chain[0]], rows, length)
+        micros, tokens = micro_batches(technique, loads[chain[0]], rows, length, team.rooms[chain[0]].kind)
         each = [micro_seconds(technique, loads[n], team.speeds[n], tokens, length) for n in chain]
         return sum(each) + (micros - 1) * max(each), micros
 
@@ -136,7 +161,7 @@ def step_seconds(technique: Plain, team: Team, loads: list[Load]) -> float:
 
     needs = loads[0].needs
     sent = technique.traffic(needs, team.ranks, len(team.workers), loads[0].rows, length) if size > 1 else 0
-    copied = technique.copied_from_host(needs, size, micros)
+    copied = technique.copied_from_host(needs, size, math.ceil(micros))
     travel = max(sent / each.link + copied / each.bus for each in team.speeds)
     if team.rooms[0].kind == "cuda":  # a CPU's cores do the sending themselves
         travel -= technique.hidden_traffic * min(travel, computing)

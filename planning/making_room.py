@@ -30,7 +30,8 @@ def choose(request: Request, ranks: Ranks, workers: list[list[int]], usual_lengt
     if all(peers.gather(peers.may_restart)):
         planned, mine = list(map(_beyond_the_runtime, chosen.plans)), chosen.plans[ranks.rank]
         is_at_its_least = note.ran_out is not None and not is_leaner
-        peers.recovery = Recovery(planned, mine.parts["activations"], ranks.device.type == "cpu", is_at_its_least)
+        on_host, by_choice = ranks.device.type == "cpu", request.technique.cfg.compile and not request.asked.compile
+        peers.recovery = Recovery(planned, mine.parts["activations"], on_host, is_at_its_least, by_choice)
     return chosen
 
 

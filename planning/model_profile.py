@@ -5,14 +5,18 @@ count what autograd saves for backward. So the plan needs no formula for each mo
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch._functorch.config
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 import model
 from config import Config
@@ -24,6 +28,7 @@ from modeling import (
     four_bits,
     fused_lora,
     host_embedding,
+    hybrids,
     lora,
     parts,
     recompute,
@@ -85,7 +90,7 @@ def measure(
         lm = model.meta_model(cfg, config, weights, derived)
     except (ValueError, AssertionError, RuntimeError) as error:
         raise UserError(f"cannot build {cfg.model} ({first_line(error)}); check its config and the flags") from None
-    wrapped = model.LanguageModel(lm, Traits(), recompute.pays(cfg, derived)).train()
+    wrapped = model.LanguageModel(lm, Traits(), recompute.pays(replace(cfg, compile=False), derived)).train()
     stack, width = model.blocks(lm), architecture.width(config)
     embedding, head = (getattr(m, "original_module", m) for m in (lm.get_input_embeddings(), wrapped.head))
     groups = parameter_groups(cfg, wrapped)
@@ -112,13 +117,17 @@ def measure(
         frozen_embedding=embedding.weight.numel() if host_embedding.can_stay(lm) else 0,
         can_recompute=bool(len(stack) and getattr(lm, "supports_gradient_checkpointing", False)),
         can_stream=bool(cfg.lora) and streaming.is_possible(lm),
+        pads=bool(hybrids.mixers(lm)) or not lm._supports_attention_backend,
+        missing_kernels=hybrids.missing_kernels(lm) if device.type == "cuda" else (),
         derived=derived,
         **matrix_facts(cfg, lm, derived),
     )
+    if needs.pads or lm.config._attn_implementation != "sdpa":  # the probes will find that it cannot share prefixes
+        needs = needs.saving(shares_prefixes=False)
     device = torch.device("cpu") if cfg.cards else device  # even fakes want the card to exist
     if length < (getattr(config.get_text_config(), "sliding_window", None) or math.inf):
         attention.drop_masks(lm)
-    if cfg.lora and not cfg.compile:
+    if cfg.lora:
         fused_lora.use_in(lm)
     try:
         per_row, once, remade = _kept_and_remade(wrapped, device, dtype, length)
@@ -126,7 +135,8 @@ def measure(
         return needs
     if packed and not sdpa.has_flash(device, dtype):  # the loop's outputs are kept apart, and again joined
         per_row += needs.layers * length * width * dtype.itemsize
-    return replace(needs, saved_per_row=per_row, saved_once=once, remade_per_row=remade)
+    needs = replace(needs, saved_per_row=per_row, saved_once=once, remade_per_row=remade)
+    return needs.compiled() if cfg.compile else needs
 
 
 def profiler(
@@ -138,6 +148,7 @@ def profiler(
     packed: bool,
     derived: Derived | None = None,
     sharing: Sharing = ModelProfile.sharing,
+    some_lengths: tuple[int, ...] = (),
 ) -> Callable[[Config], ModelProfile]:
     """Gives the profile for the run's flags, or for those that the advice tries in their place."""
     precision, seq_len = objective.cfg.precision, objective.cfg.seq_len
@@ -147,8 +158,10 @@ def profiler(
             import_extra("peft", "--lora")
         length = longest if cfg.seq_len == seq_len else min(longest, cfg.seq_len * (2 if objective.reads_pairs else 1))
         numbers = dtype if cfg.precision == precision else torch.bfloat16
-        needs = measure(cfg, config, device, numbers, length, packed, derived)
-        return objective.profile(replace(needs, sharing=sharing))
+        wanted = replace(derived or cfg.copy(), shares_prefixes=bool(sharing.step_tokens))
+        needs = measure(cfg, config, device, numbers, length, packed, wanted)
+        needs = replace(needs, some_lengths=tuple(min(length, each) for each in some_lengths))
+        return objective.profile(replace(needs, sharing=sharing if needs.derived.shares_prefixes else Sharing()))
 
     return profile
 
@@ -164,28 +177,58 @@ def _kept_and_remade(
     wrapped: model.LanguageModel, device: torch.device, dtype: torch.dtype, length: int
 ) -> tuple[int, int, int]:
     """Those two, and the bytes for each row that recompute.py saves it from keeping."""
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    # A kernel that torch does not know of must get an error from a fake tensor, and not a null pointer.
+    no_pointers = torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False)
+    with no_pointers, FakeTensorMode(allow_non_fake_inputs=True), hybrids.without_kernels(wrapped.lm):
         for module in wrapped.modules():
             for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
                 fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
                 is_weight = isinstance(tensor, torch.nn.Parameter)
                 setattr(module, name, torch.nn.Parameter(fake, tensor.requires_grad) if is_weight else fake)
         weights = {id(p.untyped_storage()) for p in wrapped.parameters()}
-        saved: dict[int, Any] = {}
-        remade: dict[int, Any] = {}
+        noted: list[tuple[Any, bool]] = []  # each storage that backward needs, and whether it is computed again
 
         def note(tensor: Tensor) -> Tensor:
-            made_again = wrapped.recomputes and recompute.maker(tensor)
             if id(storage := tensor.untyped_storage()) not in weights:
-                (remade if made_again else saved)[id(storage)] = storage
+                noted.append((storage, bool(wrapped.recomputes and recompute.maker(tensor))))
             return tensor
 
+        repeated = _skip_repeated_blocks(wrapped.lm, noted)
         # No other dimension has a factor of 1009, so a size tells whether it grows with the rows.
         rows = 1009
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), hardware.autocast(device, dtype):
             ids = torch.zeros(rows, length, dtype=torch.long, device=device)
             with OneExpert():
                 wrapped.hidden_states({"input_ids": ids, "use_cache": False})
-    sizes = [storage.nbytes() for storage in saved.values()]
-    spared = sum(storage.nbytes() for key, storage in remade.items() if key not in saved) // rows
-    return sum(n // rows for n in sizes if n % rows == 0), sum(n for n in sizes if n % rows), spared
+    sizes, spared = [], 0
+    for part in (noted, *repeated):
+        saved = {id(storage): storage.nbytes() for storage, is_remade in part if not is_remade}
+        sizes += saved.values()
+        spared += sum({id(storage): storage.nbytes() for storage, _ in part if id(storage) not in saved}.values())
+    return sum(n // rows for n in sizes if n % rows == 0), sum(n for n in sizes if n % rows), spared // rows
+
+
+def _skip_repeated_blocks(lm: Any, noted: list[tuple[Any, bool]]) -> list[list[tuple[Any, bool]]]:
+    """Run only two blocks of each kind, since fake tensors take a tenth of a second for one.
+
+    The list that is returned gets, for each block that is skipped, what the second of its kind added to `noted`.
+    The first may differ: under LoRA its input needs no gradient, and it is the first to save what all blocks share.
+    """
+    done: dict[str, list[tuple[Any, list[tuple[Any, bool]]]]] = defaultdict(list)
+    repeated: list[list[tuple[Any, bool]]] = []
+
+    def forward(block: nn.Module, own_forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        values = (value for module in block.modules() for value in vars(module).values())
+        kind = repr([block, *(value for value in values if isinstance(value, bool | str))])
+        if len(done[kind]) == 2:
+            output, added = done[kind][1]
+            repeated.append(added)
+            return tree_map_only(Tensor, torch.clone, output)
+        before = len(noted)
+        output, known = own_forward(*args, **kwargs), {id(storage) for storage, _ in noted[:before]}
+        done[kind].append((output, [each for each in noted[before:] if id(each[0]) not in known]))
+        return output
+
+    for block in parts.blocks(lm):
+        block.forward = partial(forward, block, block.forward)
+    return repeated

@@ -11,13 +11,21 @@ import torch
 from control import Ranks
 from job import Job
 from planning.records import ModelProfile, Speeds
+from system import card_models
 from system.console import row, size
 from system.memory import can_pin_much, give_back_host_memory
 
 LINK_SHARE = 0.2  # of a step; above it, the banner names a cure
 LAUNCH_SECONDS = 15e-6  # that the host takes to start one small product on a GPU; an estimate
 GIGABIT = 117e6  # bytes a second on Ethernet; assumed where the link was not measured
+BUS, LINK = 12e9, 6e9  # bytes a second over eight lanes of PCIe 4, and between two cards by way of the host
 ALIKE = 0.85  # of the fastest rank's speed; a smaller difference is noise
+
+
+def speeds_of(card: float) -> Speeds:
+    """Of a card that is known by its name or its size, as its maker gives them."""
+    model = card_models.model_of(card)
+    return Speeds(1e12 * model.products, 1e9 * model.bandwidth, BUS, LINK, LAUNCH_SECONDS, LAUNCH_SECONDS)
 
 
 @cache

@@ -27,6 +27,7 @@ from planning import (
     choice,
     derived_config,
     dry_run,
+    fast_path,
     inputs,
     making_room,
     memory_plan,
@@ -61,7 +62,7 @@ def prepare(
     peers, technique, asked = ranks.peers, technique or technique_for(cfg), cfg
     if cfg.eval_only:
         cfg = technique.update(score.flags_of_the_run(technique, objective_for(cfg), saved))
-    cfg = technique.update(inputs.settle(cfg, ranks, saved))
+    cfg = technique.update(_with_the_runs_adapters(inputs.settle(cfg, ranks, saved), saved))
     objective, typed = objective_for(cfg), cfg
     if objective.needs_whole_steps and not technique.whole_steps:
         flag = spelling(cfg.given(objective_flags())[0])
@@ -124,21 +125,24 @@ def prepare(
     if technique.secret_data:  # the plan goes to every rank, so it must say nothing about the documents
         most, usual, packed = cfg.seq_len, cfg.seq_len, False
     shared = sharing.for_this_script(sharing.measure(technique, objective, train), own, ranks)
-    derived = replace(derived, shares_prefixes=bool(shared.step_tokens))
-    profile = profiler(objective, config, ranks.device, dtype, most, packed, derived, shared)
+    lengths = sharing.first_lengths(train, cfg) if packed else ()
+    profile = profiler(objective, config, ranks.device, dtype, most, packed, derived, shared, lengths)
     technique.check_model(needs := profile(cfg))
+    if fast_path.choose(technique, needs, train, ranks) and not cfg.compile:
+        cfg, needs = technique.update(replace(cfg, compile=True)), needs.compiled()
     request = choice.Request(asked, technique, needs, profile, own, resumes=bool(saved))
     chosen = making_room.choose(request, ranks, workers, usual)
     if chosen.technique is not technique:
         technique, shares = chosen.technique, chosen.technique.shares(ranks, workers)
         _tune_allocator(technique, ranks)
     plans, mine = chosen.plans, chosen.plans[ranks.rank]
-    derived = replace(derived, **mine.savers())
+    derived = replace(needs.derived, **mine.savers())
     cfg = objective.cfg = technique.update(replace(technique.cfg, **vars(derived)))  # for a script's own build_model
     chosen.show()
     banner.show_base(cfg, config, derived)
     shown = plans[ranks.rank - peers.local_rank :] if technique.own_data else plans
     banner.show_plan(technique, objective, needs, shown, shares, train)
+    banner.show_padding(technique, needs, shown, usual, ranks.device.type)
     if derived.shares_prefixes and not cfg.eval_only:
         sharing.show(cfg, train, shares, shown)
     length.say_if_too_short(technique, len(val) > 0)
@@ -192,6 +196,12 @@ def prepare(
         if not saved and not cfg.eval_only:
             inputs.warn_if_not_as_pinned(asked, made_from)
     return job
+
+
+def _with_the_runs_adapters(cfg: Config, saved: Saved | None) -> Config:
+    """A run that has adapters on all layers keeps them without the flag, since that used to be the default."""
+    had_all = saved and saved.state["settings"].get("lora_targets") == ["all"]
+    return replace(cfg, lora_targets=("all",)) if cfg.lora and had_all and not cfg.given(["lora_targets"]) else cfg
 
 
 def _tune_allocator(technique: Plain, ranks: Ranks) -> None:

@@ -62,6 +62,9 @@ class ModelProfile:
     can_recompute: bool = True  # whether its blocks support activation checkpointing
     can_stream: bool = False  # whether its blocks have frozen weights, which no two of them share
     sharing: Sharing = Sharing()
+    pads: bool = False  # whether each conversation needs a line of its own, as in a hybrid
+    some_lengths: tuple[int, ...] = ()  # of the run's first rows, from which their padding is worked out
+    missing_kernels: tuple[str, ...] = ()  # packages without which its mixers are slow on a card
     muon_bytes: int = 4  # that Muon keeps for one parameter
     # The objective sets these three.
     texts_in_a_row: int = 1  # each of up to --seq-len tokens
@@ -90,9 +93,13 @@ class ModelProfile:
         """The same model with these memory savers of Derived turned on."""
         return replace(self, derived=replace(self.derived, **savers))
 
+    def compiled(self) -> "ModelProfile":
+        """The same under torch.compile, which may keep the cheap activations that recompute.py computes again."""
+        return replace(self, saved_per_row=self.saved_per_row + self.remade_per_row, remade_per_row=0)
+
     def at_length(self, length: int) -> "ModelProfile":
         saved, remade = (count * length // self.length for count in (self.saved_per_row, self.remade_per_row))
-        return replace(self, length=length, saved_per_row=saved, remade_per_row=remade)
+        return replace(self, length=length, saved_per_row=saved, remade_per_row=remade, some_lengths=())
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,17 @@ SAMPLE_ROWS = 512
 _READ_MICRO_BATCHES = ("build", "batches", "wrap", "gradients", "val_loss")
 
 
+def _first_rows(rows: Rows, cfg: Config) -> list[int]:
+    """The same rows at every start, so that a resumed run decides as it did before."""
+    return list(epoch_order(rows, cfg.seed, 0).tolist()[: max(SAMPLE_ROWS, cfg.batch_size)])
+
+
+def first_lengths(rows: Rows, cfg: Config) -> tuple[int, ...]:
+    return tuple(rows.lengths[_first_rows(rows, cfg)].tolist()) if isinstance(rows, UNEVEN) else ()
+
+
 def _first_steps(rows: Rows, cfg: Config) -> list[Overlaps]:
-    """The same steps at every start, so that a resumed run decides as it did before."""
-    order = epoch_order(rows, cfg.seed, 0).tolist()[: max(SAMPLE_ROWS, cfg.batch_size)]
+    order = _first_rows(rows, cfg)
     return [Overlaps(rows, order[at : at + cfg.batch_size]) for at in range(0, len(order), cfg.batch_size)]
 
 

@@ -67,6 +67,17 @@ class Way:
             load.rows, not technique.rows_asked(), parts, room.budget, None, host, self.layers, tokens, **savers
         )
 
+    def least_memory(self, rank: int, streams: bool) -> int:
+        """The bytes of its card that the rank cannot do without, however slow it then is."""
+        technique, load = self.technique, self.loads[rank]
+        rungs = _ladder(technique, load.needs, "cuda", load.layers or load.needs.layers)
+        savers = {"streamed": 0} | [rung for rung in rungs if streams or "streamed" not in rung][-1]
+        may_stay = bool(load.needs.frozen_embedding) and technique.lets_embedding_stay_on_host
+        needs = load.needs.saving(**savers, loss_rows=min(memory_plan.SMALL_CHUNKS), embedding_on_host=may_stay)
+        rows = load.rows if technique.rows_asked() else 1
+        parts = memory(technique, needs, rows, self.team.rooms[rank], load.stage, load.layers)
+        return int(HEADROOM * sum(parts.values()))
+
     def plans(self) -> list[Plan]:
         return [self.plan(rank) for rank in range(len(self.loads))]
 

@@ -47,7 +47,8 @@ def with_implied(flags: Mapping[str, Any]) -> dict[str, Any]:
     values["dry_run"] |= bool(values["show_rows"] or values["cards"])  # they train nothing, and write nothing
     values["device"] = "cpu" if values["cards"] else values["device"]  # and --cards needs no card
     if adapter := adapter_settings(values["model"]):
-        if values["lora"] not in (None, adapter["r"]) or values["lora_alpha"] or "all" not in values["lora_targets"]:
+        names_layers = {"auto", "all"}.isdisjoint(values["lora_targets"])
+        if values["lora"] not in (None, adapter["r"]) or values["lora_alpha"] or names_layers:
             raise UserError(f"the adapter in {values['model']} keeps its rank, alpha and layers; drop the --lora flags")
         values["lora"] = adapter["r"]
     return values

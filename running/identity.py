@@ -118,7 +118,8 @@ def changes_since(saved: Saved, cfg: Config) -> dict[str, tuple[Any, Any]]:
 
 
 def saved_settings(saved: Saved) -> dict[str, Any]:
-    return settings(Config()) | dict(saved.state["settings"])  # a flag may be newer than the checkpoint
+    old = settings(Config()) | dict(saved.state["settings"])  # a flag may be newer than the checkpoint
+    return old if old["lora"] else old | {"lora_targets": list(Config.lora_targets)}
 
 
 def _refuse_changes(technique: Plain, identity: dict[str, str], saved: Saved) -> None:

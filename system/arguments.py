@@ -121,9 +121,10 @@ def parser_for(settings: Any, description: str) -> Parser:
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         if item.default is False:
-            options.update(action="store_true", help=options["help"] + " (default: off)")
-        elif "(default:" not in options["help"]:
+            options["action"] = "store_true"
+        if "(default:" not in options["help"]:
             shown = " ".join(map(str, item.default)) if isinstance(item.default, tuple) else item.default
+            shown = "off" if shown is False else shown
             options["help"] += f" (default: {shown})"
         if options.get("type") in (COUNT, WHOLE):
             options.setdefault("metavar", "N")

@@ -253,7 +253,9 @@ class Peers:
     def start_again(self, note: restart.Note, prints: bool) -> NoReturn:
         """Any rank may be stuck in a collective that the one without memory will never join, so all begin afresh."""
         if prints:
-            console.aside(f"rank {note.ran_out} has run out of memory; all ranks drop this step and start again")
+            is_the_compiler = note.compile_failure != restart.note().compile_failure
+            what = "torch.compile has failed" if is_the_compiler else f"rank {note.ran_out} has run out of memory"
+            console.aside(f"{what}; all ranks drop this step and start again")
         if save := self.last_resort or (self.recovery and self.recovery.save):
             self.save_alone(save)
         with suppress(RuntimeError):  # the next start will find that the first PC has gone

@@ -31,6 +31,7 @@ class Note:
     first_step: int | None = None  # where the command began, once it has made the run's folder ready
     step: int = 0  # the furthest that any start has completed
     at_their_least: list[int] = field(default_factory=list)  # the ranks that have found no room since that step
+    compile_failure: str = ""  # what went wrong in torch.compile, which the planner then leaves off
 
     def first_number(self, rank: int) -> int:
         return self.members[rank] if self.members else rank
@@ -41,14 +42,18 @@ class Note:
 
 @dataclass
 class Recovery:
-    """What a rank needs in order to have all ranks start again when it runs out of memory."""
+    """What a rank needs in order to have all ranks start again, when it runs out of memory or its compiler fails."""
 
     planned: list[int]  # bytes, by rank
     activations: int  # the part of this rank's that is for them
     computes_on_host: bool
     is_at_its_least: bool  # whether this start has found no way to make room for the rank that ran out
+    may_stop_compiling: bool = False  # whether it was the planner that chose torch.compile
     steps: Callable[[], tuple[int, int]] | None = None  # the command's first and the last whole one, once it trains
     save: Callable[[], None] | None = None  # saves the last whole step without the other ranks
+
+    def note_without_compiler(self, failure: str) -> Note:
+        return replace(note(), compile_failure=failure, first_step=self.steps()[0] if self.steps else note().first_step)
 
     def next_note(self, rank: int) -> Note | None:
         """None if another start would only fail at the same step again."""

@@ -260,3 +260,11 @@ def assert_same_to_rounding(a, b):
     for key in ("loss", "grad_norm"):
         torch.testing.assert_close(column(a, key), column(b, key), rtol=1e-4, atol=0)
     assert column(a, "tokens") == column(b, "tokens")
+
+
+def lined_up(rows, line_width):
+    """The micro-batches that a CPU makes of these rows, for a model that needs padding or a mask."""
+    from tokenizing import padding
+
+    found = padding.micro_batches([len(wanted) for _, wanted in rows], len(rows), 0, False, line_width)
+    return [[[rows[number] for number in line] for line in lines] for lines in found]

@@ -8,12 +8,13 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
+from harness import lined_up
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import loss
 from config import Config
-from data import collate, pack
+from data import collate
 from model import LanguageModel, build_model
 from modeling import architecture, probes
 
@@ -55,7 +56,7 @@ def assert_matches_own_logits(ours, theirs, micros, some):
 def test_loss_and_gradients_match_the_models_own_logits(model, family, packed):
     ours, some = build(model(family)), rows(30, 18, 12, 11, 10, 9)
     assert ours.traits.plain_head and ours.traits.packs == (family != "bloom")
-    groups = pack(some, 64, ours.traits.packs) if packed else [[[row] for row in some]]
+    groups = lined_up(some, 64 * ours.traits.packs) if packed else [[[row] for row in some]]
     assert any(len(line) > 1 for lines in groups for line in lines) == (packed and family != "bloom")
     assert_matches_own_logits(ours, reference.load(model(family)), map(collate, groups), some)
 

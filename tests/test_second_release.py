@@ -196,7 +196,8 @@ def test_every_flag_is_still_there_with_its_default_and_its_choices(command, mon
         monkeypatch.delenv(variable, raising=False)
     now = flags_of(PARSERS[command]())
     for name, then in stored("flags.json")[command].items():
-        assert (now[name]["default"], now[name]["nargs"]) == (then["default"], then["nargs"]), name
+        default = ["auto"] if name == "--lora-targets" else then["default"]  # CHANGELOG.md has this one change
+        assert (now[name]["default"], now[name]["nargs"]) == (default, then["nargs"]), name
         assert set(now[name]["choices"]) >= set(then["choices"]), name
         assert then["choices"] or not now[name]["choices"], name
 

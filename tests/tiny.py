@@ -25,6 +25,22 @@ FAMILIES = {
     "mixtral": LLAMA | {"num_local_experts": 4},
     "gpt_oss": LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 8},
     "bert": SIZE | {"intermediate_size": 64},
+    "qwen3_moe": LLAMA | {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+HYBRIDS = {
+    "qwen3_5_text": LLAMA
+    | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}},
+    "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "granitemoehybrid": LLAMA
+    | MAMBA
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 32},
+    "nemotron_h": {name: value for name, value in LLAMA.items() if name != "num_hidden_layers"}
+    | {"layers_block_type": ["mamba", "attention", "mlp"], "head_dim": 8, "n_groups": 1}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "chunk_size": 16},
+    "falcon_h1": LLAMA | MAMBA | {"mamba_d_ssm": 64, "head_dim": 8},
 }
 
 
@@ -70,7 +86,7 @@ def byte_tokenizer(template=None, adds_bos=False):
 def save(family, folder, seed=0, **changes):
     common = {"vocab_size": 333, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1}
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **common | FAMILIES[family] | changes)
+    config = transformers.AutoConfig.for_model(family, **common | (FAMILIES | HYBRIDS)[family] | changes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder

@@ -22,7 +22,7 @@ from modeling.probes import Traits
 pytestmark = pytest.mark.slow
 
 
-def chat_rows(folder, chats):
+def chat_rows(folder, chats, seq_len=128):
     """The simple template, spelled out by hand."""
     tokenizer, rows = transformers.AutoTokenizer.from_pretrained(folder), []
     for line in chats.read_text().splitlines():
@@ -32,7 +32,7 @@ def chat_rows(folder, chats):
             prompt = tokenizer.encode("\n" * bool(ids) + f"User:\n{asked}\n\nAssistant:\n")
             reply = [*tokenizer.encode(answered), tokenizer.eos_token_id]
             ids, labels = ids + prompt + reply, labels + [-100] * len(prompt) + reply
-        rows.append((ids[:-1][:128], labels[1:][:128]))
+        rows.append((ids[:-1][:seq_len], labels[1:][:seq_len]))
     return rows
 
 

@@ -2,13 +2,16 @@
 
 import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import shapes
+import torch
 from harness import TRAIN, Refused, python, words
 
 import config
-from planning import cards, memory_plan, peak_memory
+from modeling import architecture
+from planning import cards, memory_plan, model_profile, peak_memory
 from planning.technique_choice import technique_for
 
 pytest.importorskip("peft")
@@ -82,3 +85,42 @@ def test_memory_gb_takes_a_number_for_each_rank_and_a_cpu_says_that_it_is_one(po
     assert "differ from this plan for a CPU" in pool(2).output
     with pytest.raises(Refused, match="has 3 numbers"):
         pool(2).train(tmp_path, *job, "--dry-run --memory-gb 7,3,1")
+
+
+def plan_for(pool, folder, flags):
+    pool(1).call("worker.train", words("--model", folder, flags))
+    return pool(1).output
+
+
+def test_a_plan_says_the_least_memory_that_would_do_and_that_is_true(pool, tmp_path):
+    folder, flags = shapes.write_config("Llama-3-8B", tmp_path), f"{QLORA} --shard none --cards"
+    roomy = plan_for(pool, folder, f"{flags} 3090")
+    held, streamed = map(float, re.search(r"at least .* in ([\d.]+) GiB .*, or ([\d.]+) GiB", roomy).groups())
+    assert streamed < held < 8 < float(re.search(r"rank 0 +([\d.]+) GiB", roomy)[1])
+
+    def with_free(gib):
+        return plan_for(pool, folder, f"--micro-batch-size 1 {flags} {(gib + cards.CONTEXT) / cards.USABLE}")
+
+    assert "streaming" not in with_free(held + 0.01) and "streaming" in with_free(held - 0.1)
+    assert "too large" not in with_free(streamed + 0.01) and "too large" in with_free(streamed - 0.1)
+
+
+def test_a_mixtures_default_adapters_suit_a_home_card(pool, tmp_path):
+    plan = plan_for(pool, shapes.write_config("Qwen3-30B-A3B", tmp_path), f"{QLORA} --cards 24")
+    by_hand = 48 * 16 * (2 * (2048 + 4096) + 2 * (2048 + 512))
+    assert f"LoRA trains {by_hand / 1e6:.2f}M" in plan and re.search(r"a checkpoint is 15\d.\d MiB", plan)
+    assert "too large" not in plan
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_5_text", "mixtral"])
+@pytest.mark.parametrize("lora", [None, 2])
+def test_skipping_repeated_blocks_changes_no_count(model, family, lora):
+    kinds = {"gemma2": ["sliding_attention", "full_attention"], "qwen3_5_text": ["linear_attention", "full_attention"]}
+    changes = {"n_layer" if family == "gpt2" else "num_hidden_layers": 8}
+    cfg = config.Config(model=str(model(family)), lora=lora, seq_len=16)
+    deep = architecture.load_config(cfg)
+    deep.update(changes | ({"layer_types": 4 * kinds[family]} if family in kinds else {}))
+    counted = model_profile.measure(cfg, deep, torch.device("cpu"), torch.float32, 16, False)
+    with mock.patch.object(model_profile, "_skip_repeated_blocks", lambda *_: []):
+        assert model_profile.measure(cfg, deep, torch.device("cpu"), torch.float32, 16, False) == counted
+    assert counted.saved_per_row != 8 * 16 * 32 * 24 * 4  # the guess for a model that cannot run on fakes

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import transformers
+from harness import lined_up
 from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
 from torch.utils.data import DistributedSampler
 
@@ -178,7 +179,7 @@ def test_packing_keeps_every_row_and_wastes_under_a_tenth(seed, share_lines):
     rng = random.Random(seed)
     lengths = sorted((min(512, 1 + int(rng.expovariate(1 / 150))) for _ in range(rng.randint(1, 40))), reverse=True)
     rows = [(np.full(n + 1, i), np.ones(n, bool)) for i, n in enumerate(lengths)]
-    micros = [data.collate(lines) for lines in data.pack(rows, 512, share_lines)]
+    micros = [data.collate(lines) for lines in lined_up(rows, 512 * share_lines)]
     assert np.bincount(np.concatenate([micro.targets for micro in micros])).tolist() == lengths
     assert sum(micro.inputs.numel() for micro in micros) < sum(lengths) / 0.9
     assert max(micro.inputs.shape[1] for micro in micros) <= 512

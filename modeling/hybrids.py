@@ -1,0 +1,67 @@
+"""Hybrid models, such as Qwen3.5, LFM2 and Granite 4-H, in which mixers take the place of most attention layers.
+
+A mixer is a convolution, a state-space layer or linear attention. It carries a state along the line, so each
+conversation needs a line of its own: see tokenizing/padding.py. Its fast kernels come in packages of their own.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from modeling import parts
+
+PIP_NAMES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"}
+
+
+def mixers(lm: nn.Module) -> list[nn.Module]:
+    """Every family's mixer has a short convolution."""
+    modules = parts.blocks(lm).modules()
+    return [module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children())]
+
+
+def _choices(lm: nn.Module) -> Iterator[tuple[dict[str, Any], str, dict[str, Any]]]:
+    """Each function for which transformers chooses between a package's kernel and plain PyTorch.
+
+    Yields the globals that hold it, its name there, and the variables of the wrapper that makes the choice.
+    """
+    for home in {type(mixer).__module__ for mixer in mixers(lm)}:
+        scope = vars(sys.modules[home])
+        for name, value in list(scope.items()):
+            if isinstance(value, nn.Module):  # the `kernels` package puts a module around the wrapper
+                value = inspect.getclosurevars(value.forward).nonlocals.get("func")
+            if inspect.isfunction(value) and "package" in (variables := inspect.getclosurevars(value).nonlocals):
+                yield scope, name, variables
+
+
+def missing_kernels(lm: nn.Module) -> tuple[str, ...]:
+    """What pip must install for this model's mixers to be fast on a card."""
+    missing = {wrapper["package"] for _, _, wrapper in _choices(lm) if not wrapper["is_new_implementation"]}
+    return tuple(sorted(PIP_NAMES.get(package, package) for package in missing))
+
+
+@contextmanager
+def without_kernels(lm: nn.Module) -> Iterator[None]:
+    """Mixers compute in plain PyTorch in here. A kernel would read a fake tensor's null pointer, and crash CUDA."""
+    choices = [(scope, name, scope[name], wrapper["torch_function"]) for scope, name, wrapper in _choices(lm)]
+    for scope, name, _, plain in choices:
+        scope[name] = plain
+    try:
+        yield
+    finally:
+        for scope, name, chosen, _ in choices:
+            scope[name] = chosen
+
+
+def call_frozen_layers(lm: nn.Module) -> None:
+    """Keep a mixer from using the weight of a layer that has an adapter, or 4 bits, without calling that layer.
+
+    In training mode Mamba's mixers hand the weight of `out_proj` to one fused kernel. Otherwise they call the layer,
+    and still have kernels for the convolution and the scan. The mode means nothing else to a mixer.
+    """
+    for mixer in mixers(lm):
+        if any(hasattr(layer, "base_layer") or hasattr(layer, "packed") for layer in mixer.children()):
+            mixer.training = False
