@@ -184,7 +184,8 @@ def test_the_adaptive_muon_is_torchs_between_its_two_scalings():
         mean, squares = 0.8 * mean + 0.2 * p.grad, 0.9 * squares + 0.1 * p.grad**2
         slow, moved = 0.995 * slow + 0.005 * p.grad, torch.zeros(24, 8)
         moved.grad = (0.8 * mean + 0.2 * p.grad + 1.2 * slow) / squares.sqrt()
-        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):  # or torch's would iterate in bf16
+        # Or torch's would iterate in bf16. Its releases ask for that in two ways.
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone), mock.patch("torch.bfloat16", torch.float):
             torch.optim.Muon([moved], lr=0.1, momentum=0, adjust_lr_fn="match_rms_adamw").step()
         rows = 0.9 * rows + 0.1 * (moved**2).mean(1, keepdim=True)
         expected = moved / rows.sqrt() * moved.norm() / (moved / rows.sqrt()).norm()

@@ -10,8 +10,9 @@ import os
 import sys
 
 gc.set_threshold(100_000)
-# Triton, which comes with a CUDA build of torch, reports what the last search would have freed as leaks.
-atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+# Triton, which comes with a CUDA build of torch, reports as leaks what the last search does not free. A fork of
+# warm.py's server has frozen objects.
+atexit.register(lambda: gc.unfreeze() if "triton" in sys.modules else gc.freeze())
 
 # None makes a package look absent. transformers would otherwise spend time importing some of these.
 sys.modules |= dict.fromkeys(os.environ.get("HIDDEN_PACKAGES", "").split())
