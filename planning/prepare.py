@@ -44,7 +44,7 @@ from reading.fields import Chat
 from reading.sources import RUN_MARKER
 from running import best, disk_space, length, prompts, run_folder, score
 from running.export import TRAINED_TOKENIZER
-from system import console, hardware, launcher, memory
+from system import console, cpu_products, hardware, launcher, memory
 from technique import Plain
 from tokenizing import prompting, template, tokens
 from tokenizing.dialect import Dialect
@@ -70,7 +70,7 @@ def prepare(
     best.check_early_stop(technique)
     length.check(technique)
     check_start(technique, ranks)
-    _tune_allocator(technique, ranks)
+    _tune_cpu(technique, ranks)
     workers = find_workers(ranks)
     shares = technique.shares(ranks, workers)
     cards = peers.gather(hardware.describe(ranks.device))
@@ -134,7 +134,7 @@ def prepare(
     chosen = making_room.choose(request, ranks, workers, usual)
     if chosen.technique is not technique:
         technique, shares = chosen.technique, chosen.technique.shares(ranks, workers)
-        _tune_allocator(technique, ranks)
+        _tune_cpu(technique, ranks)
     plans, mine = chosen.plans, chosen.plans[ranks.rank]
     derived = replace(needs.derived, **mine.savers())
     cfg = objective.cfg = technique.update(replace(technique.cfg, **vars(derived)))  # for a script's own build_model
@@ -204,9 +204,11 @@ def _with_the_runs_adapters(cfg: Config, saved: Saved | None) -> Config:
     return replace(cfg, lora_targets=("all",)) if cfg.lora and had_all and not cfg.given(["lora_targets"]) else cfg
 
 
-def _tune_allocator(technique: Plain, ranks: Ranks) -> None:
+def _tune_cpu(technique: Plain, ranks: Ranks) -> None:
     if ranks.device.type == "cpu":  # unpacking 4 bits leaves gaps, as FSDP does
         memory.tune_allocator(technique.keeps_freed_memory and not technique.cfg.quantize)
+        if cpu_products.mkl_is_slow():
+            cpu_products.use_onednn()
 
 
 def check_start(technique: Plain, ranks: Ranks) -> None:
