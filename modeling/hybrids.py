@@ -12,14 +12,12 @@ from typing import Any
 
 from torch import nn
 
-from modeling import parts
-
 PIP_NAMES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"}
 
 
-def mixers(lm: nn.Module) -> list[nn.Module]:
-    """Every family's mixer has a short convolution."""
-    modules = parts.blocks(lm).modules()
+def mixers(lm: Any) -> list[nn.Module]:
+    """Every family's mixer has a short convolution. So may a tower that hears, which is outside the decoder."""
+    modules = (lm.get_decoder() if hasattr(lm, "get_decoder") else lm).modules()
     return [module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children())]
 
 
