@@ -1,8 +1,10 @@
 """Find the GPUs, test their link, run torchrun, and end on the cause if it fails."""
 
 import argparse
+import gc
 import logging
 import os
+import runpy
 import signal
 import socket
 import sys
@@ -17,6 +19,7 @@ import compat
 import config
 from config import Config
 from errors import RESUME, UserError, first_line
+from planning import corpora
 from reading import flag_file, run_flags
 from system import console, launcher, limits, network
 from system.launcher import Mark
@@ -100,7 +103,7 @@ def count_ranks(cfg: Config, asked: int | None) -> tuple[int, int]:
 
     from system import hardware
 
-    gpus = torch.cuda.device_count() if cfg.device in ("auto", "cuda") and torch.cuda.is_available() else 0
+    gpus = hardware.count_cards(cfg.device)
     apple = cfg.device in ("auto", "mps") and torch.backends.mps.is_available()
     ranks = asked or gpus or (1 if apple else 2)
     for index in range(min(gpus, ranks)):
@@ -216,6 +219,10 @@ def launch(argv: list[str]) -> int:
     if cfg.resume and cfg.low_bandwidth and own.nnodes == 1:  # each rank is a worker, so their number sets the result
         own.nproc_per_node = own.nproc_per_node or run_flags.recorded_ranks(cfg.folder)
     launcher.note_own_flags(argv)
+    if own.nnodes == 1 and not launcher.elastic():  # else the ranks must meet first, so that every PC hears the cause
+        corpora.check_early(cfg)
+        if cfg.cards:
+            return plan_here(flags)
     ranks, gpus = count_ranks(cfg, 1 if cfg.cards else own.nproc_per_node)
     if not gpus:
         # glibc's caches of small blocks keep the space between freed tensors from merging, and the heap grows.
@@ -252,6 +259,13 @@ def launch(argv: list[str]) -> int:
     return 128 + stopped_by if stopped_by else 0
 
 
+def plan_here(flags: list[str]) -> int:
+    """A plan for --cards is one process's work, and a rank of its own would import torch a second time."""
+    sys.argv = [str(HERE / "train_ddp.py"), *flags]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+    return 0
+
+
 def run_elastic(own: argparse.Namespace, cfg: Config, flags: list[str]) -> int:
     import checkpoint
     from system.elastic_agent import ElasticAgent
@@ -271,6 +285,7 @@ def run_elastic(own: argparse.Namespace, cfg: Config, flags: list[str]) -> int:
 
 def main() -> None:
     console.make_safe()
+    gc.set_threshold(100_000)  # a quarter of torch's import is otherwise spent searching its objects for garbage
     try:
         status = launch(sys.argv[1:])
     except UserError as error:

@@ -18,6 +18,11 @@ if [ ! -x "$venv/bin/python" ] || ! cmp -s "$here/requirements.txt" "$venv/requi
   echo "Setting up $venv. This happens once, and torch is a few GB." >&2
   [ -x "$venv/bin/pip" ] && [ -x "$venv/bin/python" ] || "$python" -m venv "$venv" ||
     fail "cannot make $venv; on Debian or Ubuntu, run: sudo apt install python3-venv"
+  # A Radeon or an old GeForce needs another build of torch than PyPI's. The next step keeps the one that it finds.
+  torch=()
+  while read -r word; do torch+=("$word"); done < <("$venv/bin/python" "$here/system/graphics.py")
+  [ ${#torch[@]} -eq 0 ] || "$venv/bin/python" -m pip install "${torch[@]}" >&2 ||
+    fail "pip could not install torch for this PC's card from ${torch[2]} (see above); check the network and the disk"
   "$venv/bin/python" -m pip install -r "$here/requirements.txt" >&2 ||
     fail "pip could not install requirements.txt (see above); check the network and the free disk space"
   cp "$here/requirements.txt" "$venv/requirements.txt"

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from config import Config
 from modeling.adaptive_muon import AdaptiveMuon
 from modeling.lean import LeanAdamW, pieces
+from system import hardware
 
 
 def default_lr(cfg: Config, width: int) -> float:
@@ -79,8 +80,8 @@ class MuonWithAdamW(torch.optim.Optimizer):
         muon_beta2: float = 0.0,
     ) -> None:
         super().__init__(groups, {"lr": lr})
-        on_gpu = any(p.is_cuda for group in self.param_groups for p in group["params"])
-        self.native_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        devices = {p.device for group in self.param_groups for p in group["params"]}
+        self.native_bf16 = any(map(hardware.has_native_bf16, devices))
 
         def part_for(group: dict[str, Any]) -> torch.optim.Optimizer:
             if not group["muon"]:

@@ -49,10 +49,11 @@ def main(args: argparse.Namespace) -> None:
     if cuda:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if cuda else "gloo")
-    # bf16 needs an RTX 30xx or later. All ranks must choose alike, so the oldest card decides.
-    oldest = torch.tensor(torch.cuda.get_device_capability()[0] if cuda else 0, device=device)
-    dist.all_reduce(oldest, dist.ReduceOp.MIN)
-    dtype = torch.float16 if 0 < oldest < 8 else torch.bfloat16
+    # Older cards only emulate bf16. All ranks must choose alike, so the oldest card decides.
+    native = torch.tensor(int(not cuda or torch.cuda.is_bf16_supported(including_emulation=False)), device=device)
+    dist.all_reduce(native, dist.ReduceOp.MIN)
+    dtype = torch.bfloat16 if native else torch.float16
+    print(f"rank {rank} trains on {torch.cuda.get_device_name() if cuda else 'the CPU'}", flush=True)
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).eval()  # no dropout

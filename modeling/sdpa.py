@@ -5,11 +5,13 @@ With shared prefixes it has two rows, for the queries and for the keys: a sequen
 """
 
 import inspect
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn.attention.varlen import varlen_attn
 
 VARLEN_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
@@ -17,8 +19,17 @@ VARLEN_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not
 
 @torch.compiler.assume_constant_result
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    """Flash attention needs 16 bits, and an Ampere card (RTX 30xx) or a later one."""
-    return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 8
+    """Whether flash attention trains on this device in this type. It needs 16 bits and, from NVIDIA, an RTX 30xx."""
+    return device.type == "cuda" and dtype.itemsize == 2 and _torch_offers_flash(device, dtype)
+
+
+@cache
+def _torch_offers_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    """For a typical layer with grouped heads. No kernel runs. The memory plan asks from inside its fake tensors."""
+    with unset_fake_temporarily(), torch.cuda.device(device):
+        query, key = (torch.empty(1, heads, 8, 64, device=device, dtype=dtype, requires_grad=True) for heads in (2, 1))
+        call = torch.backends.cuda.SDPAParams(query, key, key, None, 0.0, True, True)  # causal, and grouped
+        return torch.backends.cuda.can_use_flash_attention(call)
 
 
 def working_dtype(x: Tensor) -> torch.dtype:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from errors import UserError, import_extra
+from errors import import_extra
 from modeling import four_bits, lora, parts
 from modeling.loading import Pretrained
 from system import console, hardware, memory
@@ -15,12 +15,10 @@ _SHARE = 0.85  # of a card's free memory is for weights, since a conversation's 
 
 
 def devices_for(device: str) -> list[torch.device]:
-    best = torch.accelerator.current_accelerator(check_available=True) or _CPU
-    if (kind := best.type if device == "auto" else device) != "cuda":
-        return [torch.device(kind)]
-    if not torch.cuda.is_available():
-        raise UserError(f"torch {torch.__version__} sees no CUDA GPU; {hardware.no_cuda_advice()}, or use --device cpu")
-    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if cards := hardware.count_cards(device):
+        return [torch.device("cuda", index) for index in range(cards)]
+    best = "mps" if torch.backends.mps.is_available() else "cpu"
+    return [torch.device(best if device == "auto" else device)]
 
 
 def _places(sizes: list[int], free: dict[torch.device, int]) -> list[torch.device]:

@@ -3,16 +3,18 @@
 import os
 import platform
 import sys
-from pathlib import Path
+from functools import cache
 from typing import Any, Protocol
 
 import torch
 
 from errors import UserError
-from system import console, launcher
+from system import console, graphics, launcher
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-NVIDIA_SIGNS = ("/dev/nvidia0", "/usr/lib/wsl/lib/libcuda.so.1")  # WSL2 has only /dev/dxg, for any maker's card
+# A type is slow if its products take this many times as long. Cards are far from it on either side: native bf16 takes
+# as long as fp16, and an RX 6800's takes 3 times. A GTX 1660's fp16 takes some 8 times as long as its fp32.
+SLOW = 2
 SECONDS_TO_SAVE = 900  # after NCCL has failed: enough for 40 GB on a hard disk
 Card = dict[str, Any]  # what describe() returns: JSON, so that ranks can compare theirs
 
@@ -22,12 +24,10 @@ def local_size() -> int:
 
 
 class Wishes(Protocol):
-    """The two flags that decide the device."""
+    """The flag that decides the device."""
 
     @property
     def device(self) -> str: ...
-    @property
-    def compile(self) -> bool: ...
 
 
 def pick_device(cfg: Wishes, local_rank: int, size: int) -> torch.device:
@@ -36,34 +36,63 @@ def pick_device(cfg: Wishes, local_rank: int, size: int) -> torch.device:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # parts of torch use a GPU merely because there is one
     else:
         _set_cuda_defaults()
-    if kind == "auto":
-        mps = torch.backends.mps.is_available() and size == 1
-        kind = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
-        if kind == "cpu":
-            warn_of_idle_card()
+    cards = count_cards(kind)
     divide_cores()
-    if kind == "cuda":
-        if not torch.cuda.is_available():
-            raise UserError(f"torch {torch.__version__} sees no CUDA GPU; {no_cuda_advice()}, or use --device cpu")
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    if cards:
+        device = torch.device("cuda", local_rank % cards)  # torch calls AMD's cards cuda too
         refuse_unsupported_card(device.index)
-        if cfg.compile and torch.cuda.get_device_capability(device)[0] < 7:
-            raise UserError(f"{torch.cuda.get_device_name(device)} is too old for Triton; drop --compile")
         torch.cuda.set_device(device)  # before any process group, or every rank also takes memory on GPU 0
-        torch.set_float32_matmul_precision("high")  # TF32
+        if torch.cuda.is_tf32_supported():
+            torch.set_float32_matmul_precision("high")
         return device
-    if kind == "mps":
+    if kind == "mps" or (kind == "auto" and torch.backends.mps.is_available() and size == 1):
         if not torch.backends.mps.is_available() or size > 1:
             raise UserError("--device mps needs an Apple GPU and one process (python train_ddp.py); use --device cpu")
         return torch.device("mps")
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "128")  # in bf16 each new shape keeps a megabyte or two, and they allow 1,024
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")  # in bf16 each new shape keeps a megabyte or two, and they allow 1,024
     return torch.device("cpu")
+
+
+def count_cards(wish: str) -> int:
+    """The GPUs that this --device computes on. It refuses to choose the CPU beside a card that torch could use."""
+    if wish not in ("auto", "cuda"):
+        return 0
+    if torch.version.hip:
+        graphics.set_rocm_defaults()
+    if not torch.cuda.is_available():
+        if wish == "cuda" or (graphics.maker() and not graphics.all_are_hidden()):
+            raise UserError(_why_no_card())
+        return 0
+    count = torch.cuda.device_count()
+    if wish == "auto" and torch.version.hip and not graphics.maker() and not any(map(_has_code_for, range(count))):
+        return 0  # ROCm also lists the graphics that it cannot run, such as most Ryzens' own
+    return count
+
+
+def _why_no_card() -> str:
+    built_for = graphics.AMD if torch.version.hip else graphics.NVIDIA if torch.version.cuda else None
+    found = graphics.maker()
+    if found == graphics.NVIDIA and not graphics.has_nvidia_driver():
+        fix = "install NVIDIA's driver (on Ubuntu: sudo ubuntu-drivers install) and restart the PC"
+    elif not built_for or (found and found != built_for):
+        kind = f"{built_for}'s cards" if built_for else "CPUs"
+        fix = f"it is a build for {kind}, so run: {install_command(graphics.torch_build())}"
+    elif found == graphics.AMD and not graphics.may_use_amd():
+        fix = "you may not open the card, so run `sudo usermod -aG render,video $USER` and log in again"
+    elif graphics.torch_build() == graphics.OLD_CUDA and str(torch.version.cuda) >= "13":
+        fix = f"the card or its driver is too old for this build, so run: {install_command(graphics.OLD_CUDA)}"
+    else:
+        lister = "rocminfo" if torch.version.hip else "nvidia-smi"
+        fix = f"see that {lister} lists it and CUDA_VISIBLE_DEVICES does not hide it, and update the driver"
+    problem = f"cannot use this PC's {found} card" if found else "sees no GPU"
+    return f"torch {torch.__version__} {problem}; give --device cpu to go without one, or else {fix}"
 
 
 def _set_cuda_defaults() -> None:
     """torch reads these when CUDA starts and when a group is made. What the user has set stays."""
-    if sys.platform == "linux" and not is_wsl() and "PYTORCH_ALLOC_CONF" not in os.environ:
+    can_expand = sys.platform == "linux" and not is_wsl() and not torch.version.hip  # ROCm is reported to give NaNs
+    if can_expand and "PYTORCH_ALLOC_CONF" not in os.environ:
         # Micro-batches of conversations vary in size, and would leave a full card in pieces that none of them fits.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if not launcher.one_pc():
@@ -87,39 +116,47 @@ def when_ready(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def refuse_unsupported_card(index: int) -> None:
+def _chip(index: int) -> str:
+    """As torch's list of architectures names it: sm_86, or gfx1100."""
+    if torch.version.hip:
+        return str(torch.cuda.get_device_properties(index).gcnArchName).partition(":")[0]
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(index))
+
+
+def _has_code_for(index: int) -> bool:
+    built = [arch.partition(":")[0] for arch in torch.cuda.get_arch_list()]
+    if torch.version.hip:  # generic code serves a family of chips, and does not say which
+        return not built or _chip(index) in built or any("generic" in arch for arch in built)
     major, minor = torch.cuda.get_device_capability(index)
-    built = [arch.rstrip("af").split("_") for arch in torch.cuda.get_arch_list() if "_" in arch]
+    codes = [arch.rstrip("af").split("_") for arch in built if "_" in arch]
     # Machine code (sm) runs on later cards of its own generation; PTX (compute) on any later card.
-    if built and not any(
-        int(level) <= 10 * major + minor and (kind == "compute" or int(level) // 10 == major) for kind, level in built
-    ):
-        levels = [torch.cuda.get_device_capability(card) for card in range(torch.cuda.device_count())]
-        old, new = min([(major, minor), *levels]) < (7, 5), max([(major, minor), *levels]) >= (10, 0)
-        fix = f"or run: {install_command('cu126' if old else 'cu130')}"
-        if major < 5 or (old and new):
-            fix = "since no build of torch runs " + ("it" if major < 5 else "both the oldest and the newest card here")
+    return not codes or any(
+        int(level) <= 10 * major + minor and (kind == "compute" or int(level) // 10 == major) for kind, level in codes
+    )
+
+
+def refuse_unsupported_card(index: int) -> None:
+    if not _has_code_for(index):
         raise UserError(
             f"torch {torch.__version__} has no code for GPU {index}, {torch.cuda.get_device_name(index)} "
-            f"(sm_{major}{minor}); hide it with CUDA_VISIBLE_DEVICES, {fix}"
+            f"({_chip(index)}); hide it with CUDA_VISIBLE_DEVICES, {_other_build(index)}"
         )
 
 
+def _other_build(index: int) -> str:
+    if torch.version.hip:
+        runs = _chip(index) in graphics.SUPPORTED - graphics.LIKE_RX_6800
+        return f"or run: {install_command(graphics.ROCM)}" if runs else "since ROCm does not support it"
+    levels = [torch.cuda.get_device_capability(card) for card in {index, *range(torch.cuda.device_count())}]
+    if torch.cuda.get_device_capability(index) < (5, 0):
+        return "since no build of torch runs it"
+    if min(levels) < (7, 5) and max(levels) >= (10, 0):
+        return "since no build of torch runs both the oldest and the newest card here"
+    return f"or run: {install_command(graphics.OLD_CUDA if min(levels) < (7, 5) else graphics.NEW_CUDA)}"
+
+
 def install_command(build: str) -> str:
-    """Only the builds for CUDA 12.6 run cards before the RTX 20xx, and only later ones the RTX 50xx."""
-    index = f"https://download.pytorch.org/whl/{build}"
-    return f"{console.quoted(sys.executable)} -m pip install --force-reinstall torch --index-url {index}"
-
-
-def no_cuda_advice() -> str:
-    if torch.version.cuda is None:
-        return f"it is a build for CPUs, so run: {install_command('cu130')}"
-    return f"check nvidia-smi, and update the driver or run: {install_command('cu126')}"
-
-
-def warn_of_idle_card() -> None:
-    if "CUDA_VISIBLE_DEVICES" not in os.environ and any(Path(sign).exists() for sign in NVIDIA_SIGNS):
-        console.warn(f"there is an NVIDIA card, but torch {torch.__version__} cannot use it; {no_cuda_advice()}")
+    return console.command(sys.executable, "-m", "pip", "install", "--force-reinstall", *graphics.pip_arguments(build))
 
 
 def divide_cores() -> None:
@@ -129,12 +166,38 @@ def divide_cores() -> None:
         torch.set_num_threads(max(1, cores // local_size()))
 
 
+@cache
+def _is_slow(device: torch.device, dtype: torch.dtype, beside: torch.dtype) -> bool:
+    """The two take turns and the best time counts, since loading a kernel or another program only ever adds to it."""
+    matrices = [torch.ones(2048, 2048, device=device, dtype=each) for each in (dtype, beside)]
+    times = []
+    with torch.cuda.device(device), torch.autocast("cuda", enabled=False):
+        for matrix in 4 * matrices:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            torch.mm(matrix, matrix)
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+    return bool(min(times[::2]) > SLOW * min(times[1::2]))
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    if torch.version.hip:  # there torch says yes of every card
+        return not _is_slow(device, torch.bfloat16, beside=torch.float16)
+    with torch.cuda.device(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def describe(device: torch.device) -> Card:
     card: Card = {"type": device.type, "own_gpu": False, "bf16": False, "name": "Apple GPU"}
     if device.type == "cuda":
         card["name"] = torch.cuda.get_device_name(device)
         card["own_gpu"] = local_size() <= torch.cuda.device_count()
-        card["bf16"] = torch.cuda.is_bf16_supported(including_emulation=False)
+        card["bf16"] = has_native_bf16(device)
+        card["slow_fp16"] = not card["bf16"] and _is_slow(device, torch.float16, beside=torch.float32)
     elif device.type == "cpu":
         card["name"] = f"CPU ({console.plural(torch.get_num_threads(), 'thread')})"
     return card
@@ -155,12 +218,15 @@ def pick_backend(requested: list[str], cards: list[Card]) -> str:
 def pick_precision(requested: str, cards: list[Card], private: bool = False) -> tuple[str, str]:
     """The precision of all ranks, and the reason."""
     old = [card["name"] for card in cards if card["type"] == "cuda" and not card["bf16"]]
+    slow = [card["name"] for card in cards if card.get("slow_fp16")]
     if requested == "bf16" and old:
-        raise UserError(f"{old[0]} has no native bf16; use --precision fp16, and no --lean")
+        raise UserError(f"{old[0]} has no native bf16; use --precision {'fp32' if slow else 'fp16'}, and no --lean")
     if requested != "auto":
         return requested, "as asked"
     if any(card["type"] != "cuda" for card in cards):
         return "fp32", "16 bits pay only on CUDA GPUs"
+    if slow:
+        return "fp32", f"{slow[0]} has no native bf16, and is slow in fp16"
     if old and private:
         return "fp32", f"{old[0]} has no native bf16, and fp16 voids privacy"
     if old:

@@ -75,7 +75,7 @@ def find_working(command: list[str], ranks: int, seconds: float) -> tuple[dict[s
         shortcut = " ".join(f"{key}={value}" for key, value in variables.items()) or "--backend gloo"
         console.row("link", f"{name} works" + (f"; next time, {shortcut} saves the wait" if len(tried) > 1 else ""))
         return variables, backend
-    raise UserError("the GPUs cannot exchange data in any way; check nvidia-smi, or use one with --nproc-per-node 1")
+    raise UserError("the GPUs cannot exchange data in any way; check the driver, or use one with --nproc-per-node 1")
 
 
 def timed_sum(length: int, device: torch.device, group: Any = None) -> float | None:

@@ -27,6 +27,7 @@ import time
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import harness
@@ -38,12 +39,27 @@ from simulated_tensors import Mismatch, Real, backends, is_on_card, record, refu
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn.attention import varlen
 
-RTX_30XX, RTX_20XX = (8, 6), (7, 5)  # compute capabilities; the older card has neither bf16 nor flash attention
+
+class Model(NamedTuple):
+    """The rates are rough ones of large products, in TFLOPS."""
+
+    major: int
+    minor: int
+    flash: bool
+    fp32: float
+    fp16: float
+    bf16: float
+    amd_chip: str = ""
+
+
+RTX_30XX, RTX_20XX = Model(8, 6, True, 35, 70, 70), Model(7, 5, False, 10, 40, 6)
+GTX_1660 = Model(7, 5, False, 4, 0.5, 2)  # an RTX 20xx by its number, but without tensor cores
+RX_7900, RX_6800 = Model(11, 0, True, 25, 90, 90, "gfx1100"), Model(10, 3, False, 14, 24, 7.5, "gfx1030")
 MEMORY = 24 * 2**30
 # On import, these would load CUDA's libraries, or give our patches to TorchScript.
 IMPORTED_FIRST = "peft opacus bitsandbytes torch.distributed.fsdp torch.distributed.optim torch.distributed.pipelining"
 
-this_card = SimpleNamespace(capability=RTX_30XX, index=0)
+this_card = SimpleNamespace(model=RTX_30XX, index=0)
 
 
 class Event:
@@ -51,10 +67,14 @@ class Event:
         self.time = None
 
     def record(self, stream=None):
-        self.time = time.perf_counter()
+        self.time, self.speed_tests = time.perf_counter(), len(record.speed_tests)
 
     def elapsed_time(self, later):
-        return 1000 * (later.time - self.time)
+        """A speed test takes exactly as long as the card's rates say, and anything else as long as it took here."""
+        model = this_card.model
+        rates = {torch.float32: model.fp32, torch.float16: model.fp16, torch.bfloat16: model.bf16}
+        tests = record.speed_tests[self.speed_tests : later.speed_tests]
+        return 1000 * (sum(2 * side**3 / rates[dtype] / 1e12 for side, dtype in tests) or later.time - self.time)
 
     def synchronize(self):
         record.events.append(("sync", "event"))
@@ -97,11 +117,28 @@ def set_device(device):
 
 
 def properties(device=None):
-    major, minor = this_card.capability
-    name = f"Simulated sm_{major}{minor}"
-    return SimpleNamespace(
-        name=name, major=major, minor=minor, total_memory=MEMORY, memory_clock_rate=9_751_000, memory_bus_width=384
-    )
+    major, minor, chip = this_card.model.major, this_card.model.minor, this_card.model.amd_chip
+    name = f"Simulated {chip or f'sm_{major}{minor}'}"
+    memory = {"total_memory": MEMORY, "memory_clock_rate": 9_751_000, "memory_bus_width": 384}
+    return SimpleNamespace(name=name, major=major, minor=minor, gcnArchName=chip or name, **memory)
+
+
+def is_bf16_supported(including_emulation=True):
+    return including_emulation or bool(torch.version.hip) or this_card.model.major >= 8  # as torch answers
+
+
+def can_use_flash_attention(call, debug=False):
+    if is_fake(call.query):
+        refuse("torch is asked about flash attention for a fake tensor")
+    return this_card.model.flash and is_on_card(call.query) and call.query.dtype.itemsize == 2
+
+
+def insert(model):
+    """Change the card, and with it the build of torch. What the product has found out about the last one is void."""
+    this_card.model, torch.version.hip = model, "7.2" if model.amd_chip else None
+    torch.compiler.reset()
+    importlib.import_module("system.hardware")._is_slow.cache_clear()
+    importlib.import_module("modeling.sdpa")._torch_offers_flash.cache_clear()
 
 
 def install_cuda():
@@ -116,9 +153,11 @@ def install_cuda():
         "set_device": set_device,
         "get_device_properties": properties,
         "get_device_name": lambda device=None: properties().name,
-        "get_device_capability": lambda device=None: this_card.capability,
-        "get_arch_list": returning(["sm_75", "sm_86"]),
-        "is_bf16_supported": lambda including_emulation=True: including_emulation or this_card.capability >= (8, 0),
+        "get_device_capability": lambda device=None: this_card.model[:2],
+        "get_arch_list": lambda: ["gfx1030", "gfx1100"] if torch.version.hip else ["sm_75", "sm_86"],
+        "is_bf16_supported": is_bf16_supported,
+        "_exchange_device": lambda index: this_card.index,
+        "_maybe_exchange_device": lambda index: this_card.index,
         "mem_get_info": returning((MEMORY, MEMORY)),
         "get_rng_state": returning(torch.zeros(16, dtype=torch.uint8)),
         "Event": Event,
@@ -130,6 +169,7 @@ def install_cuda():
     }
     cuda |= {name: returning(None) for name in without_effect.split()} | {name: returning(1) for name in in_use.split()}
     vars(torch.cuda).update(cuda)
+    torch.backends.cuda.can_use_flash_attention = can_use_flash_attention
     for name in ("device_count", "current_stream", "synchronize"):
         setattr(torch.accelerator, name, functools.partial(cuda[name]))  # dynamo wants an object for each name
     torch._C._accelerator_setAllocatorSettings = record.allocator_settings.append
@@ -181,8 +221,8 @@ def install_nccl():
 
 
 def check_flash(query, key, value, query_bounds, key_bounds, max_q, max_k, grouped):
-    if this_card.capability < (8, 0):
-        refuse("flash attention needs an RTX 30xx or later")
+    if not this_card.model.flash:
+        refuse("this card has no flash attention")
     if not all(map(is_on_card, (query, key, value, query_bounds, key_bounds))):
         refuse("varlen_attn has a tensor on the host")
     if {query.dtype, key.dtype, value.dtype} not in ({torch.float16}, {torch.bfloat16}):
@@ -262,9 +302,8 @@ def strictly(function, *arguments):
             raise Mismatch(first)
 
 
-def call_on_card(ranks, capability, module, name, arguments):
-    this_card.capability = tuple(capability)
-    torch.compiler.reset()  # its graphs were traced for the card of another call
+def call_on_card(ranks, model, module, name, arguments):
+    insert(Model(*model))
     return strictly(getattr(importlib.import_module(module), name), ranks, *arguments)
 
 

@@ -28,7 +28,7 @@ TAKE_ANY_TENSORS = {"_has_compatible_shallow_copy_type", "is_same_size", "set_"}
 TAKE_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 TAKE_HOST_SCALARS = {"fill_", "masked_fill_", "floor_divide", *TAKE_HOST_INDICES}  # as every pointwise operator does
 WAIT_FOR_THE_CARD = {"equal", "nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}
-SPEED_TEST = 4096**3  # multiplications in one product, which would take a CPU up to minutes
+SPEED_TEST = 2048  # a matrix of this side times itself is only there to be timed, and would take a CPU too long
 
 
 class Mismatch(AssertionError):
@@ -43,6 +43,7 @@ class Record:
     events: list = field(default_factory=list)  # in order, such as ("sync", "stream") and ("read", "tolist")
     collectives: list = field(default_factory=list)  # in order, such as ("nccl", "allreduce_")
     max_q: list = field(default_factory=list)  # of each call of varlen_attn
+    speed_tests: list = field(default_factory=list)  # the side and the type of each product
     graphs: list = field(default_factory=list)  # that torch.compile made
     allocator_settings: list = field(default_factory=list)
     mismatches: list = field(default_factory=list)
@@ -148,7 +149,8 @@ def check_collective(operator, args):
 def run_kernel(operator, args, kwargs):
     before, this_thread.in_kernel = this_thread.in_kernel, True
     try:
-        if operator is torch.ops.aten.mm.default and args[0].numel() * args[1].shape[1] >= SPEED_TEST:
+        if operator is torch.ops.aten.mm.default and args[0] is args[1] and len(args[0]) >= SPEED_TEST:
+            record.speed_tests.append((len(args[0]), args[0].dtype))
             return args[0].new_zeros(()).expand(len(args[0]), args[1].shape[1])
         if operator is torch.ops.aten.histc.default and is_on_card(args[0]):  # only CUDA's takes integers
             return operator(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)

@@ -74,6 +74,7 @@ def test_a_busy_port_is_named_and_the_users_own_is_respected(monkeypatch):
 def test_a_rank_for_each_visible_gpu(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # a driver that is too old still lists its cards
+    monkeypatch.setattr("system.graphics.maker", lambda: None)
     assert launch.count_ranks(config.Config(), None) == (2, 0)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("system.hardware.refuse_unsupported_card", (checked := []).append)
@@ -226,3 +227,13 @@ def test_across_namespaces_a_pulled_cable_ends_both_and_one_pc_goes_on(pcs, cabl
     step = checkpoints(out)[-1] + 2
     pool(1).train(out, *flags, "--stop-after", step)
     assert_same_to_rounding(out, pool(1).train(tmp_path / "alone", *flags, "--stop-after", step))
+
+
+def test_a_plan_for_named_cards_starts_no_rank(start, model, tmp_path):
+    (tmp_path / "alone.py").write_text(
+        f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nimport launch\nlaunch.run_torchrun = None\nlaunch.main()"
+    )
+    command = python(tmp_path / "alone.py", "--cards 3090 --model", model("gpt2"))
+    assert "RTX 3090" in start(command).succeed()
+    mistake = start([*command, "--seq-len", "999"])
+    assert mistake.wait(60) == 1 and mistake.output.splitlines() == mistake.errors and "--seq-len 999" in mistake.output

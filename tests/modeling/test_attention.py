@@ -138,14 +138,6 @@ def test_keys_are_repeated_on_a_gpu_without_flash(mask, has_flash):
     assert {call.args[1].shape[1] for call in called.call_args_list} == {2 if has_flash else 4}
 
 
-@pytest.mark.parametrize(
-    ("card", "dtype", "expected"), [((8, 6), "bfloat16", True), ((8, 6), "float32", False), ((7, 5), "float16", False)]
-)
-def test_which_cards_have_flash(card, dtype, expected):
-    with mock.patch("torch.cuda.get_device_capability", lambda device: card):
-        assert sdpa.has_flash(torch.device("cuda"), getattr(torch, dtype)) == expected
-
-
 @pytest.mark.slow
 def test_the_variable_length_kernel_compiles_into_the_blocks_one_graph(model, flash):
     ours, graphs = build(model("llama"), torch.bfloat16), []

@@ -25,7 +25,7 @@ from config import Config
 from data import TextRows, collate
 from errors import UserError
 from model import build_model, equip
-from modeling import architecture, attention
+from modeling import architecture, attention, sdpa
 from modeling.probes import Traits
 from planning import memory_plan, pace
 from planning.model_profile import measure
@@ -179,8 +179,10 @@ def cards(monkeypatch):
             "get_arch_list": lambda: built,
             "get_device_capability": lambda card: capabilities[card if isinstance(card, int) else card.index],
             "get_device_name": lambda card: "Some Card",
+            "is_tf32_supported": lambda: min(capabilities) >= (8, 0),
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
+        monkeypatch.setattr(sdpa, "_torch_offers_flash", lambda *_: min(capabilities) >= (8, 0))
 
     return install
 
@@ -188,16 +190,13 @@ def cards(monkeypatch):
 def test_old_and_new_cards_get_the_pip_command_that_runs_them(cards):
     cu126 = ("sm_50", "sm_60", "sm_70", "sm_75", "sm_86")
     for capabilities, built, advice in [
-        ([(6, 1), (8, 6)], {}, "-m pip install --force-reinstall torch --index-url .*/cu126$"),
+        ([(6, 1), (8, 6)], {}, "-m pip install --force-reinstall 'torch>=.*,<.*' --index-url .*/cu126$"),
         ([(12, 0)], {"built": cu126}, "/cu130$"),
         ([(6, 1), (12, 0)], {}, "CUDA_VISIBLE_DEVICES, since no build of torch runs both"),
     ]:
         cards(*capabilities, **built)
         with pytest.raises(UserError, match=advice):
             hardware.pick_device(Config(), 0, 1)
-    cards((6, 1), built=cu126)
-    with pytest.raises(UserError, match="too old .* drop --compile"):
-        hardware.pick_device(Config(compile=True), 0, 1)
 
 
 def test_onednn_out_of_memory_gets_one_line_and_its_other_errors_stay_bugs():
@@ -212,15 +211,6 @@ def test_a_compiler_that_fails_gets_one_line():
     with pytest.raises(Exception, match="no Python.h") as caught:
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
     assert re.match("--compile failed .*python3-dev", control.explain(caught.value))
-
-
-@pytest.mark.parametrize("sign", ["/dev/nvidia0", "/usr/lib/wsl/lib/libcuda.so.1", None])
-def test_a_card_that_torch_cannot_use_gets_a_warning(monkeypatch, capsys, sign):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(hardware.Path, "exists", lambda path: str(path) == sign)
-    assert hardware.pick_device(Config(), 0, 1) == CPU
-    assert bool(re.search("there is an NVIDIA card.*pip install", capsys.readouterr().out)) == bool(sign)
 
 
 def test_the_benchmarks_precision_suits_every_card(cards):
@@ -376,6 +366,7 @@ def test_segments_expand_on_native_linux_unless_the_user_has_chosen(cards, monke
 @pytest.mark.parametrize("here", ["1", "2"])
 def test_nccls_watchdog_leaves_a_pc_that_is_alone_the_time_to_save(monkeypatch, here):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with mock.patch.dict(os.environ, WORLD_SIZE="2", LOCAL_WORLD_SIZE=here), mock.patch("torch.set_num_threads"):
         hardware.pick_device(Config(), 0, 2)
         sleeps = 4 * int(os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15_000)) / 1000
