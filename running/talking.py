@@ -13,7 +13,7 @@ from modeling import architecture
 from reading.fields import Chat
 from running import trained_model
 from running.trained_model import Speaker
-from system import console
+from system import console, hardware
 from tokenizing.dialect import Dialect
 from tokenizing.endings import any_of
 from tokenizing.prompting import prompt_for
@@ -125,6 +125,7 @@ def converse(args: Any) -> None:
     """Answer --prompt, or else each line that is typed. `args` has generate.py's flags."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    hardware.count_cards(args.device)  # it may refuse, and it must come before any library starts ROCm
     source = trained_model.find(args.run, args.compare)
     speakers = trained_model.load(source, args.device, args.trust_remote_code, args.compare, args.base_model)
     torch.seed() if args.seed is None else torch.manual_seed(args.seed)

@@ -86,7 +86,7 @@ def _why_no_card() -> str:
         lister = "rocminfo" if torch.version.hip else "nvidia-smi"
         fix = f"see that {lister} lists it and CUDA_VISIBLE_DEVICES does not hide it, and update the driver"
     problem = f"cannot use this PC's {found} card" if found else "sees no GPU"
-    return f"torch {torch.__version__} {problem}; give --device cpu to go without one, or else {fix}"
+    return f"torch {torch.__version__} {problem} (--device cpu goes without); {fix}"
 
 
 def _set_cuda_defaults() -> None:

@@ -45,10 +45,10 @@ class Model(NamedTuple):
 
     major: int
     minor: int
-    flash: bool
-    fp32: float
-    fp16: float
-    bf16: float
+    flash: bool = False
+    fp32: float = 1
+    fp16: float = 1
+    bf16: float = 1
     amd_chip: str = ""
 
 
