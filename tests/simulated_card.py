@@ -3,12 +3,14 @@
     python tests/simulated_card.py train_ddp.py --model gpt2    any script, as on an RTX 30xx
     CardPool(2, folder).call(function, card=RTX_20XX)           function(ranks) on each rank, in a test
 
+The cards are an RTX 30xx, an RTX 20xx, a GTX 1660 and two Radeons, for which torch passes as a ROCm build.
+
 Only torch is patched. simulated_tensors.py keeps track of what is on the card, and this file adds torch.cuda, autocast,
 NCCL (played by gloo), variable-length flash attention and torch.compile. Whatever a card would refuse raises Mismatch,
 and fails the call even if it is caught. Inside a call, is_on_card() and `record` tell what the rank has done so far.
 
 It does not cover:
-- CUDA's own kernels. The arithmetic and autocast's lists of operations are the CPU's.
+- CUDA's and ROCm's own kernels. The arithmetic and autocast's lists of operations are the CPU's.
 - What --compile does after dynamo has traced for the card: AOTAutograd, Inductor and Triton.
 - Time and order. Every operation is done when it returns, so a missing wait for a stream does no harm here.
 - Memory. The card is always empty, and pinning is only a copy.
