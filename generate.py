@@ -44,12 +44,6 @@ def load(args: Any) -> tuple[Any, Any]:
     return run.lm, run.tokenizer
 
 
-def sample(lm: Any, tokenizer: Any, prompt: str) -> str:
-    from running import talking
-
-    return talking.sample(lm, tokenizer, prompt)
-
-
 def main() -> None:
     args = make_parser().parse_args(config.hyphenate(sys.argv[1:]))
     folder = Path(args.run).absolute()

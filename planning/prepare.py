@@ -16,7 +16,7 @@ import optim
 from checkpoint import Saved
 from config import Config, objective_flags, spelling
 from control import Ranks
-from corpus import Corpus, Source
+from corpus import Corpus
 from data import steps_per_epoch
 from errors import UserError, import_extra
 from job import Job
@@ -37,6 +37,7 @@ from planning import (
     sharing,
     sizing,
 )
+from planning.corpora import find as find_in_flags
 from planning.model_profile import profiler
 from planning.objective_choice import objective_for
 from planning.technique_choice import technique_for
@@ -249,29 +250,12 @@ def find_corpora(
 
         find, kind_of_corpus = second_release_reading.find, second_release_reading.SecondCorpus
     twice: list[str] = []
-    cfg, zips = technique.cfg, "aozora" in technique.cfg.clean
-    train, skipped = find(cfg.data, twice, zips) if cfg.data else ([Source(corpus.DEMO, "demo")], [])
-    val, also_skipped = find(cfg.val_data, twice, zips)
+    reads = technique.secret_data, technique.own_data, objective.reads_pairs
+    found = find_in_flags(technique.cfg, *reads, twice, find, kind_of_corpus)
     if twice:
         names = banner.some(list(dict.fromkeys(twice)), 3)
         console.warn(f"a file counts once, however often it is named: {names}; --data-weights repeats a source")
-    held_out = {source.identity for source in val}
-    train = [source for source in train if source.identity not in held_out]
-    train = train or (val if cfg.eval_only else [])
-    if not train:
-        raise UserError("--val-data is the same as --data; give other files, or use --val-fraction")
-    mixes = not (technique.secret_data or technique.own_data)  # a source's size and loss are not for others to know
-    whole = kind_of_corpus(
-        train,
-        cfg.text_field,
-        cfg.encoding,
-        technique.secret_data,
-        preferences=objective.reads_pairs,
-        mixes=mixes,
-        clean=cfg.clean,
-        speaker=cfg.speaker,
-    )
-    return [whole.of(sources) for sources in (train, val) if sources], skipped + also_skipped
+    return found
 
 
 def rules_of_reading(cfg: Config, saved: Saved | None) -> dict[str, Any]:

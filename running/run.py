@@ -11,7 +11,6 @@ from typing import Any, cast
 import torch
 
 import compat
-import generate
 import optim
 from config import path_flags
 from data import Batch, Loader
@@ -19,7 +18,19 @@ from errors import Diverged, Stopped, UserError
 from job import Job
 from model import LanguageModel
 from reading import run_flags
-from running import base_files, by_source, dependents, integrity, length, page, report, run_folder, score, summary
+from running import (
+    base_files,
+    by_source,
+    dependents,
+    integrity,
+    length,
+    page,
+    report,
+    run_folder,
+    score,
+    summary,
+    talking,
+)
 from running.best import Best
 from running.emergency_save import EmergencySave
 from running.export import is_written
@@ -154,7 +165,7 @@ class Run:
 
     def show_sample(self, label: str) -> None:
         if self.technique.whole_model and not (self.cfg.data or self.ranks.rank or self.peers.stop.is_set()):
-            console.row(label, repr(generate.sample(self.model.lm, self.job.tokenizer, DEMO_PROMPT)))
+            console.row(label, repr(talking.sample(self.model.lm, self.job.tokenizer, DEMO_PROMPT)))
 
     def passed(self, every: int | None, since: int) -> bool:
         """Have we reached a new multiple? With local steps, one can go by in the middle of a round."""

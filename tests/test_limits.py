@@ -21,6 +21,7 @@ import generate
 import launch
 from errors import UserError
 from reading import decoding, records
+from running import talking
 from system import console, limits
 from tokenizing import cache, tokens
 
@@ -121,8 +122,8 @@ def test_names_and_a_models_words_cannot_steer_the_terminal(pool, job, tmp_path,
     console.show_error(f"no file {HOSTILE}")
     monkeypatch.setattr("sys.argv", ["generate.py", folder, "--prompt", HOSTILE, *words("--temperature 1e-300")])
     generate.main()
-    streamer = generate.Streamer(coder := tiny.tokenizer())
-    streamer.put(generate.torch.tensor(coder.encode(f"{HOSTILE}\nend")))
+    streamer = talking.Streamer(coder := tiny.tokenizer())
+    streamer.put(talking.torch.tensor(coder.encode(f"{HOSTILE}\nend")))
     streamer.end()
     printed, errors = capsys.readouterr()
     escaped = "it's 猫 \\x1b[2J\\x9b\\u202e$(a)\\r"
