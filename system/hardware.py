@@ -44,6 +44,7 @@ def pick_device(cfg: Wishes, local_rank: int, size: int) -> torch.device:
         torch.cuda.set_device(device)  # before any process group, or every rank also takes memory on GPU 0
         if torch.cuda.is_tf32_supported():
             torch.set_float32_matmul_precision("high")
+        need_no_compiler()
         return device
     if kind == "mps" or (kind == "auto" and torch.backends.mps.is_available() and size == 1):
         if not torch.backends.mps.is_available() or size > 1:
@@ -52,6 +53,15 @@ def pick_device(cfg: Wishes, local_rank: int, size: int) -> torch.device:
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")  # in bf16 each new shape keeps a megabyte or two, and they allow 1,024
     return torch.device("cpu")
+
+
+def need_no_compiler() -> None:
+    """Recent torches build Triton kernels for a few plain operations, and fail where gcc or Python.h is missing.
+
+    One is the outer product in rotary embeddings, which is too small to gain by it. torch.compile is not affected.
+    """
+    if native := getattr(torch.backends, "python_native", None):
+        native.triton.enabled = False
 
 
 def count_cards(wish: str) -> int:

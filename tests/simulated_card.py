@@ -89,6 +89,8 @@ class Event:
 
 
 class Stream:
+    stream_id, device_index, device_type = 0, 0, 1
+
     def __init__(self, *args, **kwargs):
         pass
 

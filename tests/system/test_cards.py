@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from dataclasses import replace
+from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
@@ -422,3 +423,20 @@ def test_weights_are_found_without_transformers_private_resolver(model, tmp_path
     (part := max(tmp_path.glob("model-*"))).unlink()
     with pytest.raises(UserError, match=f"cannot load the weights.*{part.name}"):
         build_model(cfg, architecture.load_config(cfg), CPU, torch.float32)
+
+
+def operations_built_by_triton(ranks):
+    """Before and after. In a rank, since this lasts for the process."""
+
+    def overridden():
+        return "_native" in torch._C._dispatch_dump("aten::bmm")
+
+    torch.backends.python_native.triton.enabled = True
+    before = overridden()
+    hardware.need_no_compiler()
+    return before, overridden()
+
+
+@pytest.mark.skipif(not (find_spec("triton") and find_spec("torch._native")), reason="this torch builds no kernels")
+def test_plain_operations_need_no_compiler(pool):
+    assert pool(1).call(operations_built_by_triton) == [[True, False]]
