@@ -11,9 +11,9 @@ from transformers.utils import cached_file
 
 from config import BUILT_IN, Config
 from errors import UserError, first_line
-from modeling import built_in
+from modeling import built_in, towers
 from modeling.derived import Derived
-from system import checksums
+from system import checksums, hub
 
 UNPACKED = ("fp8", "mxfp4")  # the ways of quantizing that transformers can undo as it reads
 MLP_WIDTH = ("intermediate_size", "n_inner", "ffn_dim")  # its names in the families' configs
@@ -29,6 +29,7 @@ def load_config(cfg: Config) -> Any:
     moved = "; if it has moved, give --base-model with its new folder" * bool(named)
     if cfg.base.startswith(("/", ".")) and not Path(cfg.base).exists():  # no name on the Hub begins so
         raise UserError(f"cannot load the model {cfg.base!r}{named} (there is no such folder); check the path{moved}")
+    hub.fetch_optional(cfg.base, "config.json", cfg.revision(cfg.base))
     try:
         config = transformers.AutoConfig.from_pretrained(
             cfg.base, trust_remote_code=cfg.trust_remote_code, revision=cfg.revision(cfg.base)
@@ -71,8 +72,10 @@ def sets_tower_aside(cfg: Config, config: Any, derived: Derived | None = None) -
 
 def auto_class(cfg: Config, config: Any, derived: Derived | None = None) -> Any:
     """The class that the base names, so that an adapter's layers have the names that they have there."""
-    whole = sets_tower_aside(cfg, config, derived)
-    return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
+    if not sets_tower_aside(cfg, config, derived):
+        return transformers.AutoModelForCausalLM
+    # The export unpacks a quantized tower, which takes its layers.
+    return transformers.AutoModelForImageTextToText if quantization(config) in UNPACKED else towers.auto_class(config)
 
 
 def context(config: Any) -> int | None:

@@ -21,6 +21,7 @@ from errors import UserError
 from modeling import architecture, four_bits, parts
 from modeling.derived import Derived
 from modeling.files import Files
+from modeling.weight_readers import read_directly
 
 
 def built_with(
@@ -61,7 +62,9 @@ class Pretrained:
         self.files = Files(cfg.base, self.lm, config, revision)
         self.name_of = self.find_weights()
         self.owner_of = {p: (m, name) for m in self.lm.modules() for name, p in m.named_parameters(recurse=False)}
-        self.to_pack = set(four_bits.candidates(self.lm, self.derived.rules)) if packs else set()
+        self.to_pack: set[Tensor] = set()
+        if packs:
+            self.to_pack = set(four_bits.candidates(self.lm, self.derived.rules)) - read_directly(self.lm)
         if architecture.quantization(config) == "4bit":  # its maker chose which layers
             self.to_pack = {p for p in self.to_pack if self.files.is_packed(self.name_of[p])}
         for name, buffer in self.lm.named_buffers():

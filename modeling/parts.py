@@ -2,10 +2,14 @@
 
 import copy
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from modeling import probe_weights
 
 
 def blocks(lm: nn.Module) -> nn.ModuleList:
@@ -37,20 +41,52 @@ def is_router(module: nn.Module) -> bool:
 
 
 def drop_towers(lm: Any) -> Any:
-    """Take out all that text does not pass through, and leave the names of the rest as they are."""
-    text = {lm.get_decoder(), lm.get_input_embeddings(), lm.get_output_embeddings()}
+    """Take out all that text does not pass through, and leave the names of the rest as they are.
 
-    def prune(module: nn.Module) -> None:
-        for name, _ in list(module.named_parameters(recurse=False)):
-            setattr(module, name, None)
-        for name, child in list(module.named_children()):
-            if text.isdisjoint(child.modules()):
-                setattr(module, name, None)
-            elif child not in text:
-                prune(child)
-
-    prune(lm)
+    A part goes if a sketch gives the same logits without it. Gemma 3n's text needs `embed_vision`, for example.
+    """
+    with sketch(lm, without=blocks(lm.get_decoder())) as small:
+        whole = outcome(small)
+        for path, name in list(_beside_the_text(lm)):
+            part = getattr(parent := small.get_submodule(path), name)
+            setattr(parent, name, None)
+            if outcome(small) == whole:
+                setattr(lm.get_submodule(path), name, None)
+            else:
+                setattr(parent, name, part)
     return lm
+
+
+def _beside_the_text(lm: Any) -> Iterator[tuple[str, str]]:
+    """Each layer or weight outside the decoder, the embedding and the head, as its parent's path and its name."""
+    text = {lm.get_decoder(), lm.get_input_embeddings(), lm.get_output_embeddings()}
+    inside = {module for part in text - {None} for module in part.modules()}
+    for path, module in lm.named_modules():
+        if module not in inside and not text.isdisjoint(module.modules()):
+            yield from ((path, name) for name, _ in module.named_parameters(recurse=False))
+            yield from ((path, name) for name, child in module.named_children() if text.isdisjoint(child.modules()))
+
+
+@contextmanager
+def sketch(lm: nn.Module, without: nn.ModuleList | None = None) -> Iterator[Any]:
+    """A copy that runs on the CPU in next to no memory, whatever weights `lm` has. It may leave out its blocks."""
+    cpu = torch.device("cpu")
+    swaps: dict[int, Any] = {id(p): nn.Parameter(placeholder(p, cpu), False) for p in lm.parameters()}
+    swaps |= {id(buffer): torch.ones(buffer.shape, dtype=buffer.dtype, device=cpu) for buffer in lm.buffers()}
+    small = copy.deepcopy(lm, swaps | {id(without): nn.ModuleList()} if without else swaps)
+    for module in small.modules():
+        if isinstance(getattr(module, "chunk_size", None), int):  # Mamba 2 would pad two tokens to gigabytes
+            vars(module)["chunk_size"] = 2
+    with cpu, torch.no_grad(), torch.random.fork_rng([]), probe_weights.given_to(small, torch.float32):
+        yield small.eval()
+
+
+def outcome(small: Any) -> bytes | str:
+    """A sketch's logits for two tokens, or how it fails, as some do without their blocks."""
+    try:
+        return bytes(small(input_ids=torch.tensor([[1, 2]]), use_cache=False).logits.float().numpy())
+    except Exception as error:
+        return repr(error)
 
 
 def placeholder(weight: Tensor, device: torch.device) -> Tensor:

@@ -108,7 +108,8 @@ def with_towers(job: Job | Trained, weights: Weights) -> Weights:
         return weights
     base = Pretrained(job.cfg, job.architecture, torch.float32, derived=job.derived)
     whole, files = own_tensors(base.lm), base.files
-    aside = whole.keys() - own_tensors(parts.drop_towers(base.lm)).keys()
+    # The towers leave a copy, because the recipe that unpacks a quantized weight looks its layer up.
+    aside = whole.keys() - own_tensors(parts.drop_towers(parts.placeholder_copy(base.lm))).keys()
 
     def read(name: str) -> Tensor:
         return files.read(name) if name in aside else weights.read(name)
