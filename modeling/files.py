@@ -8,22 +8,24 @@ once. Here each runs when its tensor is asked for.
 import copy
 import json
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import is_offline_mode
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import core_model_loading as recipes
 from transformers import modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import AutoHfQuantizer
-from transformers.utils import cached_file
 
 from errors import UserError, first_line, import_extra
 from modeling import architecture
+from system import hub
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -42,41 +44,57 @@ def opened(path: str) -> Any:
     return safe_open(path, "pt", backend="pread")
 
 
+class NoWeights(UserError):
+    """The model has a config, and no file of weights at all."""
+
+
 def fetch_weights(
     name: str, named_by_config: str | None = None, advice: str = ADVICE, revision: str | None = None
 ) -> list[str]:
-    """The paths of a model's weights, which are downloaded if need be. An index lists the files of a large model."""
+    """The paths of a model's weights, which are downloaded if need be, as are its settings for generation."""
     try:
-        return _first_found(name, [named_by_config] if named_by_config else WEIGHT_FILES, revision)
+        hub.fetch_optional(name, "generation_config.json", revision)
+        paths = _first_found(partial(hub.fetch, name, revision=revision), named_by_config)
     except (OSError, ValueError, KeyError) as error:  # a file is missing, or the index is damaged
         raise _unreadable(name, error, advice) from error
+    if not paths and is_offline_mode() and not Path(name).is_dir():
+        raise hub.Unreachable(f"the weights of {name} have not been downloaded, and HF_HUB_OFFLINE is set; unset it")
+    if not paths:
+        raise NoWeights(f"cannot load the weights of {name} (it has no {named_by_config or WEIGHT_FILES[0]}); {advice}")
+    return paths
+
+
+def are_at_hand(name: str, named_by_config: str | None = None, revision: str | None = None) -> bool:
+    """Whether all of the weights can be read with no download."""
+    with suppress(OSError, ValueError, KeyError):
+        return bool(_first_found(partial(hub.cached, name, revision=revision), named_by_config))
+    return False
 
 
 def _unreadable(name: str, error: Exception, advice: str = ADVICE) -> UserError:
     return UserError(f"cannot load the weights of {name} ({first_line(error)}); {advice}")
 
 
-def _first_found(name: str, files: Sequence[str], revision: str | None) -> list[str]:
-    errors = []
-    for file in files:
-        try:
-            path = _fetch(name, file, revision)
-        except OSError as error:
-            errors.append(error)
+def _first_found(find: Callable[[str], str | None], named_by_config: str | None) -> list[str]:
+    """The files of the first format that the model has. An index lists those of a large model."""
+    for file in [named_by_config] if named_by_config else WEIGHT_FILES:
+        if not (path := find(_inside(file))):
             continue
         if not file.endswith(".index.json"):
             return [path]
-        parts = set(json.loads(Path(path).read_bytes())["weight_map"].values())
-        return [_fetch(name, part, revision) for part in sorted(parts)]
-    raise errors[0]
+        paths = []
+        for part in sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values())):
+            if not (path := find(_inside(part))):
+                raise FileNotFoundError(f"it has no {part}")
+            paths.append(path)
+        return paths
+    return []
 
 
-def _fetch(name: str, file: str, revision: str | None) -> str:
+def _inside(file: str) -> str:
     if Path(file).is_absolute() or ".." in Path(file).parts:
         raise ValueError(f"{file} is outside the model's folder")
-    if not (path := cached_file(name, file, revision=revision)):
-        raise FileNotFoundError(f"it has no {file}")
-    return str(path)
+    return file
 
 
 class Files:

@@ -5,32 +5,27 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from transformers.utils import cached_file
-
 from config import adapter_settings
 from errors import UserError
 from modeling import files
-from system import checksums
+from system import checksums, hub
 
 # These say where a model is and what saved it, and change nothing that it computes.
 _LABELS = ("_name_or_path", "transformers_version", "base_model_name_or_path", "revision", "peft_version")
 
 
 def of(name: str, revision: str | None = None) -> str | None:
-    """Of a whole model, or of an adapter without its base. None if there is neither. Hub files are downloaded."""
+    """Of a whole model, or of an adapter without its base. None if there is neither.
+
+    Files on the Hub are downloaded. If that fails it raises, since a hash of the rest would name another model.
+    """
     try:
         if settings := adapter_settings(name):
             weights = sorted(Path(name).glob("adapter_model.*"))
             settings |= {key: sorted(map(str, value)) for key, value in settings.items() if isinstance(value, list)}
         else:
-            settings, weights = (
-                json.loads(Path(cached_file(name, "config.json", revision=revision) or "").read_bytes()),
-                [],
-            )
-            with suppress(UserError):  # a script may build a model that has no weights; else loading it will say so
-                weights = list(
-                    map(Path, files.fetch_weights(name, settings.get("transformers_weights"), revision=revision))
-                )
+            settings = json.loads(Path(hub.fetch(name, "config.json", revision) or "").read_bytes())
+            weights = _weights(name, settings.get("transformers_weights"), revision)
         facts = [{key: value for key, value in settings.items() if key not in _LABELS}]
         digests = list(map(checksums.remembered_sha256, weights))
     except (OSError, ValueError, AttributeError):
@@ -38,10 +33,16 @@ def of(name: str, revision: str | None = None) -> str | None:
     return hashlib.sha256(json.dumps([facts, digests], sort_keys=True).encode()).hexdigest()
 
 
+def _weights(name: str, named_by_config: str | None, revision: str | None) -> list[Path]:
+    """A script may build a model that has no weights. If a folder's are damaged, loading them will say so."""
+    with suppress(UserError if Path(name).is_dir() else files.NoWeights):
+        return list(map(Path, files.fetch_weights(name, named_by_config, revision=revision)))
+    return []
+
+
 def revision_of(name: str, wanted: str | None = None) -> str | None:
     """The commit that a name on the Hub stands for now, or that a branch or a tag of it does."""
     for file in () if Path(name).expanduser().exists() else ("config.json", "tokenizer_config.json"):
-        with suppress(OSError, ValueError):  # loading it will say what is wrong
-            if path := cached_file(name, file, revision=wanted):
-                return Path(path).parent.name
+        if path := hub.fetch_optional(name, file, wanted):
+            return Path(path).parent.name
     return None

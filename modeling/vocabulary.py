@@ -1,18 +1,16 @@
 """Tokens that the model has yet to learn: those that its embedding lacks, and those that it was never trained on."""
 
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.utils import cached_file
 
 from config import Config, adapter_settings
-from modeling.files import WEIGHT_FILES
+from modeling import files
+from modeling.files import WEIGHT_FILES as WEIGHT_FILES
 from modeling.loading import Pretrained
 
 ALIKE, FAINT = 0.999, 0.01  # the cosine of two rows that never moved apart, and a norm over the usual one
@@ -43,18 +41,14 @@ def special_in(tokenizer: Any, ids: Any) -> set[int]:
     return {int(n) for start in range(0, len(ids), step) for n in np.intersect1d(ids[start : start + step], wanted)}
 
 
-def is_at_hand(name: str, revision: str | None = None) -> bool:
-    for file in WEIGHT_FILES:
-        with suppress(OSError):
-            if Path(cached_file(name, file, local_files_only=True, revision=revision) or "").is_file():
-                return True
-    return False
+def is_at_hand(name: str, revision: str | None = None, config: Any = None) -> bool:
+    return files.are_at_hand(name, getattr(config, "transformers_weights", None), revision)
 
 
 def untrained(cfg: Config, config: Any, candidates: Iterable[int]) -> set[int]:
     """Tokens that pre-training never saw get the same updates, so their rows end up alike, or near zero."""
     ids = sorted(candidates)
-    if not ids or (cfg.dry_run and not is_at_hand(cfg.base, cfg.revision(cfg.base))):  # a dry run downloads no weights
+    if not ids or (cfg.dry_run and not is_at_hand(cfg.base, cfg.revision(cfg.base), config)):  # it downloads none
         return set()
     base = Pretrained(cfg, config, torch.float32)
     tables = dict.fromkeys(layer.weight for layer in (base.lm.get_input_embeddings(), base.lm.get_output_embeddings()))

@@ -14,7 +14,7 @@ from errors import UserError
 from modeling import architecture, vocabulary
 from modeling.derived import Derived
 from planning.banner import some
-from system import console
+from system import console, hub
 from technique import Plain
 from tokenizing.tokenizer import load_tokenizer
 from tokenizing.tokens import Tokens
@@ -84,6 +84,8 @@ def warn_if_renumbered(cfg: Config, tokenizer: Any) -> None:
         return
     try:
         own = load_tokenizer(replace(cfg, tokenizer=None, add_tokens=())).get_vocab()
+    except hub.Unreachable:
+        raise
     except UserError:  # the model comes without one
         return
     theirs = tokenizer.get_vocab()

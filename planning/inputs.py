@@ -11,12 +11,12 @@ from config import BUILT_IN, Config, adapter_settings, spelling
 from control import Ranks
 from corpus import Corpus
 from errors import UserError
-from modeling import fingerprint
+from modeling import files, fingerprint
 from reading.run_flags import OF_A_COMMAND
-from running import export, integrity, origin, run_folder
+from running import base_files, export, integrity, origin, run_folder
 from running.origin import Origin, Reference
 from running.summary import training_command
-from system import console, storage
+from system import console, hub, storage
 from technique import Plain
 
 _MODELS = ("model", "teacher")  # the flags that name weights
@@ -43,7 +43,20 @@ def settle(cfg: Config, ranks: Ranks, saved: Saved | None) -> Config:
         cfg = replace(cfg, out=str(cfg.folder), **changes)  # the default folder is named after --model
     run_folder.refuse_to_replace_inputs(cfg)
     pins = ranks.peers.from_rank_0(lambda: _revisions(cfg, saved))
-    return replace(cfg, pin=tuple(pins))
+    cfg = replace(cfg, pin=tuple(pins))
+    if cfg.revision(cfg.base) and not (cfg.dry_run or cfg.eval_only or cfg.from_scratch):
+        _on_each_pc(ranks, lambda: _fetch_small_files(cfg.base, cfg.revision(cfg.base)))
+    return cfg
+
+
+def _fetch_small_files(name: str, revision: str | None) -> None:
+    """The export copies these, such as the licence, and goes on without them if the network is down by then.
+
+    They come before the weights, so a start that finds the weights needs no network.
+    """
+    for file in () if files.are_at_hand(name, revision=revision) else hub.listing(name, revision):
+        if "/" not in file and not base_files.matches(Path(file), [".*", *base_files.WEIGHTS]):
+            hub.fetch_optional(name, file, revision)
 
 
 def _places(cfg: Config, saved: Saved | None) -> dict[str, Any]:

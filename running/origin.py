@@ -124,8 +124,8 @@ def find(wanted: Reference, named: str, needed_by: object, fix: str = "give --ba
         return found
     if wanted.revision and not os.path.isdir(named):
         raise UserError(
-            f"{needed_by} needs {wanted.name} at revision {wanted.revision}, which cannot be had or is damaged; "
-            f"check the network, or {fix} with a folder that has it"
+            f"{needed_by} needs {wanted.name} at revision {wanted.revision}, which is not on the Hub or is damaged; "
+            f"try `hf auth login` if it is gated, or {fix} with a folder that has it"
         )
     if changed := next(filter(os.path.isdir, (*wanted.paths, *([] if wanted.paths else [named]))), None):
         raise UserError(
@@ -142,8 +142,10 @@ def confirm(wanted: Reference, given: str, needed_by: object, reads: bool = True
     """--base-model has to be the wanted model, and no other place is tried."""
     if not os.path.isdir(given) and not fingerprint.revision_of(given):
         raise UserError(f"there is no model in --base-model {given}; name the folder that has its config.json")
-    if found := search(wanted, [given], reads) or (fingerprint.of(given) == wanted.fingerprint and given):
+    if found := search(wanted, [given], reads):
         return found
+    if not reads or fingerprint.of(given) == wanted.fingerprint:
+        return given
     raise UserError(f"--base-model {given} is not the model that {needed_by} was made from ({wanted.name}); name that")
 
 

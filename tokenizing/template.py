@@ -21,6 +21,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from errors import UserError, first_line
 from reading.fields import Chat, Message
+from system import hub, packages
 
 # For a base model. It needs no new token, so it works with frozen embeddings too.
 SIMPLE_TEMPLATE = (
@@ -76,7 +77,8 @@ def choose(
 
 
 def load(name: str, trust_remote_code: bool, revision: str | None = None) -> Any:
-    path = Path(name).expanduser()
+    if not (path := Path(name).expanduser()).exists():
+        hub.fetch_tokenizer(name, revision)
     try:
         if not path.is_file():
             options = {"trust_remote_code": trust_remote_code, "revision": revision}
@@ -85,7 +87,8 @@ def load(name: str, trust_remote_code: bool, revision: str | None = None) -> Any
             text = path.read_text(encoding="utf-8-sig")
             found = json.loads(text).get("chat_template") if path.suffix == ".json" else text
     except Exception as error:  # each tokenizer class fails in its own way
-        raise UserError(f"cannot read --chat-template {name} ({first_line(error)}); name a file or a model") from None
+        reason = f"cannot read --chat-template {name} ({first_line(error)}); name a file or a model"
+        raise hub.fault_behind(error) or UserError(packages.missing(error, name) or reason) from None
     if "messages" not in str(found):
         raise UserError(f"--chat-template {name} has no chat template; name a Jinja file, or a chat model")
     return {each["name"]: each["template"] for each in found} if isinstance(found, list) else found

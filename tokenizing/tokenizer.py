@@ -15,7 +15,7 @@ from config import Config
 from corpus import Corpus
 from errors import UserError, first_line
 from reading.fields import Chat
-from system import console
+from system import console, hub, packages
 from tokenizing import published
 from tokenizing.dialect import Dialect
 from tokenizing.template import SIMPLE_TEMPLATE
@@ -31,13 +31,15 @@ def load_tokenizer(
     """`version` is that of the rules for tokens. Before 3, the class that the folder names decided the ids."""
     bare_adapter = cfg.base != cfg.model and not Path(cfg.model, "tokenizer_config.json").exists()
     name = cfg.tokenizer or (cfg.base if bare_adapter else cfg.model)
+    hub.fetch_tokenizer(name, cfg.revision(name))
     try:
         load = published.load if version > 2 else transformers.AutoTokenizer.from_pretrained
         tokenizer = load(name, trust_remote_code=cfg.trust_remote_code, revision=cfg.revision(name))
     except UserError:
         raise
     except Exception as error:  # each tokenizer class fails in its own way
-        raise UserError(f"cannot load a tokenizer from {name!r} ({first_line(error)}); {advice}") from None
+        reason = f"cannot load a tokenizer from {name!r} ({first_line(error)}); {advice}"
+        raise hub.fault_behind(error) or UserError(packages.missing(error, name) or reason) from None
     if published.is_empty(tokenizer):
         raise UserError(f"{name} has no tokenizer files; {advice}")
     if tokenizer.eos_token_id is None:
