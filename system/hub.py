@@ -62,7 +62,7 @@ def fault_behind(error: BaseException) -> Unreachable | None:
 
 def cached(name: str, file: str, revision: str | None = None) -> str | None:
     """The file's path, if it is in the folder of that name or has been downloaded."""
-    if os.path.isdir(name):
+    if os.path.exists(name):
         return path if os.path.isfile(path := os.path.join(name, file)) else None
     with suppress(ValueError):  # the name is that of a folder which has gone
         return found if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str) else None
@@ -71,7 +71,7 @@ def cached(name: str, file: str, revision: str | None = None) -> str | None:
 
 def fetch(name: str, file: str, revision: str | None = None) -> str | None:
     """The file's path, or None if the model has no such file. Under HF_HUB_OFFLINE, it has what is in the cache."""
-    if os.path.isdir(name):
+    if os.path.exists(name):
         return cached(name, file)
     if try_to_load_from_cache(name, file, revision=revision) and not cached(name, file, revision):
         return None  # the cache remembers that the Hub has said so
@@ -101,7 +101,7 @@ def listing(name: str, revision: str | None = None) -> list[str]:
 
 def fetch_tokenizer(name: str, revision: str | None = None) -> None:
     """The files that a tokenizer would load without, though it would then write other tokens."""
-    if os.path.isdir(name):
+    if os.path.exists(name):
         return
     # These come before the tokenizer's settings, so that a start which finds those needs no network for a listing.
     for file in () if cached(name, TOKENIZER_FILES[0], revision) else listing(name, revision):
