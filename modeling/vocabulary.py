@@ -47,8 +47,7 @@ def is_at_hand(name: str, revision: str | None = None, config: Any = None) -> bo
 
 def untrained(cfg: Config, config: Any, candidates: Iterable[int]) -> set[int]:
     """Tokens that pre-training never saw get the same updates, so their rows end up alike, or near zero."""
-    ids = sorted(candidates)
-    if not ids or (cfg.dry_run and not is_at_hand(cfg.base, cfg.revision(cfg.base), config)):  # it downloads none
+    if not (ids := sorted(candidates)):
         return set()
     base = Pretrained(cfg, config, torch.float32)
     tables = dict.fromkeys(layer.weight for layer in (base.lm.get_input_embeddings(), base.lm.get_output_embeddings()))

@@ -58,7 +58,7 @@ def from_the_tokens(
         vocabulary.grow(config, rows)
         console.row("tokens", f"the embedding grows from {had:,} to {rows:,} rows")
     if not saved:
-        ids = None if hidden else [part.ids for part in encoded[0].parts or encoded[:1]]
+        ids = _ids(technique, encoded)
         trained = ranks.peers.from_rank_0(lambda: rows_to_train(technique, config, tokenizer, range(had, rows), ids))
     if trained:
         names = [repr(tokenizer.convert_ids_to_tokens(number)) for number in trained]
@@ -70,13 +70,48 @@ def from_the_tokens(
 
 def rows_to_train(technique: Plain, config: Any, tokenizer: Any, new: range, ids: list[np.ndarray] | None) -> list[int]:
     cfg = technique.cfg
-    goes_on = cfg.base != cfg.model  # from an adapter, which keeps the rows that it has
-    if not cfg.lora or technique.secret_data or cfg.eval_only or goes_on:
+    if not _chooses_rows(technique):
         return []
     added = {*new, *tokenizer.convert_tokens_to_ids(list(cfg.add_tokens))}
+    if not vocabulary.is_at_hand(cfg.base, cfg.revision(cfg.base), config):  # see download_shows_more_rows
+        return sorted(added)
+    return sorted(added | vocabulary.untrained(cfg, config, _special(tokenizer, ids) - added))
+
+
+def lacks_weights(cfg: Config, config: Any, ranks: Ranks) -> bool:
+    return bool(ranks.peers.from_rank_0(lambda: not vocabulary.is_at_hand(cfg.base, cfg.revision(cfg.base), config)))
+
+
+def download_shows_more_rows(
+    technique: Plain, derived: Derived, config: Any, tokenizer: Any, encoded: list[Tokens], ranks: Ranks
+) -> bool:
+    """Only the weights show which tokens are untrained, and they are not downloaded until a plan has been found."""
+    if technique.cfg.dry_run or not _chooses_rows(technique):
+        return False
+
+    def look() -> bool:
+        candidates = _special(tokenizer, _ids(technique, encoded)) - set(derived.token_rows)
+        return bool(vocabulary.untrained(technique.cfg, config, candidates))
+
+    if found := bool(ranks.peers.from_rank_0(look)):
+        console.row("tokens", "the downloaded weights have rows that LoRA must train too, so the plan is made again")
+    return found
+
+
+def _chooses_rows(technique: Plain) -> bool:
+    cfg = technique.cfg
+    goes_on = cfg.base != cfg.model  # from an adapter, which keeps the rows that it has
+    return bool(cfg.lora) and not (technique.secret_data or cfg.eval_only or goes_on)
+
+
+def _ids(technique: Plain, encoded: list[Tokens]) -> list[np.ndarray] | None:
+    hidden = technique.own_data or technique.secret_data
+    return None if hidden else [part.ids for part in encoded[0].parts or encoded[:1]]
+
+
+def _special(tokenizer: Any, ids: list[np.ndarray] | None) -> set[int]:
     parts: Sequence[np.ndarray | None] = [None] if ids is None else ids  # without the data, the template's tokens count
-    special = {token for part in parts for token in vocabulary.special_in(tokenizer, part)}
-    return sorted(added | vocabulary.untrained(cfg, config, special - added))
+    return {token for part in parts for token in vocabulary.special_in(tokenizer, part)}
 
 
 def warn_if_renumbered(cfg: Config, tokenizer: Any) -> None:

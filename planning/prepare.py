@@ -101,6 +101,7 @@ def prepare(
             from compat import second_release_tokens
 
             second_release_tokens.warn_if_wrong(cfg, corpora[0], tokenizer)
+    will_download = not saved and derived_config.lacks_weights(cfg, config, ranks)
     derived = derived_config.from_the_checkpoint(technique, saved)
     derived = derived_config.from_the_tokens(technique, derived, config, tokenizer, encoded, ranks, saved)
     if cfg.eval_only:
@@ -129,6 +130,9 @@ def prepare(
     technique.check_model(needs := profile(cfg))
     request = choice.Request(asked, technique, needs, profile, own, resumes=bool(saved))
     chosen = making_room.choose(request, ranks, workers, usual)
+    will_download &= not any(plan.advice and plan.chosen for plan in chosen.plans)  # else the run is refused below
+    if will_download and derived_config.download_shows_more_rows(technique, derived, config, tokenizer, encoded, ranks):
+        return prepare(asked, ranks, saved, technique, own)
     if chosen.technique is not technique:
         technique, shares = chosen.technique, chosen.technique.shares(ranks, workers)
         _tune_allocator(technique, ranks)

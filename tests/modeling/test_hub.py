@@ -201,3 +201,13 @@ def test_a_plan_downloads_no_weights_even_after_a_download_was_cut_short(train, 
     for flags in ("--dry-run", "--cards 3090", "--dry-run --teacher a/other"):
         train(flags)
     assert not downloaded_weights(hub)
+
+
+def test_the_weights_come_only_once_the_plan_fits_and_give_the_result_of_a_later_start(pool, train, hub):
+    with pytest.raises(Refused, match="does not fit"):
+        train("--micro-batch-size auto --memory-gb 0.001")
+    assert not downloaded_weights(hub)
+    first = train()
+    assert "the rows of '<|start|>', '<|end|>'" in pool(1).output
+    assert_identical(first, train(out="later"))
+    assert (first / "flags.txt").read_text() == (first.parent / "later/flags.txt").read_text().replace("/later", "/out")
