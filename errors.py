@@ -35,7 +35,7 @@ class Cause(str, Enum):
     DIVERGED = "diverged"  # the same, and the weights are not worth saving
     LOST = "lost"  # a rank or a link has gone, which says nothing against the run
     CRASHED = "crashed"  # a card has failed, as after a sleep, so a new start may do better
-    NO_MEMORY = "no memory"  # the ranks start again, and the message is the note for that start: see restart.py
+    RESTART = "restart"  # the ranks start again, and the message is the note for that start: see restart.py
 
 
 def first_line(error: BaseException) -> str:

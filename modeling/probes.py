@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,12 +32,8 @@ class Traits:
 def examine(name: str, lm: Any, device: torch.device, to_share: bool = True) -> Traits:
     """`to_share` is whether the run has prefixes to share. The answers take up to 14 passes, so they are kept."""
     lm.eval()
-
-    def write(folder: Path) -> None:
-        (folder / "traits.json").write_text(json.dumps(vars(_probe(name, lm, device, to_share))))
-
-    folder = cache.entry(["traits", to_share, *_all_that_could_matter(lm, device)], write)
-    found = json.loads((folder / "traits.json").read_text())
+    key = ["traits", to_share, *_all_that_could_matter(lm, device)]
+    found = cache.remembered(key, lambda: vars(_probe(name, lm, device, to_share)))
     return Traits(**found | {"logit_rule": tuple(found["logit_rule"]), "unmasked": found["unmasked"] or ()})
 
 
@@ -66,7 +61,9 @@ def _all_that_could_matter(lm: Any, device: torch.device) -> list[Any]:
 
 def _probe(name: str, lm: Any, device: torch.device, to_share: bool) -> Traits:
     ids = some_ids(lm, device)
+    hybrids.call_frozen_layers(lm.train())  # in training, Gemma 3n bypasses one of its layers, and its adapter
     length, used = ids.shape[1], reached(lm(input_ids=ids, use_cache=False).logits)
+    lm.eval()
     has_unused = any(p.requires_grad and id(p) not in used for p in lm.parameters())
     if influence(lm, slice(0, length - 1), input_ids=ids)[-1]:
         raise UserError(f"{name} is not a causal language model (it sees later tokens); choose one like gpt2")

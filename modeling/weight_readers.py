@@ -3,15 +3,19 @@
 In 4 bits, such code would find a placeholder. So those layers are not quantized.
 """
 
+import inspect
+import os
 from functools import partial
 from typing import Any
 
+import transformers
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers.pytorch_utils import Conv1D
 
 from modeling import parts
+from tokenizing import cache
 
 
 class Operands(TorchDispatchMode):
@@ -34,7 +38,15 @@ def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def read_directly(lm: nn.Module) -> set[Tensor]:
+def read_directly(lm: Any) -> set[Tensor]:
+    """That follows from the model's settings and code, and takes seconds to find out, so it is remembered."""
+    settings = {key: value for key, value in lm.config.to_dict().items() if key != "_name_or_path"}
+    code = [transformers.__version__, *map(os.path.getmtime, (__file__, inspect.getfile(type(lm))))]
+    names = cache.remembered(["read directly", type(lm).__name__, repr(settings), code], partial(_find, lm))
+    return {lm.get_parameter(f"{name}.weight") for name in names}
+
+
+def _find(lm: nn.Module) -> list[str]:
     """Run a sketch whose linear layers leave their own weights alone, and see which are used all the same."""
     with parts.sketch(lm) as small, Operands() as operands:
         layers = {name: layer for name, layer in small.named_modules() if type(layer) in (nn.Linear, Conv1D)}
@@ -42,8 +54,7 @@ def read_directly(lm: nn.Module) -> set[Tensor]:
             layer.forward = partial(_ones, layer.nf if isinstance(layer, Conv1D) else layer.out_features)
         for is_training in (True, False):
             parts.outcome(small.train(is_training))
-    read = [name for name, layer in layers.items() if _storage(layer.weight) in operands.seen]
-    return {lm.get_parameter(f"{name}.weight") for name in read}
+    return [name for name, layer in layers.items() if _storage(layer.weight) in operands.seen]
 
 
 def _ones(width: int, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from modeling import architecture, files
 from reading import run_flags
 from running import origin
 from running.newest import Source
-from system import console, storage
+from system import console, hub, storage
 from tokenizing import prompting, template
 from tokenizing.chat import ChatEncoder
 from tokenizing.tokenizer import add_tokens, from_json, load_tokenizer, vocabulary_digest
@@ -91,6 +91,8 @@ def _check_base(source: Source, cfg: Config, began_from: str | None) -> None:
         if not cfg.from_scratch:
             named = getattr(config, "transformers_weights", None)
             files.fetch_weights(cfg.base, named, "fetch them again", cfg.revision(cfg.base))
+    except hub.Unreachable:
+        raise
     except UserError as error:
         moved = "" if "--base-model" in str(error) else "; if it has moved, give --base-model with its new folder"
         raise UserError(f"{source.folder} needs its base: {error}{moved}") from None

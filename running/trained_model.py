@@ -19,7 +19,7 @@ from running import as_trained, integrity, newest, placement, run_folder
 from running.as_trained import end_ids as end_ids
 from running.newest import Source
 from running.newest import find as find
-from system import console, hardware
+from system import console, hardware, hub, packages
 from tokenizing.tokenizer import load_tokenizer
 
 _CPU = torch.device("cpu")
@@ -43,7 +43,8 @@ def load(
     except UserError:
         raise
     except Exception as error:  # each file format and device has exceptions of its own
-        raise UserError(f"cannot load {source.folder} ({first_line(error)}); check it, or try --device cpu") from None
+        reason = f"cannot load {source.folder} ({first_line(error)}); check it, or try --device cpu"
+        raise hub.fault_behind(error) or UserError(packages.missing(error) or reason) from None
 
 
 def _speakers(
@@ -159,6 +160,8 @@ def _base_of(run: Speaker, cfg: Config, device: str) -> Speaker:
     """The base, with its own tokenizer. If it has no chat template it borrows the run's, to be asked the same."""
     try:
         tokenizer = load_tokenizer(cfg)
+    except hub.Unreachable:
+        raise
     except UserError:  # the model comes without one
         tokenizer = run.tokenizer
     config = architecture.load_config(cfg)

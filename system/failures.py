@@ -45,8 +45,8 @@ def diagnose(error: BaseException) -> tuple[str | None, Cause]:
             fix = "the planner can save no more with these flags, so close other programs"
         return f"rank {os.environ.get('RANK', '0')} ran out of memory; {fix}, and {RESUME}", Cause.ERROR
     if isinstance(error, torch._dynamo.exc.ShortenTraceback):  # what the compiler's back end raises
-        fix = "it needs g++ and python3-dev, so install them or drop the flag"
-        return f"--compile failed ({first_line(error)}); {fix}", Cause.ERROR
+        fix = "it needs g++ and python3-dev, so install them, or give --no-compile in place of any --compile"
+        return f"--compile failed ({first_line(getattr(error, 'inner_exception', error))}); {fix}", Cause.ERROR
     if "NCCL" in text and isinstance(error, RuntimeError):
         fix = "if no PC is down, try launch.sh, which tests the link, or --backend gloo"
         return f"{NCCL_FAILED} ({text.strip().splitlines()[-1][:300]}); {fix}", Cause.LOST
@@ -79,7 +79,24 @@ def _start_again_if_out_of_memory(error: BaseException, peers: Peers) -> None:
         link = link.__cause__
     memory.give_back_host_memory()
     if note := recovery.next_note(peers.rank):
-        peers.fail(note.as_json(), cause=Cause.NO_MEMORY)
+        peers.fail(note.as_json(), cause=Cause.RESTART)
+
+
+def _is_from_compiled_code(error: BaseException) -> bool:
+    """A kernel that fails to build or to launch raises whatever Triton or gcc does, so look at where it came from."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(re.search(r"/(torch/(_dynamo|_inductor|_functorch)|triton)/", file) for file in files):
+        return True
+    return bool(error.__cause__ and _is_from_compiled_code(error.__cause__))
+
+
+def _start_again_if_the_compiler_failed(error: BaseException, peers: Peers) -> None:
+    recovery = None if peers.stop.is_set() else peers.recovery
+    if not (recovery and recovery.may_stop_compiling and _is_from_compiled_code(error)):
+        return
+    if isinstance(error, torch._dynamo.exc.TorchDynamoException) or not explain(error):  # else it has a known cause
+        note = recovery.note_without_compiler(first_line(getattr(error, "inner_exception", error)))
+        peers.fail(note.as_json(), cause=Cause.RESTART)
 
 
 @contextmanager
@@ -89,6 +106,7 @@ def errors_end_all_ranks(peers: Peers) -> Iterator[None]:
         peers.close()
     except Exception as error:
         _start_again_if_out_of_memory(error, peers)
+        _start_again_if_the_compiler_failed(error, peers)
         message, cause = diagnose(error)
         details = traceback.format_exc() if message is None or os.environ.get("HOMETRAIN_TRACEBACK") else ""
         message = message or f"rank {peers.rank} failed with {type(error).__name__}: {first_line(error)}"

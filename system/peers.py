@@ -235,7 +235,7 @@ class Peers:
         asking.start()
         asking.join(1)
         verdict, cause = first
-        if cause == Cause.NO_MEMORY:
+        if cause == Cause.RESTART:
             self.start_again(restart.Note(**json.loads(verdict)), prints)
         if (save := self.last_resort) and cause != Cause.DIVERGED:
             self.save_alone(save)

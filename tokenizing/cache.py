@@ -45,6 +45,15 @@ def entry(key: list[Any], build: Callable[[Path], None]) -> Path:
     return folder
 
 
+def remembered(key: list[Any], work: Callable[[], Any]) -> Any:
+    """What `work` returns, as JSON gives it back. It is called only the first time."""
+
+    def write(folder: Path) -> None:
+        (folder / "answer.json").write_text(json.dumps(work()))
+
+    return json.loads((entry(key, write) / "answer.json").read_text())
+
+
 def is_whole(folder: Path) -> bool:
     sums = folder / SUMS
     if not sums.exists():

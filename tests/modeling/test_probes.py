@@ -39,7 +39,7 @@ def test_any_change_is_probed_again(model, tmp_path):
     hooked.model.layers[0].register_forward_pre_hook(lambda block, inputs: (inputs[0].cumsum(1),))
     assert not examined(hooked)[0].packs and examined(reference.load(model("llama")))[0].packs
 
-    for file in tmp_path.glob("*/traits.json"):
+    for file in tmp_path.glob("*/answer.json"):
         file.write_text(file.read_text().replace("true", "false"))
     traits, passes = examined(reference.load(model("llama")))
     assert traits.packs and passes

@@ -87,9 +87,9 @@ def greedy(lm):
 def test_gemma_3n_trains_resumes_and_exports_without_timm(pool, short, text, tmp_path, way):
     base = save_gemma3n(tmp_path / "base", 120.0 if way == "--lora 2" else CLIP)
     flags = (*short(base), way)
-    pool(1).train(tmp_path / "paused", *flags, "--stop-after 1")
-    out = pool(1).train(tmp_path / "paused", *flags)
-    assert_identical(out, pool(1).train(tmp_path / "unbroken", *flags))
+    pool(2).train(tmp_path / "paused", *flags, "--stop-after 1")
+    out = pool(2).train(tmp_path / "paused", *flags)
+    assert_identical(out, pool(2).train(tmp_path / "unbroken", *flags))
 
     theirs = gemma3n(base)
     if "4bit" in way:
