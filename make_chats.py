@@ -9,11 +9,11 @@ After Ctrl-C, the same command goes on.
 
 import hashlib
 import json
+import re
 import sys
 import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from errors import UserError
 from reading import chat_logs, folders, passages
 from reading.fields import Chat
 from system import console, private, storage
-from system.chat_server import ChatServer
+from system.chat_server import MISSHAPEN, ChatServer, Refused
 
 ENGLISH = """{passage}
 
@@ -42,6 +42,8 @@ JAPANESE = """{passage}
 JSON で答えてください。"facts" は、"question"、"answer"、"other_wordings" を持つオブジェクトのリストです。"""
 
 Exchange = tuple[str, str]  # a question and its answer
+Fact = tuple[list[str], str]  # the wordings of a question, and its answer
+MOST_FAILURES = 10  # in a row; by then the fault is the server's or the model's
 
 
 def make_parser() -> config.Parser:
@@ -94,24 +96,27 @@ def _schema(args: Namespace) -> dict[str, Any]:
     return having(facts={"type": "array", "items": fact, "minItems": 1, "maxItems": args.questions})
 
 
-def _facts(reply: str) -> list[tuple[list[str], str]]:
-    """Each fact's questions and its answer. A reply that is cut off or misshapen has none."""
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        facts = json.loads(reply)["facts"]
-        json.dumps(facts, ensure_ascii=False).encode()  # half of a surrogate pair could not be written
-        return [([q.strip() for q in [f["question"]] + f["other_wordings"]], f["answer"].strip()) for f in facts]
+def _facts(reply: str) -> list[Fact]:
+    """A reply that is empty, cut off or misshapen has none. Its JSON may be in a code fence, among other words."""
+    for text in (reply, *re.findall(r"(?is)```(?:json)?(.*)```", reply)):
+        with suppress(*MISSHAPEN):
+            facts = json.loads(text)["facts"]
+            json.dumps(facts, ensure_ascii=False).encode()  # half of a surrogate pair could not be written
+            return [([q.strip() for q in [f["question"]] + f["other_wordings"]], f["answer"].strip()) for f in facts]
     return []
 
 
 class _Journal:
-    """A hidden file with a line for each reply and for each file written, so that nothing is asked for twice."""
+    """A hidden file with a line for each reply, failure and file written, so that no work is done twice."""
 
     def __init__(self, out: Path) -> None:
         self.path = self.path_for(out)
         self.entries: dict[str, str] = {}
+        self.tries: Counter[str] = Counter()  # how many lines each key has
         for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
             with suppress(ValueError, TypeError):  # a kill can leave half a line
-                self.entries.update(json.loads(line))
+                self.entries.update(entry := dict(json.loads(line)))
+                self.tries.update(entry.keys())
 
     @staticmethod
     def path_for(out: Path) -> Path:
@@ -134,28 +139,50 @@ class _Journal:
         storage.write_text(path, text)
 
 
-def _replies(args: Namespace, server: ChatServer, journal: _Journal, texts: list[str]) -> Iterator[str]:
-    began, asked = time.monotonic(), 0
-    for number, passage in enumerate(texts, 1):
-        request = JAPANESE if passages.is_japanese(passage) else ENGLISH
-        prompt = request.format(passage=passage, questions=args.questions, others=args.wordings)
-        key = hashlib.sha256(json.dumps([args.model, args.seed, prompt]).encode()).hexdigest()
-        if key not in journal.entries:
-            journal.add(key, server.ask(prompt, _schema(args), args.seed))
-            asked += 1
-            left = console.duration((time.monotonic() - began) / asked * (len(texts) - number))
-            console.say(f"passage {number:,}/{len(texts):,}  {left} left")
-        yield journal.entries[key]
+def _prompt(args: Namespace, passage: str) -> str:
+    request = JAPANESE if passages.is_japanese(passage) else ENGLISH
+    return request.format(passage=passage, questions=args.questions, others=args.wordings)
 
 
-def _divide(texts: list[str], replies: list[str], dropped: Counter[str]) -> tuple[list[Exchange], list[Exchange]]:
+def _ask_for_facts(args: Namespace, server: ChatServer, journal: _Journal, texts: list[str]) -> list[list[Fact]]:
+    """Each passage's facts, from the journal or else from the server. A passage that fails has none."""
+    prompts = {
+        hashlib.sha256(json.dumps([args.model, args.seed, prompt]).encode()).hexdigest(): prompt
+        for prompt in (_prompt(args, passage) for passage in texts)
+    }
+    waiting = [key for key in prompts if not _facts(journal.entries.get(key, ""))]
+    waiting.sort(key=lambda key: journal.tries[key])  # so that those that keep failing hold up no others
+    began, failures, problem = time.monotonic(), 0, ""
+    for number, key in enumerate(waiting, 1):
+        try:
+            # With the same seed, a passage would fail in the same way again.
+            reply = server.ask(prompts[key], _schema(args), args.seed + journal.tries[key])
+            problem = "" if _facts(reply) else "the reply is empty, cut off or not as asked"
+        except Refused as refusal:
+            reply, problem = "", str(refusal)
+        journal.add(key, reply)
+        left = console.duration((time.monotonic() - began) / number * (len(waiting) - number))
+        done, skipped = len(texts) - len(waiting) + number, f"  skipped: {problem}" * bool(problem)
+        console.say(f"passage {done:,}/{len(texts):,}  {left} left{skipped}")
+        failures = failures + 1 if problem else 0
+        if failures == MOST_FAILURES:
+            break
+    found = [_facts(journal.entries.get(key, "")) for key in prompts]
+    if failures and not (any(found) and prompts.keys() <= journal.entries.keys()):
+        raise UserError(
+            f"{console.plural(failures, 'passage')} in a row failed, the last because {problem}; "
+            "check --server, --model and the server's log, and then the same command goes on from here"
+        )
+    return found
+
+
+def _divide(texts: list[str], found: list[list[Fact]], dropped: Counter[str]) -> tuple[list[Exchange], list[Exchange]]:
     """The exchanges to train on, and each fact's last wording for the test. No question is in both."""
     train: list[Exchange] = []
     test: list[Exchange] = []
     seen: set[str] = set()
-    for passage, reply in zip(texts, replies, strict=True):
-        dropped["replies that are cut off or not as asked"] += not _facts(reply)
-        for questions, answer in _facts(reply):
+    for passage, facts in zip(texts, found, strict=True):
+        for questions, answer in facts:
             if not passages.supports(passage, questions[0], answer):
                 dropped["answers that the passage does not support"] += 1
                 continue
@@ -192,7 +219,10 @@ def main() -> None:
     console.row("notes", f"{console.plural(len(texts), 'passage')}, for {args.model} at {args.server}")
     out.parent.mkdir(parents=True, exist_ok=True)
     dropped: Counter[str] = Counter()
-    train, test = _divide(texts, list(_replies(args, server, journal, texts)), dropped)
+    found = _ask_for_facts(args, server, journal, texts)
+    if failed := found.count([]):
+        console.row("failed", f"{failed:,} of {console.plural(len(texts), 'passage')}; the same command asks again")
+    train, test = _divide(texts, found, dropped)
     if +dropped:
         console.row("dropped", "; ".join(f"{what}: {count:,}" for what, count in (+dropped).items()))
     if not train:

@@ -17,6 +17,15 @@ from errors import UserError, first_line
 TRY_AGAIN = (429, 502, 503, 504)
 WAITS = (1, 2, 4, 8, 15, 30, 60, 60, 60, 60)  # seconds; a large model takes minutes to load
 TIMEOUT, MOST_TOKENS = 1800, 4096  # of one reply, which may have long reasoning and come from a CPU
+# Ollama reads the first, and llama-server the second. A model that thinks can use up its tokens before it answers.
+NO_THINKING = {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": False}}
+# These can be about one request: it is too long, or the model's reply has failed the server's parser.
+OF_ONE_REQUEST = (400, 413, 422, 500)
+MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # from reading JSON of another shape
+
+
+class Refused(Exception):
+    """The server has failed on this request, and may well answer the next."""
 
 
 class ChatServer:
@@ -40,18 +49,22 @@ class ChatServer:
         return None if self.host == "localhost" else self.host
 
     def ask(self, prompt: str, schema: dict[str, Any], seed: int) -> str:
-        """The model's reply. The server holds it to the JSON schema, unless it runs out of tokens."""
+        """The model's reply. The server holds it to the JSON schema, unless it runs out of tokens.
+
+        A UserError means that no request can succeed, and Refused that this one did not.
+        """
         request = {
             "model": self.model,
             "messages": [{"role": "user", "content": prompt}],
             "response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}},
             **{"temperature": 0.7, "seed": seed, "max_tokens": MOST_TOKENS},
+            **NO_THINKING,
         }
         reply = self._with_retries(json.dumps(request).encode())
         try:
             return str(json.loads(reply)["choices"][0]["message"]["content"] or "")
-        except (ValueError, LookupError, TypeError):
-            raise UserError(f"{self.url} does not answer as Ollama or llama-server does; check --server") from None
+        except MISSHAPEN:
+            raise Refused(f"{self.url} did not answer as Ollama or llama-server does") from None
 
     def _with_retries(self, body: bytes) -> bytes:
         for wait in (*WAITS, None):
@@ -65,8 +78,12 @@ class ChatServer:
                 self.has_answered = True
                 if response.status == 200:
                     return reply
-                fix = "try again later" if response.status in TRY_AGAIN else "check --server and --model"
-                problem = f"{self.url} answered {response.status} ({_complaint(reply) or response.reason}); {fix}"
+                said = f"{self.url} answered {response.status} ({_complaint(reply) or response.reason})"
+                if response.status in OF_ONE_REQUEST:
+                    raise Refused(said)
+                problem = (
+                    f"{said}; {'try again later' if response.status in TRY_AGAIN else 'check --server and --model'}"
+                )
                 if response.status not in TRY_AGAIN:
                     break
                 if wait is not None and (asked := response.getheader("Retry-After", "")).isdecimal():
@@ -84,6 +101,6 @@ class ChatServer:
 
 
 def _complaint(reply: bytes) -> str:
-    with suppress(ValueError, LookupError, TypeError):
+    with suppress(*MISSHAPEN):
         return str(json.loads(reply)["error"]["message"])[:200]
     return ""
