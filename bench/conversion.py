@@ -48,8 +48,7 @@ def main() -> None:
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model").symlink_to(args.model.resolve())
-        measure("--help")  # warms the disk cache
-        rows.append(["only starting", *measure("--help"), ""])
+        measure(folder, "--type", "f16", "--skip-check")  # warms the disk cache
         for kind in ("f16", "q8_0", "q4_k_m"):
             figures = measure(folder, "--type", kind, "--skip-check")
             (file,) = Path(folder).glob(f"gguf/*-{kind}.gguf")

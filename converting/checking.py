@@ -1,20 +1,15 @@
 """Ask the real llama.cpp about a converted model: whether its prompts are training's, and what quantizing lost."""
 
-import json
 import re
 import shutil
-import socket
 import subprocess
-import tempfile
-import time
-import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from math import log
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
+from converting import servers
 from errors import first_line
 from reading.fields import Chat, Message
 from reading.sources import SAMPLES
@@ -25,48 +20,13 @@ from tokenizing.prompting import prompt_for
 from tokenizing.template import opening
 
 USUAL_PROMPT, MOST_PROMPTS = "Who are you?", 50
-LOADING_SECONDS = 600
 ROW, FEWEST_TOKENS, MOST_ROWS = 512, 32, 8  # for the loss
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def samples(model: Path) -> dict[str, str]:
     """The prompts that the run answered as it trained, each with how the held-out data goes on."""
     rows = (row for row in report.read_rows(model.resolve().parent / SAMPLES) if isinstance(row, dict))
     return {str(row["prompt"]): str(row.get("expected") or "") for row in rows if row.get("prompt")}
-
-
-@contextmanager
-def _server(file: Path) -> Iterator[Callable[..., Any]]:
-    """The weights are only mapped, since it is never asked for a reply."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-
-    def ask(path: str, **body: Any) -> Any:
-        with _DIRECT.open(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode(), timeout=60) as reply:
-            return json.load(reply)
-
-    flags = f"--host 127.0.0.1 --port {port} --jinja -c 256 -np 1 --fit off --device none --no-warmup --no-repack"
-    command = ["llama-server", "-m", str(file.absolute()), *flags.split()]
-    with tempfile.TemporaryFile() as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
-        try:
-            deadline = time.monotonic() + LOADING_SECONDS
-            while server.poll() is None and time.monotonic() < deadline:
-                with suppress(OSError):
-                    ask("tokenize", content="")
-                    break
-                time.sleep(0.05)
-            else:
-                output.seek(0)
-                raise OSError(_reason(output.read().decode(errors="replace")))
-            yield ask
-        finally:
-            server.kill()
-
-
-def _reason(output: str) -> str:
-    lines = output.strip().splitlines() or ["it says nothing"]
-    return next((line for line in lines if "error" in line.lower()), lines[-1]).strip()[:300]
 
 
 def _conversations(prompts: list[str]) -> Iterator[list[Message]]:
@@ -99,8 +59,8 @@ def compare_prompts(file: Path, tokenizer: Any, prompts: list[str], lead: str = 
     prompts = prompts[:MOST_PROMPTS] or [USUAL_PROMPT]
     cases: list[Any] = list(_conversations(prompts)) if tokenizer.chat_template else prompts
     try:
-        with _server(file) as ask:
-            difference = next(filter(None, (_difference(ask, tokenizer, case, lead) for case in cases)), None)
+        with servers.llama_server(file) as server:
+            difference = next(filter(None, (_difference(server.ask, tokenizer, case, lead) for case in cases)), None)
     except OSError as error:
         return console.warn(f"llama-server cannot run {file} ({first_line(error)}); a newer llama.cpp may")
     if difference:
@@ -115,7 +75,7 @@ def _loss(file: Path, text: Path, row: int) -> float:
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ).stdout
     if not (found := re.search(r"Final estimate: PPL = (\d+\.\d+)", output)):
-        raise OSError(_reason(output))
+        raise OSError(servers.reason(output))
     return log(float(found[1]))
 
 

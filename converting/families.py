@@ -11,7 +11,8 @@ from converting.source import Unsupported
 from errors import UserError
 
 # transformers' name for a family, and llama.cpp's.
-ARCHITECTURES = {name: name for name in ("llama", "qwen2", "qwen3", "gemma3", "gpt2")} | {"gemma3_text": "gemma3"}
+ARCHITECTURES = {name: name for name in ("llama", "qwen2", "qwen3", "gemma3", "gpt2")}
+ARCHITECTURES |= {"gemma3_text": "gemma3", "mistral": "llama"}
 TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 NO_BIAS, SILU = {"attention_bias": (False,)}, {"hidden_act": ("silu",)}
 # What llama.cpp takes for granted. With any other value it would run, and answer wrongly.
@@ -49,6 +50,9 @@ def settings(architecture: str, text: Any) -> dict[str, Any]:
         "block_count": text.num_hidden_layers,
         "attention.head_count": text.num_attention_heads,
     }
+    if text.model_type == "mistral" and text.sliding_window:
+        # llama.cpp's Llama has no window. In a context that fits the window, that changes nothing.
+        found["context_length"] = min(text.sliding_window, text.max_position_embeddings)
     if architecture == "gpt2":
         found["feed_forward_length"] = text.n_inner or 4 * text.hidden_size
         found["attention.layer_norm_epsilon"] = float(text.layer_norm_epsilon)

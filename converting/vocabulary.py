@@ -20,6 +20,11 @@ IMAGE = "<image_soft_token>"  # every Gemma 3 tokenizer has it, though the model
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN = (  # Mistral's, which also cuts where the case changes
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # How text is cut before it is merged, and whether a piece that is a token skips the merges: llama.cpp's name for that.
 SPLITTERS = {
     (("words",), False): "gpt-2",
@@ -27,6 +32,7 @@ SPLITTERS = {
     ((WORDS.replace("DIGITS", r"\p{N}"), "bytes"), False): "qwen2",
     ((WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), False): "smaug-bpe",
     ((WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
+    ((TEKKEN, "bytes"), True): "tekken",
 }
 # Where SentencePiece's kind puts a space in front of a text.
 PREFIXES: dict[tuple[str, ...], str] = {
@@ -141,17 +147,27 @@ def describe(tokenizer: Any, rows: int, stops: list[int], chat: str | None) -> V
 
     for number in stops:  # or its text would end each reply
         kinds[number] = CONTROL
+    ends = ends_only(tokenizer, stops, chat)
+    return Vocabulary(_keyed(found | {"tokens": tokens, "token_type": kinds}) | ends.settings, kind, ends.bos, lead)
+
+
+def ends_only(tokenizer: Any, stops: list[int], chat: str | None) -> Vocabulary:
+    """How a prompt begins and a reply ends, without the rules for splitting text."""
     begin = opening(tokenizer)
     if len(begin) > 1:
         raise Unsupported("a tokenizer that puts several tokens in front of a text")
-    # In training a conversation had BOS only if its template wrote one.
-    bos = tokens[begin[0]] if begin and (chat is None or chat.startswith(tokens[begin[0]])) else ""
-    found |= {"tokens": tokens, "token_type": kinds, "add_bos_token": bool(bos), "add_eos_token": False}
+    bos = "".join(tokenizer.convert_ids_to_tokens(begin))
+    if chat is not None and not chat.startswith(bos):  # in training a chat had BOS only if its template wrote one
+        bos = ""
+    found: dict[str, Any] = {"add_bos_token": bool(bos), "add_eos_token": False}
     found["bos_token_id"] = next(number for number in (*begin, tokenizer.bos_token_id, stops[0]) if number is not None)
     if tokenizer.unk_token_id is not None:
         found["unknown_token_id"] = tokenizer.unk_token_id
-    found |= stopping(stops, tokens, chat or "")
-    return Vocabulary({f"tokenizer.ggml.{key}": value for key, value in found.items()}, kind, bos, lead)
+    return Vocabulary(_keyed(found | stopping(stops, tokenizer, chat or "")), "", bos, "")
+
+
+def _keyed(settings: dict[str, Any]) -> dict[str, Any]:
+    return {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
 
 
 def _pieces(model: dict[str, Any], cuts: tuple[str, ...], tokens: list[str]) -> dict[str, Any]:
@@ -181,8 +197,9 @@ def _unigram(rules: dict[str, Any], cuts: tuple[str, ...], tokens: list[str], ki
     return found
 
 
-def stopping(stops: list[int], tokens: list[str], chat: str) -> dict[str, Any]:
+def stopping(stops: list[int], tokenizer: Any, chat: str) -> dict[str, Any]:
     """EOS stays EOS, since templates name it. Ollama reads the list, and llama.cpp has three places."""
+    tokens = dict(zip(stops, tokenizer.convert_ids_to_tokens(stops), strict=True))
     ordered = [stops[0], *sorted(stops[1:], key=lambda number: tokens[number] not in chat)]
     if left := [tokens[number] for number in ordered[len(STOP_KEYS) :]]:
         console.warn(f"llama.cpp takes three stop tokens from a file, and so may not stop at {' '.join(left)}")

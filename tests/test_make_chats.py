@@ -7,6 +7,8 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import programs
+import published
 import pytest
 import tiny
 from harness import ROOT, Process, free_port, python, wait_until, words
@@ -15,6 +17,7 @@ import config
 import corpus
 import make_chats
 import to_gguf
+from converting import servers
 from errors import UserError
 from reading import passages
 from system import chat_server
@@ -30,12 +33,22 @@ FACTS = {
         ("タマの好物は？", "サーモンです。", ["What does Tama like?", "タマの好物はサーモン？", "タマは何が好き？"])
     ],
 }
+SPOILT = {
+    "cut off": lambda said: said[:-9],
+    "empty": lambda said: None,
+    "nested": lambda said: "[" * 100_000,
+    "prose": lambda said: "I would rather not.",
+    "fenced": lambda said: f"Here they are:\n```json\n{said}\n```\nAnything else?",
+    "bare fence": lambda said: f"```{said}```",
+}
+BODIES = {"nested body": "[" * 100_000, "page": "<html>"}
 
 
 class Scripted(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.asked.append(prompt := request["messages"][0]["content"])
+        vars(self.server).setdefault("requests", []).append(request)
         step = self.server.script.pop(0) if self.server.script else 200
         if isinstance(step, threading.Event):
             return step.wait(60)
@@ -43,11 +56,12 @@ class Scripted(BaseHTTPRequestHandler):
             return None
         facts = next(facts for word, facts in FACTS.items() if word in prompt)
         said = json.dumps({"facts": [{"question": q, "answer": a, "other_wordings": more} for q, a, more in facts]})
-        reply = {"choices": [{"message": {"content": said[:-9] if step == "cut off" else said}}]}
+        reply = {"choices": [{"message": {"content": SPOILT.get(step, str)(said)}}]}
         self.send_response(status := step if isinstance(step, int) else 200)
         self.send_header("Retry-After", "7") if status == 429 else self.send_header("Location", "/moved")
         self.end_headers()
-        self.wfile.write(json.dumps(reply if status == 200 else {"error": {"message": "no such model"}}).encode())
+        body = json.dumps(reply if status == 200 else {"error": {"message": "no such model"}})
+        self.wfile.write(BODIES.get(step, body).encode())
 
     def log_message(self, *arguments):
         pass
@@ -174,10 +188,71 @@ def test_it_waits_for_a_busy_server_and_not_for_a_mistake(make, scripted, monkey
     assert not waits and len(scripted.asked) == 2
     scripted.script = [503, 429, "hang up", 200, "cut off"]
     make()
-    assert waits == [1, 7, 4] and "cut off or not as asked: 1" in capsys.readouterr().out
+    assert waits == [1, 7, 4] and "1 of 2 passages; the same command asks again" in capsys.readouterr().out
     scripted.script = [503] * 99
     with pytest.raises(UserError, match="503.*try again later"):
         make("--seed 1")
+
+
+@pytest.mark.parametrize("fault", [500, 400, "empty", "cut off", "nested", "prose", "nested body", "page"])
+def test_a_passage_that_fails_is_counted_skipped_and_asked_again(fault, make, scripted, tmp_path, capsys):
+    scripted.script = [fault]
+    make()
+    assert "1 of 2 passages" in capsys.readouterr().out and len(chats_in(tmp_path / "chats.jsonl")) == 1
+    for _ in range(2):
+        make()
+        assert "failed" not in capsys.readouterr().out and len(chats_in(tmp_path / "chats.jsonl")) == 3
+    assert scripted.asked[2:] == scripted.asked[:1]
+    assert [request["seed"] for request in scripted.requests] == [0, 0, 1]
+
+
+def test_json_in_a_code_fence_is_read(make, scripted, tmp_path):
+    scripted.script = ["fenced", "bare fence"]
+    make()
+    assert len(chats_in(tmp_path / "chats.jsonl")) == 3
+
+
+def test_a_server_that_refuses_everything_ends_it_soon_and_bad_passages_block_nothing(make, scripted, tmp_path):
+    for number in range(13):
+        (tmp_path / "notes" / f"{number}.md").write_text(f"The router {number} is in the hall.")
+    scripted.script = [500] * 10
+    with pytest.raises(UserError, match=r"10 passages in a row failed, .* answered 500 \(no such model\)"):
+        make()
+    assert len(scripted.asked) == 10 and not (tmp_path / "chats.jsonl").exists()
+    scripted.script = [200] * 5 + [500] * 10
+    make()
+    assert len(set(scripted.asked[:15])) == 15 and len(chats_in(tmp_path / "chats.jsonl")) == 3
+
+
+def test_an_earlier_releases_progress_is_read_and_its_empty_replies_are_asked_again(make, scripted, tmp_path):
+    fact = {"question": "Where?", "answer": "In the hall.", "other_wordings": []}
+    saved = {  # the keys are as that release made them
+        "df21ea6cff51f70a6696c7aa59e224e0d33b5284878ad86afff05dfb9f0ed0c4": json.dumps({"facts": [fact]}),
+        "1421b853cd7be1b84fa3244e6d3fa0eef1690ab77ff8b4b051483f3d95b12e2e": "",
+    }
+    (tmp_path / ".chats.jsonl.progress").write_text("".join("\n" + json.dumps({k: v}) for k, v in saved.items()))
+    make()
+    assert ["タマ" in prompt for prompt in scripted.asked] == [True]
+    assert chats_in(tmp_path / "chats.jsonl") == [("Where?", "In the hall."), ("タマの好物は？", "サーモンです。")]
+
+
+@pytest.mark.long
+@programs.needs_llama_cpp
+@programs.needs_ollama
+def test_both_real_servers_take_the_request_as_one_not_to_think(make, scripted, tmp_path):
+    make()
+    request, closed = scripted.requests[0], "<think>\n\n</think>\n\n"
+    plain = {key: value for key, value in request.items() if key not in chat_server.NO_THINKING}
+    tokenizer = published.chatty(published.template("opens_thought"))
+    file = programs.converted(published.blank(tmp_path / "thinker", "qwen2", tokenizer))
+    with programs.llama_server(file) as ask:
+        assert [ask("apply-template", **each)["prompt"].endswith(closed) for each in (plain, request)] == [False, True]
+    with servers.ollama(tmp_path) as server:
+        Process(
+            words("ollama create m -f", file.with_name("Modelfile")), tmp_path / "log", server.environment
+        ).succeed()
+        said = [server.ask("v1/chat/completions", **each, _debug_render_only=True) for each in (plain, request)]
+    assert [each["_debug_info"]["rendered_template"].endswith(closed) for each in said] == [False, True]
 
 
 def test_it_goes_on_after_ctrl_c_and_replaces_nothing_of_the_users(make, scripted, start, tmp_path):

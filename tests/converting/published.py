@@ -21,6 +21,15 @@ LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+TEKKEN_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def learn(cutter, alphabet=()):
@@ -59,8 +68,20 @@ def own_rules(*cuts, bos=False, **options):
 
 
 def llama3():
-    cuts = pre_tokenizers.Split(Regex(LLAMA3_WORDS), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)
-    return own_rules(*cuts, bos=True, ignore_merges=True)
+    return cut_by(LLAMA3_WORDS, bos=True, ignore_merges=True)
+
+
+def cut_by(pattern, **options):
+    cuts = pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)
+    return own_rules(*cuts, **options)
+
+
+def tekken():
+    return cut_by(TEKKEN_WORDS, bos=True, ignore_merges=True)
+
+
+def qwen3_5():
+    return cut_by(QWEN3_5_WORDS)
 
 
 def smollm():
@@ -109,13 +130,26 @@ MODELS = {
     "gemma3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 16, "final_logit_softcapping": 3.0}, gemma, BOS_TURNS),
     "gemma3-vision": ("gemma3", GEMMA | {"rope_parameters": GEMMA_ROPE}, gemma, BOS_TURNS),
     "gemma3-shallow": ("gemma3_text", GEMMA | {"num_hidden_layers": 2, "sliding_window": 512}, gemma, BOS_TURNS),
+    "mistral": ("mistral", SIZE | {"sliding_window": 300}, llama2, BOS_TURNS),
+    "mistral-nemo": ("mistral", SIZE | {"sliding_window": None, "head_dim": 32}, tekken, BOS_TURNS),
 }
+QWEN3_5 = SIZE | tiny.LINEAR | {"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN3_5["rope_parameters"] = tiny.ROPE | {"partial_rotary_factor": 0.25, "mrope_interleaved": True}
+FAST_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}  # far from any default
+FOR_OLLAMA = {  # families that only Ollama's import converts
+    "qwen3.5": ("qwen3_5_text", QWEN3_5, qwen3_5, TURNS),
+    "qwen3.5-vision": ("qwen3_5", QWEN3_5 | {"tie_word_embeddings": True}, qwen3_5, TURNS),
+    "lfm2": ("lfm2", SIZE | FAST_ROPE | {"layer_types": ["conv", "full_attention"]}, llama3, BOS_TURNS),
+    "phi3": ("phi3", SIZE | FAST_ROPE | {"original_max_position_embeddings": 512}, llama2, BOS_TURNS),
+}
+EVERY = MODELS | FOR_OLLAMA
 
 
 @functools.cache
 def save(name, parent):
     """With added tokens and spare rows. Half are in bf16, and those in several files."""
-    family, settings, make_tokenizer, template = MODELS[name]
+    family, settings, make_tokenizer, template = EVERY[name]
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(MARKERS, special_tokens=True)
     tokenizer.add_tokens([transformers.AddedToken("<think>", normalized=False)])
@@ -127,14 +161,18 @@ def save(name, parent):
         tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
     if family == "gemma3":
         settings = {"text_config": settings, "vision_config": TOWER}
+    auto = transformers.AutoModelForCausalLM
+    if family == "qwen3_5":
+        settings = {"text_config": settings, "vision_config": tiny.QWEN_EYE | {"out_hidden_size": 64}}
+        auto = transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
-    lm = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    lm = auto.from_config(transformers.AutoConfig.for_model(family, **settings))
     for vector in (weight for weight in lm.parameters() if weight.ndim == 1):
         vector.data += 0.2 * torch.randn_like(vector)  # as they start, a forgotten one would change nothing
     for number, row in enumerate(lm.get_output_embeddings().weight.data):
         if not tokenizer.decode([number], skip_special_tokens=True).strip().isalpha():
             row *= 0.2  # so that a reply goes on, and in whole letters: the servers refuse half of one
-    small = list(MODELS).index(name) % 2
+    small = list(EVERY).index(name) % 2
     lm.to(torch.bfloat16 if small else torch.float32).save_pretrained(
         parent / name, max_shard_size="100KB" if small else "1GB"
     )

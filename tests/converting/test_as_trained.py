@@ -266,11 +266,11 @@ def test_an_adapter_that_only_merging_keeps_is_refused(pool, job, tmp_path):
 
 def test_another_family_goes_through_llama_cpps_converter(tmp_path, monkeypatch, capsys):
     """The converter is stood in for by a script that copies a file, since no package has the real one."""
-    model = published.blank(tmp_path / "mistral", "mistral", chatty(OFF_BY_DEFAULT))
+    model = published.blank(tmp_path / "granite", "granite", chatty(OFF_BY_DEFAULT))
     ready = converted(published.blank(tmp_path / "llama", "llama", chatty(OFF_BY_DEFAULT)))
     script = tmp_path / "clone" / "convert_hf_to_gguf.py"
     script.parent.mkdir()
-    with pytest.raises(UserError, match="a mistral model is not converted here.* --llama-cpp"):
+    with pytest.raises(UserError, match="a granite model.* is not converted here.* --llama-cpp"):
         to_gguf.main(words(model))
     script.write_text("raise NotImplementedError('Architecture not supported')")
     with pytest.raises(UserError, match=r"failed \(NotImplementedError: Architecture not supported\)"):
@@ -279,7 +279,7 @@ def test_another_family_goes_through_llama_cpps_converter(tmp_path, monkeypatch,
     script.write_text(
         "import shutil, sys\n"
         "assert sys.argv[2:-1] == ['--outtype', 'f16', '--outfile']\n"
-        "assert 'mistral' in open(sys.argv[1] + '/config.json').read()\n"
+        "assert 'granite' in open(sys.argv[1] + '/config.json').read()\n"
         "assert open(sys.argv[1] + '/chat_template.jinja').read().startswith('{% set enable_thinking = false')\n"
         f"shutil.copy({str(ready)!r}, sys.argv[-1])"
     )

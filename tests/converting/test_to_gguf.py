@@ -1,12 +1,15 @@
 """to_gguf.py with neither llama.cpp nor Ollama: what it writes where, its memory, and what it refuses."""
 
 import json
+import re
 import shlex
 import shutil
+import subprocess
 import sys
 import tracemalloc
 
 import gguf
+import huggingface_hub
 import published
 import pytest
 import tiny
@@ -126,13 +129,65 @@ def test_a_modelfile_that_the_user_changed_is_kept(run):
     assert (run / "gguf" / "Modelfile.old").read_text() == own
 
 
-def test_a_released_script_still_gets_the_command_for_the_converter(run):
-    whole, small = (run / "gguf" / f"my-run-{kind}.gguf" for kind in ("f16", "q4_k_m"))
-    assert shlex.split(to_gguf.converter_command(to_gguf.source.locate(run), "q4_k_m")) == words(
-        *("mkdir -p", run / "gguf"),
-        *("&& python llama.cpp/convert_hf_to_gguf.py", run / "model", "--outtype f16 --outfile", whole),
-        *("&& llama-quantize", whole, small, "Q4_K_M"),
-    )
+def test_a_mistrals_context_ends_at_its_sliding_window(tmp_path, capsys):
+    for name, context in (("mistral", 300), ("mistral-nemo", 512)):
+        convert(folder := published.save(name, tmp_path)[0], "--skip-check")
+        assert gguf.GGUFReader(*folder.glob("gguf/*.gguf")).fields["llama.context_length"].contents() == context
+        assert ("sliding window" in capsys.readouterr().out) == (name == "mistral")
+
+
+def test_a_name_on_the_hub_is_converted_into_the_current_folder(model, tmp_path, monkeypatch):
+    """The tests are offline, so the Hub's client finds the model in its cache."""
+    cached, commit = tmp_path / "hub" / "models--Ann--Tiny-1B", "0" * 40
+    shutil.copytree(model("llama"), cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    before = sorted(cached.rglob("*"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.chdir(tmp_path)
+    convert("Ann/Tiny-1B --type f16 --skip-check")
+    assert written(tmp_path) == ["tiny-1b", "tiny-1b/Modelfile", "tiny-1b/tiny-1b-f16.gguf"]
+    expected = load_file(model("llama") / "model.safetensors")[UP].half().float()
+    assert torch.equal(tensors("gguf/tiny-1b/tiny-1b-f16.gguf")["blk.0.ffn_up.weight"], expected)
+    assert sorted(cached.rglob("*")) == before
+    with pytest.raises(UserError, match="no folder Ann/Typo, and no such model can be had from the Hub"):
+        convert("Ann/Typo")
+    with pytest.raises(UserError, match="no folder hub/typo; name a run's folder"):
+        convert("hub/typo")
+
+
+MISTAKES = {
+    "to_gguf.py": {
+        "--help": "usage:",
+        "empty --tpye f16": "--tpye",
+        "empty/typo": "there is no folder",
+        "Ann/Typo": "from the Hub",
+        "empty": "there is no model",
+        "empty --adapter": "there is no adapter",
+        "empty --text typo": "--text typo is not a file",
+        "empty --adapter --base typo.gguf": "there is no file",
+        "empty --llama-cpp typo": "there is no folder typo",
+    },
+    "make_chats.py": {
+        "--help": "usage:",
+        "empty": "--model",
+        "typo.md --model m": "typo.md",
+        "empty --model m": "empty",
+        "empty --model m --encoding typo": "typo",
+    },
+}
+
+
+@pytest.mark.parametrize("script", MISTAKES)
+def test_help_and_mistakes_import_neither_torch_nor_transformers(script, tmp_path):
+    (tmp_path / "empty").mkdir()
+    for flags, message in MISTAKES[script].items():
+        command = [sys.executable, "-X", "importtime", ROOT / script, *flags.split()]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+        imported = set(re.findall(r"(?m)^import time:.*\| +(\w+)$", done.stderr))
+        said = done.stdout + re.sub("(?m)^import time:.*\n", "", done.stderr)
+        assert "config" in imported and imported.isdisjoint({"torch", "transformers"}), flags
+        assert message in said and "Traceback" not in said and bool(done.returncode) == (flags != "--help")
 
 
 def test_what_the_programs_cannot_run_is_said_beforehand(tmp_path, capsys):

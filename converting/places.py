@@ -1,0 +1,108 @@
+"""Which model to convert, and where the result goes. It needs no torch, so a wrong name is reported at once."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from errors import UserError, first_line
+from reading.sources import RUN_MARKER
+
+BEST = "best"
+MERGED = {"adapter": "model", "best-adapter": BEST}  # the folders of a run
+# Not every safetensors file: Mistral's repositories have the weights twice.
+HUB_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class Places:
+    model: Path
+    out: Path
+    name: str  # of the file
+    title: str = ""  # the run's own name, in any letters
+
+    @property
+    def in_ollama(self) -> str:
+        """Ollama keeps all models in one list, so two names that lose their letters must still differ."""
+        if self.title.isascii():
+            return self.name
+        return f"{self.name}-{hashlib.sha256(self.title.encode(errors='replace')).hexdigest()[:6]}"
+
+    def file(self, kind: str) -> Path:
+        return self.out / f"{self.name}-{kind}.gguf"
+
+
+def locate(given: Path) -> Places:
+    model = next((path for path in (given / "model", given) if (path / "config.json").is_file()), None)
+    if model is None:
+        raise UserError(why_no_model(given))
+    return _places(given, model)
+
+
+def locate_adapter(given: Path) -> Places:
+    if given.name in MERGED.values():
+        given = given.with_name(next(adapter for adapter, merged in MERGED.items() if merged == given.name))
+    found = next((path for path in (given / "adapter", given) if (path / "adapter_config.json").is_file()), None)
+    if found is None:
+        raise UserError(f"there is no adapter in {given}; name a run that had --lora, or drop --adapter")
+    return _places(found, found)
+
+
+def locate_in_place_of(run: Path, exports: Path, as_adapter: bool) -> Places:
+    """Convert what is in `exports`, into the files that the run's own model/ or adapter/ would give."""
+    name = "adapter" if as_adapter else "model"
+    if not (exports / name).exists():
+        raise UserError(f"there is no adapter in {run}; name a run that had --lora, or drop --adapter")
+    return replace(_places(run / name, run / name), model=exports / name)
+
+
+def is_for_the_hub(given: Path) -> bool:
+    """A name that begins with a folder here, such as runs/typo, is a mistyped path, and the Hub is not told of it."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(given), re.ASCII)) and not os.path.lexists(given.parts[0])
+
+
+def download(name: str) -> Places:
+    """The result goes in the current folder, since the Hub's cache is not ours to write in."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=HUB_FILES, ignore_patterns="*/*"))
+    except Exception as error:  # the Hub's client and its HTTP library have exceptions of their own
+        raise UserError(
+            f"there is no folder {name}, and no such model can be had from the Hub ({first_line(error)}); "
+            "check its spelling, the network, and `hf auth login` if it is gated"
+        ) from None
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{name} on the Hub has no config.json; name a whole model in transformers' format")
+    short = plain_name(name.rpartition("/")[2])
+    return Places(folder, Path("gguf", short), short)
+
+
+def _places(given: Path, model: Path) -> Places:
+    whole = model.resolve()
+    if model != given or not (whole.parent / RUN_MARKER).exists():
+        title = given.resolve().name
+        return Places(model, given / "gguf", plain_name(title), title)
+    # Training replaces its own folders, so nothing is written inside them.
+    run = given.parent if given.parent.resolve() == whole.parent else whole.parent
+    own = "" if whole.name == "model" else whole.name
+    return Places(model, run / "gguf" / own, plain_name(f"{whole.parent.name}-{own}"), whole.parent.name)
+
+
+def why_no_model(given: Path) -> str:
+    if not given.is_dir():
+        return f"there is no folder {given}; name a run's folder, or a model's"
+    whole = given.resolve()
+    merged = whole.parent / MERGED.get(whole.name, whole.name)
+    if (merged / "config.json").exists():
+        return f"{given} is only an adapter; name {merged}, which has it merged in, or add --adapter"
+    if any((path / "adapter_config.json").exists() for path in (given, given / "adapter")):
+        advice = "run the training command again without --skip-merge, or add --adapter"
+        return f"{given} has an adapter but no merged model; {advice}"
+    return f"there is no model in {given}; a run writes model/ when it finishes or is stopped"
+
+
+def plain_name(text: str) -> str:
+    """Ollama takes only such names."""
+    return "-".join(re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", text.lower()))[-60:].lstrip("-.") or "hometrain"
