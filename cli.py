@@ -4,9 +4,6 @@ import os
 import sys
 from pathlib import Path
 
-if not __package__:  # installed, it is hometrain.cli, and its neighbours are not on the path
-    import compat  # noqa: F401  (keeps released names importable)
-
 SCRIPTS = {"generate": "generate.py", "gguf": "to_gguf.py", "compare": "compare.py", "make-chats": "make_chats.py"}
 
 

@@ -21,6 +21,7 @@ from typing import Any
 import config
 from errors import UserError, first_line
 from reading.sources import SCORES
+from reading.upgrade import upgrade
 from running import integrity, plot, report
 from system import checksums, console, private, storage
 from system.console import printable
@@ -30,7 +31,7 @@ DASHES = ("none", "7 3", "2 3")
 MARK = "<desc>written by hometrain compare</desc>"
 FLAGS = {item.name for item in fields(config.Config) if item.metadata}
 # Those of a command and not of the run, and what the start-up works out. A flag of the user's own does count.
-NOT_SETTINGS = {"out", "resume", "overwrite", "stop_after", "eval_only", *({*asdict(config.Config())} - FLAGS)}
+NOT_SETTINGS = {"out", "resume", "overwrite", "stop_after", "eval_only"}
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
         raise UserError(f"there is no run in {name}; name the folders that were given as --out")
     steps = max([summary.get("steps", 0), state.get("step", 0), *(row["step"] for row in rows)])
     summary = summary if summary.get("steps") == steps else {}  # else it is of an earlier pause
-    settings = summary.get("settings") or state.get("settings") or {}
+    settings = upgrade(summary if "settings" in summary else state).get("settings", {})
     training, validation = report.curve(rows, "loss"), report.curve(rows, "val_loss")
     latest = next((row for row in reversed(rows) if "tokens" in row), {}) | summary
     lowest = min(validation, key=lambda point: point[1], default=(None, None))
@@ -164,7 +165,7 @@ def spelt(value: Any) -> str:
 def settings_table(runs: list[Result]) -> str:
     defaults = asdict(config.Config())  # a flag may be newer than a run
     given = [(run.name, defaults | run.settings) for run in runs if run.settings]
-    flags = dict.fromkeys(flag for _, settings in given for flag in settings if flag not in NOT_SETTINGS)
+    flags = dict.fromkeys(flag for _, settings in given for flag in settings if flag in FLAGS - NOT_SETTINGS)
     differing = [flag for flag in flags if len({spelt(settings.get(flag)) for _, settings in given}) > 1]
     if not differing:
         return "no setting differs" if len(given) > 1 else ""

@@ -9,13 +9,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import compat
 from errors import UserError
-from modeling.derived import Derived
 from reading import command_line
-from reading.adapters import adapter_settings as adapter_settings
-from reading.contradictions import BUILT_IN as BUILT_IN
-from reading.contradictions import check as check
+from reading.adapters import adapter_settings
+from reading.contradictions import BUILT_IN, check
 from reading.run_flags import CLIENT
 from system import launcher
 from system.arguments import (
@@ -38,10 +35,7 @@ from system.arguments import (
     pinned,
     spelling,
 )
-from system.arguments import hyphenate as hyphenate
-from system.arguments import number as number
 from system.card_models import names_or_sizes
-from system.shares import fixed_shares as fixed_shares
 
 FIXED, SILENT, PER_PC = Resume.FIXED, Resume.SILENT, Resume.PER_PC
 OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md
@@ -54,8 +48,8 @@ SIZED = (
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
-class Config(Derived):
-    """The flags. Derived's fields are here only for scripts that give build_model no job.derived."""
+class Config:
+    """The flags."""
 
     model: str = flag("model", "gpt2", "a Hugging Face causal language model, or a LoRA adapter", metavar="NAME|DIR",
                       resume=PER_PC, path=True)
@@ -406,6 +400,3 @@ def for_this_client(cfg: Config) -> Config:
     data, val_data = (tuple(path.replace(CLIENT, number) for path in paths) for paths in (cfg.data, cfg.val_data))
     as_typed = {name: getattr(cfg, name) for name in cfg.given(["data", "val_data", *["out"] * (CLIENT in cfg.out)])}
     return replace(cfg, data=data, val_data=val_data, out=str(folder).replace(CLIENT, number), as_typed=as_typed)
-
-
-compat.add_released_names(__name__)

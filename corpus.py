@@ -12,7 +12,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, ClassVar
 
-import compat
 from errors import UserError, first_line, import_extra
 from reading import (
     aozora,
@@ -34,10 +33,7 @@ from reading import (
 )
 from reading.change_check import Watch
 from reading.fields import Chat
-from reading.sources import DEMO as DEMO
-from reading.sources import KINDS as KINDS
 from reading.sources import Source, demo_text, load_dataset
-from reading.sources import find as find
 
 Document = Iterable[str] | Chat  # a text comes in pieces, since one file may be larger than memory
 GLANCE = 2**24  # characters of the data that are searched for what the banner hints at
@@ -376,6 +372,3 @@ class Corpus:
         inner = set(map(records.column_name, lists[0][0]))
         wanted = set(map(records.column_name, self.text_field.split(","))) if self.text_field else self.known_names
         return lists[0] if inner & wanted and not names.keys() & wanted - set(fields.CHAT_NAMES) else []
-
-
-compat.add_released_names(__name__)

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-import compat
 from config import Config
 from control import Ranks
 from modeling.head import Head
@@ -27,11 +26,6 @@ from system.shares import Shares, divide
 from tokenizing import padding, prefixes
 from tokenizing.mixture import MixedRows
 from tokenizing.rows import UNEVEN, Row, Rows
-from tokenizing.rows import VAL_FRACTION as VAL_FRACTION
-from tokenizing.rows import VAL_TOKENS as VAL_TOKENS
-from tokenizing.rows import ChatRows as ChatRows
-from tokenizing.rows import TextRows as TextRows
-from tokenizing.rows import all_rows as all_rows
 
 MASKED_WIDTH = 1024  # of a line that conversations share under a mask, whose cost is the square of this
 SORTED_AT_ONCE = 1024  # rows, in the search for shared prefixes; the validation data may be large
@@ -62,7 +56,7 @@ class StepSampler(DistributedSampler[Share]):
         self.team = team or shares.team  # who averages with this rank: normally everyone
         self.steps = range(done + 1, cfg.last_step + 1)
         # Workers that train apart learn from the rows that they get, so those must not depend on a saving.
-        self.by_prefix = cfg.shares_prefixes and len(self.team) == self.num_replicas
+        self.by_prefix = shares.by_prefix and len(self.team) == self.num_replicas
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -119,7 +113,6 @@ class MicroBatch:
     weight: float = 1.0  # what its summed loss is multiplied by
     last: bool = True  # the step's last, whose backward all-reduces
     bounds: tuple[int, ...] = ()  # with positions: 0, and where each sequence ends, counted through all lines
-    objective: Callable[[Any, Tensor], Tensor] | None = None  # a loss from each target's cross-entropy alone
     _: KW_ONLY
     loss: Callable[[Any, Head], Tensor] | None = None  # an objective's, in place of the summed cross-entropy
     copied: tuple[Tensor, Tensor] | None = None  # `inputs` on the host and as they came onto the card
@@ -210,10 +203,6 @@ class Loader:
     mean_over_rows: bool = False  # whether a step's loss is divided by its rows, and not by its targets
     only: Sequence[int] | None = None  # the rows that `validation` goes through, if not all
 
-    @property
-    def shares_prefixes(self) -> bool:
-        return self.cfg.shares_prefixes and self.traits.shares_prefixes
-
     def by_prefix(self, rows: Rows, numbers: Sequence[int]) -> Iterator[list[int]]:
         """The rows of each micro-batch, with those that begin alike together."""
         for at in range(0, len(numbers), SORTED_AT_ONCE):
@@ -230,7 +219,7 @@ class Loader:
         if not isinstance(rows, UNEVEN):  # text: a line for each row, all of one length
             for first in by_size:
                 yield [[rows[number]] for number in numbers[first : first + size]]
-        elif self.shares_prefixes:
+        elif self.traits.shares_prefixes:
             for group in self.by_prefix(rows, numbers):
                 yield [[rows[number] for number in group]]
         elif self.traits.unmasked:  # conversations end to end in one line, with no padding
@@ -251,7 +240,7 @@ class Loader:
     def finished(self, micro: MicroBatch, rows: list[Row]) -> MicroBatch:
         """The micro-batch with the objective's additions, in memory that a card can copy from by itself."""
         micro = self.annotate(micro, rows) if self.annotate else micro
-        if self.shares_prefixes and micro.bounds:
+        if self.traits.shares_prefixes and micro.bounds:
             micro = _merged(micro, always=self.cfg.compile)  # two layouts would need two compiled graphs
         return micro.pinned() if self.ranks.device.type == "cuda" else micro
 
@@ -300,6 +289,3 @@ def a_step_ahead(steps: DataLoader[Batch], device: torch.device) -> Iterator[Bat
                 yield ready
             if not (ready := following.result()):
                 return
-
-
-compat.add_released_names(__name__)

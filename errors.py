@@ -5,7 +5,6 @@ import logging
 from enum import Enum
 from types import ModuleType
 
-import compat
 from system import console
 
 RESUME = "the same command, without any --overwrite, goes on from the last checkpoint"
@@ -53,6 +52,3 @@ def import_extra(name: str, needed_by: str) -> ModuleType:
         package = name.removeprefix("google.").split(".")[0]
         install = console.command(console.python(), "-m", "pip", "install", package)
         raise UserError(f"{needed_by} needs {package} ({first_line(error)}); install it with: {install}") from None
-
-
-compat.add_released_names(__name__)

@@ -14,7 +14,9 @@ from typing import Any
 
 import config
 from errors import UserError
+from running import newest
 from system import console
+from system.arguments import hyphenate
 
 # What needs torch is imported where it is used, since that takes seconds, and help or a mistake should not wait for it.
 SIGNS_OF_A_MODEL = ("model", "adapter", "checkpoints", "config.json", "adapter_config.json", "state.json")
@@ -40,12 +42,12 @@ def load(args: Any) -> tuple[Any, Any]:
     """The model that args.run names, ready to answer, and its tokenizer."""
     from running import trained_model
 
-    run = trained_model.load(trained_model.find(args.run), args.device, args.trust_remote_code)["run"]
+    run = trained_model.load(newest.find(args.run), args.device, args.trust_remote_code)["run"]
     return run.lm, run.tokenizer
 
 
 def main() -> None:
-    args = make_parser().parse_args(config.hyphenate(sys.argv[1:]))
+    args = make_parser().parse_args(hyphenate(sys.argv[1:]))
     folder = Path(args.run).absolute()
     if not folder.name.startswith("step-") and not any((folder / name).exists() for name in SIGNS_OF_A_MODEL):
         raise UserError(f"there is no model in {args.run}; a run writes model/ when it finishes or is stopped")

@@ -1,25 +1,27 @@
 """Everything that is settled before the weights are loaded. prepare.py fills it in."""
 
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-import compat
 from checkpoint import Saved
 from config import Config
 from control import Ranks
-from data import Rows
 from modeling.derived import Derived
 from objective import Course, Objective
 from running.origin import Origin
 from system.shares import Shares
 from technique import Plain
+from tokenizing.rows import Rows
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     cfg: Config  # with the defaults worked out
+    derived: Derived  # how the model is built
+    technique: Plain  # how the work is divided
+    objective: Objective  # what is learnt
     ranks: Ranks
     saved: Saved | None  # the checkpoint to go on from
     architecture: Any  # the model's Hugging Face config
@@ -42,14 +44,6 @@ class Job:
     run_id: str = ""  # the same in all of a run's checkpoints, on whichever PC
     origin: Origin = field(default_factory=Origin)  # the fingerprints of the models and the data
     flags: dict[str, Any] = field(default_factory=dict)  # those that the user gave, for --resume and flags.txt
-    # These three follow from cfg if a script makes a Job without them, or gives a Job another cfg.
-    derived: Derived = cast(Derived, None)  # how the model is built
-    technique: Plain = cast(Plain, None)  # how the work is divided
-    objective: Objective = cast(Objective, None)  # what is learnt
-
-    def __post_init__(self) -> None:
-        if not (self.derived and self.technique and self.objective) or self.technique.cfg is not self.cfg:
-            vars(self).update(compat.missing_from(self))
 
     @property
     def course(self) -> Course:

@@ -15,14 +15,15 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import compat
 import config
 from config import Config
 from errors import RESUME, UserError, first_line
 from planning import corpora
 from reading import flag_file, run_flags
 from system import console, launcher, limits, network
+from system.arguments import number
 from system.launcher import Mark
+from system.shares import fixed_shares
 
 HERE = Path(__file__).resolve().parent
 PORT = 29500  # between PCs, where both must know it
@@ -39,7 +40,7 @@ def count_or_range(text: str) -> int | tuple[int, int]:
 
 def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add = parser.add_argument_group("launching").add_argument
-    port = config.number(int, "a port from 1 to 65535", lambda x: 0 < x < 2**16)
+    port = number(int, "a port from 1 to 65535", lambda x: 0 < x < 2**16)
     add("--nproc-per-node", type=config.COUNT, metavar="N", help="ranks on this PC (default: its GPUs, or 2 on CPUs)")
     add("--nnodes", type=count_or_range, default=1, metavar="N|MIN:MAX", help="how many PCs take part (default: 1)")
     add("--node-rank", type=config.WHOLE, metavar="R", help="this PC's number; PC 0 writes --out (default: 0)")
@@ -87,7 +88,7 @@ def check_range(own: argparse.Namespace, cfg: Config) -> None:
         (own.max_restarts, "restarts by itself; drop --max-restarts"),
         (cfg.overwrite, "would delete the run whenever PC 0 came back; drop --overwrite, and choose another --out"),
         (cfg.dry_run or cfg.eval_only, "is for training; to plan or to score, give one number of PCs"),
-        (config.fixed_shares(cfg.shares), "changes the number of ranks; give --shares auto or equal"),
+        (fixed_shares(cfg.shares), "changes the number of ranks; give --shares auto or equal"),
         (cfg.technique == "federated" and cfg.early_stop, "changes which clients are measured; drop --early-stop"),
         (cfg.technique == "federated" and not cfg.max_steps,
          "needs --max-steps, since an epoch depends on the clients that are here"),
@@ -198,14 +199,14 @@ def cause(error: BaseException, folder: Path, own: argparse.Namespace, timeout: 
     killed = {rank: number for rank, number in killed.items() if number != signal.SIGTERM}  # that was torchrun
     if said and not (killed and (folder / Mark.LOST).exists()):
         return said
-    for rank, number in killed.items():
+    for rank, sent in killed.items():
         launcher.mark(Mark.CRASHED)
-        if number == signal.SIGKILL:
+        if sent == signal.SIGKILL:
             return (
                 f"rank {rank} was killed (SIGKILL), most likely because this PC ran out of memory (see dmesg); "
                 f"close other programs, or lower --micro-batch-size or --nproc-per-node, and {RESUME}"
             )
-        return f"rank {rank} crashed with {signal.Signals(number).name}; {RESUME}"
+        return f"rank {rank} crashed with {signal.Signals(sent).name}; {RESUME}"
     if failures:
         return f"rank {min(failures)} ended with status {failures[min(failures)].exitcode}; its own message is above"
     if own.nnodes > 1:
@@ -298,8 +299,6 @@ def main() -> None:
     sys.stdout.flush()
     os._exit(status)  # torchrun's thread may still be waiting for a PC
 
-
-compat.add_released_names(__name__)
 
 if __name__ == "__main__":
     main()

@@ -15,8 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import compat  # noqa: F401  (keeps released names importable)
-
 OwnLoss = Callable[[Tensor, slice], Tensor]  # from a chunk's fp32 logits and its place, each row's loss
 
 

@@ -23,8 +23,11 @@ import corpus
 from errors import UserError
 from reading import chat_logs, folders, passages
 from reading.fields import Chat
+from reading.sources import find
 from system import console, private, storage
+from system.arguments import hyphenate
 from system.chat_server import MISSHAPEN, ChatServer, Refused
+from system.checksums import sha256
 
 ENGLISH = """{passage}
 
@@ -66,7 +69,7 @@ def make_parser() -> config.Parser:
 def _read_passages(args: Namespace, outputs: list[Path]) -> tuple[list[str], list[str]]:
     """The passages, and the flags with which training reads the notes in the same way."""
     config.Config(encoding=args.encoding)  # it refuses an encoding that does not exist
-    sources, skipped = corpus.find(args.notes)
+    sources, skipped = find(args.notes)
     sources = [source for source in sources if Path(source.name).resolve() not in map(Path.resolve, outputs)]
     if not sources:
         raise UserError(f"--out {args.out} is the only file in the notes; name your notes, or choose another --out")
@@ -128,7 +131,7 @@ class _Journal:
             file.write("\n" + json.dumps({key: value}))
 
     def check_replaceable(self, path: Path) -> None:
-        if path.exists() and not (path.is_file() and storage.sha256(path) in self.entries):
+        if path.exists() and not (path.is_file() and sha256(path) in self.entries):
             raise UserError(f"{path} is not as this command wrote it, and would be replaced; choose another --out")
 
     def write(self, path: Path, exchanges: list[Exchange]) -> None:
@@ -204,7 +207,7 @@ def _divide(texts: list[str], found: list[list[Fact]], dropped: Counter[str]) ->
 
 
 def main() -> None:
-    args = make_parser().parse_args(config.hyphenate(sys.argv[1:]))
+    args = make_parser().parse_args(hyphenate(sys.argv[1:]))
     server, out = ChatServer(args.server, args.model), Path(args.out).expanduser()
     if place := server.elsewhere():
         if not args.allow_remote:

@@ -1,17 +1,41 @@
-"""AdamW, Muon, the learning-rate schedule and gradient clipping."""
+"""AdamW, the learning-rate schedule and gradient clipping. The other optimizers are in optimizers/."""
 
 import math
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from config import Config
-from modeling.adaptive_muon import AdaptiveMuon
-from modeling.lean import LeanAdamW, pieces
-from system import hardware
+from optimizers.lean import LeanAdamW, pieces
+from optimizers.muon import MuonWithAdamW
+
+
+def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
+    return for_groups(cfg, parameter_groups(cfg, model))
+
+
+def for_groups(cfg: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    if cfg.optimizer == "adamw" and not cfg.lean:
+        return torch.optim.AdamW(groups, lr=cfg.lr, betas=cfg.betas, fused=True)
+    if cfg.lean:
+        return LeanAdamW(groups, cfg.lr, cfg.betas, cfg.seed, cfg.compile)
+    return MuonWithAdamW(groups, cfg.lr, cfg.betas, cfg.momentum, cfg.muon_beta2)
+
+
+def parameter_groups(cfg: Config, model: nn.Module) -> list[dict[str, Any]]:
+    """Weight decay is for matrices. Muon is for the matrices between the embedding and the head."""
+    ends = [m for m in model.modules() if isinstance(m, nn.Embedding) or m is model.head or hasattr(m, "token_adapter")]
+    tables = {id(p) for m in ends for p in m.parameters()}
+    groups: dict[tuple[bool, bool], list[Tensor]] = {}
+    for p in model.parameters():
+        if p.requires_grad:
+            muon = cfg.optimizer == "muon" and p.ndim == 2 and id(p) not in tables
+            groups.setdefault((p.ndim >= 2, muon), []).append(p)
+    return [
+        {"params": params, "weight_decay": cfg.weight_decay if matrix else 0.0, "muon": muon}
+        for (matrix, muon), params in groups.items()
+    ]
 
 
 def default_lr(cfg: Config, width: int) -> float:
@@ -41,85 +65,6 @@ def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
         group["lr"] = lr
 
 
-def parameter_groups(cfg: Config, model: nn.Module) -> list[dict[str, Any]]:
-    """Weight decay is for matrices. Muon is for the matrices between the embedding and the head."""
-    ends = [m for m in model.modules() if isinstance(m, nn.Embedding) or m is model.head or hasattr(m, "token_adapter")]
-    tables = {id(p) for m in ends for p in m.parameters()}
-    groups: dict[tuple[bool, bool], list[Tensor]] = {}
-    for p in model.parameters():
-        if p.requires_grad:
-            muon = cfg.optimizer == "muon" and p.ndim == 2 and id(p) not in tables
-            groups.setdefault((p.ndim >= 2, muon), []).append(p)
-    return [
-        {"params": params, "weight_decay": cfg.weight_decay if matrix else 0.0, "muon": muon}
-        for (matrix, muon), params in groups.items()
-    ]
-
-
-class ProductsInFp32(TorchFunctionMode):
-    """Muon multiplies bf16 matrices, which most CPUs and older cards can only emulate, many times slower.
-
-    Native bf16 also sums in fp32 and rounds once at the end, so the result is the same to that rounding.
-    """
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (Tensor.matmul, torch.addmm):
-            return function(*(matrix.float() for matrix in args), **kwargs or {}).to(args[0].dtype)
-        return function(*args, **kwargs or {})
-
-
-class MuonWithAdamW(torch.optim.Optimizer):
-    """Muon for the groups marked `muon` and AdamW for the rest, as one optimizer."""
-
-    def __init__(
-        self,
-        groups: list[dict[str, Any]],
-        lr: float,
-        betas: tuple[float, float],
-        momentum: float = 0.95,
-        muon_beta2: float = 0.0,
-    ) -> None:
-        super().__init__(groups, {"lr": lr})
-        devices = {p.device for group in self.param_groups for p in group["params"]}
-        self.native_bf16 = any(map(hardware.has_native_bf16, devices))
-
-        def part_for(group: dict[str, Any]) -> torch.optim.Optimizer:
-            if not group["muon"]:
-                return torch.optim.AdamW([group], betas=betas, fused=True)
-            if muon_beta2:
-                return AdaptiveMuon([group], momentum, muon_beta2, self.native_bf16)
-            # match_rms_adamw lets both use one learning rate, and is the same for GPT-2's transposed weights.
-            return torch.optim.Muon([group], momentum=momentum, adjust_lr_fn="match_rms_adamw")
-
-        self.parts = [part_for(group) for group in self.param_groups]
-        for part in self.parts:
-            part.state = self.state
-
-    def step(self, closure: Any = None) -> Any:
-        for part in self.parts:
-            with ProductsInFp32() if isinstance(part, torch.optim.Muon) and not self.native_bf16 else nullcontext():
-                part.step()
-
-
-def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
-    return for_groups(cfg, parameter_groups(cfg, model))
-
-
-def for_groups(cfg: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    if cfg.optimizer == "muon":
-        return MuonWithAdamW(groups, cfg.lr, cfg.betas, cfg.momentum, cfg.muon_beta2)
-    if cfg.lean:
-        return LeanAdamW(groups, cfg.lr, cfg.betas, cfg.seed, cfg.compile)
-    return torch.optim.AdamW(groups, lr=cfg.lr, betas=cfg.betas, fused=True)
-
-
-def norms(grads: list[Tensor], order: float = 2.0) -> list[Tensor]:
-    """The gradients' norms, in fp32 even for the bf16 gradients of --lean."""
-    if grads and grads[0].dtype == torch.bfloat16:
-        return [torch.linalg.vector_norm(part, order, dtype=torch.float32) for g in grads for part in pieces(g)]
-    return list(torch._foreach_norm(grads, order)) if grads else []
-
-
 def clip_gradients(cfg: Config, model: nn.Module) -> Tensor:
     """Clip to --grad-clip and return the norm before. After the all-reduce every rank finds the same one."""
     params = [p for p in model.parameters() if p.grad is not None]
@@ -128,3 +73,10 @@ def clip_gradients(cfg: Config, model: nn.Module) -> Tensor:
     if cfg.grad_clip:
         torch.nn.utils.clip_grads_with_norm_(params, cfg.grad_clip, norm)
     return norm
+
+
+def norms(grads: list[Tensor], order: float = 2.0) -> list[Tensor]:
+    """The gradients' norms, in fp32 even for the bf16 gradients of --lean."""
+    if grads and grads[0].dtype == torch.bfloat16:
+        return [torch.linalg.vector_norm(part, order, dtype=torch.float32) for g in grads for part in pieces(g)]
+    return list(torch._foreach_norm(grads, order)) if grads else []

@@ -37,12 +37,6 @@ class Outcome:
     facts: dict[str, float] = field(default_factory=dict)  # more numbers for the step's row of the log
 
 
-def save_on_rank_0(job: Job, facts: dict[str, Any], tensors: NamedTensors) -> None:
-    """For a script that fills the record without a `save` of its own."""
-    if job.ranks.rank == 0:
-        checkpoint.write(job.cfg.folder, facts, tensors)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Strategy:
     before_loading: Callable[[Job], None] = lambda job: None  # work that needs the cards to itself
@@ -60,7 +54,7 @@ class Strategy:
     forward: Callable[[Job, LanguageModel, MicroBatch], object] | None = None
     state: Callable[[nn.Module, torch.optim.Optimizer], NamedTensors]  # for a checkpoint; all ranks call it
     load_state: Callable[[nn.Module, torch.optim.Optimizer, NamedTensors], None]
-    save: Callable[[Job, dict[str, Any], NamedTensors], None] = save_on_rank_0  # all ranks call it
+    save: Callable[[Job, dict[str, Any], NamedTensors], None]  # all ranks call it
     export: Callable[[Job, LanguageModel, int], None]  # write model/ as of a step; all ranks call it
     facts: Callable[[], dict[str, Any]]  # more numbers for the evaluation rows and the summary
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import compat
 from checkpoint import Saved
 from config import Config
 from control import Ranks
@@ -156,6 +155,3 @@ class Plain:
                 group = self.subgroup(ranks, team)
                 if ranks.rank in team:
                     dist.all_reduce(torch.zeros(1, device=ranks.device), group=group)
-
-
-compat.add_released_names(__name__)

@@ -16,7 +16,6 @@ from pathlib import Path
 
 from filelock import Timeout
 
-import compat
 import config
 from converting import places
 from errors import UserError, first_line
@@ -94,8 +93,6 @@ def main(argv: list[str]) -> None:
     for line in commands:
         console.say(f"  {line}")
 
-
-compat.add_released_names(__name__)
 
 if __name__ == "__main__":
     console.make_safe()

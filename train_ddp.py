@@ -8,8 +8,8 @@ torchrun starts this file once for each GPU. Every copy (a rank) holds the whole
 the gradient of its share of a batch. An all-reduce then gives all of them the gradient of the whole
 batch, so they take the same step and stay the same model. The same command resumes a stopped run.
 
-`fit` is the loop. Each `strategy.x` in it is the function x below, unless a technique (--pipeline) or an
-objective (--dpo) replaces it.
+Read it from the top: the ranks meet, each builds the model and takes its rows, and `fit` is the loop. Each
+`strategy.x` in it is the function x here, unless a technique (--pipeline) or an objective (--dpo) replaces that.
 """
 
 import math
@@ -52,6 +52,61 @@ from strategy import NamedTensors, Outcome, Strategy
 from system import hardware, link, network, notebook
 
 
+def start(argv: list[str], strategy: Strategy) -> None:
+    # torchrun tells each copy who it is: RANK among all, LOCAL_RANK on this PC (and so its GPU).
+    rank, local_rank = int(os.environ.get("RANK", "0")), int(os.environ.get("LOCAL_RANK", "0"))
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    with control.flag_errors_printed_once():
+        cfg = config.parse(argv)
+    peers = Peers(rank, local_rank, size, cfg.timeout)
+    with control.errors_end_all_ranks(peers), control.ranks_may_restart(peers):
+        train(cfg, connect(cfg, peers), strategy)  # it plans the run, and calls `fit`
+    dist.destroy_process_group()
+
+
+def connect(cfg: Config, peers: Peers) -> Ranks:
+    """Take a device, and join two process groups: a fast one for gradients and a small one for control."""
+    device = hardware.pick_device(cfg, peers.local_rank, peers.size)  # cuda:LOCAL_RANK, if there is one
+    found = peers.gather(hardware.describe(device))
+    backend = "nccl" if hardware.can_use_nccl(peers.gather(cfg.backend), found) else "gloo"  # it needs a GPU each
+    network.choose_interface(peers.node, peers.gather)
+    dist.init_process_group(
+        backend, store=peers.store, rank=peers.rank, world_size=peers.size, timeout=cfg.collective_timeout
+    )
+    control_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=cfg.timeout))
+    assert dist.group.WORLD is not None
+    # On many home PCs an all-reduce hangs, or is wrong.
+    speed = link.test(dist.group.WORLD, device, peers, cfg.low_bandwidth)
+    return Ranks(peers.rank, peers.size, device, dist.group.WORLD, control_group, peers, speed)
+
+
+def build(job: Job) -> LanguageModel:
+    with job.ranks.peers.one_per_pc_first():  # the first may have to download it
+        return build_model(job.cfg, job.architecture, job.ranks.device, job.dtype, job.derived)
+
+
+def wrap(job: Job, model: LanguageModel) -> nn.Module:
+    if not is_needed(job):
+        return model
+    job.ranks.start_alike(model)  # a broadcast of rank 0's weights
+    ddp = DistributedDataParallel(
+        model,
+        process_group=job.ranks.gradients,
+        init_sync=False,
+        bucket_cap_mb=job.cfg.bucket_mb,  # a full bucket is sent while backward goes on
+        gradient_as_bucket_view=True,  # .grad is the bucket, not a second copy
+        find_unused_parameters=model.traits.has_unused,
+        **CONSTANT_BUFFERS,
+    )
+    return warmed_up(ddp, job)
+
+
+def batches(job: Job, loader: Loader, done: int) -> Iterator[Batch]:
+    """This rank's rows of each step after `done`. The sampler is a DistributedSampler that yields a step at a time."""
+    sampler = StepSampler(job.train, job.cfg, job.shares, job.ranks.rank, done)
+    return a_step_ahead(DataLoader(Steps(job.train, loader), sampler=sampler, batch_size=None), job.ranks.device)
+
+
 def fit(job: Job, strategy: Strategy) -> None:
     cfg, ranks = job.cfg, job.ranks
     strategy.before_loading(job)  # nothing, unless an objective has work here: a teacher scores the rows
@@ -63,12 +118,12 @@ def fit(job: Job, strategy: Strategy) -> None:
     scaler = torch.amp.GradScaler(ranks.device.type, enabled=job.dtype == torch.float16)
     loader = Loader(cfg, ranks, job.micro_batch_size, model.traits, job.micro_batch_tokens)
     samples = Samples(job, strategy, model)  # the model's own answers; --eval-only asks the base model now
-    start = resume(job, strategy, model, optimizer, scaler)  # from the checkpoint, or step 0
-    run = Run(job, identity, strategy, model, optimizer, scaler, loader, start=start, samples=samples)
+    begun = resume(job, strategy, model, optimizer, scaler)  # from the checkpoint, or step 0
+    run = Run(job, identity, strategy, model, optimizer, scaler, loader, start=begun, samples=samples)
 
     with suppress(Stopped):  # Ctrl-C drops the unfinished step, on all ranks together
         run.begin()
-        for batch in strategy.batches(job, loader, start.step):
+        for batch in strategy.batches(job, loader, begun.step):
             optim.set_lr(optimizer, optim.lr_at(batch.step, cfg, run.length.cooldown))
             optimizer.zero_grad(set_to_none=False)  # keep the tensors: they are DDP's buckets
             with run.computing(batch):
@@ -110,33 +165,6 @@ def gradients(job: Job, ddp: nn.Module, batch: Batch, scaler: torch.amp.GradScal
 def autocast(job: Job) -> torch.autocast:
     """Matrix products run in job.dtype, if that has 16 bits. The weights, their gradients and the loss stay fp32."""
     return torch.autocast(job.ranks.device.type, **hardware.amp(job.dtype))
-
-
-def batches(job: Job, loader: Loader, done: int) -> Iterator[Batch]:
-    """This rank's rows of each step after `done`. The sampler is a DistributedSampler that yields a step at a time."""
-    sampler = StepSampler(job.train, job.cfg, job.shares, job.ranks.rank, done)
-    return a_step_ahead(DataLoader(Steps(job.train, loader), sampler=sampler, batch_size=None), job.ranks.device)
-
-
-def build(job: Job) -> LanguageModel:
-    with job.ranks.peers.one_per_pc_first():  # the first may have to download it
-        return build_model(job.cfg, job.architecture, job.ranks.device, job.dtype, job.derived)
-
-
-def wrap(job: Job, model: LanguageModel) -> nn.Module:
-    if not is_needed(job):
-        return model
-    job.ranks.start_alike(model)  # a broadcast of rank 0's weights
-    ddp = DistributedDataParallel(
-        model,
-        process_group=job.ranks.gradients,
-        init_sync=False,
-        bucket_cap_mb=job.cfg.bucket_mb,  # a full bucket is sent while backward goes on
-        gradient_as_bucket_view=True,  # .grad is the bucket, not a second copy
-        find_unused_parameters=model.traits.has_unused,
-        **CONSTANT_BUFFERS,
-    )
-    return warmed_up(ddp, job)
 
 
 def agree(ranks: Ranks, mine: Outcome) -> Outcome:
@@ -185,22 +213,6 @@ PLAIN_DDP = Strategy(
 )
 
 
-def connect(cfg: Config, peers: Peers) -> Ranks:
-    """Take a device, and join two process groups: a fast one for gradients and a small one for control."""
-    device = hardware.pick_device(cfg, peers.local_rank, peers.size)  # cuda:LOCAL_RANK, if there is one
-    found = peers.gather(hardware.describe(device))
-    backend = "nccl" if hardware.can_use_nccl(peers.gather(cfg.backend), found) else "gloo"  # it needs a GPU each
-    network.choose_interface(peers.node, peers.gather)
-    dist.init_process_group(
-        backend, store=peers.store, rank=peers.rank, world_size=peers.size, timeout=cfg.collective_timeout
-    )
-    control_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=cfg.timeout))
-    assert dist.group.WORLD is not None
-    # On many home PCs an all-reduce hangs, or is wrong.
-    speed = link.test(dist.group.WORLD, device, peers, cfg.low_bandwidth)
-    return Ranks(peers.rank, peers.size, device, dist.group.WORLD, control_group, peers, speed)
-
-
 def train(cfg: Config, ranks: Ranks, strategy: Strategy = PLAIN_DDP) -> None:
     if cfg.cards:
         return cards.show(cfg, ranks)
@@ -217,20 +229,11 @@ def main(strategy: Strategy | list[str] = PLAIN_DDP, argv: list[str] | None = No
     """A notebook calls main(["--model", "gpt2"]), or main(strategy, [...]), and gets a mistake as an exception."""
     if not isinstance(strategy, Strategy):
         return main(PLAIN_DDP, strategy)
-    if argv is not None and "RANK" not in os.environ:
-        with notebook.lone_rank() as peers:
-            cfg = config.parse(argv)
-            return train(cfg, connect(cfg, peers), strategy)
-
-    # torchrun tells each copy who it is: RANK among all, LOCAL_RANK on this PC (and so its GPU).
-    rank, local_rank = int(os.environ.get("RANK", "0")), int(os.environ.get("LOCAL_RANK", "0"))
-    size = int(os.environ.get("WORLD_SIZE", "1"))
-    with control.flag_errors_printed_once():
-        cfg = config.parse(sys.argv[1:] if argv is None else argv)
-    peers = Peers(rank, local_rank, size, cfg.timeout)
-    with control.errors_end_all_ranks(peers), control.ranks_may_restart(peers):
+    if argv is None or "RANK" in os.environ:
+        return start(sys.argv[1:] if argv is None else argv, strategy)
+    with notebook.lone_rank() as peers:
+        cfg = config.parse(argv)
         train(cfg, connect(cfg, peers), strategy)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

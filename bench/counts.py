@@ -34,7 +34,9 @@ import model  # noqa: E402
 import train_ddp  # noqa: E402
 from control import Peers, Ranks  # noqa: E402
 from data import collate  # noqa: E402
-from modeling.lean import LeanAdamW  # noqa: E402
+from modeling.derived import Derived  # noqa: E402
+from optimizers.lean import LeanAdamW  # noqa: E402
+from reading.sources import DEMO  # noqa: E402
 from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
 aten = torch.ops.aten
@@ -235,8 +237,8 @@ def qlora_step(folder: Path, layers: int, **flags: Any) -> Callable[[], None]:
     settings = transformers.AutoConfig.for_model("qwen3", vocab_size=100, **GROUPED | {"num_hidden_layers": layers})
     transformers.AutoModelForCausalLM.from_config(settings).save_pretrained(folder / f"qwen3-{layers}")
     cfg = config.Config(model=str(folder / f"qwen3-{layers}"), lora=4, quantize="4bit", seq_len=16, **flags)
-    with mock.patch("model.weight_dtype", lambda *_: torch.bfloat16):
-        ours = model.build_model(cfg, settings, torch.device("cpu"), torch.bfloat16)
+    with mock.patch("modeling.building.weight_dtype", lambda *_: torch.bfloat16):
+        ours = model.build_model(cfg, settings, torch.device("cpu"), torch.bfloat16, Derived())
 
     def step() -> None:
         with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
@@ -306,7 +308,7 @@ def write_inputs(work: Path) -> None:
             start, length = rng.randrange(len(text) - 9000), 20 + int(rng.expovariate(1 / 500))
             reply = text[start + 80 : start + 80 + length]
             print(json.dumps({"prompt": text[start : start + 80], "completion": reply}), file=file)
-    tokenizer = from_json(train_tokenizer("bpe:1000", [corpus.Corpus([corpus.Source(corpus.DEMO, "demo")])]))
+    tokenizer = from_json(train_tokenizer("bpe:1000", [corpus.Corpus([corpus.Source(DEMO, "demo")])]))
     for family, sizes in FAMILIES.items():
         settings = transformers.AutoConfig.for_model(family, vocab_size=1000, **sizes)
         transformers.AutoModelForCausalLM.from_config(settings).save_pretrained(work / family)

@@ -16,6 +16,7 @@ from common import ENV, ROOT, table, train, write_texts
 sys.path.insert(0, str(ROOT))
 
 import corpus  # noqa: E402
+from reading.sources import DEMO  # noqa: E402
 from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
 FLAGS = "--from-scratch --layers 2 --heads 2 --width 128 --seq-len 64 --max-steps 400 --lr 2e-3 --eval-every 400"
@@ -58,7 +59,7 @@ def main() -> None:
     ENV["OMP_NUM_THREADS"] = "1"  # torchrun sets it only for several ranks
     with tempfile.TemporaryDirectory() as folder, open(args.data, encoding="utf-8", newline="") as file:
         deal(list(csv.DictReader(file)), args.split, work := Path(folder))
-        public = corpus.Corpus([corpus.Source(corpus.DEMO, "demo")])  # a tokenizer that owes nothing to the clients
+        public = corpus.Corpus([corpus.Source(DEMO, "demo")])  # a tokenizer that owes nothing to the clients
         from_json(train_tokenizer("bpe:2000", [public])).save_pretrained(work / "tokenizer")
         for seed in args.seeds:
             rows.append([str(seed), *compare(work, seed, args.ways)])

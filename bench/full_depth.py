@@ -23,6 +23,7 @@ from safetensors.torch import load_file, save_file
 sys.path.insert(0, str(ROOT))
 
 import corpus  # noqa: E402
+from reading.sources import DEMO  # noqa: E402
 from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
 FLAGS = "--lora 8 --quantize 4bit --batch-size 1 --max-steps 3 --save-every 1 --val-fraction 0 --samples 0 --device cpu"
@@ -47,7 +48,7 @@ def write_model(folder: Path, layers: int) -> int:
     for file in set(files.values()):
         save_file({name: drawn(p) for name, p in shapes.items() if files[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    from_json(train_tokenizer("bpe:257", [corpus.Corpus([corpus.Source(corpus.DEMO, "demo")])])).save_pretrained(folder)
+    from_json(train_tokenizer("bpe:257", [corpus.Corpus([corpus.Source(DEMO, "demo")])])).save_pretrained(folder)
     return sum(p.numel() for p in shapes.values())
 
 

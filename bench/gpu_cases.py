@@ -27,6 +27,7 @@ import corpus  # noqa: E402
 import train_ddp  # noqa: E402
 from planning import memory_plan  # noqa: E402
 from reading.fields import Chat  # noqa: E402
+from reading.sources import DEMO  # noqa: E402
 from system import hardware, memory, storage  # noqa: E402
 from tokenizing.chat import ChatEncoder  # noqa: E402
 from tokenizing.template import SIMPLE_TEMPLATE  # noqa: E402
@@ -44,7 +45,7 @@ TOY_LLAMA = {"intermediate_size": 64, "num_key_value_heads": 1}
 def write_inputs(work: Path, device: torch.device, seq_len: int) -> None:
     """Random models, the demo's text, and conversations cut from it in which a fifth is the prompt."""
     text, rng = corpus.demo_text().encode("ascii", "ignore").decode(), random.Random(0)  # ASCII needs no chardet
-    tokenizer = from_json(train_tokenizer("bpe:2000", [corpus.Corpus([corpus.Source(corpus.DEMO, "demo")])]))
+    tokenizer = from_json(train_tokenizer("bpe:2000", [corpus.Corpus([corpus.Source(DEMO, "demo")])]))
     tokenizer.chat_template = SIMPLE_TEMPLATE
     for family, sizes in MODELS.items():
         if device.type == "cpu":

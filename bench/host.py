@@ -20,6 +20,7 @@ sys.path.insert(0, str(ROOT))
 
 import corpus  # noqa: E402
 from modeling.four_bits import BYTES  # noqa: E402
+from reading.sources import DEMO  # noqa: E402
 from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
 SIZES = {"toy": (2, 64, 64, 300), "0.11B": (12, 768, 2048, 24000), "1.1B": (22, 2048, 5632, 32000)}
@@ -34,7 +35,7 @@ def write_model(folder: Path, layers: int, width: int, inner: int, vocabulary: i
     config = transformers.AutoConfig.for_model("llama", **shape, num_attention_heads=8, num_key_value_heads=1)
     lm = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     lm.save_pretrained(folder)
-    from_json(train_tokenizer("bpe:257", [corpus.Corpus([corpus.Source(corpus.DEMO, "demo")])])).save_pretrained(folder)
+    from_json(train_tokenizer("bpe:257", [corpus.Corpus([corpus.Source(DEMO, "demo")])])).save_pretrained(folder)
     return lm.num_parameters() - 2 * width * vocabulary, width * vocabulary
 
 

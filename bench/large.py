@@ -39,6 +39,7 @@ from planning import (
 )
 from planning.records import SAVERS  # noqa: E402
 from planning.technique_choice import technique_for  # noqa: E402
+from reading.sources import DEMO  # noqa: E402
 from running import weight_files  # noqa: E402
 from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
@@ -87,7 +88,7 @@ def write_zeros(folder: Path) -> None:
         lm = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     shapes, file = dict(lm.bfloat16().named_parameters()), folder / "model.safetensors"
     os.truncate(file, min(weight_files.begin(file, shapes).values()) + sum(p.nbytes for p in shapes.values()))
-    from_json(train_tokenizer("bpe:257", [corpus.Corpus([corpus.Source(corpus.DEMO, "demo")])])).save_pretrained(folder)
+    from_json(train_tokenizer("bpe:257", [corpus.Corpus([corpus.Source(DEMO, "demo")])])).save_pretrained(folder)
 
 
 def savers_at_full_depth(name: str, flags: str, work: Path, gpu: bool) -> dict[str, Any]:
@@ -147,9 +148,9 @@ def measure(ranks: control.Ranks, row: int, work: Path, toy: bool = False, layer
         patches["planning.memory_plan.with_savers"] = lambda technique, needs, *_: needs.saving(**savers)
     if not gpu:
         rows = loss.chunk_rows(cards.CUDA, needs.vocab)
-        patches |= {"model.weight_dtype": lambda *_: torch.bfloat16, "loss.chunk_rows": lambda *_: rows}
+        patches |= {"modeling.building.weight_dtype": lambda *_: torch.bfloat16, "loss.chunk_rows": lambda *_: rows}
         patches["system.memory.tune_allocator"] = lambda keep: None  # a kept heap has gaps the size of a card's chunks
-        patches["modeling.lean.LeanAdamW.update"] = lambda self, p, group: self.state[p].update(
+        patches["optimizers.lean.LeanAdamW.update"] = lambda self, p, group: self.state[p].update(
             self.state[p] or self.new_state(p)
         )
     with ExitStack() as stack:

@@ -25,6 +25,7 @@ sys.path.insert(0, str(ROOT))
 
 import corpus  # noqa: E402
 from data import epoch_order  # noqa: E402
+from reading.sources import find  # noqa: E402
 from tokenizing import tokens  # noqa: E402
 from tokenizing.prefixes import Overlaps  # noqa: E402
 from tokenizing.rows import Rows, all_rows  # noqa: E402
@@ -67,7 +68,7 @@ def ratio(rows: Rows, seed: int, steps: range) -> float:
 
 
 def compare(data: Path, pairs: bool, tokenizer: Any, args: argparse.Namespace, work: Path) -> list[str]:
-    text = corpus.Corpus(corpus.find([str(data)])[0], preferences=pairs)
+    text = corpus.Corpus(find([str(data)])[0], preferences=pairs)
     rows, steps = all_rows(tokens.load_tokens(text, tokenizer, SEQ_LEN), SEQ_LEN), 1 if pairs else args.steps
     usual = ratio(rows, 0, range(len(rows) // BATCH))
     # So few steps stand for the file only if they share as much as it does.

@@ -54,6 +54,7 @@ sys.path.insert(0, str(ROOT))
 
 import corpus  # noqa: E402
 from reading.fields import Chat  # noqa: E402
+from reading.sources import find  # noqa: E402
 from tokenizing.chat import ChatEncoder  # noqa: E402
 from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
@@ -69,7 +70,7 @@ def text_job(args: Any, work: Path) -> tuple[Path, list[dict[str, Any]]]:
     quiet = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     if args.random:
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**quiet))
-        tokenizer = from_json(train_tokenizer("bpe:4000", [corpus.Corpus(corpus.find([str(data)])[0])]))
+        tokenizer = from_json(train_tokenizer("bpe:4000", [corpus.Corpus(find([str(data)])[0])]))
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained("gpt2", **quiet)
         tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
@@ -91,7 +92,7 @@ def chat_job(args: Any, work: Path, batch: int) -> tuple[Path, list[dict[str, An
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.save_pretrained(work / "model")
     encoder, rows = ChatEncoder(tokenizer, SEQ_LEN), []
-    for _, chat in corpus.Corpus(corpus.find([str(args.chat)])[0]).documents():
+    for _, chat in corpus.Corpus(find([str(args.chat)])[0]).documents():
         assert isinstance(chat, Chat)
         ids, is_target, _ = encoder.encode(chat)
         rows.append({"input_ids": ids.tolist(), "labels": (ids * is_target - 100 * ~is_target).tolist()})

@@ -18,7 +18,8 @@ from converting.chatting import Chatting
 from converting.source import Unsupported
 from converting.vocabulary import Vocabulary
 from errors import UserError, first_line
-from system import console, storage
+from system import console
+from system.checksums import sha256
 
 NAME = "imported"
 QUANTIZATIONS = {"f16": "", "q8_0": "q8_0", "q4_k_m": "q4_K_M"}
@@ -71,7 +72,7 @@ def _import(server: servers.Server, folder: Path, weights: list[Path], family: s
 
 
 def _upload(server: servers.Server, file: Path) -> str:
-    digest = f"sha256:{storage.sha256(file)}"
+    digest = f"sha256:{sha256(file)}"
     with open(file, "rb") as content:
         server.send("POST", f"api/blobs/{digest}", content)
     return digest

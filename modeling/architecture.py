@@ -9,10 +9,11 @@ from typing import Any
 import transformers
 from transformers.utils import cached_file
 
-from config import BUILT_IN, Config
+from config import Config
 from errors import UserError, first_line
 from modeling import built_in, towers
 from modeling.derived import Derived
+from reading.contradictions import BUILT_IN
 from system import checksums, hub
 
 UNPACKED = ("fp8", "mxfp4")  # the ways of quantizing that transformers can undo as it reads
@@ -66,11 +67,11 @@ def has_tower(config: Any) -> bool:
     return config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
-def sets_tower_aside(cfg: Config, config: Any, derived: Derived | None = None) -> bool:
-    return has_tower(config) and (derived or cfg).rules > 1 and not cfg.from_scratch
+def sets_tower_aside(cfg: Config, config: Any, derived: Derived) -> bool:
+    return has_tower(config) and derived.rules > 1 and not cfg.from_scratch
 
 
-def auto_class(cfg: Config, config: Any, derived: Derived | None = None) -> Any:
+def auto_class(cfg: Config, config: Any, derived: Derived) -> Any:
     """The class that the base names, so that an adapter's layers have the names that they have there."""
     if not sets_tower_aside(cfg, config, derived):
         return transformers.AutoModelForCausalLM

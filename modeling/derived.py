@@ -1,6 +1,8 @@
 """What the start-up works out about how the model is built. No flag sets any of it, and the Job carries it."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,9 @@ class Derived:
     recomputed: int = 0  # how many of this rank's blocks get activation checkpointing, without the flag
     streamed: int = 0  # how many of them wait in host memory: see streaming.py
 
-    def copy(self) -> "Derived":
-        """These fields alone, also when they are asked of a Config."""
-        return Derived(**{item.name: getattr(self, item.name) for item in fields(Derived)})
+    @classmethod
+    def of_a_run(cls, settings: Mapping[str, Any]) -> "Derived":
+        """What a run keeps, from the settings in its checkpoint or summary. A plain model folder has none."""
+        if not settings:
+            return cls()
+        return cls(rules=settings["rules"], vocabulary=settings["vocabulary"], token_rows=tuple(settings["token_rows"]))

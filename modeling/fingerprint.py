@@ -5,9 +5,9 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from config import adapter_settings
 from errors import UserError
 from modeling import files
+from reading.adapters import adapter_settings
 from system import checksums, hub
 
 # These say where a model is and what saved it, and change nothing that it computes.

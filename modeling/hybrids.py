@@ -6,7 +6,7 @@ conversation needs a line of its own: see tokenizing/padding.py. Its fast kernel
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ def mixers(lm: Any) -> list[nn.Module]:
     return [module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children())]
 
 
-def _choices(lm: nn.Module) -> Iterator[tuple[dict[str, Any], str, dict[str, Any]]]:
+def _choices(lm: nn.Module) -> Iterator[tuple[dict[str, Any], str, Mapping[str, Any]]]:
     """Each function for which transformers chooses between a package's kernel and plain PyTorch.
 
     Yields the globals that hold it, its name there, and the variables of the wrapper that makes the choice.

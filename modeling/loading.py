@@ -25,7 +25,7 @@ from modeling.weight_readers import read_directly
 
 
 def built_with(
-    cfg: Config, config: Any, dtype: torch.dtype, place: Callable[[Tensor], Tensor], derived: Derived | None = None
+    cfg: Config, config: Any, dtype: torch.dtype, place: Callable[[Tensor], Tensor], derived: Derived
 ) -> Any:
     """A new model, each of whose parameters is put somewhere else as soon as it is made. Buffers stay real."""
     placed: set[nn.Parameter] = set()
@@ -40,7 +40,7 @@ def built_with(
         return auto_class.from_config(copy.deepcopy(config), dtype=dtype, **options)
 
 
-def placeholder_model(cfg: Config, config: Any, dtype: torch.dtype, derived: Derived | None = None) -> Any:
+def placeholder_model(cfg: Config, config: Any, dtype: torch.dtype, derived: Derived) -> Any:
     lm = built_with(cfg, config, dtype, lambda weight: weight.to("meta"), derived)
     # transformers keeps a few small weights of some models in fp32. Sharding wants all that train in one type.
     wide = [pattern.replace("*", ".*") for pattern in lm._get_dtype_plan(dtype)] if cfg.lora else []
@@ -54,10 +54,8 @@ def placeholder_model(cfg: Config, config: Any, dtype: torch.dtype, derived: Der
 class Pretrained:
     """`lm` has placeholders until it is filled. Its parameters stay the same objects, whatever wraps their layers."""
 
-    def __init__(
-        self, cfg: Config, config: Any, dtype: torch.dtype, packs: bool = False, derived: Derived | None = None
-    ) -> None:
-        self.cfg, self.derived, self.lm = cfg, derived or cfg.copy(), placeholder_model(cfg, config, dtype, derived)
+    def __init__(self, cfg: Config, config: Any, dtype: torch.dtype, derived: Derived, packs: bool = False) -> None:
+        self.cfg, self.derived, self.lm = cfg, derived, placeholder_model(cfg, config, dtype, derived)
         revision = cfg.revision(cfg.base)
         self.files = Files(cfg.base, self.lm, config, revision)
         self.name_of = self.find_weights()

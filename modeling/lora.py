@@ -30,11 +30,11 @@ def add(lm: Any, rank: int, dropout: float, **settings: Any) -> Any:
     return with_fewer_casts(adapted)
 
 
-def add_for(cfg: Config, lm: Any, derived: Derived | None = None) -> Any:
+def add_for(cfg: Config, lm: Any, derived: Derived) -> Any:
     """New adapters as the flags say, or those in the folder that --model names."""
     if cfg.base != cfg.model:
         return read(lm, cfg.model, cfg.dropout)
-    rank, derived = cfg.lora or 0, derived or cfg
+    rank = cfg.lora or 0
     alpha = cfg.lora_alpha or 2 * rank
     settings: dict[str, Any] = {"lora_alpha": int(alpha) if alpha == int(alpha) else alpha}
     layers, weights = targets(lm, cfg.lora_targets)

@@ -1,7 +1,6 @@
 """Ask a model, with a few tiny forward passes, which shortcuts are safe. Nothing here goes by its name."""
 
 import inspect
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -20,9 +20,9 @@ from modeling.derived import Derived
 from system import console
 
 
-def pays(cfg: Config, derived: Derived | None = None) -> bool:
+def pays(cfg: Config, derived: Derived) -> bool:
     """Whether to recompute them. Checkpointing and the compiler choose for themselves what to keep."""
-    return not (cfg.activation_checkpointing or cfg.compile) and (derived or cfg).recomputes and works()
+    return not (cfg.activation_checkpointing or cfg.compile) and derived.recomputes and works()
 
 
 @cache

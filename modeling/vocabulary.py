@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from config import Config, adapter_settings
+from config import Config
 from modeling import files
-from modeling.files import WEIGHT_FILES as WEIGHT_FILES
+from modeling.derived import Derived
 from modeling.loading import Pretrained
+from reading.adapters import adapter_settings
 
 ALIKE, FAINT = 0.999, 0.01  # the cosine of two rows that never moved apart, and a norm over the usual one
 
@@ -49,7 +50,7 @@ def untrained(cfg: Config, config: Any, candidates: Iterable[int]) -> set[int]:
     """Tokens that pre-training never saw get the same updates, so their rows end up alike, or near zero."""
     if not (ids := sorted(candidates)):
         return set()
-    base = Pretrained(cfg, config, torch.float32)
+    base = Pretrained(cfg, config, torch.float32, Derived())
     tables = dict.fromkeys(layer.weight for layer in (base.lm.get_input_embeddings(), base.lm.get_output_embeddings()))
     return {number for table in tables for number in blank_rows(base.files.read(base.name_of[table]), ids)}
 

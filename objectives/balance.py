@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from config import Config
 from data import Batch, Loader, MicroBatch
 from errors import UserError
-from model import meta_model
 from modeling import parts
+from modeling.building import meta_model
+from modeling.derived import Derived
 from objective import Course, Objective, Runner
 from system.shares import Shares
 from tokenizing.rows import Rows
@@ -60,7 +61,7 @@ class Balance(Objective):
         self.slope = torch.zeros(())  # of the loss, by one token's probability for each expert
 
     def check(self, course: Course) -> None:
-        if not routers(meta_model(course.cfg, course.architecture, torch.float32)):
+        if not routers(meta_model(course.cfg, course.architecture, torch.float32, Derived())):
             raise UserError(f"{self.cfg.model} has no routers, so it is no mixture of experts; drop --balance-loss")
 
     def before_first_step(self, course: Course, runner: Runner) -> None:

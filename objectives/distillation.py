@@ -24,15 +24,17 @@ from safetensors.torch import save
 from torch import Tensor
 
 import checkpoint
-from config import Config, adapter_settings
+from config import Config
 from control import Ranks
 from data import MicroBatch, rows_of_the_run
 from errors import UserError, import_extra
 from modeling import architecture, files, fingerprint, vocabulary
 from modeling.head import Head
 from objective import Course, Objective, OtherModel, Runner
+from reading.adapters import adapter_settings
 from running import integrity, origin
 from system import console, storage
+from system.checksums import sha256
 from tokenizing import cache
 from tokenizing.pairs import short_hash
 from tokenizing.rows import Row, Rows
@@ -157,7 +159,7 @@ class Distillation(Objective[Taught]):
 def _teachers_flags(course: Course) -> tuple[Config, Any]:
     """The flags of a run that only evaluates the teacher, and the teacher's Hugging Face config."""
     cfg, name = course.cfg, str(course.cfg.teacher)
-    shared = ("seq_len", "batch_size", "memory_gb", "timeout", "trust_remote_code", "pin", "shares_prefixes")
+    shared = ("seq_len", "batch_size", "memory_gb", "timeout", "trust_remote_code", "pin")
     same = {flag: getattr(cfg, flag) for flag in shared}
     shares = "equal" if cfg.shares == "equal" else "auto"
     adapter = adapter_settings(name)
@@ -207,7 +209,7 @@ class _Scores:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)  # the scores tell much of the text
         self.places: dict[int, tuple[Any, slice]] = {}  # by a row's key: its open part, and its targets there
         for part in sorted(self.folder.glob("*.safetensors")):
-            if not writes or storage.sha256(part) == part.stem:
+            if not writes or sha256(part) == part.stem:
                 self.index(part)
             else:
                 console.warn(f"{part} is damaged, so the teacher scores its rows again")

@@ -58,7 +58,7 @@ class PairLoader(Loader):
     reference: dict[int, list[float]]
 
     def groups(self, rows: Rows, numbers: Sequence[int]) -> list[list[int]]:
-        if self.shares_prefixes:
+        if self.traits.shares_prefixes:
             return list(self.by_prefix(rows, numbers))
         numbers = sorted(numbers, key=lambda number: -rows.lengths[number])
         if self.micro_batch_tokens and self.traits.plain_head and self.traits.unmasked:
@@ -111,14 +111,8 @@ class Dpo(Objective[Pairs]):
     def loader(self, loader: Loader) -> Loader:
         return PairLoader(**vars(super().loader(loader)), reference=self.reference)
 
-    def annotate(self, micro: MicroBatch, rows: list[Row]) -> MicroBatch:
-        return replace(micro, loss=self.loss, objective=self.from_cross_entropies)  # a script's own forward calls that
-
     def loss(self, micro: Pairs, head: Head) -> Tensor:
-        return self.from_cross_entropies(micro, head.cross_entropies(micro.targets))
-
-    def from_cross_entropies(self, micro: Pairs, losses: Tensor) -> Tensor:
-        log_probs = micro.log_probs(losses)
+        log_probs = micro.log_probs(head.cross_entropies(micro.targets))
         gains = log_probs - micro.reference
         lead = gains[:, 0] - gains[:, 1]
         self.leads.append(lead.detach())
@@ -134,11 +128,12 @@ class Dpo(Objective[Pairs]):
         missing = [number for number in numbers if pair(rows, number)[0] not in self.reference]
         found: list[tuple[list[int], Tensor]] = []
 
-        def note(micro: Pairs, losses: Tensor) -> Tensor:
+        def note(micro: Pairs, head: Head) -> Tensor:
+            losses = head.cross_entropies(micro.targets)
             found.append((micro.keys, micro.log_probs(losses)))
             return losses.sum()
 
-        loader = replace(self.loader(runner.loader), annotate=lambda micro, rows: replace(micro, objective=note))
+        loader = replace(self.loader(runner.loader), annotate=lambda micro, rows: replace(micro, loss=note))
         shown = -console.PLAIN_SECONDS - 1.0
         for done in range(0, len(missing), AT_ONCE):
             if time.monotonic() > shown + console.PLAIN_SECONDS:

@@ -174,7 +174,7 @@ def show_inputs(plans: list[Plan]) -> None:
         row("loss", f"as few as {min(sizes):,} targets go through the head at once, to make room")
 
 
-def show_base(cfg: Config, config: Any, derived: Derived | None = None) -> None:
+def show_base(cfg: Config, config: Any, derived: Derived) -> None:
     """What is done with a base that is more, or less, than plain weights for text."""
     if architecture.sets_tower_aside(cfg, config, derived):
         row("text only", "the parts that see or hear are not loaded, and go into model/ unchanged")

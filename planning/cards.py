@@ -12,6 +12,7 @@ from control import Ranks
 from data import steps_per_epoch
 from errors import import_extra
 from modeling import architecture
+from modeling.derived import Derived
 from planning import (
     banner,
     choice,
@@ -83,9 +84,13 @@ def _profiler(cfg: Config, config: Any, rows: Rows | None = None) -> Callable[[C
     secret, objective = technique_for(cfg).secret_data, objective_for(cfg)
     dtype = hardware.DTYPES[hardware.pick_precision("bf16" if cfg.lean else cfg.precision, cards, secret)[0]]
     if rows is None or secret:
-        return profiler(objective, config, CUDA, dtype, cfg.seq_len * (2 if objective.reads_pairs else 1), False)
+        return profiler(
+            objective, config, CUDA, dtype, cfg.seq_len * (2 if objective.reads_pairs else 1), False, Derived()
+        )
     shared, lengths = sharing.measure(technique_for(cfg), objective, rows), sharing.first_lengths(rows, cfg)
-    return profiler(objective, config, CUDA, dtype, longest_row(rows), isinstance(rows, UNEVEN), None, shared, lengths)
+    return profiler(
+        objective, config, CUDA, dtype, longest_row(rows), isinstance(rows, UNEVEN), Derived(), shared, lengths
+    )
 
 
 def facts(cfg: Config) -> tuple[Config, Any, ModelProfile]:
@@ -193,7 +198,7 @@ def show(cfg: Config, here: Ranks) -> None:
         dry_run.traffic_row(way.technique, way.traffic, between_pcs=False)
         dry_run.time_rows(way, others, *work)
 
-    banner.show_base(cfg, config)
+    banner.show_base(cfg, config, needs.derived)
     banner.show_model(cfg, needs)
     if compiles:
         fast_path.show()

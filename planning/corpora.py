@@ -11,11 +11,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import corpus
 from config import Config
 from corpus import Corpus, Document, Source
 from errors import UserError
+from reading import sources
 from reading.fields import Chat
+from reading.sources import DEMO
 
 # The limits of the early check, which keep it to a fraction of a second. The ranks find the mistakes beyond them.
 MOST_SECONDS = 0.3  # of this process's CPU time, for reading
@@ -31,7 +32,7 @@ def find(
     own: bool,
     pairs: bool,
     twice: list[str] | None = None,
-    find_sources: Callable[..., tuple[list[Source], list[str]]] = corpus.find,
+    find_sources: Callable[..., tuple[list[Source], list[str]]] = sources.find,
     kind: type[Corpus] = Corpus,
 ) -> tuple[list[Corpus], list[str]]:
     """The training corpus, the validation corpus if there is one, and the files passed over.
@@ -39,7 +40,7 @@ def find(
     `secret` and `own` are the technique's secret_data and own_data, and `pairs` is the objective's reads_pairs.
     """
     zips = "aozora" in cfg.clean
-    train, skipped = find_sources(cfg.data, twice, zips) if cfg.data else ([Source(corpus.DEMO, "demo")], [])
+    train, skipped = find_sources(cfg.data, twice, zips) if cfg.data else ([Source(DEMO, "demo")], [])
     val, also_skipped = find_sources(cfg.val_data, twice, zips)
     held_out = {source.identity for source in val}
     train = [source for source in train if source.identity not in held_out]

@@ -28,8 +28,7 @@ def with_stored_quantization(cfg: Config, config: Any) -> Config:
 
 def from_the_checkpoint(technique: Plain, saved: Saved | None) -> Derived:
     """What is known before the data is read."""
-    derived = replace(technique.cfg.copy(), recomputes=technique.recomputes)  # a script may have set some in its Config
-    return replace(derived, rules=saved.state["settings"].get("rules", 1)) if saved else derived
+    return replace(Derived.of_a_run(saved.state["settings"] if saved else {}), recomputes=technique.recomputes)
 
 
 def from_the_tokens(
@@ -46,10 +45,10 @@ def from_the_tokens(
     hidden = technique.own_data or technique.secret_data  # the model's shape must then say nothing about the data
     largest = max(item.info["largest_id"] for item in encoded)
     if saved:
-        rows, trained = (saved.state["settings"].get(name) for name in ("vocabulary", "token_rows"))
+        rows, trained = derived.vocabulary, derived.token_rows
     else:
         rows = vocabulary.rows_needed(cfg, tokenizer, 0 if hidden else largest)
-    rows = rows if (rows or 0) > had else 0
+    rows = rows if rows > had else 0
     if largest >= (rows or had):
         raise UserError(
             f"the data has tokens that {cfg.model} lacks; in a new run, name their tokenizer with --tokenizer"
@@ -65,7 +64,7 @@ def from_the_tokens(
         console.row("tokens", f"LoRA also trains the rows of {some(names, 6)}, which the model has not learnt")
     if cfg.tokenizer and not cfg.from_scratch:
         warn_if_renumbered(cfg, tokenizer)
-    return replace(derived, vocabulary=rows, token_rows=tuple(trained or ()))
+    return replace(derived, vocabulary=rows, token_rows=tuple(trained))
 
 
 def rows_to_train(technique: Plain, config: Any, tokenizer: Any, new: range, ids: list[np.ndarray] | None) -> list[int]:

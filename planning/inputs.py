@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint import Saved
-from config import BUILT_IN, Config, adapter_settings, spelling
+from config import Config, spelling
 from control import Ranks
 from corpus import Corpus
 from errors import UserError
 from modeling import files, fingerprint
+from reading.adapters import adapter_settings
+from reading.contradictions import BUILT_IN
 from reading.run_flags import OF_A_COMMAND
 from running import base_files, export, integrity, origin, run_folder
 from running.origin import Origin, Reference
@@ -112,7 +114,7 @@ def _warn_if_behind_its_run(folder: Path) -> None:
 
 
 def _revisions(cfg: Config, saved: Saved | None) -> list[str]:
-    began = replace(cfg, pin=(*(saved.state["settings"].get("pin", ()) if saved else ()), *cfg.pin))
+    began = replace(cfg, pin=(*(saved.state["settings"]["pin"] if saved else ()), *cfg.pin))
     names = {getattr(cfg, flag) for flag in _ON_THE_HUB} - {
         None,
         BUILT_IN,

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import model
 from config import Config
 from control import Ranks
 from errors import UserError
+from modeling import building
 from planning import pace, peak_memory
 from planning.estimate import fills_by_tokens
 from planning.peak_memory import HEADROOM, memory
@@ -211,7 +211,7 @@ def disk_bytes(technique: Plain, needs: ModelProfile, workers: int) -> tuple[int
     """The size of one checkpoint, and that of the exported model."""
     cfg = technique.cfg
     small_files = 2**17 + 100 * needs.vocab  # mostly the tokenizer
-    each = 2 if cfg.lora and needs.parameters > model.MERGE_IN_FP32 else 4
+    each = 2 if cfg.lora and needs.parameters > building.MERGE_IN_FP32 else 4
     state = technique.saved_state(needs, workers)
     exported = 4 * needs.trainable if cfg.skip_merge else min(each, needs.trained_bytes) * needs.parameters
     return needs.trained_bytes * needs.trainable + state + 2**17, exported + small_files

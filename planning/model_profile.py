@@ -22,9 +22,9 @@ import model
 from config import Config
 from errors import UserError, first_line, import_extra
 from modeling import (
-    adaptive_muon,
     architecture,
     attention,
+    building,
     four_bits,
     fused_lora,
     host_embedding,
@@ -36,9 +36,11 @@ from modeling import (
     streaming,
 )
 from modeling.derived import Derived
+from modeling.parts import blocks
 from modeling.probes import Traits
 from objective import Objective
 from optim import parameter_groups
+from optimizers import adaptive_muon
 from planning.records import ModelProfile, Sharing
 from system import hardware
 
@@ -53,15 +55,15 @@ class OneExpert(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def matrix_facts(cfg: Config, lm: Any, derived: Derived | None = None) -> dict[str, Any]:
+def matrix_facts(cfg: Config, lm: Any, derived: Derived) -> dict[str, Any]:
     """The profile's fields about the blocks' matrices. A token meets only its own few of the experts."""
-    stack, text = model.blocks(lm), lm.config.get_text_config()
+    stack, text = blocks(lm), lm.config.get_text_config()
     own = {name: p for name, p in stack.named_parameters() if "lora_" not in name}
     by_block = [parts.expert_weights(module).values() for module in stack.modules()]
     experts = {p for group in by_block for p in group}
     dense = {name: p for name, p in own.items() if p.ndim == 2}
     ranks = {p: len(p) * (2 if name.endswith("gate_up_proj") else 1) for name, p in own.items() if p in experts}
-    packable = set(four_bits.candidates(lm, (derived or cfg).rules)) & set(own.values())
+    packable = set(four_bits.candidates(lm, derived.rules)) & set(own.values())
     base = [p for name, p in lm.named_parameters() if "lora_" not in name]
     together = [sum(p.numel() for p in group if p in packable) for group in by_block]
     return {
@@ -83,15 +85,15 @@ def measure(
     dtype: torch.dtype,
     length: int,
     packed: bool,
-    derived: Derived | None = None,
+    derived: Derived,
 ) -> ModelProfile:
-    weights, derived = model.weight_dtype(cfg, device, dtype), derived or cfg.copy()
+    weights = building.weight_dtype(cfg, device, dtype)
     try:
-        lm = model.meta_model(cfg, config, weights, derived)
+        lm = building.meta_model(cfg, config, weights, derived)
     except (ValueError, AssertionError, RuntimeError) as error:
         raise UserError(f"cannot build {cfg.model} ({first_line(error)}); check its config and the flags") from None
     wrapped = model.LanguageModel(lm, Traits(), recompute.pays(replace(cfg, compile=False), derived)).train()
-    stack, width = model.blocks(lm), architecture.width(config)
+    stack, width = blocks(lm), architecture.width(config)
     embedding, head = (getattr(m, "original_module", m) for m in (lm.get_input_embeddings(), wrapped.head))
     groups = parameter_groups(cfg, wrapped)
     needs = ModelProfile(
@@ -146,7 +148,7 @@ def profiler(
     dtype: torch.dtype,
     longest: int,
     packed: bool,
-    derived: Derived | None = None,
+    derived: Derived,
     sharing: Sharing = ModelProfile.sharing,
     some_lengths: tuple[int, ...] = (),
 ) -> Callable[[Config], ModelProfile]:
@@ -158,7 +160,7 @@ def profiler(
             import_extra("peft", "--lora")
         length = longest if cfg.seq_len == seq_len else min(longest, cfg.seq_len * (2 if objective.reads_pairs else 1))
         numbers = dtype if cfg.precision == precision else torch.bfloat16
-        wanted = replace(derived or cfg.copy(), shares_prefixes=bool(sharing.step_tokens))
+        wanted = replace(derived, shares_prefixes=bool(sharing.step_tokens))
         needs = measure(cfg, config, device, numbers, length, packed, wanted)
         needs = replace(needs, some_lengths=tuple(min(length, each) for each in some_lengths))
         return objective.profile(replace(needs, sharing=sharing if needs.derived.shares_prefixes else Sharing()))
@@ -200,7 +202,8 @@ def _kept_and_remade(
             ids = torch.zeros(rows, length, dtype=torch.long, device=device)
             with OneExpert():
                 wrapped.hidden_states({"input_ids": ids, "use_cache": False})
-    sizes, spared = [], 0
+    sizes: list[int] = []
+    spared = 0
     for part in (noted, *repeated):
         saved = {id(storage): storage.nbytes() for storage, is_remade in part if not is_remade}
         sizes += saved.values()

@@ -87,7 +87,7 @@ class _Learning:
 
     def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
         for batch in self.plain.batches(job, self.objective.loader(loader), done):
-            plain = any(len(micro.targets) and not (micro.loss or micro.objective) for micro in batch.micros)
+            plain = any(len(micro.targets) and not micro.loss for micro in batch.micros)
             if plain and self.objective.overrides("loss"):
                 raise UserError("this script's own loader would leave the objective out; call Loader.finished in it")
             self.objective.before_step(batch, self.course, self.runner)

@@ -13,6 +13,7 @@ from data import Loader
 from errors import UserError
 from job import Job
 from model import LanguageModel, build_model
+from modeling.derived import Derived
 from objective import Objective, Runner
 from planning import memory_plan, model_profile
 from planning.technique_choice import technique_for, with_technique
@@ -55,9 +56,8 @@ def _loaded(strategy: Strategy, job: Job) -> Runner:
 
 def _planned(run: Job, cfg: Config, config: Any, advice: str) -> Job:
     ranks = run.ranks
-    needs = model_profile.measure(
-        cfg, config, ranks.device, run.dtype, longest(run.train), isinstance(run.train, UNEVEN)
-    )
+    derived, packed = Derived(shares_prefixes=run.derived.shares_prefixes), isinstance(run.train, UNEVEN)
+    needs = model_profile.measure(cfg, config, ranks.device, run.dtype, longest(run.train), packed, derived)
     needs = replace(needs, logit_copies=Objective.logit_copies)
     rooms = memory_plan.budgets(technique_for(cfg), needs, ranks)
     choices = [(flags, technique_for(split)) for flags, split in memory_plan.splits(cfg, needs, rooms)]

@@ -2,10 +2,10 @@
 
 import torch
 
-import model
 from config import Config
 from loss import rows_at_once
-from modeling import four_bits, lean, streaming
+from modeling import building, four_bits, streaming
+from optimizers import lean
 from planning.records import MemoryBudget, ModelProfile
 from technique import Plain
 
@@ -28,10 +28,6 @@ def saved_by_packing(cfg: Config, needs: ModelProfile) -> float:
 def embedding_on_host(needs: ModelProfile, stage: int) -> int:
     """The parameters that this stage leaves in host memory."""
     return needs.frozen_embedding if needs.derived.embedding_on_host and stage == 0 else 0
-
-
-def inputs_on_host(cfg: Config, needs: ModelProfile) -> bool:
-    return needs.derived.inputs_on_host or cfg.inputs_on_host  # a script may still ask by way of its Config
 
 
 def recomputed_blocks(cfg: Config, needs: ModelProfile, blocks: int) -> int:
@@ -91,7 +87,7 @@ def activations(technique: Plain, needs: ModelProfile, rows: int, room: MemoryBu
     saved = blocks_held(technique, needs, stage, layers) * block
     in_block = block * (EXPERTS_BACKWARD if needs.expert_matrices else BACKWARD) + unpacked
     if again := (technique.stages - stage) * recomputed_blocks(cfg, needs, layers or needs.layers):
-        inputs = 1 if inputs_on_host(cfg, needs) else again
+        inputs = 1 if needs.derived.inputs_on_host else again
         saved = (blocks_held(technique, needs, stage, layers) - again) * block + inputs * tokens * needs.width * hidden
         in_block += block + 1.5 * rows * needs.remade_per_row / needs.layers
     # For a few trainable rows, peft makes a copy of the whole table, and so the gradient of all of it.
@@ -137,7 +133,7 @@ def kept_on_host(technique: Plain, needs: ModelProfile, rows: int, ranks: int, s
     """What a rank keeps in host memory all through training, beside its GPU."""
     cfg = technique.cfg
     numbers, inputs = rows * needs.length * needs.width, 0
-    if inputs_on_host(cfg, needs):
+    if needs.derived.inputs_on_host:
         inputs = pinned(numbers * hidden_bytes(cfg, needs)) * blocks_held(technique, needs, stage, layers)
         inputs += 3 * pinned(4 * numbers) * (stage == technique.stages - 1)  # what the last norm saves, in fp32
     table = needs.frozen_bytes * embedding_on_host(needs, stage)
@@ -152,4 +148,4 @@ def pinned(count: float) -> int:
 
 def in_passing(cfg: Config, needs: ModelProfile) -> int:
     """What the host needs for a moment, while a tensor is loaded, saved or merged."""
-    return 3 * needs.largest * (needs.stored_bytes if cfg.lora and needs.parameters > model.MERGE_IN_FP32 else 4)
+    return 3 * needs.largest * (needs.stored_bytes if cfg.lora and needs.parameters > building.MERGE_IN_FP32 else 4)

@@ -11,7 +11,6 @@ from typing import Any
 
 import transformers
 
-import corpus
 import optim
 from checkpoint import Saved
 from config import Config, objective_flags, spelling
@@ -40,14 +39,13 @@ from planning import (
 from planning.corpora import find as find_in_flags
 from planning.model_profile import profiler
 from planning.objective_choice import objective_for
-from planning.technique_choice import technique_for
 from reading.fields import Chat
-from reading.sources import RUN_MARKER
+from reading.sources import RUN_MARKER, find
 from running import best, disk_space, length, prompts, run_folder, score
-from running.export import TRAINED_TOKENIZER
+from running.base_files import TRAINED_TOKENIZER
 from system import console, cpu_products, hardware, launcher, memory
 from technique import Plain
-from tokenizing import prompting, template, tokens
+from tokenizing import prompting, rules_1, rules_2, template, tokens
 from tokenizing.dialect import Dialect
 from tokenizing.rows import UNEVEN, all_rows, longest, split_rows
 from tokenizing.thoughts import Thoughts, has_reasoning
@@ -56,11 +54,9 @@ from tokenizing.tokenizer import add_tokens, from_json, load_tokenizer, vocabula
 DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 12, 0.02, 1e-4
 
 
-def prepare(
-    cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain | None = None, own: Sequence[str] | None = None
-) -> Job:
+def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, own: Sequence[str] | None = None) -> Job:
     """`own` is from own_functions. Without it, the planner chooses no technique that the flags do not name."""
-    peers, technique, asked = ranks.peers, technique or technique_for(cfg), cfg
+    peers, asked = ranks.peers, cfg
     if cfg.eval_only:
         cfg = technique.update(score.flags_of_the_run(technique, objective_for(cfg), saved))
     cfg = technique.update(_with_the_runs_adapters(inputs.settle(cfg, ranks, saved), saved))
@@ -100,9 +96,7 @@ def prepare(
             prompting.switch_thinking_on(tokenizer)
         encoded = encode_corpora(technique, corpora, tokenizer, saved, reading)
         if reading["version"] < tokens.VERSION and ranks.rank == 0:
-            from compat import second_release_tokens
-
-            second_release_tokens.warn_if_wrong(cfg, corpora[0], tokenizer)
+            rules_2.warn_if_wrong(cfg, corpora[0], tokenizer)
     will_download = not saved and derived_config.lacks_weights(cfg, config, ranks)
     derived = derived_config.from_the_checkpoint(technique, saved)
     derived = derived_config.from_the_tokens(technique, derived, config, tokenizer, encoded, ranks, saved)
@@ -142,7 +136,8 @@ def prepare(
         _tune_cpu(technique, ranks)
     plans, mine = chosen.plans, chosen.plans[ranks.rank]
     derived = replace(needs.derived, **mine.savers())
-    cfg = objective.cfg = technique.update(replace(technique.cfg, **vars(derived)))  # for a script's own build_model
+    cfg = objective.cfg = technique.cfg
+    shares.by_prefix = derived.shares_prefixes
     chosen.show()
     banner.show_base(cfg, config, derived)
     shown = plans[ranks.rank - peers.local_rank :] if technique.own_data else plans
@@ -248,14 +243,10 @@ def find_corpora(
     technique: Plain, objective: Objective, version: int = tokens.VERSION
 ) -> tuple[list[Corpus], list[str]]:
     """The training corpus, the validation corpus if there is one, and the files passed over."""
-    find, kind_of_corpus = corpus.find, Corpus
-    if version < tokens.VERSION:
-        from compat import second_release_reading
-
-        find, kind_of_corpus = second_release_reading.find, second_release_reading.SecondCorpus
+    find_sources, kind_of_corpus = (rules_2.find, rules_2.SecondCorpus) if version < tokens.VERSION else (find, Corpus)
     twice: list[str] = []
     reads = technique.secret_data, technique.own_data, objective.reads_pairs
-    found = find_in_flags(technique.cfg, *reads, twice, find, kind_of_corpus)
+    found = find_in_flags(technique.cfg, *reads, twice, find_sources, kind_of_corpus)
     if twice:
         names = banner.some(list(dict.fromkeys(twice)), 3)
         console.warn(f"a file counts once, however often it is named: {names}; --data-weights repeats a source")
@@ -263,10 +254,10 @@ def find_corpora(
 
 
 def rules_of_reading(cfg: Config, saved: Saved | None) -> dict[str, Any]:
-    """The version of the rules for tokens. A run keeps what it began with. The first release named none."""
+    """The version of the rules for tokens. A run keeps what it began with. Version 1 needs its first day too."""
     if saved and cfg.eval_only and not score.names_the_runs_files(cfg, saved):
         saved = None  # a score of other text should compare with any other run's
-    if not saved or saved.state.get("reading"):
+    if not saved or saved.state["reading"] != {"version": 1}:
         return dict(saved.state["reading"]) if saved else {"version": tokens.VERSION}
     oldest = min(path.stat().st_mtime for path in (cfg.folder / RUN_MARKER, Path(saved.path)) if path.exists())
     return {"version": 1, "began": date.fromtimestamp(oldest).isoformat()}
@@ -286,11 +277,9 @@ def encode_corpora(
     console.row(
         "reading", "the first release began this run, so it goes on with the tokens and targets that it had then"
     )
-    from compat import first_release_tokens
-
     began, digests = date.fromisoformat(reading["began"]), saved.state["identity"]
     return [
-        first_release_tokens.load_tokens(item, tokenizer, cfg.seq_len, apart, digests.get(name), began)
+        rules_1.load_tokens(item, tokenizer, cfg.seq_len, apart, digests.get(name), began)
         for item, name in zip(corpora, ("data", "validation data"), strict=False)
     ]
 

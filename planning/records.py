@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from modeling import lean
 from modeling.derived import Derived
+from optimizers import lean
 
 SAVERS = ("inputs_on_host", "embedding_on_host", "loss_rows", "recomputed", "streamed")  # in Plan and Derived
 

@@ -50,7 +50,7 @@ def measure(technique: Plain, objective: Objective, rows: Rows) -> Sharing:
 
 
 def for_this_script(found: Sharing, own: Sequence[str] | None, ranks: Ranks) -> Sharing:
-    """`own` is from own_functions, and None in a copy of an earlier train_ddp.py. All ranks call it."""
+    """`own` is from own_functions, and None if the script does not say. All ranks call it."""
     changed = [name for name in own or () if name in _READ_MICRO_BATCHES]
     if found.step_tokens and changed:
         console.row("prefixes", f"are computed for every row, since this script has its own {', '.join(changed)}")

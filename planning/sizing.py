@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-import model
 import optim
 from checkpoint import Saved
 from config import SIZED, Config
 from corpus import Corpus
 from errors import UserError
-from modeling import architecture
+from modeling import architecture, building
+from modeling.derived import Derived
 from planning import mixing
 from reading import flag_file
 from running import identity
@@ -120,7 +120,7 @@ def _mlp_width(cfg: Config, original: Any, tokenizer: Any, size: int, width: int
 
     def parameters(mlp_width: int) -> int:
         config = architecture.configure(replace(cfg, mlp_width=mlp_width), original, tokenizer)
-        return sum(p.numel() for p in model.meta_model(cfg, config, torch.float32).parameters())
+        return sum(p.numel() for p in building.meta_model(cfg, config, torch.float32, Derived()).parameters())
 
     narrow, wide = parameters(width), parameters(2 * width)
     if narrow > size:

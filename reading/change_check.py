@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from errors import UserError
-from system import storage
+from system.checksums import sha256
 
 
 def stamp(path: Path) -> tuple[int, ...]:
@@ -18,7 +18,7 @@ def stamp(path: Path) -> tuple[int, ...]:
 
 class Watch:
     def __init__(self, path: Path) -> None:
-        self.path, self.stamp, self.digest = path, stamp(path), storage.sha256(path)
+        self.path, self.stamp, self.digest = path, stamp(path), sha256(path)
         self.read: str | None = None  # the hash of what last went through open(), from its start to its end
 
     def open(self, path: Path, mode: str) -> io.BufferedReader:
@@ -26,7 +26,7 @@ class Watch:
 
     def confirm(self) -> None:
         """Raise if the file has changed. Parquet, Excel and zip files are read in no order, and have only a stamp."""
-        read, self.read = self.read or storage.sha256(self.path), None
+        read, self.read = self.read or sha256(self.path), None
         self.confirm_stamp(read == self.digest)
 
     def confirm_stamp(self, same_bytes: bool = True) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from errors import UserError, first_line, import_extra
 from reading import archives, documents, folders
 from reading.folders import Skipped
-from system import storage
+from system.checksums import sha256
 
 KINDS = {".txt": "text", ".md": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
 KINDS |= {".csv": "table", ".tsv": "table", ".parquet": "parquet"}
@@ -51,7 +51,7 @@ class Source:
     def digest(self) -> str:
         if self.kind == "demo":
             return hashlib.sha256(demo_text().encode()).hexdigest()
-        return str(load_dataset(self)._fingerprint) if self.kind == "hub" else storage.sha256(Path(self.file))
+        return str(load_dataset(self)._fingerprint) if self.kind == "hub" else sha256(Path(self.file))
 
 
 def kind_of(path: PurePath) -> str | None:

@@ -10,6 +10,7 @@ from config import Config, path_flags
 from errors import UserError
 from modeling import architecture, files
 from reading import run_flags
+from reading.sources import find
 from running import origin
 from running.newest import Source
 from system import console, hub, storage
@@ -32,14 +33,14 @@ _SETTINGS = (
         "device",
         "precision",
     ),
-    *("lora", "lora_alpha", "lora_targets", "quantize", "rules", "vocabulary", "token_rows"),
+    *("lora", "lora_alpha", "lora_targets", "quantize"),
     *("tokenizer", "add_tokens", "chat_template", "data", "text_field", "encoding", "base_model", "pin"),
 )
 
 
 def flags_of(source: Source, trust_remote_code: bool) -> Config:
     """As the run had them, with its paths as they are from the current folder."""
-    settings = {"model": str(source.folder), "rules": 1 if source.state else 2, **source.settings}
+    settings = {"model": str(source.folder), **source.settings}
     located = (source.state and run_flags.recorded(source.run, path_flags())) or {}
     settings |= {name: located[name] for name in located.keys() & {"model", "base_model", "tokenizer"}}
     kept: dict[str, Any] = {
@@ -118,10 +119,10 @@ def _exported_or_made_again(source: Source, cfg: Config) -> tuple[Any, set[int]]
         if storage.ours(folder) and (folder / "generation_config.json").exists():
             tokenizer = load_tokenizer(Config(tokenizer=str(folder), trust_remote_code=cfg.trust_remote_code))
             return tokenizer, end_ids(transformers.GenerationConfig.from_pretrained(folder))
-    trained, reading = source.state["tokenizer"], source.state.get("reading") or {"version": 1}
+    trained, reading = source.state["tokenizer"], source.state["reading"]
     tokenizer = from_json(trained) if trained else load_tokenizer(cfg, "restore it", reading["version"])
     add_tokens(tokenizer, cfg.add_tokens)
-    if chat := source.state.get("chat"):  # an earlier release's checkpoint has none
+    if chat := source.state["chat"]:  # an earlier release's checkpoint has none
         tokenizer.chat_template = chat["template"]
         prompting.make_special(tokenizer, chat["end_ids"])
         return tokenizer, set(chat["end_ids"])
@@ -139,7 +140,7 @@ def _learnt_conversations(source: Source, cfg: Config) -> bool:
     if source.settings.get("dpo"):
         return True
     try:
-        data = corpus.Corpus(corpus.find(cfg.data)[0], cfg.text_field, cfg.encoding, speaker=cfg.speaker)
+        data = corpus.Corpus(find(cfg.data)[0], cfg.text_field, cfg.encoding, speaker=cfg.speaker)
         alone = (data.of([file]) for file in data.sources)
         # Without --speaker, a run that an earlier release began has read a chat log as text.
         return any(file.has_conversations() and (cfg.speaker or not file.speakers) for file in alone)

@@ -16,7 +16,7 @@ from job import Job
 from model import LanguageModel
 from reading.sources import RUN_MARKER
 from running import base_files, dependents, integrity, merge, model_card, origin, run_folder, weight_files
-from running.base_files import TRAINED_TOKENIZER as TRAINED_TOKENIZER
+from running.base_files import TRAINED_TOKENIZER
 from running.merge import Trained
 from system import console, memory
 from system.storage import ours, remove_ours, replace_folder

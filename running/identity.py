@@ -1,6 +1,6 @@
 """Is this the same run? Asked between the PCs at start-up, and of the checkpoint on resume."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from checkpoint import Saved
@@ -9,14 +9,13 @@ from control import Ranks
 from errors import UserError
 from job import Job
 from modeling import architecture, fingerprint
-from modeling.derived import Derived
 from system import console
 from system.arguments import Resume
 from technique import Plain
 
-# Each flag in config.py declares its own rule. Derived's fields are no flags, and are never compared.
+# Each flag in config.py declares its own rule.
 FIXED, ANNOUNCED = flags_that_are(Resume.FIXED), flags_that_are(Resume.ANNOUNCED)
-PER_PC = (*flags_that_are(Resume.PER_PC), *(item.name for item in fields(Derived)))
+PER_PC = flags_that_are(Resume.PER_PC)
 UNSAID = (*PER_PC, *flags_that_are(Resume.SILENT))
 
 
@@ -118,8 +117,7 @@ def changes_since(saved: Saved, cfg: Config) -> dict[str, tuple[Any, Any]]:
 
 
 def saved_settings(saved: Saved) -> dict[str, Any]:
-    old = settings(Config()) | dict(saved.state["settings"])  # a flag may be newer than the checkpoint
-    return old if old["lora"] else old | {"lora_targets": list(Config.lora_targets)}
+    return settings(Config()) | dict(saved.state["settings"])  # a flag may be newer than the checkpoint
 
 
 def _refuse_changes(technique: Plain, identity: dict[str, str], saved: Saved) -> None:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import torch
 
-import model
-from modeling import architecture, vocabulary
+from modeling import architecture, building, vocabulary
 from modeling.loading import Pretrained, placeholder_model
 from running import as_trained, export, newest, origin
 from running.merge import Trained
@@ -20,14 +19,14 @@ def write(
     cfg = as_trained.with_runs_base(source, as_trained.flags_of(source, trust_remote_code), base_model)
     tokenizer, ends = as_trained.tokenizer_of(source, cfg)
     config = architecture.configure(cfg, architecture.load_config(cfg), tokenizer)
-    if cfg.vocabulary:
-        vocabulary.grow(config, cfg.vocabulary)
+    if (derived := source.derived).vocabulary:
+        vocabulary.grow(config, derived.vocabulary)
     dtype = torch.bfloat16 if cfg.lean else torch.float32
-    base = None if cfg.from_scratch else Pretrained(cfg, config, dtype)
-    lm = model.adapt_placeholders(cfg, base) if base else placeholder_model(cfg, config, dtype)
+    base = None if cfg.from_scratch else Pretrained(cfg, config, dtype, derived)
+    lm = building.adapt_placeholders(cfg, base) if base else placeholder_model(cfg, config, dtype, derived)
     trained = Trained(
         cfg=replace(cfg, skip_merge=bool(cfg.lora) and not merges),
-        derived=cfg.copy(),
+        derived=derived,
         architecture=config,
         parameters=sum(p.numel() for p in lm.parameters()),
         tokenizer=tokenizer,

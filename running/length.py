@@ -51,7 +51,7 @@ class Length:
 
     def __init__(self, job: Job) -> None:
         self.cfg, self.auto = job.cfg, job.cfg.finds_its_length
-        self.plateau = _Plateau(**job.saved.state.get("plateau", {})) if job.saved and self.auto else _Plateau()
+        self.plateau = _Plateau(**job.saved.state["plateau"]) if job.saved and self.auto else _Plateau()
         if self.auto:
             self.low_enough = job.objective.low_enough
             self.epoch = steps_per_epoch(job.train, job.cfg.batch_size)

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from config import Config
 from errors import UserError
 from job import Job
-from model import MERGE_IN_FP32
 from modeling import architecture, fingerprint, lora, parts
+from modeling.building import MERGE_IN_FP32
 from modeling.derived import Derived
 from modeling.loading import Pretrained
 from running import origin

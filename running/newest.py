@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
-from config import adapter_settings
 from errors import UserError, first_line
+from modeling.derived import Derived
+from reading.adapters import adapter_settings
 from reading.sources import RUN_FOLDERS
+from reading.upgrade import upgrade
 from running import best_files, export, integrity, run_folder
 from system import console, storage
 
@@ -27,6 +29,10 @@ class Source:
     @property
     def settings(self) -> dict[str, Any]:
         return dict(self.state.get("settings", {}))
+
+    @property
+    def derived(self) -> Derived:
+        return Derived.of_a_run(self.settings)
 
 
 def find(name: str, compare: bool = False) -> Source:
@@ -95,7 +101,7 @@ def of_checkpoint(path: Path, run: Path) -> Source:
         raise UserError(f"cannot read {path} ({first_line(error)}); check its permissions") from None
     if "settings" not in state:
         raise UserError(f"{path} is only a part of a run's state; {advice}")
-    return Source(path, run, state, is_checkpoint=True)
+    return Source(path, run, upgrade(state), is_checkpoint=True)
 
 
 def note_step(source: Source, in_four_bits: bool) -> None:

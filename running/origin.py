@@ -9,10 +9,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from config import Config, adapter_settings
+from config import Config
 from corpus import Corpus
 from errors import UserError
 from modeling import fingerprint
+from reading.adapters import adapter_settings
 from reading.sources import RUN_FOLDERS, RUN_MARKER, SUPERSEDED
 from system import checksums, console, storage
 

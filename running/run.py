@@ -4,13 +4,12 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-import compat
 import optim
 from config import path_flags
 from data import Batch, Loader
@@ -36,7 +35,7 @@ from running.emergency_save import EmergencySave
 from running.export import is_written
 from running.identity import changes_since, confirm_models, settings
 from running.report import Tally
-from running.resume import Position, resume
+from running.resume import Position
 from running.samples import Samples
 from running.stop_thread import StopThread
 from strategy import NamedTensors, Outcome, Strategy
@@ -61,6 +60,8 @@ class Run:
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
     loader: Loader
+    start: Position  # what resume() returned
+    samples: Samples
     step: int = 0
     tokens: int = 0
     skips: int = 0  # steps skipped in a row
@@ -71,21 +72,17 @@ class Run:
     hinted: bool = False
     since_log: Tally = field(default_factory=Tally)
     overall: Tally = field(default_factory=Tally)
-    start: Position | None = None  # what resume() returned; without it, the run resumes by itself
-    samples: Samples = cast(Samples, None)  # without it, the run makes its own
 
     def __post_init__(self) -> None:
         self.length = length.Length(self.job)
         self.cfg, self.ranks, self.peers = self.length.flags(), self.job.ranks, self.job.ranks.peers
         self.strategy = by_source.apply(self.strategy, self.job)
         self.technique, self.stopwatch = self.job.technique, Stopwatch(self.model, self.ranks.device)
-        self.start = self.start or resume(self.job, self.strategy, self.model, self.optimizer, self.scaler)
         self.step, self.tokens, self.skips = self.start
         self.first_step = self.saved_step = self.step
         self.peers.has_work_to_save = True
         confirm_models(self.job)
         self.evaluated = self.peers.from_rank_0(self.open_files)
-        self.samples = self.samples or Samples(self.job, self.strategy, self.model, is_base=False)
         if not self.cfg.eval_only:
             self.samples.open(self.step)
         self.best = Best(self.job, self.strategy, self.model, self.step)
@@ -96,7 +93,6 @@ class Run:
         self.emergency_save = EmergencySave(self.job, self.state, self.write)
         if self.emergency_save.active:
             self.peers.last_resort = self.save_alone
-            compat.guard_a_released_loop(self)
         self.progress = report.Progress(self.cfg, self.step)
         self.prepare_for_a_restart()
         self.clock = self.next_save = time.monotonic()
@@ -301,7 +297,7 @@ class Run:
             **{key: getattr(self, key) for key in ("step", "tokens", "skips", "identity")},
             "run": job.run_id,
             "scaler": self.scaler.state_dict(),
-            "settings": settings(job.cfg),
+            "settings": settings(job.cfg) | asdict(job.derived),
             **self.length.state(),
             "versions": summary.versions(),
             "tokenizer": job.trained_tokenizer,

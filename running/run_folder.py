@@ -12,13 +12,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import checkpoint
-import compat
 from checkpoint import Saved
-from config import Config, adapter_settings
+from config import Config
 from control import Ranks
 from errors import UserError
 from reading import run_flags
+from reading.adapters import adapter_settings
 from reading.sources import FLAGS, REPORT, RUN_FILES, RUN_FOLDERS, RUN_MARKER, SAMPLES
+from reading.upgrade import upgrade
 from running import best_files, dependents, disk_space, identity, integrity, origin, peer_checkpoints
 from system import checksums, console, launcher, peers, private, restart, storage
 from technique import Plain
@@ -33,9 +34,8 @@ PRIVATE = (
 
 
 @contextmanager
-def claim(cfg: Config, ranks: Ranks, technique: Plain | None = None) -> Iterator[Saved | None]:
+def claim(cfg: Config, ranks: Ranks, technique: Plain) -> Iterator[Saved | None]:
     """Hold the folder for this run, and give every rank the checkpoint to go on from, if there is one."""
-    technique = technique or compat.technique_for(cfg)
     leads_a_client = technique.own_data and (ranks.peers.local_rank == 0 or launcher.one_pc())
     console.warnings.clear()
     ranks.peers.discreet = technique.own_data
@@ -55,6 +55,7 @@ def claim(cfg: Config, ranks: Ranks, technique: Plain | None = None) -> Iterator
         saved = find_checkpoint(cfg) if ranks.rank == 0 and not overwrites(cfg) else None
         if not (launcher.one_pc() or technique.own_data):
             saved = peer_checkpoints.furthest(technique, ranks, saved, begun(cfg, saved), overwrites(cfg))
+        saved = saved and Saved(saved.path, upgrade(saved.state))
         told = ranks.peers.from_rank_0(lambda: saved and vars(technique.for_other_ranks(saved)))
         yield saved or (Saved(**told) if told else None)
 
@@ -152,7 +153,7 @@ def records(run: Path) -> dict[str, Any]:
     """The newest intact state.json, or else summary.json. No setting that shapes the model changes within a run."""
     intact = [path for path in checkpoint.listed(run) if not checksums.failing(path / checkpoint.SUMS, ["state.json"])]
     record = read_json(intact[0] / "state.json" if intact else run / "summary.json")
-    return record if "settings" in record else {}
+    return upgrade(record) if "settings" in record else {}
 
 
 def find_checkpoint(cfg: Config) -> Saved | None:

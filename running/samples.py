@@ -22,15 +22,15 @@ SHOWN = 160  # characters of a prompt or an answer, on the screen
 class Samples:
     """Every rank has one, and all make the same calls. Only rank 0 writes, and answers alone if it has the model."""
 
-    def __init__(self, job: Job, strategy: Strategy, model: LanguageModel, is_base: bool = True) -> None:
-        """`is_base` says that no checkpoint has been loaded yet. --eval-only then asks the base model here."""
+    def __init__(self, job: Job, strategy: Strategy, model: LanguageModel) -> None:
+        """It is made before any checkpoint is loaded, so --eval-only asks the base model here."""
         self.job, self.peers, self.path = job, job.ranks.peers, job.cfg.folder / SAMPLES
         self.began, self.spent, self.latest_cost = time.monotonic(), 0.0, 0.0
         self.taken_at: int | None = None
         forward = partial(strategy.forward, job, model) if strategy.forward else model
         self.prompts = prompts.choose(job) if strategy.forward or job.technique.whole_model else []
         self.decoder = Decoder(job, model, forward)
-        self.of_the_base = self._answers() if job.cfg.eval_only and job.saved and is_base else None
+        self.of_the_base = self._answers() if job.cfg.eval_only and job.saved else None
 
     def open(self, step: int) -> None:
         """Drop the answers from after the checkpoint, since those steps will run again."""

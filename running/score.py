@@ -17,7 +17,7 @@ from errors import UserError
 from job import Job
 from objective import Objective
 from reading import run_flags
-from reading.sources import RUN_MARKER, SCORES
+from reading.sources import RUN_MARKER, SCORES, find
 from running import best_files, identity, origin, report, run_folder, summary
 from system import checksums, console, storage
 from technique import Plain
@@ -65,7 +65,7 @@ def flags_of_the_run(technique: Plain, objective: Objective, saved: Saved | None
         taken.pop("val_data", None)
     flags: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in taken.items()}
     whole = replace(cfg, **flags)
-    if not cfg.data and (saved.state.get("origin") or {}).get("data") and not names_the_runs_files(whole, saved):
+    if not cfg.data and saved.state["origin"].get("data") and not names_the_runs_files(whole, saved):
         raise UserError(
             f"{identity.shown([*whole.data, *whole.val_data])} has changed since the run in {cfg.folder} read it; "
             "restore it, or name the file to score with --val-data"
@@ -80,9 +80,9 @@ def holds_out_alike(technique: Plain, old: dict[str, Any]) -> bool:
 
 def names_the_runs_files(cfg: Config, saved: Saved) -> bool:
     """By their content, unless the run has no fingerprints of them."""
-    old, known = saved.state["settings"], (saved.state.get("origin") or {}).get("data")
+    old, known = saved.state["settings"], saved.state["origin"].get("data")
     if known:
-        named = {flag: corpus.find(getattr(cfg, flag), None, "aozora" in old["clean"])[0] for flag in _FILES}
+        named = {flag: find(getattr(cfg, flag), None, "aozora" in old["clean"])[0] for flag in _FILES}
         held_out = {source.identity for source in named["val_data"]}
         named["data"] = [source for source in named["data"] if source.identity not in held_out]
         found = {flag: origin.of_data(corpus.Corpus(sources, None, None)) for flag, sources in named.items() if sources}

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from dataclasses import asdict
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -54,7 +55,7 @@ def write(job: Job, reached: dict[str, Any], facts: dict[str, Any], speed: dict[
         "bytes_per_step": job.bytes_per_step,
         "shares": job.shares.rows(),
         "precision": next(name for name, dtype in hardware.DTYPES.items() if dtype == job.dtype),
-        "settings": settings(cfg),
+        "settings": settings(cfg) | asdict(job.derived),
         "versions": versions(),
     }
     if not trained and old.get("steps") == reached["steps"] > 0:  # the speed and the settings stay the training's

@@ -11,7 +11,8 @@ import transformers
 from errors import UserError, first_line
 from modeling import architecture
 from reading.fields import Chat
-from running import trained_model
+from running import newest, trained_model
+from running.as_trained import end_ids
 from running.trained_model import Speaker
 from system import console, hardware
 from tokenizing.dialect import Dialect
@@ -78,7 +79,7 @@ class _ChatStreamer(Streamer):
 
     def __init__(self, speaker: Speaker, thoughts: Thoughts, prompt: str) -> None:
         super().__init__(speaker.tokenizer, skip_prompt=True)  # special tokens stay, since some end the reasoning
-        ends = trained_model.end_ids(speaker.lm.generation_config)
+        ends = end_ids(speaker.lm.generation_config)
         added = speaker.tokenizer.added_tokens_decoder.items()
         self.markers = any_of(token.content for number, token in added if token.special or number in ends)
         self.thoughts, self.is_open = thoughts, thoughts.is_open(prompt)
@@ -126,7 +127,7 @@ def converse(args: Any) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     hardware.count_cards(args.device)  # it may refuse, and it must come before any library starts ROCm
-    source = trained_model.find(args.run, args.compare)
+    source = newest.find(args.run, args.compare)
     speakers = trained_model.load(source, args.device, args.trust_remote_code, args.compare, args.base_model)
     torch.seed() if args.seed is None else torch.manual_seed(args.seed)
     conversations = {name: [{"role": "system", "content": args.system}] if args.system else [] for name in speakers}

@@ -10,15 +10,14 @@ import torch
 import transformers
 
 import checkpoint
-import model
 from config import Config
 from errors import UserError, first_line, import_extra
-from modeling import architecture, lora, vocabulary
+from modeling import architecture, building, lora, vocabulary
+from modeling.derived import Derived
 from modeling.loading import Pretrained
 from running import as_trained, integrity, newest, placement, run_folder
-from running.as_trained import end_ids as end_ids
+from running.as_trained import end_ids
 from running.newest import Source
-from running.newest import find as find
 from system import console, hardware, hub, packages
 from tokenizing.tokenizer import load_tokenizer
 
@@ -51,7 +50,8 @@ def _speakers(
     source: Source, device: str, trust_remote_code: bool, compare: bool, base_model: str | None
 ) -> dict[str, Speaker]:
     cfg = as_trained.flags_of(source, trust_remote_code)
-    own = Config(model=str(source.folder), lora=1, rules=cfg.rules, pin=cfg.pin, trust_remote_code=trust_remote_code)
+    own = Config(model=str(source.folder), lora=1, pin=cfg.pin, trust_remote_code=trust_remote_code)
+    by_its_rules = Derived(rules=source.derived.rules)  # an export has its new tokens built in
     is_adapter = own.base != own.model
     packs = bool(cfg.quantize) and (is_adapter or source.is_checkpoint)
     if compare and not is_adapter and (cfg.from_scratch or not source.state):
@@ -76,16 +76,16 @@ def _speakers(
     if source.is_checkpoint:
         run = _from_checkpoint(source, cfg, device)
     elif packs:
-        run = _from_four_bits(replace(own, quantize=cfg.quantize), _run_dtype(source, cfg, device), device)
+        run = _from_four_bits(
+            replace(own, quantize=cfg.quantize), by_its_rules, _run_dtype(source, cfg, device), device
+        )
     else:
-        run = _from_folder(own, load_tokenizer(own), device)
+        run = _from_folder(own, by_its_rules, load_tokenizer(own), device)
     newest.note_step(source, packs)
     if not compare:
         return {"run": run}
-    return {
-        "base": _base_of(run, replace(own, model=base, base_model=None, pin=(*own.pin, *_pin_of(own, base))), device),
-        "run": run,
-    }
+    of_the_base = replace(own, model=base, base_model=None, pin=(*own.pin, *_pin_of(own, base)))
+    return {"base": _base_of(run, of_the_base, by_its_rules, device), "run": run}
 
 
 def _pin_of(cfg: Config, name: str) -> list[str]:
@@ -99,17 +99,17 @@ def _run_dtype(source: Source, cfg: Config, device: str) -> torch.dtype:
         cards = [hardware.describe(each) for each in placement.devices_for(device)]
         precision = hardware.pick_precision("auto", cards)[0] if cfg.precision == "auto" else cfg.precision
     trained_on = torch.device("cuda" if cfg.device == "auto" else cfg.device)
-    return model.weight_dtype(cfg, trained_on, hardware.DTYPES[precision])
+    return building.weight_dtype(cfg, trained_on, hardware.DTYPES[precision])
 
 
-def _from_folder(cfg: Config, tokenizer: Any, device: str) -> Speaker:
+def _from_folder(cfg: Config, derived: Derived, tokenizer: Any, device: str) -> Speaker:
     """A whole model, or an adapter on one, in the type that its files have."""
     revision = cfg.revision(cfg.base)
     config = transformers.AutoConfig.from_pretrained(
         cfg.base, trust_remote_code=cfg.trust_remote_code, revision=revision
     )
     options = architecture.options(cfg, config) | {"revision": revision or "main"}
-    lm = architecture.auto_class(cfg, config).from_pretrained(cfg.base, **options)
+    lm = architecture.auto_class(cfg, config, derived).from_pretrained(cfg.base, **options)
     if cfg.base != cfg.model:
         if (rows := vocabulary.rows_needed(cfg, tokenizer, 0)) > config.get_text_config().vocab_size:
             lm.resize_token_embeddings(rows, mean_resizing=False)  # the adapter has the new rows
@@ -117,13 +117,13 @@ def _from_folder(cfg: Config, tokenizer: Any, device: str) -> Speaker:
     return Speaker(placement.spread(lm, device), tokenizer)
 
 
-def _from_four_bits(cfg: Config, dtype: torch.dtype, device: str) -> Speaker:
+def _from_four_bits(cfg: Config, derived: Derived, dtype: torch.dtype, device: str) -> Speaker:
     """An adapter's folder, on a base that is quantized by the very code that trained it."""
     config, tokenizer = architecture.load_config(cfg), load_tokenizer(cfg)
     if (rows := vocabulary.rows_needed(cfg, tokenizer, 0)) > config.get_text_config().vocab_size:
         vocabulary.grow(config, rows)
-    base = Pretrained(cfg, config, dtype, packs=True)
-    lm = _with_generation_config(model.adapt_placeholders(cfg, base), cfg.model)
+    base = Pretrained(cfg, config, dtype, derived, packs=True)
+    lm = _with_generation_config(building.adapt_placeholders(cfg, base), cfg.model)
     return Speaker(placement.spread(lm, device, base), tokenizer)
 
 
@@ -137,11 +137,11 @@ def _from_checkpoint(source: Source, cfg: Config, device: str) -> Speaker:
     """Build the model as the run did, and give it the checkpoint's values for all that trained."""
     tokenizer, ends = as_trained.tokenizer_of(source, cfg)
     config = architecture.configure(cfg, architecture.load_config(cfg), tokenizer)
-    if cfg.vocabulary:
-        vocabulary.grow(config, cfg.vocabulary)
+    if (derived := source.derived).vocabulary:
+        vocabulary.grow(config, derived.vocabulary)
     dtype = _run_dtype(source, cfg, device)
-    base = None if cfg.from_scratch else Pretrained(cfg, config, dtype, bool(cfg.quantize))
-    lm = model.adapt_placeholders(cfg, base) if base else model.load(cfg, config, _CPU, dtype)
+    base = None if cfg.from_scratch else Pretrained(cfg, config, dtype, derived, bool(cfg.quantize))
+    lm = building.adapt_placeholders(cfg, base) if base else building.load(cfg, config, _CPU, dtype, derived)
     wanted = {f"model/lm.{name}": p for name, p in lm.named_parameters() if p.requires_grad}
     for key, value in checkpoint.read(source.folder, lambda key: key.startswith("model/")):
         if (p := wanted.pop(key, None)) is None or p.shape != value.shape:
@@ -156,7 +156,7 @@ def _from_checkpoint(source: Source, cfg: Config, device: str) -> Speaker:
     return Speaker(placement.spread(lm, device, base), tokenizer)
 
 
-def _base_of(run: Speaker, cfg: Config, device: str) -> Speaker:
+def _base_of(run: Speaker, cfg: Config, derived: Derived, device: str) -> Speaker:
     """The base, with its own tokenizer. If it has no chat template it borrows the run's, to be asked the same."""
     try:
         tokenizer = load_tokenizer(cfg)
@@ -174,7 +174,7 @@ def _base_of(run: Speaker, cfg: Config, device: str) -> Speaker:
     if not tokenizer.chat_template:
         tokenizer.chat_template = run.tokenizer.chat_template
     if not hasattr(run.lm, "disable_adapter"):
-        return _from_folder(cfg, tokenizer, device)
+        return _from_folder(cfg, derived, tokenizer, device)
     if new := range(config.get_text_config().vocab_size, run.lm.config.get_text_config().vocab_size):
         generation.suppress_tokens = [*(generation.suppress_tokens or ()), *new]  # the base has no such tokens
     return Speaker(run.lm, tokenizer, partial(_without_adapter, run.lm, generation))

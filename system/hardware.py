@@ -221,10 +221,6 @@ def can_use_nccl(requested: list[str], cards: list[Card]) -> bool:
     return usable and "gloo" not in requested
 
 
-def pick_backend(requested: list[str], cards: list[Card]) -> str:
-    return "nccl" if can_use_nccl(requested, cards) else "gloo"
-
-
 def pick_precision(requested: str, cards: list[Card], private: bool = False) -> tuple[str, str]:
     """The precision of all ranks, and the reason."""
     old = [card["name"] for card in cards if card["type"] == "cuda" and not card["bf16"]]

@@ -19,7 +19,7 @@ import torch.distributed as dist
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parent.parent)  # the root, from which the next lines import
 
-from errors import LOST_CONTACT, Cause, UserError
+from errors import LOST_CONTACT, UserError
 from system import console, launcher
 from system.peers import SUSPECT, Peers
 
@@ -105,7 +105,7 @@ def test(group: Any, device: torch.device, peers: Peers, thrifty: bool = False) 
         if peers.longest_silence() > SUSPECT:
             peers.lose(f"{LOST_CONTACT} (it has gone silent): its PC or the network is down")
         else:
-            peers.fail(f"an all-reduce hangs for {deadline:g} s; {advice}", cause=Cause.ERROR)
+            peers.fail(f"an all-reduce hangs for {deadline:g} s; {advice}")
 
     while True:
         peers.gather()  # so that the deadline is for the link, not for a rank that is late

@@ -20,7 +20,6 @@ from typing import Any, NoReturn, cast
 
 import torch.distributed as dist
 
-import compat
 from errors import LOST_CONTACT, RESUME, SILENT, Cause, first_line
 from system import console, launcher, network, restart
 from system.launcher import Mark
@@ -213,14 +212,14 @@ class Peers:
         """End every rank, since one of them or the link to it has gone."""
         self.fail(f"{what}; {RESUME}", cause=Cause.LOST)
 
-    def fail(self, message: str, details: str = "", instead: str = "", cause: Cause | None = None) -> NoReturn:
+    def fail(self, message: str, details: str = "", instead: str = "", cause: Cause = Cause.ERROR) -> NoReturn:
         """End every rank, with the first error that any of them met printed once on each PC.
 
         If `instead` is given, the others are told that, and neither the message nor its cause.
         """
         self.steady.give_up()
         self.failing.acquire()  # never released: a second failing thread waits here for the exit
-        first, prints = (message, cause or compat.cause_of(message)), self.local_rank == 0
+        first, prints = (message, cause), self.local_rank == 0
 
         def agree() -> None:
             nonlocal first, prints

@@ -46,6 +46,7 @@ class Shares:
         self.auto = setting == "auto" and size > 1
         self.batch_size = batch_size
         self.team: Sequence[int] = range(size)  # who averages gradients with this rank: normally everyone
+        self.by_prefix = False  # whether rows that begin alike go to one rank, which computes that part once
         self.speeds: list[float] = [0.0] * size  # tokens a second, where known
         self.window: list[list[float]] = [[] for _ in range(size)]
         self.steps, self.seconds = -1, 0.0  # the first step pays for warming up, so it is not measured

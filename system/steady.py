@@ -15,7 +15,6 @@ class Steady:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.changer: int | None = None  # the thread that has it
-        self.scoped = False  # whether a `with` block has it
         self.torn = self.for_good = False
 
     @property
@@ -29,11 +28,9 @@ class Steady:
             yield
             return
         self.begin_change()
-        self.scoped = True
         try:
             yield
         finally:
-            self.scoped = False
             self.end_change()
 
     @contextmanager
@@ -57,7 +54,7 @@ class Steady:
         if held:
             self.begin_change()
 
-    def begin_change(self, *_: object) -> None:
+    def begin_change(self) -> None:
         if not self.is_mine:
             self.lock.acquire()
             self.changer = threading.get_ident()

@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from system import checksums
-from system.checksums import sha256 as sha256
 
 WRITTEN = ".written"  # lists our files, so that anything the user put beside them is kept
 SUMS = ".sha256sums"

@@ -3,7 +3,3 @@
 `apply` takes the strategy and returns it with some entries replaced. A new entry calls the old one, so that a
 user's change holds. Those that cannot are the technique itself, and its `replaces` lists them.
 """
-
-import compat
-
-compat.add_released_names(__name__)

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data import MicroBatch, Row, collate
+from data import MicroBatch, collate
 from errors import import_extra
 from job import Job
 from model import LanguageModel
 from modeling import probes
 from system import hardware
+from tokenizing.rows import Row
 
 
 class Clipper:

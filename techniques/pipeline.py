@@ -23,7 +23,7 @@ from control import Ranks
 from data import Batch, Loader, MicroBatch, collate
 from errors import UserError
 from job import Job
-from modeling import host_embedding, lora, streaming
+from modeling import host_embedding, lora, speedups, streaming
 from planning.peak_memory import HEADROOM, hidden_bytes, memory
 from planning.records import MemoryBudget, ModelProfile, Plan
 from strategy import NamedTensors, Outcome, Strategy
@@ -212,7 +212,8 @@ class Pipeline:
         streamed = streaming.load(lm, source.base, device, span) if source.base else set()
         source.fill(list(lm.parameters()), (held[self.number] - streamed).__contains__)
         source.close()
-        self.model = models.equip(job.cfg, lm, source.traits, device, job.dtype, job.derived, span)
+        self.model = models.LanguageModel(lm, source.traits)
+        speedups.equip(self.model, job.cfg, device, job.dtype, job.derived, span)
         self.stage = stages.Stage(lm, span, self.cut.extras)
 
         # A tied weight has a copy on each stage that uses it. Its gradient is their sum, and counts once.

@@ -24,9 +24,9 @@ from control import Ranks
 from data import Batch, Loader, MicroBatch, StepSampler, collate
 from errors import UserError
 from job import Job
-from modeling import four_bits
-from modeling.lean import LeanAdamW
-from modeling.parts import placeholder, placeholder_copy
+from modeling import building, four_bits, speedups
+from modeling.parts import blocks, placeholder, placeholder_copy
+from optimizers.lean import LeanAdamW
 from planning.peak_memory import pinned, saved_by_packing
 from planning.records import MemoryBudget, ModelProfile
 from strategy import NamedTensors, Outcome, Strategy
@@ -208,15 +208,16 @@ class Sharded:
         lm = source.lm
         slices, unfilled = placeholder_copy(lm), list(lm.parameters())
         source.fill(list(lm.buffers()))
-        self.fsdp: Any = models.equip(cfg, lm, source.traits, device, job.dtype, job.derived)
+        self.fsdp: Any = models.LanguageModel(lm, source.traits)
+        speedups.equip(self.fsdp, cfg, device, job.dtype, job.derived)
         options: dict[str, Any] = {"mesh": DeviceMesh.from_group(self.ranks.gradients, device.type)}
         if cfg.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=memory.can_pin_much(device))
         # Gathered in 16 bits, or backward would keep autocast's copy of every block's weights on every rank.
         mixed = {
-            "mp_policy": MixedPrecisionPolicy(job.dtype, torch.float32, models.weight_dtype(cfg, device, job.dtype))
+            "mp_policy": MixedPrecisionPolicy(job.dtype, torch.float32, building.weight_dtype(cfg, device, job.dtype))
         }
-        for unit in [*models.blocks(lm), self.fsdp]:  # the root comes last, and takes what is left
+        for unit in [*blocks(lm), self.fsdp]:  # the root comes last, and takes what is left
             inside = set(unit.parameters())
             whole = [p for p in unfilled if p in inside]
             source.fill(whole)

@@ -16,14 +16,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import checkpoint
-import model as models
 import optim
 from config import Config
 from control import Ranks
 from data import MicroBatch, collate
 from errors import UserError
 from job import Job
-from modeling import architecture, built_in, four_bits, loading, parts, probe_weights, probes
+from modeling import architecture, building, built_in, four_bits, loading, parts, probe_weights, probes
+from modeling.parts import blocks
 from system import hardware, memory
 from technique import Plain
 
@@ -36,7 +36,8 @@ class Technique(Plain):
 class Source:
     def __init__(self, job: Job) -> None:
         self.cfg, self.config, self.ranks = job.cfg, job.architecture, job.ranks
-        self.dtype = models.weight_dtype(job.cfg, job.ranks.device, job.dtype)
+        self.derived = job.derived
+        self.dtype = building.weight_dtype(job.cfg, job.ranks.device, job.dtype)
         self.base: loading.Pretrained | None = None
         self.whole: Any = None
         self._mapping: mmap.mmap | None = None  # the file that holds `whole`
@@ -45,17 +46,19 @@ class Source:
             self.whole = self.draw() if self.ranks.rank == 0 else None
         else:
             with self.ranks.peers.one_per_pc_first():  # the first may have to download it
-                self.base = loading.Pretrained(job.cfg, self.config, self.dtype, bool(job.cfg.quantize), job.derived)
+                self.base = loading.Pretrained(job.cfg, self.config, self.dtype, job.derived, bool(job.cfg.quantize))
             bare = self.base.lm
         if architecture.sets_tower_aside(job.cfg, self.config, job.derived):
             parts.drop_towers(bare)
         self.bare, self.originals = parts.placeholder_copy(bare), dict(bare.named_parameters())  # without adapters
-        self.lm = models.adapt_placeholders(job.cfg, self.base) if self.base else models.adapt(job.cfg, bare)
+        self.lm = (
+            building.adapt_placeholders(job.cfg, self.base) if self.base else building.adapt(job.cfg, bare, job.derived)
+        )
         self.traits = probes.Traits(**self.ranks.peers.from_rank_0(lambda: vars(self.examine(job.cfg))))
 
     def draw(self) -> Any:
         """The same numbers as one process draws, but in a mapped file, which the kernel can drop from memory."""
-        blank = models.meta_model(self.cfg, self.config, torch.float32)
+        blank = building.meta_model(self.cfg, self.config, torch.float32, self.derived)
         count = sum(p.numel() for _, p in blank.named_parameters(remove_duplicate=False))  # ties come afterwards
         with tempfile.NamedTemporaryFile(dir=self.cfg.folder) as file:
             file.truncate(4 * count)
@@ -67,15 +70,17 @@ class Source:
             return taken.view_as(weight).copy_(weight) if taken.numel() == weight.numel() else weight
 
         torch.manual_seed(self.cfg.seed)
-        return built_in.rescaled(self.cfg, loading.built_with(self.cfg, self.config, torch.float32, place))
+        return built_in.rescaled(
+            self.cfg, loading.built_with(self.cfg, self.config, torch.float32, place, self.derived)
+        )
 
     def with_probe_weights(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
         return probe_weights.given_to(parts.placeholder_copy(self.bare), dtype)
 
     def examine(self, cfg: Config) -> probes.Traits:
         with self.with_probe_weights(torch.float32) as lm:
-            stack, cpu = models.blocks(lm), torch.device("cpu")
-            traits = probes.examine(cfg.model, lm, cpu, cfg.shares_prefixes)
+            stack, cpu = blocks(lm), torch.device("cpu")
+            traits = probes.examine(cfg.model, lm, cpu, self.derived.shares_prefixes)
             reached = probes.reached(lm(input_ids=probes.some_ids(lm, cpu), use_cache=False).logits)
         if not len(stack) or any(p.requires_grad and id(p) not in reached for p in stack.parameters()):
             raise UserError(

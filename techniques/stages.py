@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from errors import UserError, first_line
-from model import blocks
 from modeling import probes
-from modeling.parts import placeholder
+from modeling.parts import blocks, placeholder
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ FOLDERS = [
     "planning",
     "running",
     "modeling",
+    "optimizers",
     "tokenizing",
     "reading",
     "system",
@@ -42,15 +43,8 @@ PORTS = itertools.cycle(random.SystemRandom().sample(range(FIRST_PORT, FIRST_POR
 def copy_of_the_checkout(folder, *more):
     """What plain training needs, so without techniques/, and `more`."""
     folder.mkdir()
-    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in (*FOLDERS[1:], "compat", "runtime", *more))]:
+    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in (*FOLDERS[1:], *more))]:
         (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
-    return folder
-
-
-def copy_with_every_folder(folder):
-    copy_of_the_checkout(folder)
-    for package in (path.parent for path in ROOT.glob("*/__init__.py")):
-        shutil.copytree(package, folder / package.name, dirs_exist_ok=True)
     return folder
 
 

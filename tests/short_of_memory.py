@@ -13,8 +13,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-import model
 import train_ddp
+from modeling import speedups
+from modeling.parts import blocks
 from system import hardware
 
 step = 0
@@ -39,13 +40,13 @@ def after_a_layer(layer, inputs, output):
         output.register_hook(lambda gradient: fail_in("backward"))
 
 
-def equip(cfg, lm, *rest, real=model.equip):
+def equip(model, *rest, real=speedups.equip):
     fail_in("loading")
-    for block in model.blocks(lm):
+    for block in blocks(model.lm):
         block.mlp.register_forward_hook(after_a_layer)
-    return real(cfg, lm, *rest)
+    return real(model, *rest)
 
 
-hardware.seed_dropout, model.equip = seed_dropout, equip
+hardware.seed_dropout, speedups.equip = seed_dropout, equip
 register_optimizer_step_post_hook(lambda *_: fail_in("optimizer"))  # with the weights already changed
 train_ddp.main()

@@ -17,7 +17,7 @@ from test_four_bits import rounded
 
 import generate
 from errors import UserError
-from running import placement, trained_model
+from running import newest, placement, trained_model
 from system import checksums
 
 peft = pytest.importorskip("peft")
@@ -209,7 +209,7 @@ def test_each_side_of_a_comparison_has_its_own_conversation_and_tokens(trained, 
 
 def test_a_lora_base_is_loaded_once_and_never_says_an_added_token(trained, chats):
     run = trained("llama", "--data", chats, "--lora 4 --add-tokens <dog>", "")
-    base, tuned = trained_model.load(trained_model.find(run, True), "cpu", False, True).values()
+    base, tuned = trained_model.load(newest.find(run, True), "cpu", False, True).values()
     assert base.lm is tuned.lm
     eager = {"input_ids": torch.tensor([[5]]), "max_new_tokens": 1, "sequence_bias": [[[333], 99.0]]}
     with base.turn():

@@ -13,7 +13,7 @@ from harness import (
     assert_identical,
     assert_same_to_rounding,
     checkpoints,
-    copy_with_every_folder,
+    copy_of_the_checkout,
     free_port,
     metrics,
     python,
@@ -251,7 +251,7 @@ loop.main(dataclasses.replace(loop.PLAIN_DDP, gradients=gradients))
 @pytest.mark.long
 def test_with_local_steps_both_sides_of_a_cut_link_save_the_round_and_go_on_exactly(pc, pool, job, model, tmp_path):
     """PC 1 is frozen in the middle of the third round, until PC 0 has given it up."""
-    copy = copy_with_every_folder(tmp_path / "copy")
+    copy = copy_of_the_checkout(tmp_path / "copy", "techniques")
     (copy / "train_ddp.py").rename(copy / "loop.py")
     (copy / "train_ddp.py").write_text(WAITS_IN_STEP_17)
     flags, out = "--local-steps 7 --outer-bits 2 --timeout 8", tmp_path / "pc0"

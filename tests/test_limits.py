@@ -21,6 +21,7 @@ import generate
 import launch
 from errors import UserError
 from reading import decoding, records
+from reading.sources import find
 from running import talking
 from system import console, limits
 from tokenizing import cache, tokens
@@ -49,7 +50,7 @@ def test_the_manual_states_each_limit():
 
 def test_tokens_do_not_fill_the_disk(tmp_path, text, monkeypatch):
     monkeypatch.setenv("HOMETRAIN_CACHE", str(tmp_path))
-    source = corpus.Corpus(corpus.find([str(text)])[0])
+    source = corpus.Corpus(find([str(text)])[0])
     for failure in ([Namespace(free=99)], OSError(28, "No space left on device")):
         monkeypatch.setattr(cache.shutil, "disk_usage", mock.Mock(side_effect=failure))
         with pytest.raises(UserError, match="HOMETRAIN_CACHE"):

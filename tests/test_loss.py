@@ -17,6 +17,7 @@ from config import Config
 from data import collate
 from model import LanguageModel, build_model
 from modeling import architecture, probes
+from modeling.derived import Derived
 
 CPU = torch.device("cpu")
 
@@ -29,7 +30,7 @@ def small_chunks():
 
 def build(folder, dtype=torch.float32):
     cfg = Config(model=str(folder), seq_len=64)
-    return build_model(cfg, architecture.configure(cfg, architecture.load_config(cfg), None), CPU, dtype)
+    return build_model(cfg, architecture.configure(cfg, architecture.load_config(cfg), None), CPU, dtype, Derived())
 
 
 def rows(*lengths):

@@ -20,6 +20,7 @@ import to_gguf
 from converting import servers
 from errors import UserError
 from reading import passages
+from reading.sources import find
 from system import chat_server
 
 NOTES = {"a.md": "The router is in the hall. Its PIN is 4,071.", "b.txt": "猫のタマは三歳で、好物はサーモンです。"}
@@ -116,7 +117,7 @@ def test_the_advised_command_reads_the_notes_in_the_same_way(make, tmp_path, cap
 
     def read(names):
         flags = {"mixes": True, "clean": tuple(cfg.clean), "speaker": tuple(cfg.speaker)}
-        found = corpus.Corpus(corpus.find(names)[0], cfg.text_field, cfg.encoding, **flags).documents()
+        found = corpus.Corpus(find(names)[0], cfg.text_field, cfg.encoding, **flags).documents()
         return [each.messages[1]["content"] if isinstance(each, corpus.Chat) else "".join(each) for _, each in found]
 
     assert read(cfg.val_data) == ["It is in the hall.", "サーモンです。"]

@@ -7,15 +7,14 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from harness import Refused, assert_identical, words
-from worker import saving, train
+from harness import Refused, words
+from worker import train
 
 import checkpoint
 import train_ddp
 from config import Config
 from data import collate
 from errors import Cause, Diverged, Stopped, UserError
-from job import Job
 from modeling.derived import Derived
 from system.failures import diagnose
 from system.steady import Steady
@@ -33,33 +32,8 @@ def test_the_technique_is_built_once(pool, job, tmp_path, way):
     assert pool(2).call(techniques_built, words(*job, way, "--max-steps 2 --out", tmp_path)) == [1, 1]
 
 
-def with_a_config_of_flags_alone(ranks, flags):
-    def prepare(*arguments, real=train_ddp.prepare):
-        job = real(*arguments)
-        assert job.derived.token_rows and job.derived.loss_rows
-        return replace(job, cfg=job.technique.update(replace(job.cfg, **vars(Derived()))))
-
-    with mock.patch.object(train_ddp, "prepare", prepare), saving(loss_rows=3):
-        train(ranks, flags)
-
-
-def with_small_chunks(ranks, flags):
-    with saving(loss_rows=3):
-        train(ranks, flags)
-
-
-@pytest.mark.parametrize("way", ["", "--pipeline 2"])
-def test_what_the_start_up_works_out_is_read_from_the_job(pool, job, tmp_path, way):
-    pytest.importorskip("peft")
-    for name, function in (("bare", with_a_config_of_flags_alone), ("usual", with_small_chunks)):
-        pool(2).call(function, words(*job, way, "--lora 2 --add-tokens garden! --max-steps 2 --out", tmp_path / name))
-    assert_identical(tmp_path / "bare", tmp_path / "usual")
-
-
-def test_a_job_that_a_script_makes_gets_its_technique_and_objective():
-    released = [name for name, field in Job.__dataclass_fields__.items() if field.default is not None]
-    job = Job(**dict.fromkeys(released) | {"cfg": Config(pipeline=2, dpo=0.1, data=("pairs",), rules=1)})
-    assert (job.technique.stages, job.objective.reads_pairs, job.derived.rules) == (2, True, 1)
+def test_a_config_holds_nothing_that_the_start_up_works_out():
+    assert vars(Config()).keys().isdisjoint(vars(Derived()))
 
 
 def never_looking_at_the_tensors(ranks, flags):
@@ -109,13 +83,6 @@ def test_a_change_that_fails_is_never_saved(error, whole):
 )
 def test_a_users_words_in_a_message_do_not_choose_the_recovery(error, cause):
     assert diagnose(error)[1] == cause
-
-
-def test_a_job_that_gets_another_cfg_follows_it():
-    released = [name for name, field in Job.__dataclass_fields__.items() if field.default is not None]
-    job = Job(**dict.fromkeys(released) | {"cfg": Config(dpo=0.1, data=("pairs",))})
-    job = replace(job, cfg=replace(job.cfg, dpo=0.5, shard="model", inputs_on_host=True))
-    assert (job.objective.beta, job.technique.whole_model, job.derived.inputs_on_host) == (0.5, False, True)
 
 
 def locked_in_after_step(ranks, flags):

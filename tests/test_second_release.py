@@ -1,12 +1,9 @@
-"""What the second release (286a8f6) gave to users keeps working. Never make the files in tests/release2/ again.
+"""The runs and the flags of the second release (286a8f6) still work. Never make the files in tests/release2/ again.
 
 That release made them on two ranks, in that folder, with the flags in runs.json. Each run has the losses and the
 final weights of its 8 steps taken in one go, and most have run/, the same run paused after step 4.
 """
 
-import dataclasses
-import importlib
-import inspect
 import json
 import re
 import shutil
@@ -14,9 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, checkpoints, column, copy_with_every_folder, metrics, python, summary, torchrun
+from harness import ROOT, checkpoints, column, metrics, summary
 from safetensors.torch import load_file
-from test_release import assert_takes_the_same_arguments
 
 import compare
 import config
@@ -32,8 +28,6 @@ def stored(name):
 
 
 RUNS = stored("runs.json")
-# By module: each name, and a callable's parameters. Those after * are keyword-only, and = marks one with a default.
-NAMES = stored("names.json")
 # How far another CPU may move a run: its losses, and its weights as a share of how far training moved them.
 # A last bit can tip a rounding to bf16 or to 2 bits. Other kernels moved --lean by 6e-5 and 0.002, while losing its
 # moments moves it by 0.01 and 0.1; losing what --outer-bits had left unsent moves that run by 6e-4 and 0.07.
@@ -89,85 +83,9 @@ def test_a_run_that_it_paused_goes_on(pool, tmp_path, name):
     assert after >= before
 
 
-@pytest.mark.parametrize(
-    ("release", "name", "way"),
-    [
-        ("release2", "plain", ""),
-        ("release2", "dpo", ""),
-        ("release2", "balance", ""),
-        ("release2", "plain", "--pipeline 2"),
-        ("release2", "local", ""),
-        ("release", "dpo", ""),
-    ],
-)
-@pytest.mark.long(but_every=6)
-def test_a_users_copy_of_its_train_ddp_trains_to_the_same_weights(start, tmp_path, release, name, way):
-    copy = copy_with_every_folder(tmp_path / "copy")
-    shutil.copy(ROOT / "tests" / release / "train_ddp.py.txt", copy / "my_train.py")
-    start(torchrun(2, copy / "my_train.py", *flags(name), way, "--out out")).succeed()
-    assert_as_released(tmp_path / "out", name)
-
-
-def member(owner, name):
-    """A dataclass's field is no attribute of its class unless it has a plain default."""
-    if dataclasses.is_dataclass(owner) and name in {field.name for field in dataclasses.fields(owner)}:
-        return None
-    return getattr(owner, name)
-
-
-@pytest.mark.parametrize("module", NAMES)
-def test_every_name_is_still_there_and_takes_the_same_arguments(module):
-    home = importlib.import_module(module)
-    for name, released in NAMES[module].items():
-        found = home
-        for part in name.split("."):
-            found = member(found, part)
-        if released is not None:
-            assert_takes_the_same_arguments(found, [word.rstrip("=") for word in released if word != "*"], name)
-            now = inspect.signature(found).parameters
-            optional = [now[word[:-1]] for word in released if word.endswith("=")]
-            assert all(p.default is not p.empty for p in optional), name
-            by_position = released[: released.index("*")] if "*" in released else released
-            assert all(now[word.rstrip("=")].kind != inspect.Parameter.KEYWORD_ONLY for word in by_position), name
-
-
-FIRST_IMPORTS = """
-import gc, json, os, pathlib, sys, traceback
-import chardet, peft, torch.distributed.fsdp, torch.distributed.optim, torch.distributed.pipelining, transformers
-
-root, programs = sys.argv[1], json.loads(pathlib.Path(sys.argv[2]).read_text())
-sys.path.insert(0, root)
-ours = {path.stem for path in pathlib.Path(root).glob("*.py")}
-ours |= {path.parent.name for path in pathlib.Path(root).glob("*/__init__.py")}
-assert ours.isdisjoint(sys.modules)
-gc.freeze()
-for program in programs:
-    if not os.fork():
-        try:
-            exec(program, {})
-            print("works:", program, flush=True)
-        except BaseException:
-            traceback.print_exc(limit=-2)
-        os._exit(0)
-    os.wait()
-"""
-
-
-@pytest.mark.long
-def test_any_of_its_modules_can_be_a_programs_first_import(start, tmp_path):
-    """Each program is a fork of an interpreter that has the libraries, and nothing of ours."""
-    programs = []
-    for module, names in NAMES.items():
-        name = next((name for name in names if "." not in name), "__name__")
-        programs.append(f"from {module} import {name}; import {module}; {module}.{name}")
-        if "." in module:
-            folder, file = module.split(".")
-            programs.append(f"from {folder} import {file}; {file}.{name}")
-    (tmp_path / "programs.json").write_text(json.dumps(programs))
-    (tmp_path / "first.py").write_text(FIRST_IMPORTS)
-    env = {"HIDDEN_PACKAGES": "", "PYTHONDONTWRITEBYTECODE": ""}  # or each fork would compile our files anew
-    output = start(python(tmp_path / "first.py", ROOT, tmp_path / "programs.json"), env, cold=True).succeed(400)
-    assert not [program for program in programs if f"works: {program}\n" not in output], re.sub("works.*\n", "", output)
+@pytest.mark.parametrize(("name", "way"), [("dpo", ""), ("balance", ""), ("plain", "--pipeline 2"), ("local", "")])
+def test_its_commands_train_to_the_same_weights(pool, tmp_path, name, way):
+    assert_as_released(pool(2).train(tmp_path, *flags(name), way), name)
 
 
 PARSERS = {

@@ -22,7 +22,8 @@ from corpus import Corpus, Document
 from errors import UserError, first_line
 from reading.chat_logs import Log
 from reading.fields import Chat, Message
-from system import console, storage
+from system import console
+from system.checksums import sha256
 from tokenizing import cache, template
 from tokenizing.chat import ChatEncoder, Encoded
 from tokenizing.info import Info
@@ -135,7 +136,7 @@ def write_tokens(
             "raise it, or check the roles"
         )
     if info["chat"]:
-        digest.update(storage.sha256(folder / "is_target.bin").encode())
+        digest.update(sha256(folder / "is_target.bin").encode())
     if is_chat and apart:  # they go into model/, so they must not depend on which turns the private data has
         encoder = rules.encoder(tokenizer, 99)
         encoder.encode(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]))

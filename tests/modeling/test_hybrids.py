@@ -22,6 +22,7 @@ from config import Config
 from data import Loader
 from model import build_model
 from modeling import architecture, hybrids
+from modeling.derived import Derived
 from planning import model_profile
 from tokenizing import padding
 
@@ -119,10 +120,10 @@ def test_short_lines_are_counted_in_the_whole_chunks_that_a_mixer_pads_them_to()
 
 @pytest.mark.parametrize("family", [*tiny.HYBRIDS, "llama", "gpt2", "gpt_neox", "gemma2", "bloom", "mixtral"])
 def test_the_plan_foresees_what_the_probes_find(model, family):
-    cfg = Config(model=str(model(family)), seq_len=16, shares_prefixes=True)
+    cfg, sharing = Config(model=str(model(family)), seq_len=16), Derived(shares_prefixes=True)
     config = architecture.load_config(cfg)
-    needs = model_profile.measure(cfg, config, CPU, torch.float32, 16, True)
-    traits = build_model(cfg, config, CPU, torch.float32).traits
+    needs = model_profile.measure(cfg, config, CPU, torch.float32, 16, True, sharing)
+    traits = build_model(cfg, config, CPU, torch.float32, sharing).traits
     assert (needs.pads, needs.derived.shares_prefixes) == (not traits.packs, traits.shares_prefixes)
 
 
@@ -153,9 +154,9 @@ def plan_beside_a_kernel(ranks, folder):
         return x
 
     with installed("lfm2", "causal_conv1d_fn", "causal_conv1d", kernel):
-        needs = model_profile.measure(cfg, config, ranks.device, torch.bfloat16, 16, False)
+        needs = model_profile.measure(cfg, config, ranks.device, torch.bfloat16, 16, False, Derived())
         on_fakes = list(calls)
-        build_model(cfg, config, ranks.device, torch.bfloat16)
+        build_model(cfg, config, ranks.device, torch.bfloat16, Derived())
     return on_fakes, needs.saved_once > 0, len(calls) > 0
 
 

@@ -18,6 +18,7 @@ from config import Config
 from errors import UserError, import_extra
 from model import LanguageModel
 from modeling.probes import Traits
+from optimizers.muon import ProductsInFp32
 
 pytestmark = pytest.mark.slow
 
@@ -127,7 +128,7 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(model, native_bf16):
             a.grad = torch.randn_like(a)
             b.grad = a.grad.clone()
         optimizer.step()
-        with nullcontext() if native_bf16 else optim.ProductsInFp32():
+        with nullcontext() if native_bf16 else ProductsInFp32():
             for each in separate:
                 each.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
@@ -135,7 +136,7 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(model, native_bf16):
 
 def test_products_in_fp32_round_like_native_bf16():
     a, b, c = torch.randn(3, 64, 64, generator=torch.manual_seed(0)).bfloat16()
-    with optim.ProductsInFp32():
+    with ProductsInFp32():
         found = a @ b.T, torch.addmm(a, b, c, beta=2, alpha=0.5)
     torch.testing.assert_close(found, (a @ b.T, torch.addmm(a, b, c, beta=2, alpha=0.5)))
 

@@ -7,13 +7,14 @@ from test_plan import bytes_kept_for_backward
 from config import Config
 from model import build_model
 from modeling import architecture, recompute
+from modeling.derived import Derived
 
 
 @pytest.mark.parametrize(("family", "made_again"), [("gpt2", 2 * (32 + 32 + 128)), ("llama", 2 * 64)])
 def test_backward_keeps_no_output_of_an_activation_or_a_layer_norm(model, family, made_again):
     cfg = Config(model=str(model(family)), seq_len=96)
     config = architecture.configure(cfg, architecture.load_config(cfg), None)
-    real = build_model(cfg, config, torch.device("cpu"), torch.float32)
+    real = build_model(cfg, config, torch.device("cpu"), torch.float32, Derived())
     lean = bytes_kept_for_backward(real, 5, 96)
     real.recomputes = False
     assert bytes_kept_for_backward(real, 5, 96) - lean == 5 * 96 * made_again * 4

@@ -1,7 +1,6 @@
 """--cards: plans for cards that are not here."""
 
 import re
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -11,6 +10,7 @@ from harness import TRAIN, Refused, python, words
 
 import config
 from modeling import architecture
+from modeling.derived import Derived
 from planning import cards, memory_plan, model_profile, peak_memory
 from planning.technique_choice import technique_for
 
@@ -54,9 +54,7 @@ def test_large_models_fit_small_cards(tmp_path, name, host, flags):
         for sizes, moves in ((cfg.cards, True), ((24,), False)):
             placed = memory_plan.with_savers(technique_for(cfg), needs, 1, cards.rooms_for(sizes, left), [0])
             assert (placed.derived != needs.derived) == moves
-    assert memory_plan.can_run(
-        technique_for(replace(cfg, inputs_on_host=False)), needs.at_length(128), cards.rooms_for(cfg.cards, left)
-    )
+    assert memory_plan.can_run(technique_for(cfg), needs.at_length(128), cards.rooms_for(cfg.cards, left))
 
 
 def test_its_advice_and_its_longest_length_hold(pool, tmp_path):
@@ -120,7 +118,7 @@ def test_skipping_repeated_blocks_changes_no_count(model, family, lora):
     cfg = config.Config(model=str(model(family)), lora=lora, seq_len=16)
     deep = architecture.load_config(cfg)
     deep.update(changes | ({"layer_types": 4 * kinds[family]} if family in kinds else {}))
-    counted = model_profile.measure(cfg, deep, torch.device("cpu"), torch.float32, 16, False)
+    counted = model_profile.measure(cfg, deep, torch.device("cpu"), torch.float32, 16, False, Derived())
     with mock.patch.object(model_profile, "_skip_repeated_blocks", lambda *_: []):
-        assert model_profile.measure(cfg, deep, torch.device("cpu"), torch.float32, 16, False) == counted
+        assert model_profile.measure(cfg, deep, torch.device("cpu"), torch.float32, 16, False, Derived()) == counted
     assert counted.saved_per_row != 8 * 16 * 32 * 24 * 4  # the guess for a model that cannot run on fakes

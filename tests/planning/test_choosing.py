@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 from unittest import mock
@@ -17,7 +16,7 @@ from harness import (
     Refused,
     assert_close_weights,
     assert_follows,
-    copy_with_every_folder,
+    copy_of_the_checkout,
     python,
     summary,
     torchrun,
@@ -225,9 +224,9 @@ with mock.patch("planning.pace.measured_speeds", return_value=Speeds(1e11, 1e10,
 
 
 @pytest.mark.long
-def test_a_copy_of_a_released_script_is_not_split_behind_its_back(start, job, large, tmp_path):
-    copy = copy_with_every_folder(tmp_path / "copy")
-    shutil.copy(ROOT / "tests" / "release2" / "train_ddp.py.txt", copy / "mine.py")
+def test_a_script_that_does_not_name_its_changes_is_not_split_behind_its_back(start, job, large, tmp_path):
+    copy = copy_of_the_checkout(tmp_path / "copy", "techniques")
+    (copy / "mine.py").write_text((ROOT / "train_ddp.py").read_text().replace("technique, own)", "technique)"))
     (copy / "slow_link.py").write_text(OVER_A_SLOW_LINK)
     output = start(torchrun(2, copy / "slow_link.py", *job, *large, "--dry-run --memory-gb 13.5")).succeed()
     assert "so it is not split; give --pipeline 2" in row(output, "too large") and not row(output, "chosen")

@@ -14,6 +14,7 @@ from config import Config
 from data import collate
 from model import build_model
 from modeling import architecture
+from modeling.derived import Derived
 from planning.model_profile import measure
 
 
@@ -35,7 +36,10 @@ def bytes_kept_for_backward(model, rows, length):
 def test_fake_tensors_predict_what_backward_really_keeps(model, family, dtype):
     cfg, cpu = Config(model=str(model(family)), seq_len=96), torch.device("cpu")
     config = architecture.configure(cfg, architecture.load_config(cfg), None)
-    needs, real = measure(cfg, config, cpu, dtype, 96, packed=False), build_model(cfg, config, cpu, dtype)
+    needs, real = (
+        measure(cfg, config, cpu, dtype, 96, packed=False, derived=Derived()),
+        build_model(cfg, config, cpu, dtype, Derived()),
+    )
     with torch.autocast("cpu", enabled=dtype != torch.float32, cache_enabled=False):
         actual = bytes_kept_for_backward(real, 5, 96)
     assert 5 * needs.saved_per_row + needs.saved_once == pytest.approx(actual, rel=0.05)
@@ -75,7 +79,7 @@ def test_the_flags_it_names_make_the_model_fit(pool, job, large, tmp_path):
 
 def chosen_size(ranks, flags, budgets):
     cfg = train_ddp.config.parse([*flags, "--dry-run", "--memory-gb", str(budgets[ranks.rank])])
-    job = train_ddp.prepare(cfg, ranks, None)
+    job = train_ddp.prepare(cfg, ranks, None, train_ddp.technique_for(cfg))
     return job.micro_batch_size, job.planned_memory / 2**30
 
 

@@ -11,9 +11,10 @@ from harness import CASES, Refused
 from test_cleaning import saved, zipped
 
 import corpus
-from compat.second_release_reading import SecondCorpus
 from errors import UserError
+from reading.sources import find
 from tokenizing import tokens
+from tokenizing.rules_2 import SecondCorpus
 
 # The talk goes on past midnight, and begins anew after the night. None stands for a picture.
 TALK = [
@@ -28,7 +29,7 @@ EXPECTED = [["Dinner: when?", '七時に\n"駅"で\nA & B'], ["Thanks", "ほな"
 
 
 def read(path, *speaker, **options):
-    read.corpus = corpus.Corpus(corpus.find([str(path)])[0], speaker=speaker, **options)
+    read.corpus = corpus.Corpus(find([str(path)])[0], speaker=speaker, **options)
     found = [getattr(document, "messages", None) or "".join(document) for _, document in read.corpus.documents()]
     assert all(re.fullmatch("(ua)+", "".join(m["role"][0] for m in each)) for each in found if isinstance(each, list))
     return [[message["content"] for message in each] if isinstance(each, list) else each for each in found]
@@ -230,7 +231,7 @@ def test_a_channel_of_slack_is_one_log_with_the_names_of_all_users(tmp_path):
     digest = read.corpus.digest
     saved(tmp_path / "s/users.json", json.dumps(files["users.json"][:1]))
     assert read(tmp_path / "s/a", "Ann")[1] == ["Key?", "Ask @U3"] and read.corpus.digest != digest
-    as_released = SecondCorpus(corpus.find([str(tmp_path / "s/a")])[0])
+    as_released = SecondCorpus(find([str(tmp_path / "s/a")])[0])
     assert ["".join(text) for _, text in as_released.documents()] == ["Launch?", "Key?", "Ask <@U3>", "Friday"]
 
 
@@ -275,7 +276,7 @@ def test_a_long_conversation_is_cut_into_rows_that_have_every_answer(tmp_path):
     answers = [f"answer {n}" for n in range(50)] + ["\n".join(f"more {n}" for n in range(30))]
     rows = [{"speaker": "Ann", "text": "chatter"}] * 40
     rows += [{"speaker": who, "text": text} for each in answers for who, text in (("Ann", "So?"), ("Me", each))]
-    log = corpus.Corpus(corpus.find([str(saved(tmp_path / "a.json", json.dumps(rows)))])[0], speaker=("Me",))
+    log = corpus.Corpus(find([str(saved(tmp_path / "a.json", json.dumps(rows)))])[0], speaker=("Me",))
     found = tokens.load_tokens(log, coder := tiny.byte_tokenizer(), 120)
     assert found.info["truncated"] == found.info["without_target"] == 0 and found.chats["size"].max() <= 121
     assert re.findall(r"\w+ \d+", coder.decode(found.ids[found.is_target].tolist())) == "\n".join(answers).split("\n")

@@ -17,6 +17,7 @@ import corpus
 from errors import UserError
 from planning import mixing, prepare
 from reading import aozora, archives, change_check, contacts, decoding
+from reading.sources import find
 from tokenizing import tokens
 
 RULE = "-" * 55
@@ -50,7 +51,7 @@ SHIPPED = BOOK.replace("\n", "\r\n").encode("cp932")
 
 
 def read(*paths, clean=("aozora",)):
-    source = corpus.Corpus(corpus.find(list(map(str, paths)), zips="aozora" in clean)[0], clean=clean)
+    source = corpus.Corpus(find(list(map(str, paths)), zips="aozora" in clean)[0], clean=clean)
     found = [getattr(document, "messages", None) or "".join(document) for _, document in source.documents()]
     return found, +source.notes
 
@@ -163,7 +164,7 @@ def test_other_numbers_stay_and_every_part_of_a_chat_is_masked(tmp_path):
 def test_a_mix_reads_no_file_again_for_every_later_source(tmp_path):
     paths = [str(saved(tmp_path / f"{n}.jsonl", f'"{tmp_path} {n}"\n"the same"\n')) for n in range(12)]
     cfg = config.Config(data=tuple(paths), data_weights=(1.0,) * 12, clean=("duplicates",), seq_len=8)
-    whole = corpus.Corpus(corpus.find(paths)[0], mixes=True, clean=cfg.clean)
+    whole = corpus.Corpus(find(paths)[0], mixes=True, clean=cfg.clean)
     with mock.patch.object(decoding, "text_blocks", wraps=decoding.text_blocks) as opened:
         parts = mixing.load_tokens(cfg, whole, paths, tiny.tokenizer()).parts
     assert [part.info["documents"] for part in parts] == [2] + [1] * 11
@@ -181,7 +182,7 @@ def test_the_banner_suggests_it_and_counts(pool, job, tmp_path):
 def test_a_folder_has_its_zip_files_read_only_if_asked_or_if_there_is_nothing_else(tmp_path):
     saved(tmp_path / "a.zip", zipped({"a.txt": "packed", "fig.png": b"\0", "__MACOSX/._a.txt": b"\0"}))
     assert read(tmp_path, clean=()) == (["packed"], {})
-    assert corpus.find([str(tmp_path)])[1] == [f"{tmp_path}/a.zip, {name}" for name in ("__MACOSX/._a.txt", "fig.png")]
+    assert find([str(tmp_path)])[1] == [f"{tmp_path}/a.zip, {name}" for name in ("__MACOSX/._a.txt", "fig.png")]
     saved(tmp_path / "b.txt", "loose")
     assert (read(tmp_path, clean=())[0], read(tmp_path)[0]) == (["loose"], ["packed", "loose"])
 
@@ -260,7 +261,7 @@ def test_a_draft_that_was_read_and_discarded_is_not_cached(tmp_path, name):
         return encode_texts(edited(), *more)
 
     def load():
-        return tokens.load_tokens(corpus.Corpus(corpus.find([str(path)])[0]), tiny.tokenizer(), 8)
+        return tokens.load_tokens(corpus.Corpus(find([str(path)])[0]), tiny.tokenizer(), 8)
 
     stamp = change_check.stamp if "zip" in name else lambda path: ()
     with (

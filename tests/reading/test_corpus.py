@@ -14,6 +14,7 @@ import corpus
 from errors import UserError
 from reading import decoding, records
 from reading.fields import Chat
+from reading.sources import find
 
 JAPANESE = "髙橋さんは第Ⅲ章を読んだ。\nとても面白かったそうです。\n"
 WESTERN = "It’s a “naïve” café – 5 €, déjà vu.\nÜber alles: ½ mile.\n"
@@ -24,7 +25,7 @@ HELLO = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "He
 def read(tmp_path):
     def documents(name, content, **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        documents.corpus = corpus.Corpus(corpus.find([str(tmp_path / name)])[0], **options)
+        documents.corpus = corpus.Corpus(find([str(tmp_path / name)])[0], **options)
         return [d.messages if isinstance(d, Chat) else "".join(d) for _, d in documents.corpus.documents()]
 
     return documents
@@ -275,7 +276,7 @@ def test_folders_and_globs_list_what_they_skip(tmp_path):
     (tmp_path / "sub" / "loop").symlink_to(tmp_path)
 
     def find(*names):
-        sources, skipped = corpus.find([str(tmp_path / name) for name in names])
+        sources, skipped = find([str(tmp_path / name) for name in names])
         return [[path.removeprefix(f"{tmp_path}/") for path in paths] for paths in ([s.name for s in sources], skipped)]
 
     assert find("", "b.txt") == [
@@ -308,10 +309,10 @@ def test_parquet_and_hub_names_go_through_datasets(read, tmp_path, monkeypatch):
     (tmp_path / "owner" / "name").mkdir(parents=True)
     rows.to_parquet(tmp_path / "owner" / "name" / "train.parquet")
     monkeypatch.chdir(tmp_path)
-    hub = corpus.Corpus(corpus.find(["hf:owner/name"])[0])
+    hub = corpus.Corpus(find(["hf:owner/name"])[0])
     assert ["".join(document) for _, document in hub.documents()] == TEXTS and hub.digest
     with pytest.raises(UserError, match="nobody/nothing is neither a file nor a Hub data set"):
-        list(corpus.Corpus(corpus.find(["nobody/nothing"])[0]).documents())
+        list(corpus.Corpus(find(["nobody/nothing"])[0]).documents())
 
 
 def test_the_demo_text_repeats_no_paragraph():

@@ -14,6 +14,7 @@ from test_cleaning import saved, zipped
 import corpus
 from errors import UserError
 from reading import decoding, folders
+from reading.sources import find
 
 docx, pptx, canvas = map(pytest.importorskip, ("docx", "pptx", "reportlab.pdfgen.canvas"))
 
@@ -31,7 +32,7 @@ ENGLISH = [
 
 
 def read(*paths):
-    read.corpus = corpus.Corpus(corpus.find(list(map(str, paths)))[0], mixes=True)
+    read.corpus = corpus.Corpus(find(list(map(str, paths)))[0], mixes=True)
     return [getattr(document, "messages", None) or "".join(document) for _, document in read.corpus.documents()]
 
 
@@ -274,7 +275,7 @@ def test_without_the_extra_a_folder_still_trains(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="a.pdf needs the documents extra.*pip install pdfminer.six"):
         read(saved(tmp_path / "a.pdf", pdf_of(["a"])))
     saved(tmp_path / "b.txt", "b")
-    assert read(tmp_path) == ["b"] and "documents extra" in folders.explained(corpus.find([str(tmp_path)])[1])[0]
+    assert read(tmp_path) == ["b"] and "documents extra" in folders.explained(find([str(tmp_path)])[1])[0]
 
 
 def test_a_document_may_unpack_to_only_so_much(tmp_path, monkeypatch):
@@ -304,7 +305,7 @@ def test_a_zip_file_is_read_like_its_folder(tmp_path):
     )
     assert [source.name for source in read.corpus.unreadable] == [f"{tmp_path}/n.zip, n/s.pdf"]
     assert {type(document) for document in read(CASES / "readme_and_data.zip")} == {list}
-    assert "README.md describes the data" in folders.explained(corpus.find([str(CASES / "readme_and_data.zip")])[1])[0]
+    assert "README.md describes the data" in folders.explained(find([str(CASES / "readme_and_data.zip")])[1])[0]
 
 
 def test_the_banner_lists_every_skipped_file_with_its_reason_also_from_the_cache(pool, job, chats, tmp_path):

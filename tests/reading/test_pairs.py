@@ -8,6 +8,7 @@ import tiny
 
 import corpus
 from errors import UserError
+from reading.sources import find
 from tokenizing import tokens
 
 
@@ -22,7 +23,7 @@ def bot(text):
 def read(path, *records, **options):
     if records:
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return corpus.Corpus(corpus.find([str(path)])[0], preferences=True, **options)
+    return corpus.Corpus(find([str(path)])[0], preferences=True, **options)
 
 
 def sides(source):

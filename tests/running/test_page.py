@@ -155,13 +155,13 @@ def test_a_long_run_makes_a_small_page(tmp_path):
 
 
 def test_warnings_and_chosen_settings_show_and_defaults_are_folded(tmp_path):
-    cfg = Config(data=("a.txt", "b.txt"), lr=3e-4, min_lr=3e-4 / 10, compile=True, vocabulary=7)
+    cfg = Config(data=("a.txt", "b.txt"), lr=3e-4, min_lr=3e-4 / 10, compile=True)
     parsed = written(tmp_path, settings=identity.settings(cfg), warnings=["few rows", "slow link", "few rows"])
     assert parsed.after("Warnings")[:3] == ["few rows", "slow link", "Loss"]
     assert " ".join(parsed.after("Settings")[:-1]) == "--data a.txt b.txt --lr 0.0003 --min-lr 3e-05 --compile on"
     folded = dict(zip(parsed.folded[::2], parsed.folded[1::2], strict=True))
     assert (folded["--betas"], folded["--lora"], folded["--lean"]) == ("0.9 0.95", "unset", "off")
-    assert "vocabulary" not in parsed.html
+    assert "as-typed" not in parsed.html and "unsplit" not in parsed.html
 
 
 def test_text_stays_text_wherever_it_comes_from(tmp_path):

@@ -23,10 +23,11 @@ import config
 import control
 import train_ddp
 from config import Config
-from data import TextRows, collate
+from data import collate
 from errors import UserError
-from model import build_model, equip
-from modeling import architecture, attention, sdpa
+from model import LanguageModel, build_model
+from modeling import architecture, attention, sdpa, speedups
+from modeling.derived import Derived
 from modeling.probes import Traits
 from planning import memory_plan, pace
 from planning.model_profile import measure
@@ -34,6 +35,7 @@ from planning.technique_choice import technique_for
 from running import stop_thread
 from system import hardware, memory
 from techniques import local_steps, privacy, shard, sums
+from tokenizing.rows import TextRows
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 QWEN_1_5B = {"vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
@@ -54,7 +56,7 @@ def test_a_rounds_change_crosses_the_card_in_slices_that_the_plan_counts(pool, j
     assert pool(2).call(in_slices, words(*flags, "--out", tmp_path / "sliced")) == [1000, 1000]
     assert_identical(tmp_path / "sliced", pool(2).train(tmp_path / "whole", *flags))
     cfg = Config(from_scratch=True, local_steps=2)
-    needs = measure(cfg, transformers.GPT2Config(n_layer=1), CPU, torch.float32, 8, packed=False)
+    needs = measure(cfg, transformers.GPT2Config(n_layer=1), CPU, torch.float32, 8, packed=False, derived=Derived())
     assert (
         memory_plan.memory(technique_for(cfg), needs, 1, memory_plan.MemoryBudget("cuda", 0, 0, 0, 2))["local steps"]
         == 7 * local_steps.ROUND_SLICE
@@ -238,7 +240,7 @@ def test_the_allocator_is_capped_at_the_budget_and_reserved_memory_is_reported(p
 def test_the_host_plan_has_the_lora_merge():
     cfg = Config(lora=16, quantize="4bit")
     llama = transformers.LlamaConfig(num_hidden_layers=12, dtype="bfloat16")
-    needs = measure(cfg, llama, CPU, torch.float32, 8, packed=False)
+    needs = measure(cfg, llama, CPU, torch.float32, 8, packed=False, derived=Derived())
     with mock.patch.object(memory_plan, "host_memory_in_use", lambda: 0):
         host = [
             memory_plan.host_memory(technique_for(cfg), needs, mock.Mock(rank=r, size=2, device=GPU), {"weights": 7})
@@ -281,7 +283,7 @@ def test_lora_makes_no_fp32_copy_of_its_inputs_under_autocast(model):
             return result
 
     cfg, widened, micro = Config(model=str(model("llama")), lora=2, seq_len=64), [], collate([rows(9)])
-    ours = build_model(cfg, architecture.load_config(cfg), CPU, torch.bfloat16)
+    ours = build_model(cfg, architecture.load_config(cfg), CPU, torch.bfloat16, Derived())
     with Widenings(), torch.autocast("cpu", torch.bfloat16):
         mixed = ours(micro)
     assert not widened
@@ -294,7 +296,15 @@ def test_the_manuals_example_fits_by_the_plan():
     text = " ".join((ROOT / "docs" / "splitting.md").read_text().split())
     flags, *stated = re.search(r"Qwen2.5-1.5B .*?`(.*?)`.*? (\d+) layers and (\d+)", text).groups()
     cfg = config.parse(flags.split())
-    needs = measure(cfg, transformers.Qwen2Config(**QWEN_1_5B), CPU, torch.bfloat16, cfg.seq_len or 1024, packed=False)
+    needs = measure(
+        cfg,
+        transformers.Qwen2Config(**QWEN_1_5B),
+        CPU,
+        torch.bfloat16,
+        cfg.seq_len or 1024,
+        packed=False,
+        derived=Derived(),
+    )
     rooms = [
         memory_plan.MemoryBudget("cuda", int((gb - 0.6) * 2**30), 2**29, 0, 2) for gb in (24, 12)
     ]  # less the driver's part
@@ -311,7 +321,7 @@ def test_what_a_script_already_holds_on_the_card_counts_in_its_budget(monkeypatc
     """Of the card's 24 GiB, other programs have 4, and torch has 2 in a cache that it can give back."""
     ranks = mock.Mock(rank=0, size=1, device=GPU, peers=mock.Mock(gather=lambda value=None: [value]))
     cfg = Config(from_scratch=True, seq_len=1024, batch_size=64)
-    needs = measure(cfg, transformers.GPT2Config(), CPU, torch.float32, 1024, packed=False)
+    needs = measure(cfg, transformers.GPT2Config(), CPU, torch.float32, 1024, packed=False, derived=Derived())
 
     def planned(held, **flags):
         reserved = {"held": held * 2**30, "cache": 2 * 2**30}
@@ -331,17 +341,24 @@ def test_what_a_script_already_holds_on_the_card_counts_in_its_budget(monkeypatc
     assert planned(12, memory_gb=12).advice and not planned(0, memory_gb=12).advice
 
 
+def equipped(cfg, lm, traits, device, dtype=torch.float32):
+    speedups.equip(model := LanguageModel(lm, traits), cfg, device, dtype, Derived())
+    return model
+
+
 def test_a_model_that_cannot_pack_also_gets_its_keys_repeated_on_an_old_card(model, cards):
     cards((7, 5))
     lm = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
-    assert equip(Config(), lm, Traits(packs=False), GPU, torch.float16).lm.config._attn_implementation == attention.NAME
+    assert (
+        equipped(Config(), lm, Traits(packs=False), GPU, torch.float16).lm.config._attn_implementation == attention.NAME
+    )
 
 
 @pytest.mark.long
 def test_compile_keeps_a_forward_that_a_user_has_set_on_a_block(model):
     lm = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
     lm.model.layers[0].forward = own = mock.Mock(wraps=lm.model.layers[0].forward)
-    equip(Config(compile=True), lm, Traits(), CPU).eval()(collate([rows(9)]))
+    equipped(Config(compile=True), lm, Traits(), CPU).eval()(collate([rows(9)]))
     assert own.call_count == 1
 
 
@@ -377,7 +394,7 @@ def test_nccls_watchdog_leaves_a_pc_that_is_alone_the_time_to_save(monkeypatch, 
 
 def test_torch_2_11_refuses_to_shard_4_bits_and_is_not_advised_to(monkeypatch):
     cfg = Config(lora=4, quantize="4bit")
-    needs = measure(cfg, transformers.GPT2Config(n_layer=2), CPU, torch.float32, 8, packed=False)
+    needs = measure(cfg, transformers.GPT2Config(n_layer=2), CPU, torch.float32, 8, packed=False, derived=Derived())
 
     def advised():
         rooms = 2 * [memory_plan.MemoryBudget("cuda", 1, 0, 0, 2)]
@@ -394,7 +411,9 @@ def test_torch_2_11_refuses_to_shard_4_bits_and_is_not_advised_to(monkeypatch):
 def test_the_time_of_a_mixture_counts_the_loop_over_its_experts_on_a_geforce(cards, monkeypatch):
     cfg = Config(from_scratch=True, batch_size=1)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_local_experts": 64}
-    needs = measure(cfg, transformers.MixtralConfig(vocab_size=99, **sizes), CPU, torch.float32, 8, packed=False)
+    needs = measure(
+        cfg, transformers.MixtralConfig(vocab_size=99, **sizes), CPU, torch.float32, 8, packed=False, derived=Derived()
+    )
     job = mock.Mock(cfg=cfg, technique=technique_for(cfg), dtype=torch.bfloat16, micro_batch_size=1)
     job.ranks, job.shares = mock.Mock(device=GPU, peers=mock.Mock(gather=lambda x: [x])), mock.Mock(weights=[1])
     job.train = TextRows(np.arange(9), 8)
@@ -418,11 +437,11 @@ def test_weights_are_found_without_transformers_private_resolver(model, tmp_path
     whole.save_pretrained(tmp_path, max_shard_size="30KB")
     monkeypatch.setattr(transformers.modeling_utils, "_get_resolved_checkpoint_files", lambda renamed: None)
     cfg = Config(model=str(tmp_path))
-    loaded = build_model(cfg, architecture.load_config(cfg), CPU, torch.float32).lm
+    loaded = build_model(cfg, architecture.load_config(cfg), CPU, torch.float32, Derived()).lm
     torch.testing.assert_close(loaded.state_dict(), whole.state_dict())
     (part := max(tmp_path.glob("model-*"))).unlink()
     with pytest.raises(UserError, match=f"cannot load the weights.*{part.name}"):
-        build_model(cfg, architecture.load_config(cfg), CPU, torch.float32)
+        build_model(cfg, architecture.load_config(cfg), CPU, torch.float32, Derived())
 
 
 def operations_built_by_triton(ranks):

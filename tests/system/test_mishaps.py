@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from test_launch import cable  # noqa: F401
 
 import checkpoint
-from errors import UserError
+from errors import Cause, UserError
 from system import launcher, link, network, peers
 from system.elastic_agent import ElasticAgent
 
@@ -101,15 +101,15 @@ def test_a_full_disk_is_an_os_error(tmp_path, monkeypatch):
         checkpoint.write_to(tmp_path / "step-1", {}, [("a", torch.ones(1))])
 
 
-@pytest.mark.parametrize(("message", "marks"), [("CUDA error: unknown", {"crashed"}), ("a mistake", {"error"})])
-def test_a_last_save_that_fails_still_ends_the_rank(tmp_path, monkeypatch, capsys, message, marks):
+@pytest.mark.parametrize(("cause", "marks"), [(Cause.CRASHED, {"crashed"}), (Cause.ERROR, {"error"})])
+def test_a_last_save_that_fails_still_ends_the_rank(tmp_path, monkeypatch, capsys, cause, marks):
     monkeypatch.setenv(launcher.FOLDER, str(tmp_path))
     monkeypatch.setattr(peers, "leave", sys.exit)
     rank = peers.Peers.__new__(peers.Peers)
     vars(rank).update(local_rank=0, node=0, size=1, steady=peers.Steady(), failing=threading.Lock())
     rank.side_line, rank.last_resort = torch.distributed.HashStore(), mock.Mock(side_effect=KeyError("no card"))
     with pytest.raises(SystemExit):
-        rank.fail(message)
+        rank.fail("something", cause=cause)
     assert "could not save" in capsys.readouterr().out
     assert {path.name for path in tmp_path.iterdir()} == {"errors", "ended", *marks}
 

@@ -17,11 +17,13 @@ from worker import saving, train
 
 import checkpoint
 import config
-import model as models
 import train_ddp
 from config import Config
 from modeling import architecture, four_bits
+from modeling.derived import Derived
 from modeling.files import Files
+from modeling.loading import Pretrained
+from modeling.parts import blocks
 from running import identity
 
 bnb, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
@@ -31,7 +33,7 @@ QLORA = "--lora 4 --quantize 4bit"
 
 def rounded(folder):
     lm = reference.load(folder)
-    for name, p in models.blocks(lm).named_parameters():
+    for name, p in blocks(lm).named_parameters():
         if p.ndim > 1 and not name.endswith("gate.weight"):  # a router stays as it is
             weight = p.data.T.contiguous() if lm.config.model_type == "gpt2" else p.data
             packed = bnb.functional.quantize_4bit(weight.reshape(1, -1), quant_type="nf4", compress_statistics=True)
@@ -65,17 +67,23 @@ def test_every_way_matches_one_process_on_the_same_weights(pool, short, model, t
     torch.testing.assert_close(reference.load(tmp_path / "model").state_dict(), merged.state_dict())
 
 
+def packed_base(cfg, rules):
+    base = Pretrained(cfg, architecture.load_config(cfg), torch.float32, Derived(rules=rules), packs=True)
+    base.fill(base.lm.parameters(), torch.device("cpu"))
+    return base.lm.eval()
+
+
 def test_experts_and_scales_are_quantized(model):
     cfg = Config(model=str(model("mixtral", hidden_size=128)), lora=2, quantize="4bit")
-    lm = models.pretrained_model(cfg, architecture.load_config(cfg), torch.float32, torch.device("cpu"))
-    before = sum(p.numel() for p in models.blocks(reference.load(cfg.model)).parameters() if p.numel() > 512)
-    after = sum(p.nbytes for name, p in models.blocks(lm).named_parameters() if ".packed." in name)
+    lm = packed_base(cfg, rules=2)
+    before = sum(p.numel() for p in blocks(reference.load(cfg.model)).parameters() if p.numel() > 512)
+    after = sum(p.nbytes for name, p in blocks(lm).named_parameters() if ".packed." in name)
     assert after / before == pytest.approx(four_bits.BYTES, abs=0.001)
 
 
 def test_the_first_releases_runs_keep_its_quantization(model):
-    cfg = Config(model=str(model("llama", hidden_size=64)), lora=2, quantize="4bit", rules=1)
-    ours = models.pretrained_model(cfg, architecture.load_config(cfg), torch.float32, torch.device("cpu"))
+    cfg = Config(model=str(model("llama", hidden_size=64)), lora=2, quantize="4bit")
+    ours = packed_base(cfg, rules=1)
     settings = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
     )

@@ -10,8 +10,8 @@ from harness import Refused, assert_identical, column, words
 from worker import train
 
 import checkpoint
-from modeling import lean as lean_module
-from modeling.lean import LeanAdamW
+from optimizers import lean as lean_module
+from optimizers.lean import LeanAdamW
 
 pytest.importorskip("bitsandbytes")
 WAYS = ["", "--shard optimizer", "--shard model", "--pipeline 2"]

@@ -18,7 +18,9 @@ from worker import train
 import config
 import optim
 import train_ddp
-from model import LanguageModel, load
+from model import LanguageModel
+from modeling.building import load
+from modeling.derived import Derived
 from system import checksums, hardware
 from techniques import ledger, per_example, privacy
 
@@ -107,7 +109,9 @@ def clipped_mean(lm, state, rows, clip=1.0):
 
 def usual_norm(flags):
     cfg = config.parse(flags)
-    lm = load(cfg, transformers.AutoConfig.from_pretrained(cfg.model), torch.device("cpu"), torch.float32).eval()
+    lm = load(
+        cfg, transformers.AutoConfig.from_pretrained(cfg.model), torch.device("cpu"), torch.float32, Derived()
+    ).eval()
     params, rows = [p for p in lm.parameters() if p.requires_grad], [as_row(tiny.tokenizer(), t) for t in TEXTS[:9]]
     grads = [torch.autograd.grad(reference.mean_loss(lm, [row]), params) for row in rows]
     return float(np.median([torch.nn.utils.get_total_norm(each) for each in grads]))
@@ -193,7 +197,8 @@ def test_randomness_has_256_bits_from_the_system():
 
 
 def held_out(ranks, flags):
-    job = train_ddp.prepare(config.parse([*flags, "--dry-run"]), ranks, None)
+    cfg = config.parse([*flags, "--dry-run"])
+    job = train_ddp.prepare(cfg, ranks, None, train_ddp.technique_for(cfg))
     return [job.val[number][0].tolist() for number in range(len(job.val))]
 
 

@@ -38,8 +38,9 @@ from worker import train
 import checkpoint
 import config
 from errors import UserError
-from model import blocks
+from modeling.derived import Derived
 from modeling.loading import Pretrained
+from modeling.parts import blocks
 from planning import memory_plan
 from planning.model_profile import measure
 from planning.records import Speeds
@@ -303,7 +304,7 @@ def test_weights_that_belie_their_configs_tie_stay_apart(pool, short, model, tmp
 def test_the_cut_counts_the_head_and_each_cards_memory():
     cfg = config.parse(words("--from-scratch --pipeline 2 --seq-len 128"))
     gpt2 = transformers.GPT2Config()
-    needs = measure(cfg, gpt2, torch.device("cpu"), torch.float32, 128, packed=False)
+    needs = measure(cfg, gpt2, torch.device("cpu"), torch.float32, 128, packed=False, derived=Derived())
 
     def cut(*gigabytes):
         return technique_for(cfg).cut(

@@ -18,6 +18,7 @@ import corpus
 from config import Config
 from errors import UserError
 from reading.fields import Chat
+from reading.sources import find
 from tokenizing import prompting, rows, tokens
 from tokenizing import published as files
 from tokenizing.dialect import Dialect
@@ -145,7 +146,7 @@ def test_a_conversations_rows_count_once_and_are_held_out_together(tmp_path):
     chats = [said("Hi", "Hello", *(f"{number} {turn}" for turn in range(6))) for number in range(40)]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     coder = published.chatty(template("opens_thought"))
-    found = tokens.load_tokens(corpus.Corpus(corpus.find([str(tmp_path)])[0]), coder, 999)
+    found = tokens.load_tokens(corpus.Corpus(find([str(tmp_path)])[0]), coder, 999)
     sides = rows.split_rows(Config(val_fraction=0.2, seq_len=999), found, None, False)
     train, val = (
         {n for i in range(len(side)) for n in re.findall(r"(\d+) \d", coder.decode(side[i][0]))} for side in sides

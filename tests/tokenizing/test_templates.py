@@ -14,12 +14,13 @@ import transformers
 from harness import CASES, ROOT, Refused, column, python
 
 import corpus
-import data
 import generate
 from planning.banner import stretches
 from reading.fields import Chat
+from reading.sources import find
 from tokenizing import template, tokens
 from tokenizing.chat import ChatEncoder
+from tokenizing.rows import TextRows, all_rows
 
 TOOLS = "<the tools>"
 CALL = '{"name": "tide", "arguments": {"port": "Kobe"}}'
@@ -37,8 +38,8 @@ def shown(coder, ids, wanted):
 
 
 def rows_of(coder, file, seq_len=999):
-    found = tokens.load_tokens(corpus.Corpus(corpus.find([str(file)])[0]), coder, seq_len)
-    rows = data.all_rows(found, seq_len)
+    found = tokens.load_tokens(corpus.Corpus(find([str(file)])[0]), coder, seq_len)
+    rows = all_rows(found, seq_len)
     return [shown(coder, *rows[number]) for number in range(len(rows))], found.info
 
 
@@ -194,14 +195,14 @@ def test_bos_opens_every_document_every_row_and_a_base_models_chat(tmp_path):
         == "<|bos|>User:\\nIs gate 0 open?\\n\\nAssistant:\\n[[Yes.<|eos|>]]"
     )
     assert coder.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False).startswith("<|bos|>User")
-    apart = tokens.load_tokens(corpus.Corpus(corpus.find([str(tmp_path)])[0]), coder, 9, apart=True)
-    assert shown(coder, *data.all_rows(apart, 9)[1]) == "<|bos|>[[hi<|eos|>]]"
+    apart = tokens.load_tokens(corpus.Corpus(find([str(tmp_path)])[0]), coder, 9, apart=True)
+    assert shown(coder, *all_rows(apart, 9)[1]) == "<|bos|>[[hi<|eos|>]]"
 
 
 @pytest.mark.parametrize("seq_len", [1, 2, 3, 7])
 def test_with_bos_each_token_is_still_a_target_once(seq_len):
     stream = np.array([9, 1, 2, 0, 9, 3, 0, 9, 4, 5, 6, 7, 8, 0])
-    rows = data.TextRows(stream, seq_len, [9], end=0)
+    rows = TextRows(stream, seq_len, [9], end=0)
     every = [rows[number] for number in range(len(rows))]
     assert np.concatenate([ids[1:][wanted] for ids, wanted in every]).tolist() == stream[stream != 9].tolist()
     assert [wanted.sum() for _, wanted in every] == rows.targets.tolist() and max(len(w) for _, w in every) <= seq_len

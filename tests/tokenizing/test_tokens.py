@@ -16,9 +16,11 @@ import data
 from config import Config
 from errors import UserError
 from reading.fields import Chat
+from reading.sources import find
 from system.shares import Shares
 from tokenizing import tokenizer, tokens
 from tokenizing.chat import ChatEncoder
+from tokenizing.rows import TextRows
 from tokenizing.template import SIMPLE_TEMPLATE
 
 TURNS = "{% for m in messages %}<|start|>{{ m.role }}\n{{ CONTENT }}<|end|>\n{% endfor %}"
@@ -27,7 +29,7 @@ FORGETFUL = CHATML.replace("m.content", "m.content if loop.last else m.content.s
 
 
 def read(*paths):
-    return corpus.Corpus(corpus.find([str(path) for path in paths])[0])
+    return corpus.Corpus(find([str(path) for path in paths])[0])
 
 
 def written(path, text):
@@ -78,7 +80,7 @@ def test_ids_above_65535_survive(tmp_path):
     backend = Tokenizer(models.BPE({"</s>": 0} | {chr(0x20000 + i): i for i in range(1, 70_000)}, []))
     coder = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     found = tokens.load_tokens(written(tmp_path / "a.txt", chr(0x20000 + 69_999) + chr(0x20000 + 65_536)), coder, 8)
-    assert data.collate([[data.TextRows(found.ids, 8)[0]]]).targets.tolist() == [65_536, 0]
+    assert data.collate([[TextRows(found.ids, 8)[0]]]).targets.tolist() == [65_536, 0]
 
 
 def test_a_tokenizer_that_loses_text_is_noticed(tmp_path):
@@ -186,7 +188,7 @@ def test_packing_keeps_every_row_and_wastes_under_a_tenth(seed, share_lines):
 
 
 def test_the_sampler_seeks_and_its_steps_do_not_depend_on_the_ranks():
-    rows, cfg = data.TextRows(np.arange(93), 4), Config(batch_size=5, max_steps=12, seed=3)
+    rows, cfg = TextRows(np.arange(93), 4), Config(batch_size=5, max_steps=12, seed=3)
 
     def steps(setting, size, done=0):
         samplers = [data.StepSampler(rows, cfg, Shares(setting, size, 5), rank, done) for rank in range(size)]

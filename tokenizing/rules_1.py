@@ -1,4 +1,4 @@
-"""How the first release read data, faults and all. Only its own runs come here, to go on as they began."""
+"""Version 1 of the rules for tokens, faults and all. Only runs that began with it come here, to go on as they began."""
 
 import json
 import re
@@ -10,13 +10,13 @@ from itertools import product
 from os.path import commonprefix
 from typing import Any
 
-from compat.second_release_reading import SecondCorpus
 from corpus import Corpus
 from errors import UserError
 from reading import fields
 from reading.fields import Chat, Message
 from tokenizing import tokens
 from tokenizing.chat import CHARS_PER_TOKEN, ChatEncoder
+from tokenizing.rules_2 import SecondCorpus
 from tokenizing.template import SIMPLE_TEMPLATE, render
 
 MARKER = "\ue000\ue001"

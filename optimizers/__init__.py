@@ -1,0 +1,1 @@
+"""The optimizers other than AdamW: Muon, its adaptive form, and the AdamW of --lean."""
