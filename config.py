@@ -44,6 +44,21 @@ SIZED = (
     *("layers", "heads", "width", "mlp_width", "tokenizer", "seq_len", "batch_size"),
     *("optimizer", "lr", "momentum", "muon_beta2", "betas", "weight_decay", "schedule", "warmup_steps", "min_lr"),
 )
+# The flags that only --help-all shows. Any other is in --help, and so is one that you add.
+ADVANCED = (
+    *("base_model", "pin", "layers", "heads", "width", "mlp_width", "tokenizer", "add_tokens", "dropout"),
+    *("lora_alpha", "lora_targets", "trust_remote_code"),
+    *("data_weights", "val_data", "val_fraction", "text_field", "encoding", "clean", "speaker", "chat_template"),
+    *("optimizer", "lean", "balance_loss", "dpo", "teacher", "teacher_weight", "teacher_top", "teacher_quantize"),
+    *("schedule", "min_lr", "warmup_steps", "betas", "momentum", "muon_beta2", "weight_decay", "grad_clip", "seed"),
+    *("device", "precision", "micro_batch_size", "shares", "memory_gb", "cards", "activation_checkpointing"),
+    *("compile", "no_compile", "timeout", "shard", "offload", "pipeline", "pipeline_layers"),
+    *("backend", "bucket_mb", "compress", "powersgd_rank", "local_steps", "federated", "secure_sum"),
+    *("outer_lr", "outer_momentum", "outer_optimizer", "outer_bits"),
+    *("epsilon", "noise_multiplier", "delta", "per_example_clip"),
+    *("log_every", "eval_every", "samples", "prompts", "save_every", "stop_after", "early_stop", "eval_only"),
+    *("skip_merge", "tensorboard"),
+)
 
 
 # fmt: off
@@ -368,7 +383,7 @@ def path_flags() -> list[str]:
 
 
 def make_parser() -> Parser:
-    return parser_for(Config, "Train a language model on the GPUs you have.")
+    return parser_for(Config, "Train a language model on the GPUs you have.", ADVANCED)
 
 
 def parse(argv: Sequence[str]) -> Config:

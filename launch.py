@@ -38,7 +38,7 @@ def count_or_range(text: str) -> int | tuple[int, int]:
     return (config.COUNT(least), config.COUNT(most)) if colon else int(config.COUNT(text))
 
 
-def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def add_flags(parser: config.Parser) -> config.Parser:
     add = parser.add_argument_group("launching").add_argument
     port = number(int, "a port from 1 to 65535", lambda x: 0 < x < 2**16)
     add("--nproc-per-node", type=config.COUNT, metavar="N", help="ranks on this PC (default: its GPUs, or 2 on CPUs)")
@@ -53,6 +53,7 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         help=f"where the ranks meet (default: a free one, or {PORT} with several PCs)",
     )
     add("--max-restarts", type=config.WHOLE, default=0, metavar="N", help="after a rank dies (default: 0)")
+    parser.advanced |= {"nnodes", "node_rank", "master_addr", "master_port", "max_restarts"}
     return parser
 
 

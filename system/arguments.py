@@ -4,7 +4,7 @@ import argparse
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field, fields
 from enum import Enum, auto
 from typing import Any, NoReturn
@@ -106,12 +106,31 @@ def hyphenate(argv: Sequence[str]) -> list[str]:
 
 
 class Parser(argparse.ArgumentParser):
+    advanced: frozenset[str] = frozenset()  # the names of the flags that only --help-all shows
+
     def error(self, message: str) -> NoReturn:
-        raise UserError(re.sub(r"^argument (--[a-z-]+):", r"\1", message) + "; see --help")
+        help_flag = "--help-all" if self.advanced else "--help"
+        raise UserError(re.sub(r"^argument (--[a-z-]+):", r"\1", message) + f"; see {help_flag}")
 
 
-def parser_for(settings: Any, description: str) -> Parser:
-    parser = Parser(usage="%(prog)s [flags] [@FILE_OF_FLAGS]", description=description, allow_abbrev=False)
+class ShortHelp(argparse.Action):
+    """Prints the help without the advanced flags, and exits."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        for action in parser._actions:
+            if action.dest in parser.advanced:
+                action.help = argparse.SUPPRESS
+        parser.epilog = "These are the flags that most runs use. --help-all shows the rest."
+        parser.print_help()
+        parser.exit()
+
+
+def parser_for(settings: Any, description: str, advanced: Iterable[str]) -> Parser:
+    usage = "%(prog)s [flags] [@FILE_OF_FLAGS]"
+    parser = Parser(usage=usage, description=description, allow_abbrev=False, add_help=False)
+    parser.advanced = frozenset(advanced)
+    parser.add_argument("-h", "--help", action=ShortHelp, nargs=0, default=argparse.SUPPRESS, help="show common flags")
+    parser.add_argument("--help-all", action="help", help="show every flag")
     groups: dict[str, Any] = {}
     for item in (item for item in fields(settings) if item.metadata):
         options = dict(item.metadata)

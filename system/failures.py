@@ -130,7 +130,7 @@ def ranks_may_restart(peers: Peers) -> Iterator[None]:
 def flag_errors_printed_once() -> Iterator[None]:
     """For mistakes that every rank finds alone, before it can talk to the others."""
     console.make_safe()
-    if not console.speaks() and {"-h", "--help"} & set(sys.argv):
+    if not console.speaks() and {"-h", "--help", "--help-all"} & set(sys.argv):
         leave(0)
     try:
         yield

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import zipfile
 from contextlib import closing
+from dataclasses import make_dataclass
 from functools import partial
 
 import pytest
@@ -22,8 +23,9 @@ from harness import ROOT, column, copy_of_the_checkout, python, summary, torchru
 import cli
 import config
 import launch
+from system import failures
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
 COMMANDS = {word: script for word, script in cli.SCRIPTS.items() if (ROOT / script).exists()}
 
@@ -60,6 +62,41 @@ def test_every_flag_and_link_in_the_docs_exists(page):
 
 def test_the_flags_page_has_every_flag():
     assert flags_of(launch.add_flags(config.make_parser())) <= flags_in((ROOT / "docs" / "flags.md").read_text())
+
+
+def listed_by(parse, flag, capsys):
+    with pytest.raises(SystemExit) as ended:
+        parse([flag])
+    assert ended.value.code == 0
+    return set(re.findall(r"(?m)^  (--[\w-]+)", capsys.readouterr().out)) - {"--help-all"}
+
+
+def test_help_lists_the_common_flags_and_help_all_every_flag(capsys):
+    for parse, parser in (config.parse, config.make_parser()), (launch.parse, launch.add_flags(config.make_parser())):
+        common = listed_by(parse, "--help", capsys)
+        assert {"--model", "--data", "--lora", "--epochs", "--out"} <= common and len(common) <= 17
+        assert listed_by(parse, "-h", capsys) == common
+        assert listed_by(parse, "--help-all", capsys) == flags_of(parser) - {"--help", "--help-all"}
+        assert set(map(config.spelling, parser.advanced)) <= flags_of(parser)
+
+
+def test_help_lists_a_flag_that_the_reader_adds(capsys, monkeypatch):
+    added = ("smoothing", float, config.flag("training", 0.0, "label smoothing"))
+    monkeypatch.setattr(config, "Config", make_dataclass("Config", [added], bases=(config.Config,), frozen=True))
+    assert "--smoothing" in listed_by(config.parse, "--help", capsys)
+
+
+@pytest.mark.parametrize("flag", ["-h", "--help", "--help-all"])
+def test_only_one_rank_prints_help(flag, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train_ddp.py", flag])
+    monkeypatch.setattr(failures, "leave", sys.exit)
+    monkeypatch.setattr(failures.console, "make_safe", lambda: None)  # it would change this process's streams
+    for rank in "01":
+        for name in "RANK", "LOCAL_RANK":
+            monkeypatch.setenv(name, rank)
+        with pytest.raises(SystemExit), failures.flag_errors_printed_once():
+            config.parse([flag])
+    assert capsys.readouterr().out.count("usage:") == 1
 
 
 def test_every_name_of_the_python_interface_exists_and_its_example_trains(start, job, tmp_path):

@@ -54,6 +54,7 @@ def test_no_command_imports_torch_for_help_or_a_mistake(files):
     env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1", "PYTHONPATH": str(ROOT)}
     for start, flags, said in [
         (shell, "--help", "usage"),
+        (command, "--help-all", "usage"),
         (shell, "--data broken.jsonl", "error: broken.jsonl, line 2: not valid JSON"),
         (command, "--lr x", "error: .*--lr"),
         (command, "--data log.txt --cards 3090", "error: .*--speaker"),
