@@ -1,6 +1,6 @@
 """How long a step would take in each way of dividing it: products, passes over memory, and what travels.
 
-It is an estimate. Its constants are round numbers that bring it near the measurements in docs/planner.md.
+It is an estimate. Its constants are round numbers that bring it near the measurements in docs/benchmarks.md.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The largest numbers that the flags take. They are far above real use, and docs/limits.md lists them.
+"""The largest numbers that the flags take. They are far above real use, and docs/flags.md lists them.
 
 Beyond them the start-up itself would take hours or overflow, before any plan could say that it does not fit.
 """

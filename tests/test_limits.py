@@ -41,7 +41,7 @@ def test_a_flag_is_taken_up_to_its_limit_and_named_beyond_it(name):
 
 
 def test_the_manual_states_each_limit():
-    page = (ROOT / "docs" / "limits.md").read_text().splitlines()
+    page = (ROOT / "docs" / "flags.md").read_text().splitlines()
     for name, most in limits.MOST.items():
         assert any(f"`{config.spelling(name)}`" in line and f"| {most:,} " in line for line in page), name
     for number in (records.MAX_COLUMNS, records.MAX_RECORD, decoding.MOST_PACKING):

@@ -201,7 +201,7 @@ def served(tmp_path):
     """The manual's own commands, on loopback. Gives the run's folder and the port."""
     folder, home = tmp_path / "runs" / "chat", tmp_path / "home"
     folder.mkdir(parents=True)
-    (commands,) = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "report.md").read_text(), re.DOTALL)
+    (commands,) = re.findall(r"```bash\n(mkdir .*?)```", (ROOT / "docs" / "learning.md").read_text(), re.DOTALL)
     commands, replaced = re.subn(r"-b [\d.]+ 8000", "-b 127.0.0.1 0", commands)
     assert replaced == 1  # or the test would listen on the network
     env = {"HOME": str(home), "PATH": f"{Path(sys.executable).parent}:{os.defpath}", "PYTHONUNBUFFERED": "1"}
