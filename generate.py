@@ -14,7 +14,6 @@ from typing import Any
 
 import config
 from errors import UserError
-from running import newest
 from system import console
 from system.arguments import hyphenate
 
@@ -40,7 +39,7 @@ def make_parser() -> config.Parser:
 
 def load(args: Any) -> tuple[Any, Any]:
     """The model that args.run names, ready to answer, and its tokenizer."""
-    from running import trained_model
+    from running import newest, trained_model
 
     run = trained_model.load(newest.find(args.run), args.device, args.trust_remote_code)["run"]
     return run.lm, run.tokenizer
