@@ -160,6 +160,8 @@ def survey(lm: Any, ids: Tensor) -> list[list[int]]:
     lm.set_attn_implementation("sdpa_survey")
     try:
         lm(input_ids=ids, use_cache=False)
+    except torch.OutOfMemoryError:  # that says nothing about the model, and must not be remembered
+        raise
     except Exception:  # a model that computes with its mask fails on the note, each in its own way
         return []
     finally:

@@ -6,11 +6,14 @@ conversation needs a line of its own: see tokenizing/padding.py. Its fast kernel
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 PIP_NAMES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"}
 
@@ -29,6 +32,8 @@ def _choices(lm: nn.Module) -> Iterator[tuple[dict[str, Any], str, Mapping[str, 
     for home in {type(mixer).__module__ for mixer in mixers(lm)}:
         scope = vars(sys.modules[home])
         for name, value in list(scope.items()):
+            if isinstance(value, partial) and value.func is _recomputed:
+                value = value.args[0]
             if isinstance(value, nn.Module):  # the `kernels` package puts a module around the wrapper
                 value = inspect.getclosurevars(value.forward).nonlocals.get("func")
             if inspect.isfunction(value) and "package" in (variables := inspect.getclosurevars(value).nonlocals):
@@ -41,12 +46,31 @@ def missing_kernels(lm: nn.Module) -> tuple[str, ...]:
     return tuple(sorted(PIP_NAMES.get(package, package) for package in missing))
 
 
+def _recomputed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    return checkpoint(partial(function, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def recompute_plain_kernels(lm: nn.Module) -> None:
+    """Have transformers' stand-ins keep only their inputs, as the real kernels do, for the rest of the process.
+
+    They would keep more than all the rest of a block, and then a card would hold only one conversation at a time.
+    """
+    for scope, name, wrapper in _choices(lm):
+        if not wrapper["is_new_implementation"] and not isinstance(scope[name], partial):
+            scope[name] = partial(_recomputed, scope[name])
+
+
 @contextmanager
-def without_kernels(lm: nn.Module) -> Iterator[None]:
-    """Mixers compute in plain PyTorch in here. A kernel would read a fake tensor's null pointer, and crash CUDA."""
+def without_kernels(lm: nn.Module, call: Callable[..., Any] | None = None) -> Iterator[None]:
+    """Mixers compute in plain PyTorch in here. A kernel would read a fake tensor's null pointer, and crash CUDA.
+
+    If `call` is given, it gets each such function and its arguments, and calls it.
+    """
     choices = [(scope, name, scope[name], wrapper["torch_function"]) for scope, name, wrapper in _choices(lm)]
     for scope, name, _, plain in choices:
-        scope[name] = plain
+        scope[name] = partial(call, plain) if call else plain
     try:
         yield
     finally:

@@ -17,6 +17,8 @@ from modeling import attention, hybrids, sdpa
 from system import console
 from tokenizing import cache, prefixes
 
+SIMPLE = (int, float, type(None))  # a layer's own options, such as its window
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -41,6 +43,7 @@ def _all_that_could_matter(lm: Any, device: torch.device) -> list[Any]:
     settings = {key: value for key, value in lm.config.to_dict().items() if key != "_name_or_path"}
     weights = [(name, list(p.shape), str(p.dtype), p.requires_grad) for name, p in lm.named_parameters()]
     corners = torch.cat([p.detach()[(0,) * (p.ndim - 1)].reshape(-1)[:4].float().to(device) for p in lm.parameters()])
+    options = [value for module in lm.modules() for value in vars(module).values() if isinstance(value, SIMPLE)]
     # A script may have given any module a forward or a hook of its own, and may edit that between two runs.
     functions = [
         function
@@ -51,7 +54,7 @@ def _all_that_could_matter(lm: Any, device: torch.device) -> list[Any]:
     places = [(code.co_filename, code.co_firstlineno) if code else None for code in codes]
     files = {__file__, attention.__file__, sdpa.__file__, *(place[0] for place in places if place)}
     return [
-        *(repr(settings), lm.config._attn_implementation, weights, corners.tolist(), places),
+        *(repr(settings), lm.config._attn_implementation, weights, corners.tolist(), options, places),
         {file: os.path.getmtime(file) for file in sorted(files) if os.path.exists(file)},
         *(torch.cuda.get_device_name(device) if device.type == "cuda" else device.type, hybrids.missing_kernels(lm)),
         *(torch.__version__, transformers.__version__),
@@ -155,6 +158,8 @@ def unmasked(lm: Any, ids: Tensor) -> list[list[int]]:
             lm.set_attn_implementation(before)
             if differ(expected, found):
                 return []
+    except torch.OutOfMemoryError:  # that says nothing about the model, and must not be remembered
+        raise
     except Exception:  # a model that reads its mask for something else, such as OPT for its positions
         return []
     finally:
@@ -176,6 +181,8 @@ def _shares(lm: Any, ids: Tensor) -> bool:
             alone = lm(input_ids=torch.cat([ids[:, :2], ids[:, 4:]], 1), use_cache=False).logits[:, 2:]
         attention.use_in(lm)
         logits, seen = _traced(lm, slice(4, 6), input_ids=ids, **inputs)
+    except torch.OutOfMemoryError:  # that says nothing about the model, and must not be remembered
+        raise
     except Exception:  # a model that looks at its mask's shape fails in its own way
         return False
     finally:

@@ -6,7 +6,7 @@ import torch
 
 from config import Config
 from errors import UserError
-from modeling import attention, fused_lora, host_embedding, probes, recompute, sdpa
+from modeling import attention, fused_lora, host_embedding, hybrids, probes, recompute, sdpa
 from modeling.compiling import compile_blocks
 from modeling.derived import Derived
 from modeling.parts import blocks
@@ -28,6 +28,7 @@ def equip(
     model.embedding_on_host, model.loss_rows = host_embedding.is_used(lm), derived.loss_rows
     if model.unmasked and sdpa.has_flash(device, dtype) and not cfg.dropout:  # the kernel has none
         model.varlen = probes.varlen_works(traits.unmasked, device, dtype, traits.shares_prefixes)
+    hybrids.recompute_plain_kernels(lm)
     if cfg.lora and not cfg.compile:
         fused_lora.use_in(lm)
     if cfg.activation_checkpointing or derived.recomputed:

@@ -46,7 +46,7 @@ def settle(cfg: Config, ranks: Ranks, saved: Saved | None) -> Config:
     run_folder.refuse_to_replace_inputs(cfg)
     pins = ranks.peers.from_rank_0(lambda: _revisions(cfg, saved))
     cfg = replace(cfg, pin=tuple(pins))
-    if cfg.revision(cfg.base) and not (cfg.dry_run or cfg.eval_only or cfg.from_scratch):
+    if not (cfg.dry_run or cfg.eval_only or cfg.from_scratch):  # on every PC, though one may have a local copy
         _on_each_pc(ranks, lambda: _fetch_small_files(cfg.base, cfg.revision(cfg.base)))
     return cfg
 
@@ -56,7 +56,7 @@ def _fetch_small_files(name: str, revision: str | None) -> None:
 
     They come before the weights, so a start that finds the weights needs no network.
     """
-    for file in () if files.are_at_hand(name, revision=revision) else hub.listing(name, revision):
+    for file in hub.listing(name, revision) if revision and not files.are_at_hand(name, revision=revision) else ():
         if "/" not in file and not base_files.matches(Path(file), [".*", *base_files.WEIGHTS]):
             hub.fetch_optional(name, file, revision)
 

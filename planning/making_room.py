@@ -31,7 +31,8 @@ def choose(request: Request, ranks: Ranks, workers: list[list[int]], usual_lengt
         planned, mine = list(map(_beyond_the_runtime, chosen.plans)), chosen.plans[ranks.rank]
         is_at_its_least = note.ran_out is not None and not is_leaner
         on_host, by_choice = ranks.device.type == "cpu", request.technique.cfg.compile and not request.asked.compile
-        peers.recovery = Recovery(planned, mine.parts["activations"], on_host, is_at_its_least, by_choice)
+        peers.recovery = Recovery(planned, mine.parts["activations"], on_host, is_at_its_least)
+        peers.recovery.may_stop_compiling = by_choice
     return chosen
 
 

@@ -55,6 +55,29 @@ class OneExpert(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+class Temporaries(TorchFunctionMode):
+    """Counts the memory of a function that backward computes again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kept: dict[int, Any] = {}
+        self.largest = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(result := function(*args, **kwargs or {}), Tensor):
+            self.largest = max(self.largest, result.untyped_storage().nbytes())
+        return result
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        self.kept[id(storage)] = storage
+        return tensor
+
+    def peak_in_backward(self) -> int:
+        """What it keeps, and beside that two gradients of the size of its largest result."""
+        return int(sum(storage.nbytes() for storage in self.kept.values()) + 2 * self.largest)
+
+
 def matrix_facts(cfg: Config, lm: Any, derived: Derived) -> dict[str, Any]:
     """The profile's fields about the blocks' matrices. A token meets only its own few of the experts."""
     stack, text = blocks(lm), lm.config.get_text_config()
@@ -132,12 +155,12 @@ def measure(
     if cfg.lora:
         fused_lora.use_in(lm)
     try:
-        per_row, once, remade = _kept_and_remade(wrapped, device, dtype, length)
+        per_row, once, remade, in_mixer = _kept_and_remade(wrapped, device, dtype, length)
     except Exception:  # a forward that looks at its data cannot run on fakes
         return needs
     if packed and not sdpa.has_flash(device, dtype):  # the loop's outputs are kept apart, and again joined
         per_row += needs.layers * length * width * dtype.itemsize
-    needs = replace(needs, saved_per_row=per_row, saved_once=once, remade_per_row=remade)
+    needs = replace(needs, saved_per_row=per_row, saved_once=once, remade_per_row=remade, mixer_per_row=in_mixer)
     return needs.compiled() if cfg.compile else needs
 
 
@@ -168,20 +191,13 @@ def profiler(
     return profile
 
 
-def saved_for_backward(
-    wrapped: model.LanguageModel, device: torch.device, dtype: torch.dtype, length: int
-) -> tuple[int, int]:
-    """The bytes that autograd saves for each row, and those that it saves once however many rows there are."""
-    return _kept_and_remade(wrapped, device, dtype, length)[:2]
-
-
 def _kept_and_remade(
     wrapped: model.LanguageModel, device: torch.device, dtype: torch.dtype, length: int
-) -> tuple[int, int, int]:
-    """Those two, and the bytes for each row that recompute.py saves it from keeping."""
+) -> tuple[int, int, int, int]:
+    """The bytes of ModelProfile's saved_per_row, saved_once, remade_per_row and mixer_per_row."""
     # A kernel that torch does not know of must get an error from a fake tensor, and not a null pointer.
     no_pointers = torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False)
-    with no_pointers, FakeTensorMode(allow_non_fake_inputs=True), hybrids.without_kernels(wrapped.lm):
+    with no_pointers, FakeTensorMode(allow_non_fake_inputs=True):
         for module in wrapped.modules():
             for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
                 fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
@@ -195,12 +211,22 @@ def _kept_and_remade(
                 noted.append((storage, bool(wrapped.recomputes and recompute.maker(tensor))))
             return tensor
 
+        in_mixers = [0]
+
+        def mixer_kernel(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            for tensor in filter(torch.is_tensor, args):  # only its inputs are kept until backward
+                note(tensor)
+            with Temporaries() as made, torch.autograd.graph.saved_tensors_hooks(made.keep, lambda tensor: tensor):
+                output = function(*args, **kwargs)
+            in_mixers.append(made.peak_in_backward())
+            return output
+
         repeated = _skip_repeated_blocks(wrapped.lm, noted)
         # No other dimension has a factor of 1009, so a size tells whether it grows with the rows.
         rows = 1009
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), hardware.autocast(device, dtype):
             ids = torch.zeros(rows, length, dtype=torch.long, device=device)
-            with OneExpert():
+            with OneExpert(), hybrids.without_kernels(wrapped.lm, mixer_kernel):
                 wrapped.hidden_states({"input_ids": ids, "use_cache": False})
     sizes: list[int] = []
     spared = 0
@@ -208,7 +234,8 @@ def _kept_and_remade(
         saved = {id(storage): storage.nbytes() for storage, is_remade in part if not is_remade}
         sizes += saved.values()
         spared += sum({id(storage): storage.nbytes() for storage, _ in part if id(storage) not in saved}.values())
-    return sum(n // rows for n in sizes if n % rows == 0), sum(n for n in sizes if n % rows), spared // rows
+    per_row, once = sum(n // rows for n in sizes if n % rows == 0), sum(n for n in sizes if n % rows)
+    return per_row, once, spared // rows, max(in_mixers) // rows
 
 
 def _skip_repeated_blocks(lm: Any, noted: list[tuple[Any, bool]]) -> list[list[tuple[Any, bool]]]:

@@ -81,11 +81,12 @@ def activations(technique: Plain, needs: ModelProfile, rows: int, room: MemoryBu
     block = (rows * needs.saved_per_row + (needs.saved_once if technique.keeps_weight_copies else 0)) / needs.layers
     unpacked = needs.unpacked * needs.frozen_bytes if cfg.quantize else 0
     logits = logit_bytes(cfg, needs, tokens, torch.device(room.kind)) if last else 0
-    evaluation = block + unpacked + (_plain_logit_bytes(needs, tokens, torch.device(room.kind)) if last else 0)
+    evaluation = block + unpacked + rows * needs.mixer_per_row
+    evaluation += _plain_logit_bytes(needs, tokens, torch.device(room.kind)) if last else 0
     if cfg.eval_only:
         return evaluation
     saved = blocks_held(technique, needs, stage, layers) * block
-    in_block = block * (EXPERTS_BACKWARD if needs.expert_matrices else BACKWARD) + unpacked
+    in_block = block * (EXPERTS_BACKWARD if needs.expert_matrices else BACKWARD) + unpacked + rows * needs.mixer_per_row
     if again := (technique.stages - stage) * recomputed_blocks(cfg, needs, layers or needs.layers):
         inputs = 1 if needs.derived.inputs_on_host else again
         saved = (blocks_held(technique, needs, stage, layers) - again) * block + inputs * tokens * needs.width * hidden

@@ -59,6 +59,7 @@ class ModelProfile:
     frozen_embedding: int = 0  # its parameters, if they could stay in host memory
     expert_matrices: int = 0  # in the whole model, each expert's counted apart
     remade_per_row: int = 0  # bytes more that a row takes in a recomputed block, where nothing is left to make again
+    mixer_per_row: int = 0  # bytes that a row takes for a moment, in the backward of one of a hybrid's mixers
     can_recompute: bool = True  # whether its blocks support activation checkpointing
     can_stream: bool = False  # whether its blocks have frozen weights, which no two of them share
     sharing: Sharing = Sharing()
@@ -98,8 +99,9 @@ class ModelProfile:
         return replace(self, saved_per_row=self.saved_per_row + self.remade_per_row, remade_per_row=0)
 
     def at_length(self, length: int) -> "ModelProfile":
-        saved, remade = (count * length // self.length for count in (self.saved_per_row, self.remade_per_row))
-        return replace(self, length=length, saved_per_row=saved, remade_per_row=remade, some_lengths=())
+        by_row = ("saved_per_row", "remade_per_row", "mixer_per_row")
+        scaled: dict[str, Any] = {name: getattr(self, name) * length // self.length for name in by_row}
+        return replace(self, length=length, some_lengths=(), **scaled)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Any
 from errors import UserError
 from reading import flag_file
 from reading.sources import FLAGS, RUN_MARKER
+from reading.upgrade import upgrade
 from system import checksums, console, storage
 
 CLIENT = "{client}"
@@ -98,7 +99,8 @@ def _from_a_checkpoint(folder: Path, defaults: Mapping[str, Any], paths: Collect
     """For a run of an earlier release. Its settings have the defaults worked out, and paths as they were typed."""
     files = folder.glob("checkpoints/step-*[0-9]/state.json")
     states = [_sealed(file) for file in files if not checksums.failing(file.with_name("SHA256SUMS"), [file.name])]
-    settings = max(states, key=lambda state: state["step"], default=_sealed(folder / "summary.json")).get("settings")
+    newest = max(states, key=lambda state: state["step"], default=_sealed(folder / "summary.json"))
+    settings = upgrade(newest).get("settings")
     if not settings or settings["federated"]:  # a client's settings have only its own paths
         raise UserError(f"{folder / RECORD} is missing or damaged; go on with the run's whole command, not --resume")
     usual = json.loads(json.dumps(defaults))

@@ -80,11 +80,15 @@ def _start_again_if_out_of_memory(error: BaseException, peers: Peers) -> None:
     memory.give_back_host_memory()
     if note := recovery.next_note(peers.rank):
         peers.fail(note.as_json(), cause=Cause.RESTART)
+    if recovery.may_stop_compiling:  # the plan can only guess what compiled code keeps
+        peers.fail(recovery.note_without_compiler("it ran out of memory").as_json(), cause=Cause.RESTART)
 
 
 def _is_from_compiled_code(error: BaseException) -> bool:
     """A kernel that fails to build or to launch raises whatever Triton or gcc does, so look at where it came from."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if re.search("(CUDA|HIP) error", str(error)):  # a faulty kernel shows only when the host next waits for the card
+        return True
     if any(re.search(r"/(torch/(_dynamo|_inductor|_functorch)|triton)/", file) for file in files):
         return True
     return bool(error.__cause__ and _is_from_compiled_code(error.__cause__))

@@ -57,6 +57,10 @@ def has_nvidia_driver() -> bool:
     return any(ROOT.glob("dev/nvidia[0-9]*")) or (ROOT / "usr/lib/wsl/lib/libcuda.so.1").exists()
 
 
+def has_amd_under_wsl() -> bool:
+    return any(ROOT.glob("usr/lib/wsl/drivers/*/**/amdxc64.so"))
+
+
 def _has_nvidia_card() -> bool:
     """Also under nouveau, the driver that Linux comes with, which cannot run CUDA."""
     devices = (ROOT / "sys/class/drm" / node.name / "device" for node in ROOT.glob("dev/dri/renderD*"))

@@ -44,12 +44,14 @@ def pick_device(cfg: Wishes, local_rank: int, size: int) -> torch.device:
         torch.cuda.set_device(device)  # before any process group, or every rank also takes memory on GPU 0
         if torch.cuda.is_tf32_supported():
             torch.set_float32_matmul_precision("high")
-        need_no_compiler()
         return device
     if kind == "mps" or (kind == "auto" and torch.backends.mps.is_available() and size == 1):
         if not torch.backends.mps.is_available() or size > 1:
             raise UserError("--device mps needs an Apple GPU and one process (python train_ddp.py); use --device cpu")
         return torch.device("mps")
+    if kind == "auto" and graphics.has_amd_under_wsl() and not graphics.all_are_hidden():
+        # WSL2 shows only the driver, which may be that of a Ryzen's own graphics. So this cannot be an error.
+        console.warn(f"this trains on the CPU; to use a Radeon card, install AMD's torch for WSL in {sys.prefix}")
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")  # in bf16 each new shape keeps a megabyte or two, and they allow 1,024
     return torch.device("cpu")
@@ -74,6 +76,7 @@ def count_cards(wish: str) -> int:
         if wish == "cuda" or (graphics.maker() and not graphics.all_are_hidden()):
             raise UserError(_why_no_card())
         return 0
+    need_no_compiler()
     count = torch.cuda.device_count()
     if wish == "auto" and torch.version.hip and not graphics.maker() and not any(map(_has_code_for, range(count))):
         return 0  # ROCm also lists the graphics that it cannot run, such as most Ryzens' own

@@ -48,9 +48,9 @@ class Recovery:
     activations: int  # the part of this rank's that is for them
     computes_on_host: bool
     is_at_its_least: bool  # whether this start has found no way to make room for the rank that ran out
-    may_stop_compiling: bool = False  # whether it was the planner that chose torch.compile
     steps: Callable[[], tuple[int, int]] | None = None  # the command's first and the last whole one, once it trains
     save: Callable[[], None] | None = None  # saves the last whole step without the other ranks
+    may_stop_compiling: bool = False  # whether it was the planner that chose torch.compile
 
     def note_without_compiler(self, failure: str) -> Note:
         return replace(note(), compile_failure=failure, first_step=self.steps()[0] if self.steps else note().first_step)

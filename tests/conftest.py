@@ -21,7 +21,10 @@ import pytest  # noqa: E402
 import tiny  # noqa: E402
 import torch  # noqa: E402
 import warm  # noqa: E402
-from harness import LAUNCH, Pool, Process  # noqa: E402
+from harness import LAUNCH, Pool, Process, Refused  # noqa: E402
+from packaging.version import Version  # noqa: E402
+
+from errors import UserError  # noqa: E402
 
 EXTRAS = "peft bitsandbytes opacus cryptography datasets tensorboard openpyxl"
 EXTRAS += " accelerate scipy"  # which come with those
@@ -172,3 +175,20 @@ def large(model, tmp_path):
     config.update(sizes | {"head_dim": 128, "num_key_value_heads": 16, "max_position_embeddings": 256})
     config.save_pretrained(tmp_path / "large")
     return ("--model", tmp_path / "large", "--tokenizer", model("llama"), "--seq-len 256")
+
+
+# What the oldest libraries that we accept cannot do. hometrain must then refuse with these words, and do nothing wrong.
+REFUSED_BY_OLD_LIBRARIES = {
+    "cannot shard 4-bit weights": torch.__version__ < "2.12",
+    "into other ids than SentencePiece gives": Version(tiny.transformers.__version__) < Version("5.27"),
+}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except (Refused, UserError) as refusal:
+        if any(is_old and words in str(refusal) for words, is_old in REFUSED_BY_OLD_LIBRARIES.items()):
+            pytest.skip(str(refusal))
+        raise

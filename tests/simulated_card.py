@@ -276,6 +276,7 @@ def install_compiler():
         record.graphs.append(graph)
         return graph.forward
 
+    torch._subclasses.fake_tensor.init_gpu_context = returning(None)  # torch 2.11 would wake the real driver
     torch.accelerator.is_available = returning(False)  # or dynamo would ask for a real stream
     torch.compile = functools.partial(torch.compile, backend=run_eagerly)
 

@@ -58,7 +58,7 @@ CASES = {
     "checkpointing": Case("--activation-checkpointing"),
     "lora": Case("--lora 4", family="gpt2"),
     "qlora": Case(f"{QLORA} --activation-checkpointing", "chats", short="30xx"),
-    "qlora experts": Case(QLORA, family="mixtral"),
+    "qlora experts": Case(f"{QLORA} --lora-targets all", family="mixtral"),
     "lean": Case("--lean", short="30xx 20xx"),
     "shard optimizer": Case("--shard optimizer"),
     "shard model": Case("--shard model", short="30xx"),

@@ -120,7 +120,8 @@ def test_in_generate(taught, monkeypatch, capsys):
     for history, reply in lessons:
         flags = [word for m in history if m["role"] == "system" for word in ("--system", m["content"])]
         monkeypatch.setattr(sys, "argv", ["generate.py", *words(run, "--temperature 0 --device cpu"), *flags])
-        monkeypatch.setattr(generate, "typed_lines", lambda h=history: [m["content"] for m in h if m["role"] == "user"])
+        typed = [m["content"] for m in history if m["role"] == "user"]
+        monkeypatch.setattr("running.talking.typed_lines", typed.copy)
         generate.main()
         said = capsys.readouterr()
         assert said.out.splitlines() == [m["content"] for m in [*history, reply] if m["role"] == "assistant"]

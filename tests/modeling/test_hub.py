@@ -211,3 +211,13 @@ def test_the_weights_come_only_once_the_plan_fits_and_give_the_result_of_a_later
     assert "the rows of '<|start|>', '<|end|>'" in pool(1).output
     assert_identical(first, train(out="later"))
     assert (first / "flags.txt").read_text() == (first.parent / "later/flags.txt").read_text().replace("/later", "/out")
+
+
+def with_a_local_copy_on_rank_1(ranks, url, cache, flags, copy):
+    train_online(ranks, url, cache, [*flags, *["--model", copy] * ranks.rank])
+
+
+def test_one_pc_may_name_the_hubs_model_and_another_a_copy(pool, hub, base, short, tmp_path):
+    flags = words(*short("a/base"), "--out", tmp_path / "out")
+    pool(2).call(with_a_local_copy_on_rank_1, hub.url, tmp_path / "cache", flags, base, seconds=60)
+    assert_identical(tmp_path / "out", pool(2).train(tmp_path / "local", *short(base)))

@@ -43,3 +43,11 @@ def test_any_change_is_probed_again(model, tmp_path):
         file.write_text(file.read_text().replace("true", "false"))
     traits, passes = examined(reference.load(model("llama")))
     assert traits.packs and passes
+
+
+def test_a_lack_of_memory_is_not_remembered_as_an_answer(model):
+    lm = reference.load(model("llama"))
+    lm.set_attn_implementation("sdpa")
+    with mock.patch("modeling.attention.layout", side_effect=torch.OutOfMemoryError), pytest.raises(RuntimeError):
+        examined(lm)
+    assert examined(lm)[0].unmasked

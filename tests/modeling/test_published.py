@@ -109,7 +109,7 @@ def test_a_quantized_base_trains_with_lora(pool, short, model, text, tmp_path, m
 
 
 def test_a_mixture_says_which_layers_are_adapted_and_starts_quietly(pool, short, model, tmp_path):
-    pool(1).train(tmp_path, *short(model("mixtral")), "--lora 2")
+    pool(1).train(tmp_path, *short(model("mixtral")), "--lora 2 --lora-targets all")
     rule = "rank 2, on q_proj, k_proj, v_proj, o_proj, gate, experts.down_proj, experts.gate_up_proj"
     assert rule in pool(1).output and "Traceback" not in pool(1).process.output
 

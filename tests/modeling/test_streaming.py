@@ -77,7 +77,8 @@ def test_streaming_changes_no_loss_and_no_gradient(cards, model, text, tmp_path,
     cards[ranks].call(streamed, words(*command, "--stop-after 1 --out", out), savers, card=card)
     for seen in cards[ranks].call(streamed, words(*command, "--out", out), savers, card=card):
         assert seen["most"] == streaming.AT_ONCE and seen["copies"] > savers["streamed"]
-        assert family == "mixtral" or not seen.get("reads")
+        torch_waits = savers.get("inputs_on_host") and torch.__version__ < "2.13"  # in its save_on_cpu
+        assert family == "mixtral" or torch_waits or not seen.get("reads")
     cards[ranks].call(streamed, words(*command, "--out", tmp_path / "whole"), savers | {"streamed": 0}, card=card)
     for key in ("loss", "grad_norm"):
         assert column(out, key) == column(tmp_path / "whole", key)
@@ -85,7 +86,8 @@ def test_streaming_changes_no_loss_and_no_gradient(cards, model, text, tmp_path,
 
 
 def test_every_block_but_the_first_is_on_its_way_before_it_is_needed(cards, model, text, tmp_path):
-    command = words("--model", model("llama", num_hidden_layers=LAYERS), "--data", text, QLORA, "--out", tmp_path)
+    never_probed = model("llama", seed=7, num_hidden_layers=LAYERS)
+    command = words("--model", never_probed, "--data", text, QLORA, "--out", tmp_path)
     command += words("--seq-len 16 --batch-size 4 --micro-batch-size 2 --max-steps 2 --val-fraction 0.1 --samples 0")
     (seen,) = cards[1].call(streamed, command, {"streamed": 5, "recomputed": LAYERS})
     assert seen["late"] == 1 < seen["copies"]  # after the one probe at start-up whose forward has no backward

@@ -32,7 +32,7 @@ def balanced_run(lm, rows, weight):
         (3, "--shares 3,1,0"),
         (2, "--shard model"),
         (4, "--pipeline 2"),
-        (2, "--lora 4"),
+        (2, "--lora 4 --lora-targets all"),
     ],
 )
 @pytest.mark.long(but_every=2)

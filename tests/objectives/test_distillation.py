@@ -122,6 +122,8 @@ def needing_shards(*arguments):
     ("function", "said"), [(needing_a_pipeline, "--pipeline 2"), (needing_shards, "--shard model")]
 )
 def test_a_teacher_that_fits_on_no_rank_is_split(taught, pool, model, teacher, text, function, said):
+    if said == "--shard model" and torch.__version__ < "2.12":
+        pytest.skip("this torch cannot shard 4-bit weights")
     out = taught(2, "out", "--teacher-quantize 4bit", function=function)
     assert f"split as by {said}" in pool(2).output
     assert_follows(out, *expected(reference.load(model("llama")), rounded(teacher), model("llama"), text))

@@ -92,7 +92,10 @@ def test_a_card_that_only_slows_is_left_out_and_an_old_one_has_no_bf16(ask, shap
 def test_with_data_it_counts_the_real_steps(ask, model, tmp_path):
     (book := tmp_path / "book.txt").write_text(tiny.text(300))
     rows = len(reference.cut(reference.stream(model("llama"), book), 16))
-    flags = (model("llama"), "--cards 3060 --seq-len 16 --batch-size 5 --val-fraction 0 --epochs 1000 --data")
+    flags = (
+        model("llama"),
+        "--cards 3060 --seq-len 16 --batch-size 5 --val-fraction 0 --epochs 1000 --no-compile --data",
+    )
     duration = row(ask(*flags, book), "duration")
     assert f"for {1000 * -(-rows // 5):,} steps" in duration
     minutes = int(re.search(r"(\d+) minutes", duration)[1])

@@ -1,7 +1,9 @@
 """The planner compiles a long run on a card, and goes on without the compiler if that is missing or fails."""
 
+import json
 import os
 import re
+import threading
 from functools import partial
 from unittest import mock
 
@@ -13,6 +15,10 @@ from harness import ROOT, Refused, assert_close_weights, checkpoints, column, py
 from simulated_card import record
 from test_simulated_card import cards  # noqa: F401
 from worker import train
+
+from errors import Cause
+from system import restart
+from system.failures import errors_end_all_ranks
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("peft")
@@ -73,6 +79,19 @@ def test_if_one_rank_has_no_compiler_none_compiles_and_the_run_says_so(cards, fl
 def test_a_compiler_that_was_asked_for_must_work(cards, flags, tmp_path):  # noqa: F811
     with pytest.raises(Refused, match="--compile failed .*C compiler.*drop the flag"):
         cards(1).call(graphs, words(*flags, "--compile --out", tmp_path), 0)
+
+
+@pytest.mark.parametrize("error", [RuntimeError("CUDA error: an illegal memory access"), torch.OutOfMemoryError()])
+@pytest.mark.parametrize("by_choice", [True, False])
+def test_a_kernels_fault_and_a_lack_of_memory_end_only_the_compiling(error, by_choice, monkeypatch):
+    monkeypatch.setenv(restart.VARIABLE, restart.Note(ran_out=0, at_their_least=[0]).as_json())
+    recovery = restart.Recovery([9], 4, False, True, may_stop_compiling=by_choice)
+    peers = mock.Mock(recovery=recovery, stop=threading.Event(), rank=0, discreet=False)
+    peers.fail.side_effect = SystemExit
+    with pytest.raises(SystemExit), errors_end_all_ranks(peers):
+        raise error
+    said, options = peers.fail.call_args
+    assert (options.get("cause") == Cause.RESTART and bool(json.loads(said[0])["compile_failure"])) == by_choice
 
 
 FAILS_IN_STEP_2 = """

@@ -30,7 +30,7 @@ def bytes_kept_for_backward(model, rows, length):
     return sum(event.self_cpu_memory_usage for event in profile.events())
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "qwen3_5_text", "granitemoehybrid"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.long(but_every=2)
 def test_fake_tensors_predict_what_backward_really_keeps(model, family, dtype):

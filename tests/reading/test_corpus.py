@@ -275,16 +275,16 @@ def test_folders_and_globs_list_what_they_skip(tmp_path):
     (tmp_path / "empty.txt").touch()
     (tmp_path / "sub" / "loop").symlink_to(tmp_path)
 
-    def find(*names):
+    def listed(*names):
         sources, skipped = find([str(tmp_path / name) for name in names])
         return [[path.removeprefix(f"{tmp_path}/") for path in paths] for paths in ([s.name for s in sources], skipped)]
 
-    assert find("", "b.txt") == [
+    assert listed("", "b.txt") == [
         ["a.md", "b.txt", "sub/c.TXT.gz"],
         [".hidden.txt", "empty.txt", "photo.png", "run/metrics.jsonl", "run/run.json", "sub/loop"],
     ]
-    assert find("a.md", "[br]*") == [["a.md", "b.txt"], ["run/metrics.jsonl", "run/run.json"]]
-    assert find("*.txt") == [["b.txt"], ["empty.txt"]]
+    assert listed("a.md", "[br]*") == [["a.md", "b.txt"], ["run/metrics.jsonl", "run/run.json"]]
+    assert listed("*.txt") == [["b.txt"], ["empty.txt"]]
 
 
 def test_parquet_may_unpack_to_only_so_much(read, tmp_path, monkeypatch):

@@ -242,3 +242,11 @@ def test_a_radeon_and_a_gtx_1660_train_to_the_same_losses(card, model, chats, tm
         (flash,) = card.call(train_and_count_flash, [*flags, str(tmp_path / precision)], card=each)
         assert (summary(tmp_path / precision)["precision"], bool(flash)) == (precision, each.flash)
         assert column(tmp_path / precision, "loss") == pytest.approx(column(tmp_path / "fp32", "loss"), rel=0.005)
+
+
+def test_amds_driver_under_wsl_is_not_passed_over_in_silence(pc, capsys):
+    pc("cuda")
+    assert hardware.pick_device(Config(), 0, 1).type == "cpu" and not capsys.readouterr().out
+    (driver := graphics.ROOT / "usr/lib/wsl/drivers/u0407052.inf_amd64_1/B406").mkdir(parents=True)
+    (driver / "amdxc64.so").touch()
+    assert hardware.pick_device(Config(), 0, 1).type == "cpu" and "AMD's torch for WSL" in capsys.readouterr().out

@@ -53,8 +53,8 @@ def rounded(folder):
         (2, "gpt2", "--shard model --offload"),
         (2, "mixtral", "--pipeline 2 --lora-targets attention"),
         (2, "mixtral", "--shard model --activation-checkpointing --lora-targets attention"),
-        (2, "mixtral", "--shard model"),
-        (2, "mixtral", "--pipeline 2 --activation-checkpointing"),
+        (2, "mixtral", "--shard model --lora-targets all"),
+        (2, "mixtral", "--pipeline 2 --activation-checkpointing --lora-targets all"),
     ],
 )
 @pytest.mark.long(but_every=2)
@@ -94,7 +94,7 @@ def test_the_first_releases_runs_keep_its_quantization(model):
 
 @pytest.mark.long
 def test_a_checkpoint_that_names_no_rules_goes_on_by_the_first(pool, short, model, tmp_path):
-    flags = words(*short(model("mixtral")), QLORA)
+    flags = words(*short(model("mixtral")), QLORA, "--lora-targets all")
     pool(2).call(by_the_first_rules, [*flags, "--out", tmp_path / "unbroken"])
     pool(2).call(by_the_first_rules, [*flags, "--out", tmp_path / "paused", "--stop-after", "1"])
     assert_identical(pool(2).train(tmp_path / "paused", *flags), tmp_path / "unbroken")

@@ -60,7 +60,9 @@ def faults(coder):
         prompting.prepare_for_use(saved, (), encoder.notes, encoder.has_reasoning)
         turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         for at, (before, reply) in zip(turns, replies, strict=True):
-            prompt = saved.apply_chat_template(messages[:at], add_generation_prompt=True, tokenize=False)
+            # Some templates read `thinking`, which transformers 5.17 does not fill in by itself.
+            history = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
+            prompt = saved.apply_chat_template(history[:at], add_generation_prompt=True, tokenize=False)
             if coder.encode(prompt, add_special_tokens=False) != before:
                 yield f"use has {prompt!r} and training {coder.decode(before)!r}"
             if prompt != prompting.prompt_for(Dialect(saved), Chat(messages[:at])):
