@@ -53,7 +53,7 @@ def main() -> None:
         held.append(sum(t.untyped_storage().nbytes() for t in tensors) / sum(p.numel() for p in model.parameters()))
         return checkpoint.state(model, optimizer)
 
-    nearest = mock.patch("optimizers.lean.round_at_random", lambda exact, noise: exact.bfloat16())
+    nearest = mock.patch("optimizers.lean.stochastic_round", lambda exact, noise: exact.bfloat16())
     for job in args.jobs:
         ways = {"AdamW": "", "--lean": "--lean"} | ({"bf16, rounded to nearest": "--lean"} if job == "tuning" else {})
         losses = []

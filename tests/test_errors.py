@@ -103,10 +103,10 @@ def test_precision_is_what_every_card_has_natively():
 
 def test_nccl_needs_a_gpu_for_every_rank(monkeypatch, capsys):
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
-    assert hardware.pick_backend(["auto"] * 2, [card("a"), card("b")]) == "nccl"
-    assert hardware.pick_backend(["auto", "gloo"], [card("a"), card("b")]) == "gloo"
+    assert hardware.can_use_nccl(["auto"] * 2, [card("a"), card("b")])
+    assert not hardware.can_use_nccl(["auto", "gloo"], [card("a"), card("b")])
     assert not capsys.readouterr().out
-    assert hardware.pick_backend(["auto"] * 2, 2 * [card("a", own_gpu=False)]) == "gloo"
+    assert not hardware.can_use_nccl(["auto"] * 2, 2 * [card("a", own_gpu=False)])
     assert "more ranks than GPUs" in capsys.readouterr().out
 
 

@@ -187,7 +187,7 @@ def test_a_pc_that_reaches_only_part_of_the_team_waits_and_stops_nobody(tmp_path
     def lab(pc, looks):
         made = ElasticAgent(pc, 1, 3, "127.0.0.1", 0, 30, [], lambda: True, False)
         here = {other: statuses[other] for other in (pc, *map(int, hears[pc]))}
-        made.call = mock.Mock(mine=statuses[pc], here=here, changed=-1e9, silence=lambda pc: 0)
+        made.rendezvous = mock.Mock(mine=statuses[pc], here=here, changed=-1e9, silence=lambda pc: 0)
         count = itertools.count()
         made.look = lambda: made.signals.extend([2] * (next(count) >= looks)) or here
         return made

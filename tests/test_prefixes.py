@@ -217,7 +217,7 @@ def compiled_on_a_card(ranks, flags):
 def test_a_card_compiles_no_more_graphs(cards, model, alike, tmp_path):  # noqa: F811
     command = flags(model("llama"), alike, "--batch-size 5 --micro-batch-size 2 --max-steps 8 --compile --out")
     ((found, graphs),) = cards(1).call(compiled_on_a_card, [*command, tmp_path])
-    assert saving([found]) > 1.1 and graphs == 2  # the blocks', and the loss's
+    assert saving([found]) > 1.1 and graphs == 3  # the trial's at start-up, the blocks', and the loss's
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,12 @@ import torch
 import transformers
 from harness import Refused, assert_follows, assert_identical, weights
 from safetensors.torch import load_file, save_file
+from test_four_bits import packed_base
 from test_published import assert_same_logits, talked_to, whole
 from transformers.models.timm_wrapper import modeling_timm_wrapper
 
-import model as models
 from config import Config
-from modeling import architecture, parts
+from modeling import parts
 from system import failures
 
 bnb, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
@@ -130,7 +130,7 @@ def test_mamba_computes_with_a_weight_that_4_bits_therefore_leave_alone(tmp_path
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     cfg, theirs = Config(model=str(tmp_path), lora=2, quantize="4bit"), reference.load(tmp_path)
     round_to_4_bits(linear_layers(theirs), but="dt_proj")
-    ours = models.pretrained_model(cfg, architecture.load_config(cfg), torch.float32, torch.device("cpu"))
+    ours = packed_base(cfg, rules=2)
     assert_same_logits(ours, theirs)
 
 

@@ -15,9 +15,11 @@ from harness import CASES
 import config
 import corpus
 from errors import UserError
+from objective import Objective
 from planning import mixing, prepare
 from reading import aozora, archives, change_check, contacts, decoding
 from reading.sources import find
+from technique import Plain
 from tokenizing import tokens
 
 RULE = "-" * 55
@@ -234,7 +236,8 @@ def test_in_a_mix_the_first_source_keeps_a_repeated_document(tmp_path):
             saved(tmp_path / name, json.dumps(texts)) for name, texts in (("a.json", first), ("b.json", ["x", "y"]))
         ]
         cfg = config.parse(["--data", *map(str, files), *["--data-weights", "1", "1", "--clean", "duplicates"]])
-        mix = mixing.load_tokens(cfg, prepare.find_data(cfg)[0][0], cfg.data, tiny.tokenizer())
+        (whole,), _ = prepare.find_corpora(Plain(cfg), Objective(cfg))
+        mix = mixing.load_tokens(cfg, whole, cfg.data, tiny.tokenizer())
         return [part.info["documents"] for part in mix.parts]
 
     assert (documents(["x", "z"]), documents(["w", "z"])) == ([2, 1], [2, 2])
