@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -24,7 +23,6 @@ from modeling.derived import Derived
 from modeling.files import Files
 from modeling.loading import Pretrained
 from modeling.parts import blocks
-from running import identity
 
 bnb, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
 pytestmark = pytest.mark.slow
@@ -101,11 +99,12 @@ def test_a_checkpoint_that_names_no_rules_goes_on_by_the_first(pool, short, mode
 
 
 def by_the_first_rules(ranks, flags):
-    def settings(cfg):
-        return {name: value for name, value in identity.settings(cfg).items() if name != "rules"}
+    def without_the_rules(derived):
+        return {name: value for name, value in vars(derived).items() if name != "rules"}
 
-    with mock.patch("running.run.settings", settings):
-        train_ddp.train(replace(config.parse(flags), rules=1), ranks)
+    with mock.patch("running.run.asdict", without_the_rules), mock.patch.object(Derived, "of_a_run") as of_a_run:
+        of_a_run.return_value = Derived(rules=1)
+        train_ddp.train(config.parse(flags), ranks)
 
 
 @pytest.mark.parametrize("way", ["--shard model", "--pipeline 2"])
