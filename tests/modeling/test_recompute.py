@@ -29,7 +29,7 @@ def test_recomputing_still_notices_a_saved_tensor_changed_in_place():
 
 @pytest.mark.parametrize("recipe", [lambda node: node._saved_renamed, lambda node: node._saved_self])
 def test_a_torch_whose_internals_have_changed_is_noticed_at_start_up(monkeypatch, capsys, recipe):
-    assert recompute.pays(Config())
+    assert recompute.pays(Config(), Derived())
     monkeypatch.setattr(recompute, "works", recompute.works.__wrapped__)
     monkeypatch.setitem(recompute.RECIPES, "SiluBackward0", recipe)
-    assert not recompute.pays(Config()) and "cannot recompute activations" in capsys.readouterr().out
+    assert not recompute.pays(Config(), Derived()) and "cannot recompute activations" in capsys.readouterr().out
