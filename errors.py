@@ -52,3 +52,8 @@ def import_extra(name: str, needed_by: str) -> ModuleType:
         package = name.removeprefix("google.").split(".")[0]
         install = console.command(console.python(), "-m", "pip", "install", package)
         raise UserError(f"{needed_by} needs {package} ({first_line(error)}); install it with: {install}") from None
+
+
+def compiler_reason(error: BaseException) -> str:
+    """torch.compile wraps the error of its back end, and only that one names the cause."""
+    return first_line(getattr(error, "inner_exception", error))

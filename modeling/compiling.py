@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from errors import first_line
+from errors import compiler_reason
 from modeling import fused_lora, hybrids, parts
 
 EMPTY_WIDTH = 2  # of the micro-batch that warms DDP up, and that a rank with no rows joins with
@@ -71,5 +71,5 @@ def failure(device: torch.device) -> str:
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device)).sum().item()
     except Exception as error:  # Triton, gcc and the compiler each have exceptions of their own
-        return first_line(getattr(error, "inner_exception", error))
+        return compiler_reason(error)
     return ""

@@ -36,7 +36,6 @@ from modeling import (
     streaming,
 )
 from modeling.derived import Derived
-from modeling.parts import blocks
 from modeling.probes import Traits
 from objective import Objective
 from optim import parameter_groups
@@ -80,7 +79,7 @@ class Temporaries(TorchFunctionMode):
 
 def matrix_facts(cfg: Config, lm: Any, derived: Derived) -> dict[str, Any]:
     """The profile's fields about the blocks' matrices. A token meets only its own few of the experts."""
-    stack, text = blocks(lm), lm.config.get_text_config()
+    stack, text = parts.blocks(lm), lm.config.get_text_config()
     own = {name: p for name, p in stack.named_parameters() if "lora_" not in name}
     by_block = [parts.expert_weights(module).values() for module in stack.modules()]
     experts = {p for group in by_block for p in group}
@@ -116,7 +115,7 @@ def measure(
     except (ValueError, AssertionError, RuntimeError) as error:
         raise UserError(f"cannot build {cfg.model} ({first_line(error)}); check its config and the flags") from None
     wrapped = model.LanguageModel(lm, Traits(), recompute.pays(replace(cfg, compile=False), derived)).train()
-    stack, width = blocks(lm), architecture.width(config)
+    stack, width = parts.blocks(lm), architecture.width(config)
     embedding, head = (getattr(m, "original_module", m) for m in (lm.get_input_embeddings(), wrapped.head))
     groups = parameter_groups(cfg, wrapped)
     needs = ModelProfile(

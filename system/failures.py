@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from errors import LOST_CONTACT, NCCL_FAILED, RESUME, Cause, Diverged, UserError, first_line
+from errors import LOST_CONTACT, NCCL_FAILED, RESUME, Cause, Diverged, UserError, compiler_reason, first_line
 from system import console, hub, memory, packages, restart
 from system.peers import Peers, leave
 
@@ -46,7 +46,7 @@ def diagnose(error: BaseException) -> tuple[str | None, Cause]:
         return f"rank {os.environ.get('RANK', '0')} ran out of memory; {fix}, and {RESUME}", Cause.ERROR
     if isinstance(error, torch._dynamo.exc.ShortenTraceback):  # what the compiler's back end raises
         fix = "it needs g++ and python3-dev, so install them, or give --no-compile in place of any --compile"
-        return f"--compile failed ({first_line(getattr(error, 'inner_exception', error))}); {fix}", Cause.ERROR
+        return f"--compile failed ({compiler_reason(error)}); {fix}", Cause.ERROR
     if "NCCL" in text and isinstance(error, RuntimeError):
         fix = "if no PC is down, try launch.sh, which tests the link, or --backend gloo"
         return f"{NCCL_FAILED} ({text.strip().splitlines()[-1][:300]}); {fix}", Cause.LOST
@@ -99,7 +99,7 @@ def _start_again_if_the_compiler_failed(error: BaseException, peers: Peers) -> N
     if not (recovery and recovery.may_stop_compiling and _is_from_compiled_code(error)):
         return
     if isinstance(error, torch._dynamo.exc.TorchDynamoException) or not explain(error):  # else it has a known cause
-        note = recovery.note_without_compiler(first_line(getattr(error, "inner_exception", error)))
+        note = recovery.note_without_compiler(compiler_reason(error))
         peers.fail(note.as_json(), cause=Cause.RESTART)
 
 

@@ -9,7 +9,7 @@ import tiny
 import torch
 import transformers
 from harness import words
-from programs import converted, load, needs_ollama, ollama_server
+from programs import converted, load, needs_ollama
 
 import to_gguf
 from converting import ollama_import
@@ -25,12 +25,6 @@ CHAT = [
         ("user", "the cat"),
     ]
 ]
-
-
-@pytest.fixture(scope="module")
-def ollama(tmp_path_factory):
-    with ollama_server(tmp_path_factory.mktemp("ollama")) as create:
-        yield create
 
 
 def assert_greedy_reply(folder, ask):

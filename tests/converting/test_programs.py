@@ -19,7 +19,6 @@ from programs import (
     load,
     needs_llama_cpp,
     needs_ollama,
-    ollama_server,
 )
 from published import ENGLISH, JAPANESE, MODELS, TURNS
 
@@ -37,12 +36,6 @@ CHAT = [
         ("user", "a cat sees"),
     ]
 ]
-
-
-@pytest.fixture(scope="module")
-def ollama(tmp_path_factory):
-    with ollama_server(tmp_path_factory.mktemp("ollama")) as create:
-        yield create
 
 
 @pytest.fixture(scope="module")
