@@ -1,20 +1,15 @@
-"""Every flag: one frozen dataclass, checked once. None means "work it out", and prepare.py does."""
+"""Every flag, declared as a field of a frozen dataclass. None means "work it out", which planning/resolve.py does."""
 
 import math
-import os
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from errors import UserError
 from reading import command_line
 from reading.adapters import adapter_settings
-from reading.contradictions import BUILT_IN, check
-from reading.run_flags import CLIENT
-from system import launcher
+from reading.contradictions import check
 from system.arguments import (
     COUNT,
     FRACTION,
@@ -23,7 +18,6 @@ from system.arguments import (
     SECONDS,
     WEIGHT,
     WHOLE,
-    NotesNone,
     Parser,
     Resume,
     count_or_auto,
@@ -63,8 +57,8 @@ ADVANCED = (
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
-class Config:
-    """The flags."""
+class ModelSpec:
+    """Which model, and how it is built. A teacher, a base or a finished run's model needs only these of the flags."""
 
     model: str = flag("model", "gpt2", "a Hugging Face causal language model, or a LoRA adapter", metavar="NAME|DIR",
                       resume=PER_PC, path=True)
@@ -97,6 +91,46 @@ class Config:
     quantize: str | None = flag("model", None, "shrink the weights that --lora freezes (default: off)",
                                 choices=["4bit"], resume=FIXED)
     trust_remote_code: bool = flag("model", False, "let the model run its own Python code", resume=PER_PC)
+    seq_len: int = flag("data", 0, "tokens in a row (default: the model's context, at most 1024)", type=COUNT,
+                        resume=FIXED)
+    lean: bool = flag("training", False, "tune every weight in 6 bytes and not 16; changes the result slightly",
+                      resume=FIXED)
+    seed: int = flag("training", 0, "for the order of rows, new weights and dropout", type=WHOLE, resume=FIXED)
+    activation_checkpointing: bool = flag("hardware", False, "recompute activations: less memory, a third more work",
+                                          resume=PER_PC)
+    compile: bool = flag("hardware", False, "always use torch.compile (default: on a card, if the run is long enough "
+                         "to gain by it)", resume=PER_PC)
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Any]) -> "ModelSpec":
+        """From flags by name, such as a checkpoint's settings. Those that are not about the model are ignored."""
+        own = {item.name: flags[item.name] for item in fields(ModelSpec) if item.name in flags}
+        return cls(**command_line.frozen(own))
+
+    @property
+    def trains_tokenizer(self) -> bool:
+        return self.tokenizer == "char" or (self.tokenizer or "").startswith("bpe:")
+
+    @property
+    def base(self) -> str:
+        """The model that has the weights: --model, or the one that its adapter was made for."""
+        adapter = adapter_settings(self.model)
+        return (self.base_model or str(adapter["base_model_name_or_path"])) if adapter else self.model
+
+    @property
+    def pins(self) -> dict[str, str]:
+        return {name: revision for name, _, revision in (pin.rpartition("@") for pin in self.pin)}
+
+    def revision(self, name: str) -> str | None:
+        """Which revision of that model on the Hub to read. An adapter records its base's."""
+        adapter = adapter_settings(self.model)
+        is_its_base = name == adapter.get("base_model_name_or_path")
+        return self.pins.get(name) or (adapter.get("revision") if is_its_base else None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(ModelSpec):
+    """All the flags of a run."""
 
     data: tuple[str, ...] = flag("data", (), "files, folders, globs or hf:OWNER/NAME (default: a short demo)",
                                  nargs="+", metavar="PATH", resume=PER_PC, path=True)
@@ -118,8 +152,6 @@ class Config:
     chat_template: str | None = flag("data", None, "lay conversations out with this Jinja file, or with this model's "
                                      "template (default: the tokenizer's, or a simple one)", metavar="FILE|MODEL",
                                      resume=PER_PC, path=True)
-    seq_len: int = flag("data", 0, "tokens in a row (default: the model's context, at most 1024)", type=COUNT,
-                        resume=FIXED)
 
     batch_size: int = flag("training", 8, "rows in a step, over all ranks together", type=COUNT, resume=FIXED)
     max_steps: int = flag("training", 0, "length of the run in steps, or its limit with --epochs auto (default: from "
@@ -128,8 +160,6 @@ class Config:
                                       "the held-out loss falls (default: 1)", type=or_word("auto", POSITIVE),
                                       metavar="E|auto", resume=SILENT)
     optimizer: str = flag("training", "adamw", "muon suits --from-scratch", choices=["adamw", "muon"], resume=FIXED)
-    lean: bool = flag("training", False, "tune every weight in 6 bytes and not 16; changes the result slightly",
-                      resume=FIXED)
     balance_loss: float | None = flag("training", None, "the weight of the loss that keeps a mixture's experts equally "
                                       "busy (default: off)", type=POSITIVE, metavar="W", objective="balance.Balance")
     dpo: float | None = flag("training", None, "learn from chosen and rejected answers; 0.1 is usual, and more stays "
@@ -156,7 +186,6 @@ class Config:
                              type=FRACTION, metavar="B")
     weight_decay: float = flag("training", 0.1, "on matrices, not on vectors", type=NON_NEGATIVE, metavar="D")
     grad_clip: float = flag("training", 1.0, "largest gradient norm, 0 for off", type=NON_NEGATIVE, metavar="NORM")
-    seed: int = flag("training", 0, "for the order of rows, new weights and dropout", type=WHOLE, resume=FIXED)
 
     device: str = flag("hardware", "auto", "what to compute on", choices=["auto", "cuda", "mps", "cpu"], resume=PER_PC)
     precision: str = flag("hardware", "auto", "for arithmetic; what trains stays fp32 without --lean",
@@ -170,17 +199,13 @@ class Config:
         type=lambda text: gigabytes(text) if "," in text else POSITIVE(text), metavar="GB|22,10", resume=PER_PC)
     cards: tuple[float, ...] = flag("hardware", (), "only plan, for these CUDA cards: names, or sizes in GB "
                                     "(default: off)", type=names_or_sizes, metavar="3090,12", resume=PER_PC)
-    activation_checkpointing: bool = flag("hardware", False, "recompute activations: less memory, a third more work",
-                                          resume=PER_PC)
-    compile: bool = flag("hardware", False, "always use torch.compile (default: on a card, if the run is long enough "
-                         "to gain by it)", resume=PER_PC)
     no_compile: bool = flag("hardware", False, "never use torch.compile", resume=PER_PC)
     timeout: float = flag("hardware", 300.0, "how long a rank may be silent", type=SECONDS, metavar="SECONDS",
                           resume=PER_PC)
 
     shard: str = flag("splitting the model", "none", "divide the optimizer's state, or the whole model, between the "
                       "ranks; none also keeps the planner from splitting it (default: the planner's choice)",
-                      choices=["none", "optimizer", "model"], action=NotesNone, technique="shard", resume=SILENT)
+                      choices=["none", "optimizer", "model"], technique="shard", resume=SILENT)
     offload: bool = flag("splitting the model", False, "with --shard model, keep it in host memory", resume=SILENT)
     pipeline: int | None = flag("splitting the model", None, "give each rank a run of layers (default: off)",
                                 type=COUNT, metavar="STAGES", technique="pipeline", resume=SILENT)
@@ -246,34 +271,11 @@ class Config:
     tensorboard: bool = flag("the run", False, "also log to OUT/tensorboard", resume=PER_PC)
     # fmt: on
 
-    # The flags that parse() has adapted to this rank, as they were typed, and those that --size must leave alone.
-    # No part of the run's settings.
-    as_typed: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    unsplit: bool = False  # whether --shard none was typed, which is more than its default
-    chosen: tuple[str, ...] = ()  # the flags above that the planner has set, such as "--pipeline 2"; no run keeps them
+    # The flags as they stood in the command, even those that have their usual value. No part of the run's settings.
+    typed: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check(self)
-
-    @property
-    def trains_tokenizer(self) -> bool:
-        return self.tokenizer == "char" or (self.tokenizer or "").startswith("bpe:")
-
-    @property
-    def base(self) -> str:
-        """The model that has the weights: --model, or the one that its adapter was made for."""
-        adapter = adapter_settings(self.model)
-        return (self.base_model or str(adapter["base_model_name_or_path"])) if adapter else self.model
-
-    @property
-    def pins(self) -> dict[str, str]:
-        return {name: revision for name, _, revision in (pin.rpartition("@") for pin in self.pin)}
-
-    def revision(self, name: str) -> str | None:
-        """Which revision of that model on the Hub to read. An adapter records its base's."""
-        adapter = adapter_settings(self.model)
-        is_its_base = name == adapter.get("base_model_name_or_path")
-        return self.pins.get(name) or (adapter.get("revision") if is_its_base else None)
 
     @property
     def last_step(self) -> int:
@@ -303,8 +305,13 @@ class Config:
     @property
     def typed_flags(self) -> dict[str, Any]:
         """The flags that give this Config when they are typed."""
-        flags = {name: getattr(self, name) for name in self.given(flag_defaults())}
-        return flags | ({"shard": "none"} if self.unsplit else {}) | self.as_typed
+        flags = {name: getattr(self, name) for name in self.given(flag_defaults())} | self.typed
+        return {name: value for name, value in flags.items() if value is not None}
+
+    @property
+    def forbids_a_split(self) -> bool:
+        """The default of --shard leaves the choice to the planner. Only a `none` that was typed does not."""
+        return self.typed.get("shard") == "none"
 
     @property
     def technique(self) -> str | None:
@@ -344,7 +351,7 @@ class Config:
     @property
     def pools_cards(self) -> bool:
         """Whether more cards may hold a model that is too large, by the user's split or by the planner's."""
-        return self.shard != "none" or bool(self.pipeline) or not (self.technique or self.unsplit)
+        return self.shard != "none" or bool(self.pipeline) or not (self.technique or self.forbids_a_split)
 
     @property
     def collective_timeout(self) -> timedelta:
@@ -353,12 +360,7 @@ class Config:
 
     @property
     def folder(self) -> Path:
-        if self.out:
-            return Path(self.out).expanduser()
-        model = "new" if self.model == BUILT_IN else Path(os.path.abspath(self.model)).name
-        data = Path(os.path.abspath(self.data[0])).name.split(".")[0] if self.data else "demo"
-        data = data.replace(CLIENT, "N")
-        return Path("runs") / re.sub(r"[^\w.-]+", "_", f"{model}-{data or 'data'}")
+        return command_line.run_folder(self.out, self.model, self.data)
 
 
 def technique_flags() -> dict[str, str]:
@@ -388,30 +390,4 @@ def make_parser() -> Parser:
 
 def parse(argv: Sequence[str]) -> Config:
     typed = command_line.typed(argv, make_parser(), flag_defaults(), path_flags())
-    values = command_line.with_implied(flag_defaults() | typed)
-    if values["size"]:  # a flag that is typed counts, even with its usual value
-        values["model"] = typed.get("model", BUILT_IN)
-        values["as_typed"] = {name: typed[name] for name in ("model", *SIZED) if name in typed}
-    cfg = Config(**values)
-    ranks = int(os.environ.get("WORLD_SIZE", "0"))
-    if launcher.elastic() and cfg.pipeline and ranks % cfg.pipeline:  # a stage for each card that is here
-        as_typed = cfg.as_typed | {"pipeline": cfg.pipeline}
-        cfg = replace(cfg, pipeline=ranks if ranks > 1 else None, pipeline_layers=(), as_typed=as_typed)
-    if cfg.eval_only and "model" in typed and not cfg.out and (cfg.folder / "checkpoints").exists():
-        cfg = replace(cfg, out=f"{cfg.folder}-score")  # a run has the default folder, and was not asked for
-    return for_this_client(cfg) if cfg.federated else cfg
-
-
-def for_this_client(cfg: Config) -> Config:
-    """A client is one PC, or one rank if there is only one PC. Those keep their files under client 0's folder."""
-    one_pc, number = launcher.one_pc(), command_line.this_client()
-    shared = [path for path in cfg.data if CLIENT not in path]
-    if cfg.private and shared and one_pc and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise UserError(
-            f"on one PC every rank is a client, and each would spend its own budget on {shared[0]}; "
-            f"put {CLIENT} in the path, or use --nproc-per-node 1"
-        )
-    folder = cfg.folder / f"client-{number}" if one_pc and number != "0" and CLIENT not in cfg.out else cfg.folder
-    data, val_data = (tuple(path.replace(CLIENT, number) for path in paths) for paths in (cfg.data, cfg.val_data))
-    as_typed = {name: getattr(cfg, name) for name in cfg.given(["data", "val_data", *["out"] * (CLIENT in cfg.out)])}
-    return replace(cfg, data=data, val_data=val_data, out=str(folder).replace(CLIENT, number), as_typed=as_typed)
+    return Config(**command_line.with_implied(typed, flag_defaults()), typed=typed)

@@ -241,7 +241,7 @@ class Loader:
         """The micro-batch with the objective's additions, in memory that a card can copy from by itself."""
         micro = self.annotate(micro, rows) if self.annotate else micro
         if self.traits.shares_prefixes and micro.bounds:
-            micro = _merged(micro, always=self.cfg.compile)  # two layouts would need two compiled graphs
+            micro = _merged(micro, always=self.traits.compiled)  # two layouts would need two compiled graphs
         return micro.pinned() if self.ranks.device.type == "cuda" else micro
 
     def load(self, rows: Rows, share: Share) -> Batch:

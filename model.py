@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from config import Config
+from config import ModelSpec
 from data import MicroBatch
 from modeling import attention, building, host_embedding, hybrids, probes, recompute, sdpa, speedups
 from modeling.derived import Derived
@@ -26,7 +26,7 @@ from system import memory
 
 
 def build_model(
-    cfg: Config, config: Any, device: torch.device, dtype: torch.dtype, derived: Derived
+    cfg: ModelSpec, config: Any, device: torch.device, dtype: torch.dtype, derived: Derived
 ) -> "LanguageModel":
     """`config` is the model's Hugging Face config, and `dtype` is the precision of the arithmetic."""
     lm = building.load(cfg, config, device, dtype, derived, onto=device)

@@ -11,15 +11,15 @@ from optimizers.lean import LeanAdamW, pieces
 from optimizers.muon import MuonWithAdamW
 
 
-def make_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
-    return for_groups(cfg, parameter_groups(cfg, model))
+def make_optimizer(cfg: Config, model: Any) -> torch.optim.Optimizer:
+    return for_groups(cfg, parameter_groups(cfg, model), cfg.lean and model.traits.compiled)
 
 
-def for_groups(cfg: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+def for_groups(cfg: Config, groups: list[dict[str, Any]], compiled: bool = False) -> torch.optim.Optimizer:
     if cfg.optimizer == "adamw" and not cfg.lean:
         return torch.optim.AdamW(groups, lr=cfg.lr, betas=cfg.betas, fused=True)
     if cfg.lean:
-        return LeanAdamW(groups, cfg.lr, cfg.betas, cfg.seed, cfg.compile)
+        return LeanAdamW(groups, cfg.lr, cfg.betas, cfg.seed, compiled)
     return MuonWithAdamW(groups, cfg.lr, cfg.betas, cfg.momentum, cfg.muon_beta2)
 
 

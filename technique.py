@@ -47,6 +47,7 @@ class Plain:
     replaces: tuple[str, ...] = ()  # the entries of the strategy that it cannot build on
     assumes: tuple[str, ...] = ()  # more entries, which the planner must find unchanged before it chooses this
     hidden_traffic = 0.0  # the part of its traffic that a GPU hides behind the products
+    chosen: tuple[str, ...] = ()  # the flags that the planner has added to the user's, such as "--pipeline 2"
     follows_speeds = True  # whether --shares auto gives a faster rank more rows
 
     def __init__(self, cfg: Config) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from config import Config
+from config import ModelSpec
 from modeling import architecture, built_in, four_bits, host_embedding, lora, parts, streaming
 from modeling.derived import Derived
 from modeling.loading import Pretrained
@@ -16,7 +16,7 @@ MERGE_IN_FP32 = 2e9  # parameters; a larger base for LoRA is merged in its own 1
 
 
 def load(
-    cfg: Config,
+    spec: ModelSpec,
     config: Any,
     device: torch.device,
     dtype: torch.dtype,
@@ -24,55 +24,55 @@ def load(
     onto: torch.device | None = None,
 ) -> Any:
     """The weights that training starts from: in host memory, unless they are quantized or `onto` says where."""
-    onto, weights = onto or (device if cfg.quantize else torch.device("cpu")), weight_dtype(cfg, device, dtype)
-    if cfg.from_scratch:
-        torch.manual_seed(cfg.seed)  # new weights are drawn on the CPU, so that they are the same on any hardware
-        lm = adapt(cfg, random_model(cfg, config, torch.float32, derived), derived)
+    onto, weights = onto or (device if spec.quantize else torch.device("cpu")), weight_dtype(spec, device, dtype)
+    if spec.from_scratch:
+        torch.manual_seed(spec.seed)  # new weights are drawn on the CPU, so that they are the same on any hardware
+        lm = adapt(spec, random_model(spec, config, torch.float32, derived), derived)
         for p in lm.parameters():
             p.data = p.data.to(onto, weights)
     else:
-        base = Pretrained(cfg, config, weights, derived, bool(cfg.quantize))
-        lm = adapt_placeholders(cfg, base)
+        base = Pretrained(spec, config, weights, derived, bool(spec.quantize))
+        lm = adapt_placeholders(spec, base)
         if base.derived.embedding_on_host:
             host_embedding.load(lm, base, onto)
         streamed = streaming.load(lm, base, onto)
         base.fill((p for p in lm.parameters() if p not in streamed), onto)
-        four_bits.unpack_experts_in_forward(lm, cfg.activation_checkpointing)
+        four_bits.unpack_experts_in_forward(lm, spec.activation_checkpointing)
     parts.move_buffers(lm, onto)
     memory.give_back_host_memory()
     return lm
 
 
-def adapt_placeholders(cfg: Config, base: Pretrained) -> Any:
-    torch.manual_seed(cfg.seed)
-    lm, rows = adapt(cfg, base.lm, base.derived), list(base.derived.token_rows)
+def adapt_placeholders(spec: ModelSpec, base: Pretrained) -> Any:
+    torch.manual_seed(spec.seed)
+    lm, rows = adapt(spec, base.lm, base.derived), list(base.derived.token_rows)
     for layer in lora.row_layers(lm) if rows else ():  # peft has copied them from a placeholder
         layer.trainable_tokens_delta["default"].data = base.read(layer.base_layer.weight)[rows].float()
     return lm
 
 
-def meta_model(cfg: Config, config: Any, dtype: torch.dtype, derived: Derived) -> Any:
+def meta_model(spec: ModelSpec, config: Any, dtype: torch.dtype, derived: Derived) -> Any:
     """The same model with shapes and no data."""
     with torch.device("meta"):
-        return adapt(cfg, random_model(cfg, copy.deepcopy(config), dtype, derived), derived)
+        return adapt(spec, random_model(spec, copy.deepcopy(config), dtype, derived), derived)
 
 
-def weight_dtype(cfg: Config, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+def weight_dtype(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """Small updates round away in 16 bits, so those are for weights that LoRA freezes, and for --lean's rounding."""
-    return dtype if cfg.lean or (cfg.lora and device.type == "cuda") else torch.float32
+    return dtype if spec.lean or (spec.lora and device.type == "cuda") else torch.float32
 
 
-def random_model(cfg: Config, config: Any, dtype: torch.dtype, derived: Derived) -> Any:
-    auto_class = architecture.auto_class(cfg, config, derived)
-    return built_in.rescaled(cfg, auto_class.from_config(config, dtype=dtype, **architecture.options(cfg, config)))
+def random_model(spec: ModelSpec, config: Any, dtype: torch.dtype, derived: Derived) -> Any:
+    auto_class = architecture.auto_class(spec, config, derived)
+    return built_in.rescaled(spec, auto_class.from_config(config, dtype=dtype, **architecture.options(spec, config)))
 
 
-def adapt(cfg: Config, lm: Any, derived: Derived) -> Any:
+def adapt(spec: ModelSpec, lm: Any, derived: Derived) -> Any:
     """Take out a vision tower, fuse GELU, and add LoRA's adapters."""
-    if architecture.sets_tower_aside(cfg, lm.config, derived):
+    if architecture.sets_tower_aside(spec, lm.config, derived):
         parts.drop_towers(lm)
     for module in list(lm.modules()):
         for name, child in module.named_children():
             if type(child).__name__ in ("NewGELUActivation", "FastGELUActivation"):
                 setattr(module, name, nn.GELU(approximate="tanh"))  # the same function, in one kernel
-    return lora.add_for(cfg, lm, derived) if cfg.lora else lm
+    return lora.add_for(spec, lm, derived) if spec.lora else lm

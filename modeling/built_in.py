@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from config import Config
+from config import ModelSpec
 from reading.contradictions import BUILT_IN
 
 DRAWN = 0.02  # the deviation with which transformers draws every matrix
@@ -33,9 +33,9 @@ def config() -> Any:
 
 
 @torch.no_grad()
-def rescaled(cfg: Config, lm: Any) -> Any:
+def rescaled(spec: ModelSpec, lm: Any) -> Any:
     """A model that transformers has just drawn, with our starting weights if it is this one."""
-    if cfg.model == BUILT_IN:
+    if spec.model == BUILT_IN:
         root = lm.config.hidden_size**0.5
         deviations = {"embed_tokens": EMBEDDING, "lm_head": HEAD / root, "o_proj": 0.0, "down_proj": 0.0}
         for name, p in lm.named_parameters():

@@ -15,7 +15,11 @@ class Derived:
     recomputes: bool = True  # whether the technique lets cheap activations be computed again: see recompute.py
     shares_prefixes: bool = False  # whether rows that begin alike are to compute that part once: see prefixes.py
 
-    # The memory plan chooses these at each start. They save memory on a card, and change no result.
+    # The planner chooses these at each start.
+    chosen: tuple[str, ...] = ()  # the split that it has added to the flags, such as "--pipeline 2"
+    compiled: bool = False  # whether the blocks, the loss and the update go through torch.compile
+
+    # It chooses these for each rank. They save memory on a card, and change no result.
     embedding_on_host: bool = False  # a frozen embedding stays in host memory, and is looked up there
     loss_rows: int = 0  # the most targets that go through the head at once; 0 is as many as is fastest
     inputs_on_host: bool = False  # the inputs that activation checkpointing keeps wait in host memory

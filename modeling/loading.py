@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.pytorch_utils import Conv1D
 
-from config import Config
+from config import ModelSpec
 from errors import UserError
 from modeling import architecture, four_bits, parts
 from modeling.derived import Derived
@@ -25,7 +25,7 @@ from modeling.weight_readers import read_directly
 
 
 def built_with(
-    cfg: Config, config: Any, dtype: torch.dtype, place: Callable[[Tensor], Tensor], derived: Derived
+    spec: ModelSpec, config: Any, dtype: torch.dtype, place: Callable[[Tensor], Tensor], derived: Derived
 ) -> Any:
     """A new model, each of whose parameters is put somewhere else as soon as it is made. Buffers stay real."""
     placed: set[nn.Parameter] = set()
@@ -36,16 +36,16 @@ def built_with(
         return p
 
     with register_module_parameter_registration_hook(move):
-        auto_class, options = architecture.auto_class(cfg, config, derived), architecture.options(cfg, config)
+        auto_class, options = architecture.auto_class(spec, config, derived), architecture.options(spec, config)
         return auto_class.from_config(copy.deepcopy(config), dtype=dtype, **options)
 
 
-def placeholder_model(cfg: Config, config: Any, dtype: torch.dtype, derived: Derived) -> Any:
-    lm = built_with(cfg, config, dtype, lambda weight: weight.to("meta"), derived)
+def placeholder_model(spec: ModelSpec, config: Any, dtype: torch.dtype, derived: Derived) -> Any:
+    lm = built_with(spec, config, dtype, lambda weight: weight.to("meta"), derived)
     # transformers keeps a few small weights of some models in fp32. Sharding wants all that train in one type.
-    wide = [pattern.replace("*", ".*") for pattern in lm._get_dtype_plan(dtype)] if cfg.lora else []
+    wide = [pattern.replace("*", ".*") for pattern in lm._get_dtype_plan(dtype)] if spec.lora else []
     for name, p in lm.named_parameters():
-        kind = torch.float32 if any(re.search(pattern, name) for pattern in wide) else p.dtype if cfg.lora else dtype
+        kind = torch.float32 if any(re.search(pattern, name) for pattern in wide) else p.dtype if spec.lora else dtype
         blank = parts.placeholder(p.detach().to(kind), torch.device("cpu"))
         torch.utils.swap_tensors(p, nn.Parameter(blank, p.requires_grad))
     return lm
@@ -54,10 +54,10 @@ def placeholder_model(cfg: Config, config: Any, dtype: torch.dtype, derived: Der
 class Pretrained:
     """`lm` has placeholders until it is filled. Its parameters stay the same objects, whatever wraps their layers."""
 
-    def __init__(self, cfg: Config, config: Any, dtype: torch.dtype, derived: Derived, packs: bool = False) -> None:
-        self.cfg, self.derived, self.lm = cfg, derived, placeholder_model(cfg, config, dtype, derived)
-        revision = cfg.revision(cfg.base)
-        self.files = Files(cfg.base, self.lm, config, revision)
+    def __init__(self, spec: ModelSpec, config: Any, dtype: torch.dtype, derived: Derived, packs: bool = False) -> None:
+        self.spec, self.derived, self.lm = spec, derived, placeholder_model(spec, config, dtype, derived)
+        revision = spec.revision(spec.base)
+        self.files = Files(spec.base, self.lm, config, revision)
         self.name_of = self.find_weights()
         self.owner_of = {p: (m, name) for m in self.lm.modules() for name, p in m.named_parameters(recurse=False)}
         self.to_pack: set[Tensor] = set()
@@ -71,7 +71,7 @@ class Pretrained:
         if self.lm.can_generate():
             with suppress(OSError):  # it has no such file
                 self.lm.generation_config = transformers.GenerationConfig.from_pretrained(
-                    cfg.base, revision=revision or "main"
+                    spec.base, revision=revision or "main"
                 )
 
     def find_weights(self) -> dict[Tensor, str]:
@@ -85,7 +85,9 @@ class Pretrained:
                 setattr(self.lm.get_submodule(path), attribute, p := nn.Parameter(p.detach()))
             found.setdefault(p, name)
         if missing := [name for name, p in self.lm.named_parameters() if p not in found]:
-            raise UserError(f"{self.cfg.model} has no weights for {min(missing)}; choose a whole causal language model")
+            raise UserError(
+                f"{self.spec.model} has no weights for {min(missing)}; choose a whole causal language model"
+            )
         return found
 
     def read(self, p: Tensor) -> Tensor:

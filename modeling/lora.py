@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from config import Config
+from config import ModelSpec
 from errors import UserError, first_line, import_extra
 from modeling import architecture, hybrids, parts
 from modeling.derived import Derived
@@ -30,28 +30,28 @@ def add(lm: Any, rank: int, dropout: float, **settings: Any) -> Any:
     return with_fewer_casts(adapted)
 
 
-def add_for(cfg: Config, lm: Any, derived: Derived) -> Any:
+def add_for(spec: ModelSpec, lm: Any, derived: Derived) -> Any:
     """New adapters as the flags say, or those in the folder that --model names."""
-    if cfg.base != cfg.model:
-        return read(lm, cfg.model, cfg.dropout)
-    rank = cfg.lora or 0
-    alpha = cfg.lora_alpha or 2 * rank
+    if spec.base != spec.model:
+        return read(lm, spec.model, spec.dropout)
+    rank = spec.lora or 0
+    alpha = spec.lora_alpha or 2 * rank
     settings: dict[str, Any] = {"lora_alpha": int(alpha) if alpha == int(alpha) else alpha}
-    layers, weights = targets(lm, cfg.lora_targets)
+    layers, weights = targets(lm, spec.lora_targets)
     # peft's own "all-linear" is the shortest way to say it, but also takes in experts, towers and what peft refuses.
     usual = not (hybrids.mixers(lm) or architecture.has_tower(lm.config) or targets(lm, ["all"]) != (layers, []))
     if derived.rules > 1 and not usual:
         settings |= {"target_modules": layers, "target_parameters": weights or None}
         if any(name.endswith(".gate_up_proj") for name in weights):
             settings |= {"rank_pattern": {FUSED: 2 * rank}, "alpha_pattern": {FUSED: 2 * settings["lora_alpha"]}}
-        if weights and cfg.dropout:
+        if weights and spec.dropout:
             raise UserError("adapters on experts take no dropout; drop --dropout or --lora-targets")
     if derived.token_rows:
         embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
         tables = [embedding] if head.weight is embedding.weight else [embedding, head]  # peft ties the rows too
         names = [name for name, module in lm.named_modules() if module in tables]
         settings["trainable_token_indices"] = dict.fromkeys(names, list(derived.token_rows))
-    return add(lm, rank, cfg.dropout, **settings)
+    return add(lm, rank, spec.dropout, **settings)
 
 
 def targets(lm: Any, wanted: Sequence[str]) -> tuple[list[str], list[str]]:

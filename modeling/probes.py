@@ -28,6 +28,7 @@ class Traits:
     has_unused: bool = False  # some parameters get no gradient from text, such as a vision tower's
     unmasked: Sequence[Sequence[int]] = ()  # its kinds of attention, if attention.py can run them without a mask
     shares_prefixes: bool = False  # a row may go on from a prefix that is elsewhere in the line
+    compiled: bool = False  # no probe finds this: speedups.equip sets it, for the loader and the optimizer
 
 
 def examine(name: str, lm: Any, device: torch.device, to_share: bool = True) -> Traits:

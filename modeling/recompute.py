@@ -13,16 +13,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from config import Config
+from config import ModelSpec
 from errors import first_line
 from modeling import four_bits, parts
 from modeling.derived import Derived
 from system import console
 
 
-def pays(cfg: Config, derived: Derived) -> bool:
-    """Whether to recompute them. Checkpointing and the compiler choose for themselves what to keep."""
-    return not (cfg.activation_checkpointing or cfg.compile) and derived.recomputes and works()
+def pays(spec: ModelSpec, derived: Derived) -> bool:
+    """Whether to recompute them. Checkpointing chooses for itself what to keep, and so does the compiler."""
+    return not spec.activation_checkpointing and derived.recomputes and works()
 
 
 @cache

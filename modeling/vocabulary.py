@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from config import Config
+from config import ModelSpec
 from modeling import files
 from modeling.derived import Derived
 from modeling.loading import Pretrained
@@ -17,11 +17,11 @@ from reading.adapters import adapter_settings
 ALIKE, FAINT = 0.999, 0.01  # the cosine of two rows that never moved apart, and a norm over the usual one
 
 
-def rows_needed(cfg: Config, tokenizer: Any, largest_id: int) -> int:
+def rows_needed(spec: ModelSpec, tokenizer: Any, largest_id: int) -> int:
     """Some tokenizers ship with more tokens than their own model has. Those count only once the data uses them."""
-    listed = adapter_settings(cfg.model).get("trainable_token_indices") or []
+    listed = adapter_settings(spec.model).get("trainable_token_indices") or []
     in_adapter = [row for rows in listed.values() for row in rows] if isinstance(listed, dict) else listed
-    chosen = tokenizer.get_vocab().values() if cfg.tokenizer or cfg.add_tokens else ()
+    chosen = tokenizer.get_vocab().values() if spec.tokenizer or spec.add_tokens else ()
     return int(max([largest_id, *in_adapter, *chosen])) + 1
 
 
@@ -46,11 +46,11 @@ def is_at_hand(name: str, revision: str | None = None, config: Any = None) -> bo
     return files.are_at_hand(name, getattr(config, "transformers_weights", None), revision)
 
 
-def untrained(cfg: Config, config: Any, candidates: Iterable[int]) -> set[int]:
+def untrained(spec: ModelSpec, config: Any, candidates: Iterable[int]) -> set[int]:
     """Tokens that pre-training never saw get the same updates, so their rows end up alike, or near zero."""
     if not (ids := sorted(candidates)):
         return set()
-    base = Pretrained(cfg, config, torch.float32, Derived())
+    base = Pretrained(spec, config, torch.float32, Derived())
     tables = dict.fromkeys(layer.weight for layer in (base.lm.get_input_embeddings(), base.lm.get_output_embeddings()))
     return {number for table in tables for number in blank_rows(base.files.read(base.name_of[table]), ids)}
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from config import SIZED, Config, spelling
+from config import Config, spelling
 from errors import UserError
 from planning import memory_plan, ways
 from planning.estimate import Team
@@ -22,7 +22,7 @@ from system import console, launcher
 
 Values = dict[str, Any]  # flags, by their names in Config
 LENGTHS = (8192, 4096, 2048, 1024, 512, 256, 128)
-OF_THE_HARDWARE = ("micro_batch_size", "shard", "offload", "pipeline", "pipeline_layers", "unsplit", "shares")
+OF_THE_HARDWARE = ("micro_batch_size", "shard", "offload", "pipeline", "pipeline_layers", "shares")
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,15 @@ def _changes(cfg: Config, needs: ModelProfile, kind: str, scores_a_run: bool) ->
         yield values | {"seq_len": length}, needs.at_length(length * needs.texts_in_a_row)
 
 
+def _dropped(values: Values) -> list[str]:
+    """A flag with its default is left out of a command, except that --size would then choose Muon again."""
+    return [name for name, value in values.items() if value == getattr(Config, name) and name != "optimizer"]
+
+
 def in_words(values: Values) -> str:
-    dropped = [name for name, value in values.items() if value == getattr(Config, name) and name != "optimizer"]
+    dropped = _dropped(values)
     added = " ".join(flag_file.words_of({name: value for name, value in values.items() if name not in dropped}))
-    without = " ".join("--shard none" if name == "unsplit" else spelling(name) for name in dropped)
+    without = " ".join(map(spelling, dropped))
     return " and ".join(filter(None, [added and f"with {added}", without and f"without {without}"]))
 
 
@@ -94,9 +99,9 @@ def _program() -> list[str]:
     return [*words, script]
 
 
-def command(cfg: Config) -> str:
-    implied = ("resume", "dry_run", "device") if cfg.cards else ("resume",)
-    flags = {name: value for name, value in cfg.typed_flags.items() if name not in implied}
+def command(flags: Values) -> str:
+    implied = ("resume", "dry_run", "device") if "cards" in flags else ("resume",)
+    flags = {name: value for name, value in flags.items() if name not in implied}
     return console.command(*_program(), *flag_file.words_of(flags))
 
 
@@ -155,9 +160,8 @@ def _with_command(asked: Config, values: Values, way: Way, resumes: bool) -> Adv
     if cfg.lora and not cfg.skip_merge and _fills_the_disk(way):
         words, values = f"{words}, and --skip-merge spares the disk", values | {"skip_merge": True}
         way = replace(way, technique=technique_for(replace(cfg, skip_merge=True)))
-    if asked.size:  # it would choose again any of these that the command does not name
-        values = values | {"as_typed": asked.as_typed | {name: values[name] for name in values.keys() & SIZED}}
-    line = "" if way.technique.own_data else command(replace(asked, **values))  # each client has its own
+    flags = {name: value for name, value in (asked.typed_flags | values).items() if name not in _dropped(values)}
+    line = "" if way.technique.own_data else command(flags)  # each client has its own
     return Advice(words, line, way)
 
 

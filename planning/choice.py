@@ -33,10 +33,10 @@ class Request:
 
     def obstacle(self, way: Way) -> str:
         """Why this script cannot take that way, if it cannot."""
-        if way.technique.cfg.chosen and self.own is None:
+        if way.technique.chosen and self.own is None:
             return "this script does not tell prepare() which functions it has changed, so it is not split"
         clash = [name for name in self.own or () if name in (*way.technique.replaces, *way.technique.assumes)]
-        if way.technique.cfg.chosen and clash:
+        if way.technique.chosen and clash:
             return f"a split would replace this script's own {', '.join(clash)}, so it is not split"
         return "these ranks cannot restart, so none is left out" if way.left_out and not self.may_leave_out else ""
 
@@ -80,7 +80,7 @@ def choose(request: Request, team: Team, plans: list[Plan], gather: Callable[...
     common.sort(key=lambda way: (max(each[way.key] for each in told), way.key))
     passed_over = ""
     if fitting and (obstacle := request.obstacle(best := fitting[0])):
-        how = "start only the other ranks" if best.left_out else f"give {' '.join(best.technique.cfg.chosen)}"
+        how = "start only the other ranks" if best.left_out else f"give {' '.join(best.technique.chosen)}"
         passed_over = f"{best}, which would {'be faster' if common else 'fit'}: {obstacle}; {how} to take it"
     if common:
         return Choice(

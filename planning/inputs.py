@@ -14,7 +14,7 @@ from errors import UserError
 from modeling import files, fingerprint
 from reading.adapters import adapter_settings
 from reading.contradictions import BUILT_IN
-from reading.run_flags import OF_A_COMMAND
+from reading.run_flags import CLIENT, OF_A_COMMAND
 from running import base_files, export, integrity, origin, run_folder
 from running.origin import Origin, Reference
 from running.summary import training_command
@@ -39,16 +39,17 @@ def _on_each_pc(ranks: Ranks, work: Callable[[], Any]) -> Any:
     return found
 
 
-def settle(cfg: Config, ranks: Ranks, saved: Saved | None) -> Config:
-    """The flags, with each model at the place where it is now, and each name on the Hub at one revision."""
+def settle(cfg: Config, ranks: Ranks, saved: Saved | None) -> dict[str, Any]:
+    """The flags that put each model at the place where it is now, and each name on the Hub at one revision."""
     if changes := _on_each_pc(ranks, lambda: _places(cfg, saved)):
-        cfg = replace(cfg, out=str(cfg.folder), **changes)  # the default folder is named after --model
+        changes["out"] = str(cfg.folder)  # the default folder is named after --model
+    cfg = replace(cfg, **changes)
     run_folder.refuse_to_replace_inputs(cfg)
     pins = ranks.peers.from_rank_0(lambda: _revisions(cfg, saved))
     cfg = replace(cfg, pin=tuple(pins))
     if not (cfg.dry_run or cfg.eval_only or cfg.from_scratch):  # on every PC, though one may have a local copy
         _on_each_pc(ranks, lambda: _fetch_small_files(cfg.base, cfg.revision(cfg.base)))
-    return cfg
+    return changes | {"pin": cfg.pin}
 
 
 def _fetch_small_files(name: str, revision: str | None) -> None:
@@ -151,13 +152,16 @@ def origin_of(technique: Plain, ranks: Ranks, corpora: list[Corpus]) -> Origin:
     return Origin(models, chain, data)
 
 
-def flags_to_record(cfg: Config, made_from: Origin) -> dict[str, Any]:
+def flags_to_record(asked: Config, cfg: Config, made_from: Origin) -> dict[str, Any]:
     """Those that repeat the run. A local model is pinned to its fingerprint, as one on the Hub is to its revision."""
     local = {role: each for role, each in made_from.models.items() if role in _MODELS and each.paths}
     pins = {each.paths[0]: each.fingerprint for each in local.values()} | _of_the_data(cfg, made_from)
-    places: dict[str, Any] = {role: each.paths[0] for role, each in local.items()}  # a link may be pointed elsewhere
-    cfg = replace(cfg, pin=(*cfg.pin, *map("@".join, pins.items())), **places)
-    return {name: value for name, value in cfg.typed_flags.items() if name not in OF_A_COMMAND or name in cfg.as_typed}
+    flags = asked.typed_flags | {"pin": (*cfg.pin, *map("@".join, pins.items()))}
+    moved = [*_MODELS, "base_model", "lora_targets", *["tokenizer"] * bool(asked.tokenizer)]
+    flags |= {name: getattr(cfg, name) for name in moved if getattr(cfg, name) != getattr(asked, name)}
+    flags |= {role: each.paths[0] for role, each in local.items()}  # a link may be pointed elsewhere
+    for_one_command = OF_A_COMMAND - ({"out"} if CLIENT in flags.get("out", "") else set())
+    return {name: value for name, value in flags.items() if name not in for_one_command and value not in (None, ())}
 
 
 def _of_the_data(cfg: Config, made_from: Origin) -> dict[str, str]:

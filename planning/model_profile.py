@@ -114,7 +114,7 @@ def measure(
         lm = building.meta_model(cfg, config, weights, derived)
     except (ValueError, AssertionError, RuntimeError) as error:
         raise UserError(f"cannot build {cfg.model} ({first_line(error)}); check its config and the flags") from None
-    wrapped = model.LanguageModel(lm, Traits(), recompute.pays(replace(cfg, compile=False), derived)).train()
+    wrapped = model.LanguageModel(lm, Traits(), recompute.pays(cfg, derived)).train()
     stack, width = parts.blocks(lm), architecture.width(config)
     embedding, head = (getattr(m, "original_module", m) for m in (lm.get_input_embeddings(), wrapped.head))
     groups = parameter_groups(cfg, wrapped)

@@ -33,6 +33,7 @@ from planning import (
     mixing,
     other_data,
     pace,
+    scoring,
     sharing,
     sizing,
 )
@@ -58,9 +59,9 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
     """`own` is from own_functions. Without it, the planner chooses no technique that the flags do not name."""
     peers, asked = ranks.peers, cfg
     if cfg.eval_only:
-        cfg = technique.update(score.flags_of_the_run(technique, objective_for(cfg), saved))
-    cfg = technique.update(_with_the_runs_adapters(inputs.settle(cfg, ranks, saved), saved))
-    objective, typed = objective_for(cfg), cfg
+        cfg = technique.update(scoring.flags_of_the_run(technique, objective_for(cfg), saved))
+    cfg = technique.update(_with_the_runs_adapters(replace(cfg, **inputs.settle(cfg, ranks, saved)), saved))
+    objective = objective_for(cfg)
     if objective.needs_whole_steps and not technique.whole_steps:
         flag = spelling(cfg.given(objective_flags())[0])
         raise UserError(f"{flag} ties a step's rows together, which privacy and --local-steps keep apart; drop it")
@@ -101,7 +102,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
     derived = derived_config.from_the_checkpoint(technique, saved)
     derived = derived_config.from_the_tokens(technique, derived, config, tokenizer, encoded, ranks, saved)
     if cfg.eval_only:
-        train, val = score.rows_to_score(technique, ranks, saved, encoded)
+        train, val = scoring.rows_to_score(technique, ranks, saved, encoded)
     else:
         train, val = split_rows(cfg, encoded[0], encoded[1] if cfg.val_data else None, technique.secret_data)
     if (cfg.early_stop or cfg.finds_its_length) and not len(val):
@@ -135,7 +136,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
         technique, shares = chosen.technique, chosen.technique.shares(ranks, workers)
         _tune_cpu(technique, ranks)
     plans, mine = chosen.plans, chosen.plans[ranks.rank]
-    derived = replace(needs.derived, **mine.savers())
+    derived = replace(needs.derived, **mine.savers(), chosen=technique.chosen)
     cfg = objective.cfg = technique.cfg
     shares.by_prefix = derived.shares_prefixes
     chosen.show()
@@ -191,7 +192,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
         if ranks.rank == 0 and cfg.last_step > (saved.state["step"] if saved else 0):
             disk_space.check(technique, *memory_plan.disk_bytes(technique, needs, len(workers)), 4 * needs.trainable)
         made_from = inputs.origin_of(technique, ranks, corpora)
-        job = replace(job, origin=made_from, flags=inputs.flags_to_record(typed, made_from))
+        job = replace(job, origin=made_from, flags=inputs.flags_to_record(asked, cfg, made_from))
         other_data.refuse(job)
         if not saved and not cfg.eval_only:
             inputs.warn_if_not_as_pinned(asked, made_from)

@@ -39,7 +39,7 @@ MUON_BETA2 = 0.97
 def _filled(cfg: Config, **values: Any) -> Config:
     """With those of the values whose flags are still open. They then count as typed."""
     taken = {name: value for name, value in values.items() if name not in cfg.typed_flags}
-    return replace(cfg, as_typed=cfg.as_typed | taken, **taken)
+    return replace(cfg, typed=cfg.typed | taken, **taken)
 
 
 def _has_a_length(cfg: Config) -> bool:

@@ -33,7 +33,7 @@ class Way:
     @property
     def key(self) -> str:
         """What all ranks must agree on. Each chooses its own memory savers."""
-        return f"{' '.join(self.technique.cfg.chosen)} on {self.team.members}"
+        return f"{' '.join(self.technique.chosen)} on {self.team.members}"
 
     @property
     def tokens_a_second(self) -> float:
@@ -206,12 +206,13 @@ def _techniques(technique: Plain, needs: ModelProfile, team: Team) -> Iterator[P
     """The one that the flags name, and then those that only add flags to the user's."""
     cfg = technique.cfg
     yield technique
-    for _, _, values in () if cfg.unsplit else offers(needs, team.rooms):
+    for _, _, values in () if cfg.forbids_a_split else offers(needs, team.rooms):
         new = {name: value for name, value in values.items() if getattr(cfg, name) != value}
         if new and not cfg.given(new):
             words = tuple(spelling(name) + ("" if value is True else f" {value}") for name, value in new.items())
             with suppress(UserError):  # Config knows what combines, and a technique what these ranks allow
-                other = technique_for(replace(cfg, **new, chosen=words))
+                other = technique_for(replace(cfg, **new))
+                other.chosen = words
                 other.check(team.ranks)
                 other.check_model(needs)
                 other.shares(team.ranks, team.workers)

@@ -1,10 +1,9 @@
 """Is this the same run? Asked between the PCs at start-up, and of the checkpoint on resume."""
 
-from dataclasses import asdict
 from typing import Any
 
 from checkpoint import Saved
-from config import Config, flags_that_are, objective_flags, spelling
+from config import Config, flag_defaults, flags_that_are, objective_flags, spelling
 from control import Ranks
 from errors import UserError
 from job import Job
@@ -20,10 +19,8 @@ UNSAID = (*PER_PC, *flags_that_are(Resume.SILENT))
 
 
 def settings(cfg: Config) -> dict[str, Any]:
-    """The flags without those that the planner has set, since it chooses afresh at each start."""
-    planned = [words.split()[0].removeprefix("--").replace("-", "_") for words in cfg.chosen]
-    flags = asdict(cfg) | {name: getattr(Config, name) for name in planned}
-    del flags["as_typed"]
+    """The flags as a checkpoint and the summary record them."""
+    flags = {name: getattr(cfg, name) for name in flag_defaults()} | {"unsplit": cfg.forbids_a_split}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in flags.items()}
 
 

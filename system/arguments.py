@@ -69,13 +69,6 @@ def pinned(text: str) -> str:
     return text
 
 
-class NotesNone(argparse.Action):
-    """For --shard, whose default leaves the choice to the planner. Only a `none` that was typed forbids a split."""
-
-    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
-        namespace.shard, namespace.unsplit = value, value == "none"
-
-
 class Resume(Enum):
     """What happens when a flag is not what it was in the run's checkpoint."""
 

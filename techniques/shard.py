@@ -238,7 +238,7 @@ class Sharded:
                     tensor.data = found[name].to_local()
                 else:
                     tensor.data = found[name]
-        self.slices = models.LanguageModel(slices, source.traits)
+        self.slices = models.LanguageModel(slices, self.fsdp.traits)
         return self.slices
 
     def shard(self, unit: Any, options: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from config import Config
+from config import ModelSpec
 from corpus import Corpus, Document, Source
 from reading import aozora, documents, sources
 from reading.fields import Chat
@@ -55,25 +55,25 @@ class SecondCorpus(Corpus):
         return record
 
 
-def _fault(cfg: Config, corpus: Corpus, tokenizer: Any) -> str | None:
-    right = tokenizer if cfg.trains_tokenizer else load_tokenizer(cfg)
-    add_tokens(right, cfg.add_tokens)
+def _fault(spec: ModelSpec, corpus: Corpus, tokenizer: Any) -> str | None:
+    right = tokenizer if spec.trains_tokenizer else load_tokenizer(spec)
+    add_tokens(right, spec.add_tokens)
     encoders: list[ChatEncoder] = []
     for _, document in islice(replace(corpus, clean=()).of(corpus.sources[:1]).documents(), DOCUMENTS):
         text = document.messages[-1]["content"] if isinstance(document, Chat) else next(iter(document), "")
         if len({tuple(each.encode(text[:CHARACTERS], add_special_tokens=False)) for each in (tokenizer, right)}) > 1:
             return "splits text unlike the model's own tokenizer files"
         if isinstance(document, Chat):
-            encoders = encoders or [kind(tokenizer, cfg.seq_len) for kind in (ChatEncoder, ReplyEncoder)]
+            encoders = encoders or [kind(tokenizer, spec.seq_len) for kind in (ChatEncoder, ReplyEncoder)]
             then, now = (encoder.rows(document) for encoder in encoders)
             if len(now) > 1 or not np.array_equal(then[0][0], now[0][0]):
                 return "lays out replies unlike the prompts that they will follow in use"
     return None
 
 
-def warn_if_wrong(cfg: Config, corpus: Corpus, tokenizer: Any) -> None:
+def warn_if_wrong(spec: ModelSpec, corpus: Corpus, tokenizer: Any) -> None:
     with suppress(Exception):  # this is advice, and must never keep a run from going on
-        if fault := _fault(cfg, corpus, tokenizer):
+        if fault := _fault(spec, corpus, tokenizer):
             console.warn(
                 f"the release that began this run {fault}, so the model may answer badly; "
                 "the run goes on as it began, and a new run would be right"

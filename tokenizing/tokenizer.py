@@ -11,7 +11,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from config import Config
+from config import ModelSpec
 from corpus import Corpus
 from errors import UserError, first_line
 from reading.fields import Chat
@@ -26,15 +26,15 @@ PIECE = 10_000  # characters; the sample is taken in such pieces, evenly through
 
 
 def load_tokenizer(
-    cfg: Config, advice: str = "give --tokenizer NAME, DIR, char or bpe:N", version: int = Corpus.version
+    spec: ModelSpec, advice: str = "give --tokenizer NAME, DIR, char or bpe:N", version: int = Corpus.version
 ) -> Any:
     """`version` is that of the rules for tokens. Before 3, the class that the folder names decided the ids."""
-    bare_adapter = cfg.base != cfg.model and not Path(cfg.model, "tokenizer_config.json").exists()
-    name = cfg.tokenizer or (cfg.base if bare_adapter else cfg.model)
-    hub.fetch_tokenizer(name, cfg.revision(name))
+    bare_adapter = spec.base != spec.model and not Path(spec.model, "tokenizer_config.json").exists()
+    name = spec.tokenizer or (spec.base if bare_adapter else spec.model)
+    hub.fetch_tokenizer(name, spec.revision(name))
     try:
         load = published.load if version > 2 else transformers.AutoTokenizer.from_pretrained
-        tokenizer = load(name, trust_remote_code=cfg.trust_remote_code, revision=cfg.revision(name))
+        tokenizer = load(name, trust_remote_code=spec.trust_remote_code, revision=spec.revision(name))
     except UserError:
         raise
     except Exception as error:  # each tokenizer class fails in its own way
