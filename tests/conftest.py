@@ -77,37 +77,22 @@ def pool(tmp_path_factory, pytestconfig):
     """pool(3) is three real ranks."""
     pools = {}
 
-    @functools.cache
-    def server():
-        imports = {"WARM_IMPORTS": "peft opacus bitsandbytes torch.distributed.fsdp torch.distributed.pipelining"}
-        return None if torch.cuda.is_available() else warm.open_server(os.environ | imports)
-
-    def get(size, flags="--device cpu"):
+    def get(size, flags="--device cpu", kind=Pool):
         if size > 2 and pytestconfig.getoption("--quick"):
             pytest.skip("--quick starts two ranks at most")
-        if (size, flags) not in pools or pools[size, flags].process.popen.poll() is not None:
-            pools[size, flags] = Pool(size, tmp_path_factory.mktemp("pool"), flags, server())
-        return pools[size, flags]
+        key = size, flags, kind
+        if key not in pools or pools[key].process.popen.poll() is not None:
+            server = None if torch.cuda.is_available() else warm.server_for_pools()
+            pools[key] = kind(size, tmp_path_factory.mktemp("pool"), flags, server)
+        return pools[key]
 
     yield get
     for item in pools.values():
         item.process.kill()
 
 
-@pytest.fixture(scope="session")
-def server():
-    """server(command) can fork that command. launch.py quietens torch before importing it, so it has its own."""
-
-    @functools.cache
-    def get(quiet):
-        env = {"HIDDEN_PACKAGES": EXTRAS} | ({"TORCH_CPP_LOG_LEVEL": "ERROR"} if quiet else {})
-        return warm.open_server(os.environ | env)
-
-    return lambda command: get(any(Path(word).name == LAUNCH.name for word in command))
-
-
 @pytest.fixture
-def start(tmp_path, server):
+def start(tmp_path):
     """Start a command as for a user who has installed no extra, and end it with the test.
 
     A Python command is forked (see warm.py), unless `cold` asks for a new interpreter. CUDA survives no fork.
@@ -116,7 +101,9 @@ def start(tmp_path, server):
 
     def run(command, env=None, cold=False, **options):
         if not cold and command[0] == sys.executable and not torch.cuda.is_available():
-            options["server"] = server(command)
+            options["server"] = warm.open_server(os.environ | {"HIDDEN_PACKAGES": EXTRAS})
+            if any(Path(word).name == LAUNCH.name for word in command):  # it sets this before it would import torch
+                env = {"TORCH_CPP_LOG_LEVEL": "ERROR"} | (env or {})
         env = {"HIDDEN_PACKAGES": EXTRAS} | (env or {})
         started.append(Process(command, tmp_path / f"log-{next(numbers)}", env, **options))
         return started[-1]

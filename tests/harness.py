@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import select
 import shutil
 import signal
 import socket
@@ -158,15 +159,18 @@ class Refused(Exception):
     """The run ended with the user's one error line."""
 
 
+def named_pipe(path):
+    os.mkfifo(path)
+    return os.open(path, os.O_RDWR)  # for one direction, it would wait for the other end
+
+
 class Pool:
     """torchrun takes seconds to start, so its ranks stay up between cases."""
 
     def __init__(self, size, folder, flags="--device cpu", server=None):
         self.size, self.folder, self.jobs, self.output = size, folder, 0, ""
-        self.pipes = []
-        for rank in range(size):
-            os.mkfifo(folder / f"jobs-{rank}")
-            self.pipes.append(os.open(folder / f"jobs-{rank}", os.O_RDWR))  # write-only would wait for the rank
+        self.pipes = [named_pipe(folder / f"jobs-{rank}") for rank in range(size)]
+        self.bell = named_pipe(folder / "bell")  # a rank rings it when it has a result
         command = torchrun(size, "--monitor-interval=1", ROOT / "tests" / "worker.py", folder, flags)
         self.process = Process(command, folder / "log", server=server)
 
@@ -181,8 +185,14 @@ class Pool:
         def results():
             return [json.loads(path.read_text()) for path in paths if path.exists()]
 
+        deadline = time.monotonic() + seconds
         try:
-            self.process.until(lambda: len(done := results()) == self.size or any("error" in r for r in done), seconds)
+            while len(done := results()) < self.size and not any("error" in result for result in done):
+                if select.select([self.bell], [], [], 0.5)[0]:
+                    os.read(self.bell, 99)
+                else:
+                    assert self.process.popen.poll() is None, self.process.output
+                    assert time.monotonic() < deadline, f"timed out\n{self.process.output}"
         except BaseException:
             self.process.kill()
             raise

@@ -37,6 +37,7 @@ import simulated_tensors
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import warm
 from simulated_tensors import Mismatch, Real, backends, is_on_card, record, refuse
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn.attention import varlen
@@ -59,7 +60,7 @@ GTX_1660 = Model(7, 5, False, 4, 0.5, 2)  # an RTX 20xx by its number, but witho
 RX_7900, RX_6800 = Model(11, 0, True, 25, 90, 90, "gfx1100"), Model(10, 3, False, 14, 24, 7.5, "gfx1030")
 MEMORY = 24 * 2**30
 # On import, these would load CUDA's libraries, or give our patches to TorchScript.
-IMPORTED_FIRST = "peft opacus bitsandbytes torch.distributed.fsdp torch.distributed.optim torch.distributed.pipelining"
+IMPORTED_FIRST = warm.POOL_IMPORTS
 
 this_card = SimpleNamespace(model=RTX_30XX, index=0)
 
@@ -323,7 +324,7 @@ class CardPool(harness.Pool):
             return torchrun(size, *parts[:script], Path(__file__), *parts[script:])
 
         with mock.patch("harness.torchrun", through_this_file):
-            super().__init__(size, folder, flags, server)
+            super().__init__(size, folder, flags, server or warm.server_for_pools())
 
     def call(self, function, *arguments, card=RTX_30XX, seconds=120):
         name = function.split(".") if isinstance(function, str) else [function.__module__, function.__name__]

@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import os
 import re
 import tempfile
 import threading
@@ -18,10 +17,9 @@ import tiny
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import warm
 from harness import ROOT, Refused, checkpoints, column, summary, weights, words
 from safetensors.torch import load_file
-from simulated_card import IMPORTED_FIRST, RTX_20XX, RTX_30XX, CardPool, run_script, strictly
+from simulated_card import RTX_20XX, RTX_30XX, CardPool, run_script, strictly
 from simulated_tensors import Mismatch, is_on_card, record
 from test_dpo import make_pairs
 from torch.nn.attention import varlen
@@ -101,20 +99,10 @@ def each_case_on_each_card():
             yield pytest.param(case, card, id=f"{name}-{label}", marks=[] if label in case.short else pytest.mark.long)
 
 
-@pytest.fixture(scope="module")
-def cards(tmp_path_factory):
-    """cards(2) is two ranks with a simulated card each."""
-    pools, server = {}, warm.open_server(os.environ | {"WARM_IMPORTS": IMPORTED_FIRST, "CUDA_VISIBLE_DEVICES": ""})
-
-    def get(size=2):
-        if size not in pools or pools[size].process.popen.poll() is not None:
-            pools[size] = CardPool(size, tmp_path_factory.mktemp("cards"), server=server)
-        return pools[size]
-
-    with server:
-        yield get
-        for item in pools.values():
-            item.process.kill()
+@pytest.fixture(scope="session")
+def cards(pool):
+    """cards(2) is two ranks with a simulated card each. All the modules that import this share the same ranks."""
+    return lambda size=2: pool(size, "--device cuda", CardPool)
 
 
 @pytest.fixture(scope="module")

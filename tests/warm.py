@@ -17,6 +17,8 @@ import time
 from pathlib import Path
 
 PR_SET_CHILD_SUBREAPER = 36
+POOL_IMPORTS = "peft opacus bitsandbytes torch.distributed.fsdp torch.distributed.optim torch.distributed.pipelining"
+SERVERS = {}
 
 
 def adopt_orphans():
@@ -49,12 +51,19 @@ def with_forked_launchers(line):
 
 
 def open_server(env):
-    """The line to a new server, which ends when the line is closed."""
-    adopt_orphans()
-    ours, theirs = socket.socketpair()
-    with theirs:
-        subprocess.Popen([sys.executable, "-u", __file__], stdin=theirs, stdout=subprocess.DEVNULL, env=env)
-    return ours
+    """A line to a server, which ends with this process. All who ask for the same variables share one."""
+    key = frozenset(item for item in env.items() if item not in os.environ.items())
+    if key not in SERVERS:
+        adopt_orphans()
+        SERVERS[key], theirs = socket.socketpair()
+        with theirs:
+            subprocess.Popen([sys.executable, "-u", __file__], stdin=theirs, stdout=subprocess.DEVNULL, env=env)
+    return SERVERS[key].dup()
+
+
+def server_for_pools():
+    """It has imported the extras, and sees no card, since CUDA survives no fork."""
+    return open_server(os.environ | {"WARM_IMPORTS": POOL_IMPORTS, "CUDA_VISIBLE_DEVICES": ""})
 
 
 def serve(line):
@@ -117,6 +126,8 @@ def main():
         ours.close()
         command = serve(theirs)
 
+    if "TORCH_CPP_LOG_LEVEL" in os.environ:  # torch read it on import, and this makes it look again
+        ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libc10.*"))))._ZN3c1011initLoggingEv()
     torch.seed()  # or all ranks would draw the same numbers, even without a seed
     numpy.random.seed()
     sys.argv = command[2:] if command[1] in ("-u", "-m") else command[1:]

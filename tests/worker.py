@@ -21,7 +21,6 @@ import config
 import control
 import train_ddp
 from system import peers as peers_module
-from system import storage
 
 
 def train(ranks, flags, **entries):
@@ -47,19 +46,21 @@ def end_groups(groups):
     """Those of the job before, which all ranks have finished. Their idle threads would add up to half a core."""
     while groups:
         dist.destroy_process_group(groups.pop())
-        if not groups:
-            gc.collect()
 
 
 def main(folder, flags):
     peers_module.BEAT = 3  # or the heartbeats of idle pools take a part of the cores from every test
     peers = control.Peers(*(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")), 120)
     ranks = train_ddp.connect(config.parse(flags), peers)
-    gc.freeze()  # or every gc.collect() of a run walks through all of torch
-    with open(folder / f"jobs-{ranks.rank}") as jobs:
+    with open(folder / f"jobs-{ranks.rank}") as jobs, open(folder / "bell", "wb", buffering=0) as bell:
         for number, job in enumerate(jobs):
             end_groups(set(dist.distributed_c10d._world.pg_map) - {ranks.gradients, ranks.control})
-            storage.write_text(folder / f"result-{number}-{ranks.rank}", json.dumps(call(ranks, *json.loads(job))))
+            gc.collect()
+            gc.freeze()  # or every gc.collect() of a run walks through all that the jobs before it imported
+            aside = folder / f"aside-{ranks.rank}"
+            aside.write_text(json.dumps(call(ranks, *json.loads(job))))
+            aside.rename(folder / f"result-{number}-{ranks.rank}")
+            bell.write(b".")
 
 
 if __name__ == "__main__":

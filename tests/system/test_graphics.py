@@ -11,9 +11,8 @@ from unittest import mock
 
 import pytest
 import torch
-import warm
 from harness import ROOT, column, summary, words
-from simulated_card import GTX_1660, IMPORTED_FIRST, RTX_20XX, RTX_30XX, RX_6800, RX_7900, CardPool
+from simulated_card import GTX_1660, RTX_20XX, RTX_30XX, RX_6800, RX_7900, CardPool
 from simulated_tensors import record
 from torch._subclasses.fake_tensor import FakeTensorMode
 from worker import train
@@ -197,11 +196,8 @@ def test_launch_sh_installs_the_torch_that_runs_the_card(tmp_path, cards, build)
 
 
 @pytest.fixture(scope="module")
-def card(tmp_path_factory):
-    with warm.open_server(os.environ | {"WARM_IMPORTS": IMPORTED_FIRST, "CUDA_VISIBLE_DEVICES": ""}) as server:
-        pool = CardPool(1, tmp_path_factory.mktemp("card"), server=server)
-        yield pool
-        pool.process.kill()
+def card(pool):
+    return pool(1, "--device cuda", CardPool)
 
 
 def found_out(ranks):
