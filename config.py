@@ -277,12 +277,15 @@ class Config(ModelSpec):
     def __post_init__(self) -> None:
         check(self)
 
+    def end_of_round(self, step: int) -> int:
+        """The first step from this one on at which the run can pause or end. Local steps finish their round."""
+        round_length = self.local_steps or 1
+        return min(self.max_steps, math.ceil(step / round_length) * round_length)
+
     @property
     def last_step(self) -> int:
         """The step after which this command ends."""
-        round_length = self.local_steps or 1  # a pause waits for the round's end
-        pause = math.ceil((self.stop_after or self.max_steps) / round_length) * round_length
-        return 0 if self.eval_only else min(self.max_steps, pause)
+        return 0 if self.eval_only else self.end_of_round(self.stop_after or self.max_steps)
 
     @property
     def finds_its_length(self) -> bool:

@@ -65,7 +65,8 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
     if objective.needs_whole_steps and not technique.whole_steps:
         flag = spelling(cfg.given(objective_flags())[0])
         raise UserError(f"{flag} ties a step's rows together, which privacy and --local-steps keep apart; drop it")
-    best.check_early_stop(technique)
+    if not cfg.eval_only:
+        best.check_early_stop(technique)
     length.check(technique)
     check_start(technique, ranks)
     _tune_cpu(technique, ranks)
@@ -146,7 +147,8 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
     banner.show_padding(technique, needs, shown, usual, ranks.device.type)
     if derived.shares_prefixes and not cfg.eval_only:
         sharing.show(cfg, train, shares, shown)
-    length.say_if_too_short(technique, len(val) > 0)
+    if not cfg.eval_only:
+        length.say_if_too_short(technique, len(val) > 0)
     digests = {
         "tokenizer": vocabulary_digest(tokenizer),
         "data": encoded[0].info["digest"],
@@ -193,7 +195,8 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
             disk_space.check(technique, *memory_plan.disk_bytes(technique, needs, len(workers)), 4 * needs.trainable)
         made_from = inputs.origin_of(technique, ranks, corpora)
         job = replace(job, origin=made_from, flags=inputs.flags_to_record(asked, cfg, made_from))
-        other_data.refuse(job)
+        if not cfg.eval_only:
+            other_data.refuse(job)
         if not saved and not cfg.eval_only:
             inputs.warn_if_not_as_pinned(asked, made_from)
     return job
