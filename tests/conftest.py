@@ -1,8 +1,10 @@
 import collections
 import functools
+import gc
 import itertools
 import json
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +17,7 @@ os.environ |= {"OMP_NUM_THREADS": "1"}  # two tests run at once
 os.environ |= {"TORCH_FR_BUFFER_SIZE": "2000", "HF_MODULES_CACHE": f"{CACHE.name}/modules"}
 STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 os.environ |= {"PYTHONPATH": os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))}
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job, and all that it starts, ignore it
 sys.path.extend(map(str, Path(__file__).parent.glob("*/")))  # tests borrow helpers from tests in other folders
 
 import pytest  # noqa: E402
@@ -35,6 +38,20 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run what is marked long, as CI does")
 
 
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would end on the files with the fewest tests, which are slow ones
+
+
+def slow_files_first(items):
+    """So that the workers end on quick files, and together. The weights are rough seconds."""
+    seconds = collections.Counter()
+    for item in items:
+        names = item.fixturenames
+        seconds[item.path] += 0.05 + 2 * ("pool" in names) + 5 * ("start" in names)
+        seconds[item.path] += 3 * bool(item.get_closest_marker("long"))
+    items.sort(key=lambda item: (-seconds[item.path], item.path))
+
+
 def pytest_collection_modifyitems(config, items):
     cases = collections.defaultdict(itertools.count)
     numbers = {item: next(cases[item.function]) for item in items}
@@ -50,6 +67,13 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
     items[:] = itertools.filterfalse(is_left_out, items)
+    if hasattr(config, "workerinput"):
+        slow_files_first(items)
+
+
+def pytest_runtest_setup():
+    gc.collect()
+    gc.freeze()  # loading a model ends on a gc.collect(), which would walk through all of torch and all the tests
 
 
 def tell_gpu_report(test, result):
@@ -96,12 +120,16 @@ def start(tmp_path):
     """Start a command as for a user who has installed no extra, and end it with the test.
 
     A Python command is forked (see warm.py), unless `cold` asks for a new interpreter. CUDA survives no fork.
+    With an empty HIDDEN_PACKAGES in `env`, it has the extras.
     """
     started, numbers = [], itertools.count()
 
     def run(command, env=None, cold=False, **options):
         if not cold and command[0] == sys.executable and not torch.cuda.is_available():
-            options["server"] = warm.open_server(os.environ | {"HIDDEN_PACKAGES": EXTRAS})
+            hidden = (env or {}).get("HIDDEN_PACKAGES", EXTRAS)
+            options["server"] = (
+                warm.open_server(os.environ | {"HIDDEN_PACKAGES": EXTRAS}) if hidden else warm.server_for_pools()
+            )
             if any(Path(word).name == LAUNCH.name for word in command):  # it sets this before it would import torch
                 env = {"TORCH_CPP_LOG_LEVEL": "ERROR"} | (env or {})
         env = {"HIDDEN_PACKAGES": EXTRAS} | (env or {})
