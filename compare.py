@@ -6,14 +6,12 @@
 It only reads the runs, so they may still be training.
 """
 
-import json
 import os
 import sys
 import unicodedata
 from collections import defaultdict
-from contextlib import nullcontext, suppress
-from dataclasses import asdict, dataclass, fields
-from html import escape
+from contextlib import nullcontext
+from dataclasses import dataclass
 from itertools import chain, count, cycle, product
 from pathlib import Path
 from typing import Any
@@ -21,16 +19,13 @@ from typing import Any
 import config
 from errors import UserError, first_line
 from reading.sources import SCORES
-from reading.upgrade import upgrade
-from running import integrity, plot, report
+from reading.upgrade import newest_state, upgrade
+from running import plot, report
 from system import checksums, console, private, storage
 from system.console import printable
 
-COLOURS = ("#1f77b4", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#66a61e", "#a6761d", "#666666")
-DASHES = ("none", "7 3", "2 3")
 MARK = "<desc>written by hometrain compare</desc>"
-FLAGS = {item.name for item in fields(config.Config) if item.metadata}
-# Those of a command and not of the run, and what the start-up works out. A flag of the user's own does count.
+# These flags belong to one command, and not to the run.
 NOT_SETTINGS = {"out", "resume", "overwrite", "stop_after", "eval_only"}
 
 
@@ -62,17 +57,8 @@ def read_scores(path: Path) -> list[report.Row]:
         raise damaged(path, "delete it and score again") from None
 
 
-def newest_state(folder: Path) -> dict[str, Any]:
-    states = []
-    for path in folder.glob("checkpoints/step-*[0-9]/state.json"):
-        with suppress(FileNotFoundError):  # a run under way removes its old checkpoints
-            if not checksums.failing(path.with_name("SHA256SUMS"), [path.name]):  # else the run passes it over too
-                states.append(json.loads(path.read_bytes()))
-    return max(states, key=lambda state: state.get("step", 0), default={})
-
-
 def _title(titles: dict[str, str], score: report.Row, kind: str, name: str) -> str:
-    """One title for one content, whatever it was called. Two that had the same name are told apart by a number."""
+    """A title for a scored file or model: the same for the same content, and numbered where two share a name."""
     content = score.get("fingerprints", {}).get(kind) or name
     if content not in titles:
         numbered = (f"{name} ({number})" for number in count(2))
@@ -91,11 +77,11 @@ def bits_per_byte(scores: list[report.Row], titles: dict[str, str] | None = None
 
 
 def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
-    """A run, or else each model that --eval-only has scored into this folder."""
+    """The result of a run, or else of each model that --eval-only has scored into this folder."""
     folder = Path(name).expanduser()
     state, rows = newest_state(folder), list(report.read_metrics(folder))
-    if state.get("metrics") and integrity.vouched_for(folder / integrity.METRICS, state["metrics"]) is None:
-        raise damaged(folder / integrity.METRICS)
+    if state.get("metrics") and report.as_at(state["metrics"], folder / report.METRICS) is None:
+        raise damaged(folder / report.METRICS)
     summary, scores = read_summary(folder / "summary.json"), read_scores(folder / SCORES)
     if scores and not (rows or state):
         models: dict[str, str] = {}
@@ -107,7 +93,7 @@ def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
         raise UserError(f"there is no run in {name}; name the folders that were given as --out")
     steps = max([summary.get("steps", 0), state.get("step", 0), *(row["step"] for row in rows)])
     summary = summary if summary.get("steps") == steps else {}  # else it is of an earlier pause
-    settings = upgrade(summary if "settings" in summary else state).get("settings", {})
+    settings = (upgrade(summary) if "settings" in summary else state).get("settings", {})
     training, validation = report.curve(rows, "loss"), report.curve(rows, "val_loss")
     latest = next((row for row in reversed(rows) if "tokens" in row), {}) | summary
     lowest = min(validation, key=lambda point: point[1], default=(None, None))
@@ -133,7 +119,7 @@ def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
 
 
 def width(text: str) -> int:
-    """In a terminal's cells."""
+    """The width of a text in a terminal's cells."""
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
@@ -163,9 +149,9 @@ def spelt(value: Any) -> str:
 
 
 def settings_table(runs: list[Result]) -> str:
-    defaults = asdict(config.Config())  # a flag may be newer than a run
+    defaults = config.flag_defaults()  # a flag may be newer than a run
     given = [(run.name, defaults | run.settings) for run in runs if run.settings]
-    flags = dict.fromkeys(flag for _, settings in given for flag in settings if flag in FLAGS - NOT_SETTINGS)
+    flags = dict.fromkeys(flag for _, settings in given for flag in settings if flag in defaults.keys() - NOT_SETTINGS)
     differing = [flag for flag in flags if len({spelt(settings.get(flag)) for _, settings in given}) > 1]
     if not differing:
         return "no setting differs" if len(given) > 1 else ""
@@ -174,20 +160,12 @@ def settings_table(runs: list[Result]) -> str:
 
 
 def curves(runs: list[Result]) -> str:
-    training = [plot.averaged(run.training) for run in runs]
-    axes = plot.Axes.around([point for points in (*training, *(run.validation for run in runs)) for point in points])
-    behind, parts = (
-        [],
-        ['<text x="60" y="22">validation loss, with a large dot at its lowest; training loss is faint</text>'],
-    )
-    for number, (run, (dash, colour)) in enumerate(zip(runs, cycle(product(DASHES, COLOURS)), strict=False)):
-        style, y = f'stroke-width="2" stroke-dasharray="{dash}"', 374 + 18 * number
-        behind.append(axes.line(training[number], colour, f'opacity="0.35" stroke-dasharray="{dash}"'))
-        parts.append(axes.line(run.validation, colour, style))
-        parts += axes.dots(sorted(run.validation, key=lambda point: point[1])[:1], colour, 4)
-        parts.append(f'<path d="M60 {y - 4}h24" stroke="{colour}" {style}/>')
-        parts.append(f'<text x="92" y="{y}">{escape(printable(run.name))}</text>')
-    return axes.svg([MARK, *behind, *parts], 368 + 18 * len(runs))
+    training, validation = [], []
+    for run, (dash, colour) in zip(runs, cycle(product(plot.DASHES, plot.COLOURS))):
+        training.append(plot.Curve(run.training, run.name, colour, dash, faint=True))
+        validation.append(plot.Curve(run.validation, run.name, colour, dash, measured=True))
+    heading = '<text x="60" y="22">validation loss, with a large dot at its lowest; training loss is faint</text>'
+    return plot.draw(training + validation, [(curve.label, curve) for curve in validation], MARK + heading)
 
 
 def write_plot(path: Path, svg: str) -> None:

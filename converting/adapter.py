@@ -28,7 +28,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 def write(path: Path, folder: Path, settings: dict[str, Any], text: Any) -> None:
-    """`text` is the config of the base's text model. The adapter is small, so it stays in 32 bits."""
+    """Write the adapter as GGUF, in 32 bits since it is small. `text` is the config of the base's text model."""
     if text.model_type not in families.ARCHITECTURES or settings.get("rank_pattern") or settings.get("alpha_pattern"):
         raise Unsupported(f"this adapter of a {text.model_type} model")
     gguf, architecture = writing.library(), families.ARCHITECTURES[text.model_type]

@@ -38,7 +38,7 @@ class Chatting:
 
 
 def load(folder: Path, context: int | None, base: str | None = None) -> Chatting:
-    """`base` has the tokenizer of an adapter that came without one."""
+    """Read how a model is prompted. `base` has the tokenizer of an adapter that came without one."""
     own = base is None or (folder / "tokenizer_config.json").exists()
     tokenizer = source.load_tokenizer(folder if own else Path(str(base)))
     stops = source.stop_ids(folder, tokenizer)

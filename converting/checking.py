@@ -80,7 +80,7 @@ def _loss(file: Path, text: Path, row: int) -> float:
 
 
 def show_what_was_lost(file: Path, exact: Callable[[], Path], tokenizer: Any, text: str, context: int) -> None:
-    """`exact` gives the same model in 16 bits, in a folder for temporary files."""
+    """Report what quantizing has lost on this text. `exact` writes the same model in 16 bits, and gives its file."""
     if not shutil.which("llama-perplexity"):
         return
     count = len(tokenizer.encode(text[:100_000]))

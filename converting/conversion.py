@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 from filelock import FileLock
 
-import config
+from config import ModelSpec
 from converting import (
     adapter,
     chatting,
@@ -30,7 +30,7 @@ from converting.places import Places, locate, locate_adapter, locate_in_place_of
 from converting.source import Unsupported
 from errors import UserError, first_line
 from reading.sources import SAMPLES
-from running import export, integrity, late_export, newest, origin
+from running import export, integrity, newest, origin
 from system import console, storage
 from system.console import command
 from tokenizing.template import opening
@@ -85,7 +85,7 @@ def convert(places: Places, kind: str, checkout: Path | None, held_out: str | No
 
 
 def _by_ollama(places: Places, family: str, kind: str, chat: Chatting, check: bool) -> list[str]:
-    """Ollama's import can go wrong in silence, so the files get their names only once the check has passed."""
+    """Convert with Ollama's import. It can go wrong silently, so the files are named only after the check."""
     if not shutil.which("ollama"):
         raise Unsupported(f"with no ollama on the PATH, a {family} model")
     file = places.file(kind)
@@ -129,12 +129,12 @@ def _our_own(folder: Path, family: str, chat: Chatting) -> _Converter:
 
 def convert_adapter(places: Places, base: str | None, checkout: Path | None, base_model: str | None) -> list[str]:
     settings = adapter.read_settings(places.model)
-    cfg = config.Config(model=str(places.model), base_model=base_model)
+    spec = ModelSpec(model=str(places.model), base_model=base_model)
     # A base on the Hub is known by its revision, so its weights need not be downloaded.
-    cfg = origin.with_base(cfg, reads=bool(base_model) or not cfg.revision(cfg.base))
-    name = cfg.base
+    spec = origin.with_base(spec, reads=bool(base_model) or not spec.revision(spec.base))
+    name = spec.base
     try:
-        whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, revision=cfg.revision(name))
+        whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, revision=spec.revision(name))
     except (OSError, ValueError) as error:
         raise UserError(
             f"{places.model} needs the config.json of its base, {name} ({first_line(error)}); "
@@ -192,7 +192,7 @@ def _commands(places: Places, chat: Chatting, flags: list[Any]) -> list[str]:
 
 
 def _write_modelfile(path: Path, text: str) -> None:
-    """One that differs in more than the file that it names may be the user's work."""
+    """Write the Modelfile. An old one that differs in more than its FROM line may be the user's, and is kept."""
     if path.exists() and path.read_text(encoding="utf-8", errors="replace").splitlines()[1:] != text.splitlines()[1:]:
         kept = path.with_suffix(".old")
         path.replace(kept)
@@ -206,14 +206,14 @@ def newest_step(run: Path, as_adapter: bool, base_model: str | None) -> Iterator
     if not (saved := newest.newer_checkpoint(run)):
         places = locate_adapter(run) if as_adapter else locate(run)
         integrity.model(places.model)
-        if steps := export.behind_its_run(places.model):
+        if steps := integrity.behind_its_run(places.model):
             console.warn(f"{places.model} is of step {steps[0]}; for step {steps[1]}, name the run's own folder")
         yield places
         return
     console.row("model", f"{saved}, since the run has not exported that step")
     (run / "gguf").mkdir(exist_ok=True)
     with FileLock(run / "gguf" / ".export.lock", timeout=0), storage.folder_aside(run / "gguf" / "export") as aside:
-        late_export.write(saved, aside, merges=not as_adapter, base_model=base_model)
+        export.export_checkpoint(saved, aside, merges=not as_adapter, base_model=base_model)
         if (run / SAMPLES).exists():  # the check takes its prompts from beside the model
             shutil.copyfile(run / SAMPLES, aside / SAMPLES)
         yield locate_in_place_of(run, aside, as_adapter)

@@ -35,7 +35,7 @@ def head_size(text: Any) -> int:
 
 
 def settings(architecture: str, text: Any) -> dict[str, Any]:
-    """From the text model's config. An int and a float are stored differently, so the types matter."""
+    """The GGUF metadata for a text model's config. An int and a float are stored differently, so the types matter."""
     for name, values in ASSUMED[architecture].items():
         if getattr(text, name) not in values:
             raise Unsupported(f"a {architecture} model with {name} = {getattr(text, name)}")
@@ -104,7 +104,7 @@ def extra_weights(text: Any) -> dict[str, Tensor]:
 
 
 def rearranged(architecture: str, text: Any, name: str, weight: Tensor) -> Tensor:
-    """`name` is llama.cpp's."""
+    """A weight in the layout that llama.cpp expects. `name` is llama.cpp's name for it."""
     layer = name.split(".")[-2]
     if architecture == "gpt2" and name.startswith("blk.") and weight.ndim == 2:
         return weight.T  # Conv1D is a Linear, transposed

@@ -25,7 +25,7 @@ def warn_of_differences(architecture: str, kind: str, settings: dict[str, Any]) 
 
 
 def takes_adapter(file: Path) -> bool:
-    """Its own code has no LoRA. These are the families that it is known to leave to llama.cpp's."""
+    """Whether Ollama can put this adapter on its base. Only the families that it leaves to llama.cpp take one."""
     architecture = writing.library().GGUFReader(file).fields["general.architecture"].contents()
     return architecture in set(families.ARCHITECTURES.values()) - set(OLLAMA_ASSUMES)
 

@@ -45,7 +45,7 @@ class _Prompt:
 
 
 def compare_replies(modelfile: Path, folder: Path, chat: Chatting, words: Vocabulary) -> None:
-    """Raises a UserError if Ollama cannot run the model, or answers otherwise."""
+    """Compare Ollama's replies with transformers'. It is an error if Ollama cannot run the model, or they differ."""
     config = source.load_config(folder)
     context = min(CONTEXT, getattr(config.get_text_config(), "max_position_embeddings", CONTEXT))
     typed = [*PLAIN_PROMPTS, *list(checking.samples(folder))[:MOST_SAMPLES]]

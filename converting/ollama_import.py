@@ -27,7 +27,7 @@ PER_LAYER = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_k
 
 
 def write(target: Path, kind: str, folder: Path, family: str, chat: Chatting) -> Vocabulary:
-    """Raises Unsupported if this Ollama has no import for the family."""
+    """Have Ollama write the .gguf file. It raises Unsupported if this Ollama cannot import the family."""
     if family not in transformers.CONFIG_MAPPING:
         raise Unsupported(f"a {family} model")
     writing.library()

@@ -24,7 +24,7 @@ class Places:
 
     @property
     def in_ollama(self) -> str:
-        """Ollama keeps all models in one list, so two names that lose their letters must still differ."""
+        """The model's name in Ollama. A name that is not ASCII gets a hash, so that two such names still differ."""
         if self.title.isascii():
             return self.name
         return f"{self.name}-{hashlib.sha256(self.title.encode(errors='replace')).hexdigest()[:6]}"
@@ -58,12 +58,12 @@ def locate_in_place_of(run: Path, exports: Path, as_adapter: bool) -> Places:
 
 
 def is_for_the_hub(given: Path) -> bool:
-    """A name that begins with a folder here, such as runs/typo, is a mistyped path, and the Hub is not told of it."""
+    """Whether it names a model on the Hub. One that begins with a local folder, such as runs/typo, is a typo."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(given), re.ASCII)) and not os.path.lexists(given.parts[0])
 
 
 def download(name: str) -> Places:
-    """The result goes in the current folder, since the Hub's cache is not ours to write in."""
+    """Fetch a model from the Hub. The result goes in the current folder, since the Hub's cache is not ours."""
     from huggingface_hub import snapshot_download
 
     try:
@@ -104,5 +104,5 @@ def why_no_model(given: Path) -> str:
 
 
 def plain_name(text: str) -> str:
-    """Ollama takes only such names."""
+    """A name in lower-case letters, digits and hyphens, which is all that Ollama takes."""
     return "-".join(re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", text.lower()))[-60:].lstrip("-.") or "hometrain"

@@ -14,7 +14,7 @@ MODEL, ADAPTER = "convert_hf_to_gguf.py", "convert_lora_to_gguf.py"
 
 
 def find(script: str, checkout: Path | None, why: Unsupported) -> Path:
-    """In the folder that the user names, or else on the PATH, or in the checkout that llama-server was built in."""
+    """Find llama.cpp's script: in the user's folder, on the PATH, or in the checkout that llama-server was built in."""
     if checkout:
         if not (checkout / script).is_file():
             raise UserError(f"there is no {script} in {checkout}; give --llama-cpp a clone of llama.cpp")

@@ -66,7 +66,7 @@ def add_settings(writer: Any, settings: dict[str, Any]) -> None:
 
 
 def write(path: Path, kind: str, text: Any, settings: dict[str, Any], weights: dict[str, Tensor]) -> None:
-    """`kind` is f16 or q8_0, and `text` is the text model's config."""
+    """Write the .gguf file. `kind` is f16 or q8_0, and `text` is the text model's config."""
     gguf, architecture = library(), families.ARCHITECTURES[text.model_type]
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], text.num_hidden_layers)
     weights = {names.get_name(name, (".weight", ".bias")): weight for name, weight in weights.items()}

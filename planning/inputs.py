@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint import Saved
-from config import Config, spelling
+from config import Config, ModelSpec, spelling
 from control import Ranks
 from corpus import Corpus
 from errors import UserError
@@ -15,14 +15,13 @@ from modeling import files, fingerprint
 from reading.adapters import adapter_settings
 from reading.contradictions import BUILT_IN
 from reading.run_flags import CLIENT, OF_A_COMMAND
-from running import base_files, export, integrity, origin, run_folder
+from running import base_files, identity, integrity, origin, run_folder
 from running.origin import Origin, Reference
 from running.summary import training_command
-from system import console, hub, storage
+from system import console, hub
 from technique import Plain
 
 _MODELS = ("model", "teacher")  # the flags that name weights
-_ON_THE_HUB = (*_MODELS, "base", "tokenizer", "chat_template")
 
 
 def _on_each_pc(ranks: Ranks, work: Callable[[], Any]) -> Any:
@@ -43,17 +42,16 @@ def settle(cfg: Config, ranks: Ranks, saved: Saved | None) -> dict[str, Any]:
     """The flags that put each model at the place where it is now, and each name on the Hub at one revision."""
     if changes := _on_each_pc(ranks, lambda: _places(cfg, saved)):
         changes["out"] = str(cfg.folder)  # the default folder is named after --model
-    cfg = replace(cfg, **changes)
-    run_folder.refuse_to_replace_inputs(cfg)
-    pins = ranks.peers.from_rank_0(lambda: _revisions(cfg, saved))
-    cfg = replace(cfg, pin=tuple(pins))
+    run_folder.refuse_to_replace_inputs(cfg, changes)
+    changes["pin"] = tuple(ranks.peers.from_rank_0(lambda: _revisions(vars(cfg) | changes, saved)))
+    spec = ModelSpec.of(vars(cfg) | changes)
     if not (cfg.dry_run or cfg.eval_only or cfg.from_scratch):  # on every PC, though one may have a local copy
-        _on_each_pc(ranks, lambda: _fetch_small_files(cfg.base, cfg.revision(cfg.base)))
-    return changes | {"pin": cfg.pin}
+        _on_each_pc(ranks, lambda: _fetch_small_files(spec.base, spec.revision(spec.base)))
+    return dict(changes)
 
 
 def _fetch_small_files(name: str, revision: str | None) -> None:
-    """The export copies these, such as the licence, and goes on without them if the network is down by then.
+    """Download the files that the export copies, such as the licence, since the network may be down by then.
 
     They come before the weights, so a start that finds the weights needs no network.
     """
@@ -63,81 +61,87 @@ def _fetch_small_files(name: str, revision: str | None) -> None:
 
 
 def _places(cfg: Config, saved: Saved | None) -> dict[str, Any]:
-    began, now = origin.of_a_checkpoint(saved.state if saved else {}, cfg.folder).models, cfg
+    """The flags that name a model which is now somewhere else, with its present place."""
+    began, reads = Origin.read(saved.state["origin"], cfg.folder).models if saved else {}, not cfg.dry_run
+    now = {flag: getattr(cfg, flag) for flag in (*_MODELS, "base_model", "tokenizer")}
     if cfg.base_model and not adapter_settings(cfg.model) and "base" not in began:
         if not saved:
             raise UserError(
                 "--base-model says where the base of an adapter or a run has moved; name a model in --model"
             )
         if "model" in began:
-            origin.confirm(began["model"], cfg.base_model, cfg.folder, not cfg.dry_run)
-        now = replace(cfg, model=cfg.base_model, base_model=None)
-    for flag in _MODELS:
-        if named := getattr(now, flag):
-            found: dict[str, Any] = {flag: _place(now, flag, named, began)}
-            now = replace(now, **found)
-            _warn_if_behind_its_run(Path(found[flag]))
-    if now.tokenizer and "tokenizer" in began:  # identity.py compares the tokenizer itself
-        now = replace(now, tokenizer=origin.search(began["tokenizer"], [now.tokenizer], reads=False) or now.tokenizer)
-    if not now.base_model and "base" in began and not origin.of_an_export(Path(now.model)).base:
-        now = replace(now, base_model=origin.search(began["base"], [now.base, *began["base"].paths], not cfg.dry_run))
-    now = origin.with_base(now, reads=not cfg.dry_run)
-    if now.base != now.model:
-        integrity.model(Path(now.base))
-    flags = (*_MODELS, "base_model", "tokenizer")
-    return {name: getattr(now, name) for name in flags if getattr(now, name) != getattr(cfg, name)}
+            origin.confirm(began["model"], cfg.base_model, cfg.folder, reads)
+        now |= {"model": cfg.base_model, "base_model": None}
+    for flag in filter(now.get, _MODELS):
+        now[flag] = _place(cfg, flag, now[flag], began)
+        _warn_if_behind_its_run(Path(now[flag]))
+    if (named := cfg.tokenizer) and (wanted := began.get("tokenizer")) and _has_had(wanted, named):
+        now["tokenizer"] = origin.search(wanted, [named, wanted.held], reads) or named  # identity.py compares it too
+    spec = ModelSpec.of(vars(cfg) | now)
+    if not spec.base_model and (wanted := began.get("base")) and not origin.of_an_export(Path(spec.model)).base:
+        spec = replace(spec, base_model=origin.search(wanted, origin.places(wanted, spec.base), reads))
+    spec = origin.with_base(spec, reads=reads)
+    if spec.base != spec.model:
+        integrity.model(Path(spec.base))
+    now["base_model"] = spec.base_model
+    return {flag: place for flag, place in now.items() if place != getattr(cfg, flag)}
+
+
+def _has_had(wanted: Reference, named: str) -> bool:
+    """Whether the run took that model from this folder. On another PC than the first, only its links tell."""
+    source = origin.source_of(wanted.held) if wanted.held else None
+    paths = {os.path.realpath(named), str(origin.superseded(named, wanted.fingerprint))}
+    return not paths.isdisjoint((*wanted.paths, *(source.paths if source else ())))
 
 
 def _place(cfg: Config, flag: str, named: str, began: dict[str, Reference]) -> str:
-    """A name that the run has not had is left for identity.py, which refuses it unless it is the same model."""
+    """Where the model of a flag is now. A new name is left for identity.py, which refuses any other model."""
     path, wanted, needed_by = os.path.realpath(named), began.get(flag), str(cfg.folder)
-    if not wanted and (pinned := cfg.pins.get(path)):
-        wanted, needed_by = Reference(origin.short_name(named), pinned, None, (path,)), "the run that --pin repeats"
+    if not wanted and (digest := cfg.pins.get(path)):
+        held = next((place for place, pinned in cfg.pins.items() if pinned == digest and place != path), None)
+        wanted, needed_by = Reference(named, digest, None, (path,), held), "the run that --pin repeats"
     if not wanted or wanted.revision:
         return named
-    if {path, str(origin.superseded(path, wanted.fingerprint))}.isdisjoint(wanted.paths):
+    if not _has_had(wanted, named):
         return origin.search(wanted, [named], not cfg.dry_run) or named
     is_a_base = flag == "model" and flag in began and "base" not in began
-    found = origin.find(
-        wanted, named, needed_by, f"give {'--base-model' if is_a_base else spelling(flag)}", not cfg.dry_run
-    )
-    if found != named:
+    fix = f"give {'--base-model' if is_a_base else spelling(flag)}"
+    if (found := origin.find(wanted, named, needed_by, fix, not cfg.dry_run)) != named:
         console.row("found", f"{named} as the run began from it, in {found}")
     return found
 
 
 def _warn_if_behind_its_run(folder: Path) -> None:
-    if steps := export.behind_its_run(folder):
+    if steps := integrity.behind_its_run(folder):
         console.warn(
             f"{folder} is of step {steps[0]}, and its run has gone on to step {steps[1]} without writing it again; "
             f"to use that step, first run: {training_command('--resume', folder.parent, '--stop-after', steps[1])}"
         )
 
 
-def _revisions(cfg: Config, saved: Saved | None) -> list[str]:
-    began = replace(cfg, pin=(*(saved.state["settings"]["pin"] if saved else ()), *cfg.pin))
-    names = {getattr(cfg, flag) for flag in _ON_THE_HUB} - {
-        None,
-        BUILT_IN,
-        cfg.tokenizer if cfg.trains_tokenizer else None,
-    }
-    names |= {adapter_settings(name).get("base_model_name_or_path") for name in cfg.other_models} - {None}
+def _revisions(flags: dict[str, Any], saved: Saved | None) -> list[str]:
+    """NAME@COMMIT for each model on the Hub that the run reads."""
+    began = ModelSpec.of(flags | {"pin": (*(saved.state["settings"]["pin"] if saved else ()), *flags["pin"])})
+    names = {began.base, *(flags[flag] for flag in (*_MODELS, "chat_template"))}
+    names.add(None if began.trains_tokenizer else began.tokenizer)
+    names.add(flags["teacher"] and adapter_settings(flags["teacher"]).get("base_model_name_or_path"))
+    names -= {None, BUILT_IN}
     # A revision that the run has had stays, even if the Hub cannot be reached now.
     found = {name: fingerprint.revision_of(name, began.revision(name)) or began.revision(name) for name in names}
     return sorted(f"{name}@{commit}" for name, commit in found.items() if commit and not os.path.exists(name))
 
 
 def origin_of(technique: Plain, ranks: Ranks, corpora: list[Corpus]) -> Origin:
-    """Reads every weight, and downloads those of a model on the Hub."""
-    cfg = technique.cfg
-    names = {"model": None if cfg.from_scratch else cfg.model, "base": cfg.base if cfg.base != cfg.model else None}
-    names["teacher"] = None if cfg.eval_only else next(iter(cfg.other_models), None)
-    names["tokenizer"] = cfg.tokenizer if cfg.tokenizer and origin.FILE in storage.ours(Path(cfg.tokenizer)) else None
-    named = {role: name for role, name in names.items() if name}
+    """Take the fingerprints of the run's models and data. It reads every weight, and downloads those on the Hub."""
+    cfg, named = technique.cfg, identity.models_read(technique.cfg)
     digests = _on_each_pc(
         ranks, lambda: {role: fingerprint.of(name, cfg.revision(name)) for role, name in named.items()}
     )
-    models = {role: _reference(cfg, name, digests[role]) for role, name in named.items() if digests.get(role)}
+    models = {
+        role: origin.refer_to(name, digests[role], cfg.revision(name), cfg.folder)
+        for role, name in named.items()
+        if digests.get(role)
+    }
     chain = _chain(cfg, models)
     wanted = origin.of_an_export(Path(cfg.model)).base if "base" in named else None
     for role, name in named.items():  # reading the data may have taken long
@@ -153,9 +157,12 @@ def origin_of(technique: Plain, ranks: Ranks, corpora: list[Corpus]) -> Origin:
 
 
 def flags_to_record(asked: Config, cfg: Config, made_from: Origin) -> dict[str, Any]:
-    """Those that repeat the run. A local model is pinned to its fingerprint, as one on the Hub is to its revision."""
+    """The flags that repeat the run. A local model is pinned to its fingerprint, as one on the Hub to its revision."""
     local = {role: each for role, each in made_from.models.items() if role in _MODELS and each.paths}
     pins = {each.paths[0]: each.fingerprint for each in local.values()} | _of_the_data(cfg, made_from)
+    # If another run replaces such a model, a repeat finds it by this run's links.
+    replaceable = [each for role, each in local.items() if origin.is_replaceable(getattr(cfg, role))]
+    pins |= {str(each.held): each.fingerprint for each in replaceable}
     flags = asked.typed_flags | {"pin": (*cfg.pin, *map("@".join, pins.items()))}
     moved = [*_MODELS, "base_model", "lora_targets", *["tokenizer"] * bool(asked.tokenizer)]
     flags |= {name: getattr(cfg, name) for name in moved if getattr(cfg, name) != getattr(asked, name)}
@@ -172,16 +179,10 @@ def _of_the_data(cfg: Config, made_from: Origin) -> dict[str, str]:
 
 
 def warn_if_not_as_pinned(asked: Config, made_from: Origin) -> None:
-    """Other data is a good reason for a new run with the same flags, so it is not refused."""
+    """Warn if the data differs from its --pin. It is no error, since other data is a good reason to repeat a run."""
     for path, digest in _of_the_data(asked, made_from).items():
         if asked.pins.get(path, digest) != digest:
             console.warn(f"the data from {console.nearby(path)} is not what the run that --pin repeats has read")
-
-
-def _reference(cfg: Config, name: str, digest: str) -> Reference:
-    if os.path.isdir(name):
-        return Reference(origin.short_name(name), digest, None, (os.path.realpath(name),))
-    return Reference(name, digest, cfg.revision(name))
 
 
 def _chain(cfg: Config, models: dict[str, Reference]) -> list[dict[str, Any]]:

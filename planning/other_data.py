@@ -7,7 +7,7 @@ from config import SIZED
 from errors import UserError
 from job import Job
 from reading import flag_file
-from running import export, identity, late_export
+from running import export, identity, integrity
 from running.summary import training_command
 from system import console, storage
 
@@ -17,9 +17,9 @@ _OF_THE_MODEL |= {"size", "mlp_width", "lora", "lora_alpha", "lora_targets"}
 
 
 def refuse(job: Job) -> None:
-    """Any other change is left for identity.py, which can then name all that differs."""
+    """Refuse a resume in which only the data differs. identity.py refuses any other change, and names them all."""
     saved, peers = job.saved, job.ranks.peers
-    if not saved or job.cfg.eval_only or job.technique.own_data:
+    if not saved or job.technique.own_data:
         return
     if peers.from_rank_0(lambda: identity.differing(saved.state["identity"], job.digests) == ["data"]):
         try:
@@ -29,12 +29,13 @@ def refuse(job: Job) -> None:
 
 
 def _way_on(job: Job) -> str:
+    """The end of the error: the command for a new run from this one's model."""
     assert job.saved
     run, state = job.cfg.folder.absolute(), job.saved.state
     start = run / ("adapter" if state["settings"]["lora"] else "model")
-    if not storage.ours(start) or export.behind_its_run(start):  # it was killed before it could export
+    if not storage.ours(start) or integrity.behind_its_run(start):  # it was killed before it could export
         try:
-            late_export.write(Path(job.saved.path), run, merges=False, trust_remote_code=job.cfg.trust_remote_code)
+            export.export_checkpoint(Path(job.saved.path), run, False, None, job.cfg.trust_remote_code)
         except UserError:
             return ""
     new = next(path for number in count(2) if not (path := run.with_name(f"{run.name}-{number}")).exists())
@@ -43,6 +44,6 @@ def _way_on(job: Job) -> str:
     flags = {name: value for name, value in (chosen | job.flags).items() if name not in _OF_THE_MODEL}
     flags |= {"trust_remote_code": True} if job.cfg.trust_remote_code else {}
     if start.name == "adapter" and job.origin.base and job.origin.base.paths:  # it may have moved
-        flags |= {"base_model": console.nearby(job.origin.base.paths[0])}
+        flags |= {"base_model": console.nearby(Path(job.cfg.base).resolve())}
     words = flag_file.words_of({"model": console.nearby(start), **flags, "out": console.nearby(new)})
     return f"; or go on from its model, with the data as it is now: {training_command(*words)}"

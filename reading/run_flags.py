@@ -5,14 +5,13 @@ import json
 import os
 import shlex
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from errors import UserError
 from reading import flag_file
 from reading.sources import FLAGS, RUN_MARKER
-from reading.upgrade import upgrade
+from reading.upgrade import record_of
 from system import checksums, console, storage
 
 CLIENT = "{client}"
@@ -36,7 +35,7 @@ def _exists(word: str) -> bool:
 
 
 def _absolute(word: str) -> str:
-    """A name on the Hub stays as it is, and so does a kind of tokenizer."""
+    """A path made absolute. A name on the Hub stays as it is, and so does a kind of tokenizer."""
     path = os.path.expanduser(word)
     if word == "char" or not _exists(path):
         return word
@@ -73,34 +72,25 @@ def write(folder: Path, flags: Mapping[str, Any], paths: Collection[str], since:
     storage.write_text(folder / FLAGS, text.encode(errors="backslashreplace").decode())
 
 
-def _sealed(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return checksums.unsealed(path.read_bytes())
-    return {}
-
-
 def recorded(folder: Path, paths: Collection[str]) -> dict[str, Any] | None:
     """The run's flags, with paths that hold from the current folder. None if the record is missing or damaged."""
-    if checksums.KEY not in (record := _sealed(folder / RECORD)):
+    if checksums.KEY not in (record := checksums.read_record(folder / RECORD)):
         return None
     now = os.path.realpath(folder)
     return _each_path(record["flags"], paths, lambda word: _found_again(word, record["folder"], now))
 
 
 def recorded_since(folder: Path) -> int:
-    return int(_sealed(folder / RECORD).get("since", 0))
+    return int(checksums.read_record(folder / RECORD).get("since", 0))
 
 
 def recorded_ranks(folder: Path) -> int | None:
-    return _sealed(folder / RECORD).get("ranks")
+    return checksums.read_record(folder / RECORD).get("ranks")
 
 
-def _from_a_checkpoint(folder: Path, defaults: Mapping[str, Any], paths: Collection[str]) -> dict[str, Any]:
-    """For a run of an earlier release. Its settings have the defaults worked out, and paths as they were typed."""
-    files = folder.glob("checkpoints/step-*[0-9]/state.json")
-    states = [_sealed(file) for file in files if not checksums.failing(file.with_name("SHA256SUMS"), [file.name])]
-    newest = max(states, key=lambda state: state["step"], default=_sealed(folder / "summary.json"))
-    settings = upgrade(newest).get("settings")
+def _from_its_settings(folder: Path, defaults: Mapping[str, Any], paths: Collection[str]) -> dict[str, Any]:
+    """The flags of a run that has no record of them. Its settings have the defaults filled in, and paths as typed."""
+    settings = record_of(folder).get("settings")
     if not settings or settings["federated"]:  # a client's settings have only its own paths
         raise UserError(f"{folder / RECORD} is missing or damaged; go on with the run's whole command, not --resume")
     usual = json.loads(json.dumps(defaults))
@@ -124,7 +114,7 @@ def to_resume(folder: Path, typed: Mapping[str, Any], defaults: Mapping[str, Any
     if typed.get("eval_only"):  # scoring takes what it needs from the checkpoint
         return flag_file.words_of({"out": str(folder)})
     flags = recorded(folder, paths)
-    flags = _from_a_checkpoint(folder, defaults, paths) if flags is None else flags
+    flags = _from_its_settings(folder, defaults, paths) if flags is None else flags
     if unknown := flags.keys() - defaults.keys():
         flag = flag_file.words_of({min(unknown): True})[0]
         raise UserError(f"the run in {folder} has the flag {flag}; go on with the version of hometrain that began it")

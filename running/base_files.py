@@ -1,15 +1,27 @@
-"""The base's files that are not weights, such as its licence, its image processor's settings and tokenizer.model."""
+"""What a run keeps of the local models that it is made from, since they may move, change or go on training.
 
+It has hard links to their weights in .bases/, for good. These take no room while the original exists, and a run never
+rewrites a file of an export in place. The other files, such as the licence, are copied, and end up in model/.
+"""
+
+import json
+import os
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
-from config import Config
+from config import ModelSpec
+from modeling import fingerprint
+from reading.adapters import adapter_settings
+from running import integrity, origin
+from running.origin import Reference
+from system import checksums, console, storage
 
 WEIGHTS = [
     *(f"*.{end}" for end in "safetensors bin pt pth ckpt h5 msgpack ot onnx onnx_data gguf tflite npz".split()),  # noqa: SIM905
@@ -17,7 +29,7 @@ WEIGHTS = [
 ]
 BASES_CARD = "README-base.md"
 TRAINED_TOKENIZER = ".trained-tokenizer"  # it is made of pieces of the text, so a private run refuses it
-_HELD = ".base-files"
+_COPIES = ".base-files"  # in a run, while it trains
 _ALWAYS_THERE = ("config.json", "tokenizer_config.json")  # one of them, in a model or a tokenizer
 TEMPLATES = ["chat_template*"]
 TOKENIZER = [
@@ -37,7 +49,7 @@ def _cached(name: str, file: str, revision: str | None) -> str | None:
 
 
 def listed(name: str, revision: str | None = None) -> list[Path]:
-    """Those at the top of its folder."""
+    """The files at the top of a model's folder that are neither weights nor hidden."""
     folder = Path(name)
     if not folder.is_dir():
         with suppress(Exception):  # without the hub, what is in the cache has to do: an export must not fail
@@ -50,52 +62,126 @@ def listed(name: str, revision: str | None = None) -> list[Path]:
     return [file for file in folder.iterdir() if file.is_file() and not matches(file, [".*", *WEIGHTS])]
 
 
-def _sources(cfg: Config) -> dict[str, str | None]:
+@contextmanager
+def linking(run: Path, models: list[tuple[str, Reference]]) -> Iterator[None]:
+    """Link these models into the run. That takes effect after the block, which checks that they have not changed."""
+    local = {each.fingerprint: (name, each) for name, each in models if each.held}
+    for name, _ in list(local.values()):  # a teacher may be an adapter, which needs its own base
+        base = origin.of_an_export(Path(name)).base if adapter_settings(name) else None
+        if base and base.held and (found := origin.search(base, origin.places(base, ModelSpec(model=name).base))):
+            local.setdefault(base.fingerprint, (found, origin.refer_to(found, base.fingerprint, None, run)))
+    wanted = {Path(str(each.held)): (name, each) for name, each in local.values()}
+    try:
+        with ExitStack() as stack:
+            staged = {}
+            for held, (name, each) in wanted.items():
+                if Path(name).resolve() != held:
+                    aside = stack.enter_context(storage.folder_aside(held))
+                    with suppress(FileNotFoundError):  # it has just moved, which the block will report
+                        if _link(Path(name), aside, held):
+                            (aside / origin.SOURCE).write_text(json.dumps(each.record(held)), encoding="utf-8")
+                            staged[held] = aside
+            yield
+            for held, aside in staged.items():
+                shutil.rmtree(held, ignore_errors=True)
+                storage.publish(aside, held)
+        for unused in {*run.resolve().glob(f"{origin.HELD}/*")} - wanted.keys():  # of a run that is overwritten
+            shutil.rmtree(unused, ignore_errors=True)
+    finally:
+        with suppress(OSError):  # unless it is empty
+            (run / origin.HELD).rmdir()
+
+
+def _link(source: Path, into: Path, earlier: Path) -> bool:
+    """Give `into` a model's files. False if links are impossible and no run will replace the model."""
+    for file in fingerprint.contents(str(source))[1]:
+        target, copied = into / file.relative_to(source), earlier / file.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            checksums.link(file, target)
+        except OSError:  # it is on another disk, or on exFAT, or another user's
+            if not origin.is_replaceable(str(source)):
+                return False
+            with suppress(OSError):  # an earlier start may have made the copy
+                if checksums.remembered_sha256(copied) == checksums.remembered_sha256(file):
+                    checksums.link(copied, target)
+            if not target.exists():
+                shutil.copy(file, target)
+    # People edit the other files in place, which would change a link too.
+    small = [*listed(str(source)), *source.glob("*.index.json"), source / "adapter_config.json"]
+    for path in small + [source / name for name in (*storage.ours(source), storage.SUMS, storage.WRITTEN)]:
+        if path.exists() and not (into / path.name).exists():
+            shutil.copytree(path, into / path.name) if path.is_dir() else shutil.copy(path, into / path.name)
+    return True
+
+
+def keep_for_older_runs(export: Path) -> None:
+    """Call this before an export is replaced. A run of the third release has no links, but has left a note here."""
+    every = sorted(export.parent.glob(f".dependents/{export.name}-{'[0-9a-f]' * 12}"))
+    if not every or not export.is_dir():
+        return
+    notes = every[0].with_name(origin.superseded(export, fingerprint.of(str(export)) or "").name)
+    if notes not in every:
+        if not (storage.changed(export) and integrity.has_whole_weights(export)):
+            return
+        notes = every[0]  # only its settings have been edited, which can be undone
+    if not (kept := origin.superseded(export, notes.name[-12:])).exists():
+        with storage.folder_aside(kept) as aside:
+            _link(export, aside, kept)
+            storage.publish(aside, kept)
+    runs = ", ".join(sorted(console.nearby(os.fsdecode(note.read_bytes())) for note in notes.iterdir()))
+    where = f"the earlier {export} is now in {console.nearby(kept)}, for {runs}"
+    console.warn(f"{where}; give that folder as the base if you load its adapter with peft or vLLM")
+    shutil.rmtree(notes)
+
+
+def _sources(spec: ModelSpec) -> dict[str, str | None]:
     return {
-        "base": None if cfg.from_scratch else cfg.base,
-        "tokenizer": None if cfg.trains_tokenizer else cfg.tokenizer or cfg.base,
+        "base": None if spec.from_scratch else spec.base,
+        "tokenizer": None if spec.trains_tokenizer else spec.tokenizer or spec.base,
     }
 
 
-def hold(cfg: Config) -> None:
-    """Copy a local base's files into the run's folder, since it may move or change before the run exports."""
-    release(cfg)
-    for role, name in _sources(cfg).items():
+def copy_small_files(spec: ModelSpec, run: Path) -> None:
+    """Copy what an export takes from a local base or tokenizer into the run's folder, until release()."""
+    release(run)
+    for role, name in _sources(spec).items():
         if name and Path(name).is_dir():
-            (held := cfg.folder / _HELD / role).mkdir(parents=True)
-            for file in listed(name):
-                if matches(file, TOKENIZER) == (role == "tokenizer"):
-                    shutil.copyfile(file, held / file.name)
-    if is_tokenizer_trained(cfg):
-        (cfg.folder / _HELD).mkdir(exist_ok=True)
-        (cfg.folder / _HELD / TRAINED_TOKENIZER).touch()
+            (copies := run / _COPIES / role).mkdir(parents=True)
+            for file in of(spec, None, role):
+                shutil.copyfile(file, copies / file.name)
+    if is_tokenizer_trained(spec, run):
+        (run / _COPIES).mkdir(exist_ok=True)
+        (run / _COPIES / TRAINED_TOKENIZER).touch()
 
 
-def release(cfg: Config) -> None:
-    shutil.rmtree(cfg.folder / _HELD, ignore_errors=True)
+def release(run: Path) -> None:
+    shutil.rmtree(run / _COPIES, ignore_errors=True)
 
 
-def is_tokenizer_trained(cfg: Config) -> bool:
-    return any(Path(folder, TRAINED_TOKENIZER).exists() for folder in (cfg.tokenizer or cfg.model, cfg.folder / _HELD))
+def is_tokenizer_trained(spec: ModelSpec, run: Path) -> bool:
+    return any(Path(folder, TRAINED_TOKENIZER).exists() for folder in (spec.tokenizer or spec.model, run / _COPIES))
 
 
-def of(cfg: Config, role: str) -> list[Path]:
-    """The files of the "base" or of the "tokenizer". Nothing comes of one that the run did not use."""
-    name, held = _sources(cfg)[role], cfg.folder / _HELD / role
-    files = [] if not name else listed(str(held)) if held.is_dir() else listed(name, cfg.revision(name))
+def of(spec: ModelSpec, run: Path | None, role: str) -> list[Path]:
+    """The small files of the "base" or of the "tokenizer", if the run used one. The run's copies come first."""
+    if not (name := _sources(spec)[role]):
+        return []
+    is_copied = run and (run / _COPIES / role).is_dir()
+    files = listed(f"{run}/{_COPIES}/{role}") if is_copied else listed(name, spec.revision(name))
     return [file for file in files if matches(file, TOKENIZER) == (role == "tokenizer")]
 
 
 def _name_in_an_export(name: str) -> str:
-    """The base's card, and the cards that it has kept of its own bases, each move back by one."""
+    """A file's name in an export. The base's README.md becomes README-base.md, and so on down the chain."""
     if not (found := re.fullmatch(r"README(-base(?:-(\d+))?)?\.md", name)):
         return name
     return f"README-base-{int(found[2] or 1) + 1}.md" if found[1] else BASES_CARD
 
 
-def copy(cfg: Config, folder: Path) -> None:
-    """Beside what the export has written."""
-    for file in [*of(cfg, "base"), *of(cfg, "tokenizer")]:
-        target = folder / _name_in_an_export(file.name)
-        if not target.exists() and not (cfg.chat_template and matches(file, TEMPLATES)):
+def add_to_export(spec: ModelSpec, run: Path, export: Path, has_own_template: bool) -> None:
+    """Put the small files beside what the export has written."""
+    for file in [*of(spec, run, "base"), *of(spec, run, "tokenizer")]:
+        target = export / _name_in_an_export(file.name)
+        if not target.exists() and not (has_own_template and matches(file, TEMPLATES)):
             shutil.copyfile(file, target)

@@ -4,26 +4,110 @@ It all follows from the evaluations in metrics.jsonl, which a resume cuts back t
 """
 
 import math
-from collections.abc import Sequence
+import shutil
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import checkpoint
 from errors import UserError
 from job import Job
 from model import LanguageModel
-from running import best_files, export, integrity, report
+from running import base_files, export, report
+from running.export import Export
+from running.integrity import BEST, best_exports, has_whole_weights
 from strategy import NamedTensors, Strategy
 from system import console, launcher, storage
 from technique import Plain
 
+STORE = ".best"  # has step-N/ with the weights of a best step, in a checkpoint's format
+MOST = checkpoint.KEEP + 1  # the best as of each checkpoint, which a resume needs, and a newer one
 Evaluation = tuple[int, float]  # a step and its validation loss
 
 
+def allowed(technique: Plain) -> bool:
+    """Whether the run may choose a best step. That choice has no noise, so it may not rest on protected documents."""
+    if technique.own_data and launcher.elastic():
+        return False  # each loss is of the clients that were there, so they cannot be compared
+    return not technique.secret_data or (bool(technique.cfg.val_data) and not technique.own_data)
+
+
+def has_a_folder(job: Job) -> bool:
+    """Whether this rank writes models: rank 0, or in a federation each client's first rank."""
+    return job.ranks.rank in ([team[0] for team in job.workers] if job.technique.own_data else [0])
+
+
+def place(folder: Path, step: int) -> Path:
+    return folder / STORE / f"step-{step}"
+
+
+def store(folder: Path, step: int, loss: float, weights: Iterable[tuple[str, Tensor]]) -> None:
+    if step in map(BEST.step_of, best_exports(folder)):  # of an attempt that is being run again
+        remove_exports(folder)
+    checkpoint.write_to(place(folder, step), {"step": step, "val_loss": loss}, weights)
+
+
+def is_whole(folder: Path, step: int, loss: float) -> bool:
+    """Whether that step's weights are there and whole. The loss tells them from an earlier attempt's."""
+    with suppress(ValueError):
+        return bool(checkpoint.verify(place(folder, step)).state["val_loss"] == loss)
+    return False
+
+
+def refuse_damaged(folder: Path, step: int) -> None:
+    """Raise if that step's weights are damaged. Going on would end with a worse best/, which the user must decide."""
+    try:
+        checkpoint.verify(path := place(folder, step))
+    except ValueError as damage:
+        raise UserError(
+            f"{path}, the best step's weights, is damaged ({damage}); restore it, or delete it to go on without them"
+        ) from None
+
+
+def prune(folder: Path, needed: Collection[int]) -> None:
+    for path in set(folder.glob(f"{STORE}/step-*")) - {place(folder, step) for step in needed}:
+        checkpoint.remove(path)
+    for path in folder.glob(f"{STORE}/.*.partial"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def refuse_foreign(folder: Path) -> None:
+    for path in sorted({*BEST.folders(folder)} - {*best_exports(folder)}):
+        if path.is_file() or any(path.glob("*config.json")):
+            raise UserError(f"{path} was not written by a run, which would replace it; rename it, and run again")
+
+
+def exported_step(folder: Path) -> int | None:
+    """The step of the exported best model, if its weights are whole."""
+    return next(filter(None, map(BEST.step_of, filter(has_whole_weights, best_exports(folder)))), None)
+
+
+def remove_exports(folder: Path) -> None:
+    for path in best_exports(folder):
+        base_files.keep_for_older_runs(path)
+        (path / BEST.stamp).unlink(missing_ok=True)  # first, so that a kill leaves no half that passes for whole
+        storage.remove_ours(path)
+
+
+def disk_needed(technique: Plain, weight_bytes: int, model_bytes: int) -> int:
+    """The bytes for the best weights. The last step's are in model/, so only earlier evaluations cost any."""
+    cfg = technique.cfg
+    evaluations = (cfg.max_steps - 1) // (cfg.eval_every or 1) + bool(checkpoint.listed(cfg.folder))
+    evaluations = MOST if cfg.finds_its_length else evaluations
+    if evaluations < 1 or cfg.val_fraction == 0 or not allowed(technique):
+        return 0
+    held = [*cfg.folder.glob(f"{STORE}/*"), *best_exports(cfg.folder)]  # each goes before its successor is written
+    reusable = sum(file.stat().st_size for path in held for file in path.glob("*"))
+    adapter = weight_bytes if cfg.lora else 0
+    return max(0, min(MOST, evaluations) * weight_bytes + model_bytes + adapter - reusable)
+
+
 def check_early_stop(technique: Plain) -> None:
-    if technique.cfg.early_stop and not technique.cfg.eval_only and not best_files.allowed(technique):
+    if technique.cfg.early_stop and not allowed(technique):
         if technique.own_data:
             raise UserError("--early-stop needs the clients' losses, which a private run keeps at home; drop it")
         raise UserError(
@@ -42,20 +126,20 @@ def gains(evaluations: list[Evaluation]) -> list[Evaluation]:
 
 
 def misses(evaluations: list[Evaluation], every: int) -> int:
-    """Evaluations since the last gain. The extra one at a pause is neither, so a pause cannot move the stop."""
+    """Count the evaluations since the last gain. One made for a pause is ignored, so it cannot move the stop."""
     earlier = [-1, *(step for step, _ in evaluations)]
     regular = [item for item, before in zip(evaluations, earlier, strict=False) if item[0] // every > before // every]
     return len(regular) - 1 - regular.index(gains(regular)[-1]) if regular else 0
 
 
 class Best:
-    """Every rank has one, and all make the same calls. Whoever writes a model/ keeps the weights."""
+    """Tracks the best step. All ranks make the same calls, and each that writes a model/ stores its weights."""
 
     def __init__(self, job: Job, strategy: Strategy, model: LanguageModel, step: int) -> None:
         self.job, self.strategy, self.model = job, strategy, model
         self.cfg, self.folder, self.peers, self.technique = job.cfg, job.cfg.folder, job.ranks.peers, job.technique
-        self.active = best_files.allowed(job.technique) and not self.cfg.eval_only
-        self.writes = job.ranks.rank in ([team[0] for team in job.workers] if self.technique.own_data else [0])
+        self.active = allowed(job.technique)
+        self.writes = has_a_folder(job)
         known: Sequence[list[Any]] = self.peers.from_rank_0(lambda: self.recall(step)) if self.active else ([], [], [])
         self.evaluations: list[Evaluation] = [(at, loss) for at, loss in known[0]]
         self.gains: list[Evaluation] = [(at, loss) for at, loss in known[1]]  # the last is the best
@@ -65,16 +149,12 @@ class Best:
             console.warn(f"--early-stop cannot end so short a run; lower it, or --eval-every {self.cfg.eval_every}")
 
     def recall(self, now: int) -> tuple[list[Evaluation], list[Evaluation], list[int]]:
-        """Only a step whose weights still exist can be the best. An older version kept none."""
+        """The evaluations so far, the gains among those whose weights still exist, and the checkpoints' steps."""
         evaluations = report.evaluations(self.folder)
-        at_hand = (0, now, best_files.exported_step(self.folder))
-        usable = [item for item in evaluations if item[0] in at_hand or best_files.place(self.folder, item[0]).exists()]
-        while (
-            (found := gains(usable))
-            and found[-1][0] not in at_hand
-            and not best_files.is_whole(self.folder, *found[-1])
-        ):
-            best_files.refuse_damaged(self.folder, found[-1][0])
+        at_hand = (0, now, exported_step(self.folder))
+        usable = [item for item in evaluations if item[0] in at_hand or place(self.folder, item[0]).exists()]
+        while (found := gains(usable)) and found[-1][0] not in at_hand and not is_whole(self.folder, *found[-1]):
+            refuse_damaged(self.folder, found[-1][0])
             usable.remove(found[-1])
         if evaluations and (lowest := gains(evaluations)[-1]) not in found:
             why = "on another PC, or lost" if launcher.elastic() else "missing or damaged"
@@ -101,8 +181,8 @@ class Best:
         self.stored = step
         with checkpoint.transfer(self.weights()) as weights:
             if self.writes:
-                best_files.prune(self.folder, self.needed() - {step})
-                best_files.write(self.folder, *self.gains[-1], weights)
+                prune(self.folder, self.needed() - {step})
+                store(self.folder, *self.gains[-1], weights)
         self.peers.gather()
 
     def weights(self) -> NamedTensors:
@@ -113,48 +193,44 @@ class Best:
         return (item for item in self.strategy.state(self.model, stateless) if item[0].startswith("model/"))
 
     def needed(self) -> set[int]:
-        """The best as of each checkpoint: the run may have to go on from any of them."""
+        """The steps to keep: the best as of each checkpoint, since the run may have to go on from any of them."""
         return {max((at for at, _ in self.gains if at <= saved), default=0) for saved in self.checkpoints}
 
     def saved(self, step: int) -> None:
         self.checkpoints = [step, *self.checkpoints][: checkpoint.KEEP]
         if self.writes and self.active:
-            best_files.prune(self.folder, self.needed())
+            prune(self.folder, self.needed())
 
     def export(self, last: int) -> None:
         """Bring best/ up to date, or remove it if the best is the first model or the last."""
         if not self.writes:
             return
-        wanted = self.step if self.step not in (0, last) else None
-        model, adapter = self.folder / best_files.MODEL, self.folder / best_files.ADAPTER
-        if wanted and best_files.is_written(self.cfg, wanted):
+        folder, cfg, wanted = self.folder, self.cfg, self.step if self.step not in (0, last) else None
+        if wanted and BEST.are_current(folder, wanted, bool(cfg.lora), not cfg.skip_merge):
             return
-        stored = wanted and best_files.is_whole(self.folder, *self.gains[-1])
-        if wanted and not stored and wanted == best_files.exported_step(self.folder):
+        stored = wanted and is_whole(folder, *self.gains[-1])
+        if wanted and not stored and wanted == exported_step(folder):
             return self.merge_the_only_copy(wanted)
-        if not stored or wanted not in map(
-            best_files.stamp, best_files.exports(self.folder)
-        ):  # a repair keeps the user's edits
-            best_files.remove_exports(self.folder)
+        if not stored or wanted not in map(BEST.step_of, best_exports(folder)):  # a repair keeps the user's edits
+            remove_exports(folder)
         if wanted and stored:
-            best_files.refuse_foreign(self.folder)  # it may have been put there during the run
-            weights = best_files.place(self.folder, wanted)
-            export.write_from(self.job, self.model.lm, weights, wanted, model, adapter, best_files.STAMP)
+            refuse_foreign(folder)  # it may have been put there during the run
+            export.write_from(Export.of(self.job, self.model.lm, wanted, place(folder, wanted), BEST))
 
     def merge_the_only_copy(self, step: int) -> None:
         """The best step's own weights have gone, so its exports stay. An adapter is enough to make best/ again."""
-        model, adapter = self.folder / best_files.MODEL, self.folder / best_files.ADAPTER
-        whole = all(map(storage.is_editable, storage.changed(adapter))) and best_files.stamp(adapter) == step
-        if whole and not self.cfg.skip_merge and not integrity.has_step(model, best_files.STAMP, step):
-            best_files.refuse_foreign(self.folder)
-            export.write_model(self.job, self.model.lm, None, step, model, adapter, best_files.STAMP)
+        model, adapter = BEST.folders(self.folder)
+        whole = has_whole_weights(adapter) and BEST.step_of(adapter) == step
+        if whole and not self.cfg.skip_merge and not BEST.is_current(model, step):
+            refuse_foreign(self.folder)
+            export.write_model(Export.of(self.job, self.model.lm, step, None, BEST))
 
     def facts(self) -> dict[str, Any]:
         step, loss = self.gains[-1] if self.gains else (None, None)
         return {"best_step": step, "best_val_loss": loss}
 
     def in_words(self, last: int) -> tuple[str, Path]:
-        """For the last line: what to say of it, and the folder to try."""
+        """What the last line on the screen says of the best step, and the folder that it suggests trying."""
         if not self.gains or not last:
             return "", self.folder
         step, loss = self.gains[-1]
@@ -162,7 +238,7 @@ class Best:
             return f"no step beat the starting model's validation loss of {loss:.4f}", self.folder
         if step == last:
             return f"the last step is the best, with validation loss {loss:.4f}", self.folder
-        written = best_files.exports(self.folder)
+        written = best_exports(self.folder)
         where = f"in {written[0]}" if written else "of which this PC has no copy"
-        to_try = self.folder / best_files.MODEL if self.folder / best_files.MODEL in written else self.folder
+        to_try = self.folder / BEST.model if self.folder / BEST.model in written else self.folder
         return f"the best is step {step}, with validation loss {loss:.4f}, {where}", to_try

@@ -1,4 +1,4 @@
-"""What DistributedDataParallel needs that teaches nothing about it."""
+"""The details of setting up DistributedDataParallel, which train_ddp.py leaves out."""
 
 import inspect
 from typing import Any
@@ -16,7 +16,7 @@ CONSTANT_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if RENAMED else "broa
 
 
 def is_needed(job: Job) -> bool:
-    """A lone rank has nothing to send, and DDP does not run on Apple's GPUs. A lone card goes the way of several."""
+    """Whether to wrap the model. A score has no gradients, and a single CPU or Apple GPU has nothing to send."""
     return not job.cfg.eval_only and (job.ranks.size > 1 or dist.get_backend(job.ranks.gradients) == "nccl")
 
 

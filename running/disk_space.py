@@ -8,7 +8,7 @@ from pathlib import Path
 import checkpoint
 from errors import UserError
 from reading.sources import RUN_FOLDERS
-from running import best_files
+from running import best
 from system import console
 from technique import Plain
 
@@ -18,9 +18,8 @@ def needed(technique: Plain, checkpoint_bytes: int, model_bytes: int, weight_byt
     cfg = technique.cfg
     held = [*checkpoint.listed(cfg.folder)[: checkpoint.KEEP], *cfg.folder.glob("checkpoints/.*.partial")]
     reusable = sum(file.stat().st_size for path in held for file in path.glob("*"))
-    for_the_best = best_files.disk_needed(
-        technique, weight_bytes or checkpoint_bytes // 3, model_bytes
-    )  # as with AdamW
+    weight_bytes = weight_bytes or checkpoint_bytes // 3  # as with AdamW
+    for_the_best = best.disk_needed(technique, weight_bytes, model_bytes)
     return max(0, (checkpoint.KEEP + 1) * checkpoint_bytes + model_bytes - reusable) + for_the_best
 
 
@@ -60,5 +59,5 @@ def check(technique: Plain, checkpoint_bytes: int, model_bytes: int, weight_byte
     if lacking := shortfall(technique, checkpoint_bytes, model_bytes, weight_bytes):
         raise UserError(lacking)
     # Or the first save would find out, and the steps before it would be lost. Old checkpoints get emptied, too.
-    stored = [*checkpoint.listed(cfg.folder), *cfg.folder.glob(f"{best_files.STORE}/step-*")]
-    check_writable(*(cfg.folder / name for name in (*RUN_FOLDERS, best_files.STORE)), *stored)
+    stored = [*checkpoint.listed(cfg.folder), *cfg.folder.glob(f"{best.STORE}/step-*")]
+    check_writable(*(cfg.folder / name for name in (*RUN_FOLDERS, best.STORE)), *stored)

@@ -1,150 +1,168 @@
-"""model/ and adapter/: ordinary Hugging Face folders, which load with no code of ours."""
+"""Writing model/ and adapter/: ordinary Hugging Face folders, which load with no code of ours."""
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
-from torch import Tensor
 
 import checkpoint
-from config import Config
+from config import ModelSpec
 from job import Job
 from model import LanguageModel
-from reading.sources import RUN_MARKER
-from running import base_files, dependents, integrity, merge, model_card, origin, run_folder, weight_files
-from running.base_files import TRAINED_TOKENIZER
-from running.merge import Trained
-from system import console, memory
-from system.storage import ours, remove_ours, replace_folder
+from modeling import building
+from modeling.loading import Pretrained, placeholder_model
+from running import base_files, merge, model_card, newest, origin, weight_files
+from running.integrity import LAST, Exports
+from running.newest import Trained
+from system import console, memory, storage
 from tokenizing import published
 
-STEP = ".step"  # tells a model that is up to date from one that a kill left behind
 LONG_MERGE = 10**9  # parameters
 
 
-def exported_step(folder: Path) -> int | None:
-    with suppress(OSError, ValueError):
-        return int((folder / "model" / STEP).read_text())
-    return None
+@dataclass(frozen=True)
+class Export:
+    """One step of a run, and where to write it."""
 
+    trained: Trained
+    lm: Any
+    parameters: int
+    step: int
+    saved: Path | None  # the checkpoint that has the trained weights; None if `lm` has them
+    into: Path
+    names: Exports = LAST
+    merges: bool = True  # whether LoRA writes model/ as well as adapter/
+    in_parts: bool = False  # whether the weights go in many small files, since the model is too large for one rank
 
-def behind_its_run(folder: Path) -> tuple[int, int] | None:
-    """The step of this model/ or adapter/, and that of its run's newest checkpoint, if a kill has left it behind."""
-    run = folder.resolve().parent
-    with suppress(OSError, ValueError):
-        step, newest = int((folder / STEP).read_text()), run_folder.records(run).get("step", 0)
-        if newest > step and (run / RUN_MARKER).exists():
-            return step, newest
-    return None
-
-
-def is_written(cfg: Config, step: int) -> bool:
-    """Is every folder of this step there, and whole?"""
-    names = ["adapter"] * bool(cfg.lora) + ["model"] * (not cfg.skip_merge)
-    if cfg.skip_merge and exported_step(cfg.folder) not in (None, step):
-        return False
-    return all(integrity.has_step(cfg.folder / name, STEP, step) for name in names)
+    @classmethod
+    def of(cls, job: Job, lm: Any, step: int, saved: Path | None, names: Exports) -> "Export":
+        cfg = job.cfg
+        trained = Trained(
+            spec=ModelSpec.of(vars(cfg)),
+            run=cfg.folder,
+            settings=vars(cfg),
+            derived=job.derived,
+            architecture=job.architecture,
+            tokenizer=job.tokenizer,
+            trained_tokenizer=job.trained_tokenizer,
+            end_ids=job.end_ids,
+            origin=job.origin,
+        )
+        in_parts = not (cfg.lora or job.technique.whole_model)
+        return cls(trained, lm, job.parameters, step, saved, cfg.folder, names, not cfg.skip_merge, in_parts)
 
 
 def export(job: Job, model: LanguageModel, step: int) -> None:
-    """Called on every rank, once the checkpoint of this step is written."""
+    """Write the run's last step. Every rank calls it, once the checkpoint of that step is written."""
     if job.ranks.rank == 0:
-        write_folders(job, model.lm, step)
+        # No rank has all of a split model, but the checkpoint does.
+        saved = None if job.technique.whole_model else job.cfg.folder / "checkpoints" / f"step-{step}"
+        write_from(Export.of(job, model.lm, step, saved, LAST))
 
 
-def write_folders(job: Job, lm: Any, step: int) -> None:
-    folder = job.cfg.folder
-    # No rank has all of a split model, but the checkpoint does.
-    saved = folder / "checkpoints" / f"step-{step}" if not job.technique.whole_model else None
-    write_from(job, lm, saved, step, folder / "model", folder / "adapter")
-
-
-def write_from(
-    job: Job | Trained, lm: Any, saved: Path | None, step: int, model: Path, adapter: Path, stamp: str = STEP
+def export_checkpoint(
+    saved: Path, into: Path, merges: bool = True, base_model: str | None = None, trust_remote_code: bool = False
 ) -> None:
-    """The trained weights come from the parts in `saved`, or else from `lm`. Only LoRA writes `adapter`."""
-    cfg = job.cfg
+    """Write what the run would have written at that checkpoint, without running it. A kill leaves model/ behind."""
+    stored = newest.of_checkpoint(saved, saved.parent.parent)
+    spec = newest.with_runs_base(stored, stored.spec(trust_remote_code), base_model)
+    trained = newest.as_trained(stored, spec)
+    how = spec, trained.architecture, torch.bfloat16 if spec.lean else torch.float32, trained.derived
+    lm = placeholder_model(*how) if spec.from_scratch else building.adapt_placeholders(spec, Pretrained(*how))
+    parameters = sum(p.numel() for p in lm.parameters())
+    write_from(Export(trained, lm, parameters, stored.state["step"], saved, into, LAST, merges, not spec.lora))
+
+
+def write_from(wanted: Export) -> None:
+    model, adapter = wanted.names.folders(wanted.into)
     transformers.logging.disable_progress_bar()
     memory.tune_allocator(keep_freed=False)  # the steps are over, and their gaps fit no whole tensor
     memory.give_back_host_memory()
-    if cfg.lora:
-        _replace(job, adapter, step, stamp, partial(write_adapter, job, lm, saved))
-        if cfg.skip_merge:
-            dependents.keep_if_needed(model)
-            return remove_ours(model)  # it would be of an earlier step
-        if job.parameters > LONG_MERGE:
+    if wanted.trained.spec.lora:
+        _replace(wanted, adapter, _write_adapter)
+        if not wanted.merges:
+            return remove(model)  # it would be of an earlier step
+        if wanted.parameters > LONG_MERGE:
             console.say(f"{adapter} is safe; merging it into {model}, which Ctrl-C twice may cut short at no loss")
-    write_model(job, lm, saved, step, model, adapter, stamp)
+    write_model(wanted)
 
 
-def _replace(job: Job | Trained, folder: Path, step: int, stamp: str, write: Callable[[Path], None]) -> None:
-    """Every export says which step it is and what it was made from."""
+def write_model(wanted: Export) -> None:
+    """Write only the whole model. With LoRA, its adapter must have been written."""
+    _replace(wanted, wanted.into / wanted.names.model, _write_model)
+
+
+def remove(folder: Path) -> None:
+    base_files.keep_for_older_runs(folder)
+    storage.remove_ours(folder)
+
+
+def _replace(wanted: Export, folder: Path, write: Callable[[Export, Path], None]) -> None:
+    """Write an export under another name, with its step, its origin and its card, and then rename it."""
+    trained = wanted.trained
 
     def write_all(aside: Path) -> None:
-        write(aside)
-        origin.write(job.origin, aside, folder)
-        if model_card.CARD in ours(folder) or not (folder / model_card.CARD).exists():  # else the user has written one
-            model_card.write(aside, folder.name, job.cfg, job.origin, step, base_files.of(job.cfg, "base"))
-        (aside / stamp).write_text(str(step))
-        dependents.keep_if_needed(folder)  # last, since another run may have begun from it in the meantime
+        write(wanted, aside)
+        origin.write(trained.origin, aside, folder)
+        if model_card.CARD in storage.ours(folder) or not (folder / model_card.CARD).exists():  # else it is the user's
+            model_card.write(aside, folder.name, trained, wanted.step)
+        (aside / wanted.names.stamp).write_text(str(wanted.step))
+        base_files.keep_for_older_runs(folder)
 
-    replace_folder(folder, write_all)
-
-
-def write_model(
-    job: Job | Trained, lm: Any, saved: Path | None, step: int, model: Path, adapter: Path, stamp: str
-) -> None:
-    cfg = job.cfg
-    in_parts = bool(saved) and not cfg.lora and not (isinstance(job, Job) and job.technique.whole_model)
-
-    def write(path: Path) -> None:
-        with merge.on_its_base(job) as found:
-            weights = merge.with_towers(found, merge.merged(found, adapter) if cfg.lora else merge.trained(lm, saved))
-            # save_pretrained refuses sampling settings that many published models have, so they go round it.
-            generation, weights.lm.generation_config = weights.lm.generation_config, transformers.GenerationConfig()
-            weight_files.write(weights, path, checkpoint.PART_BYTES if in_parts else weight_files.LARGEST_FILE)
-            weights.lm.generation_config = generation
-        write_text_settings(job, generation, path)
-        base_files.copy(cfg, path)
-        if published.is_misread(job.tokenizer, path):
-            console.warn(
-                f"AutoTokenizer gives any {job.architecture.model_type} model that family's rules for text; "
-                f"load the tokenizer in {model} with PreTrainedTokenizerFast"
-            )
-
-    _replace(job, model, step, stamp, write)
+    storage.replace_folder(folder, write_all)
 
 
-def write_adapter(job: Job | Trained, lm: Any, saved: Path | None, path: Path) -> None:
-    if base := job.origin.base:  # an adapter that went on from another still names the base as that one did
-        settings, named = lm.peft_config["default"], job.cfg.base
-        settings.revision = base.revision
-        is_still_there = not base.paths or os.path.realpath(named) == base.paths[0]
-        settings.base_model_name_or_path = base.name if base.revision else named if is_still_there else base.paths[0]
-    names = [name for name, _ in lm.named_parameters()]
-    lm.save_pretrained(path, state_dict=saved and weights_in(saved, names), save_embedding_layers=False)
-    write_text_settings(job, lm.generation_config, path)
+def _write_model(wanted: Export, path: Path) -> None:
+    trained, (model, adapter) = wanted.trained, wanted.names.folders(wanted.into)
+    with merge.on_its_base(trained) as found:
+        if trained.spec.lora:
+            weights = merge.with_towers(found, merge.merged(found, adapter, wanted.parameters))
+        else:
+            weights = merge.with_towers(found, merge.tuned(wanted.lm, wanted.saved))
+        # save_pretrained refuses sampling settings that many published models have, so they go round it.
+        generation, weights.lm.generation_config = weights.lm.generation_config, transformers.GenerationConfig()
+        weight_files.write(weights, path, checkpoint.PART_BYTES if wanted.in_parts else weight_files.LARGEST_FILE)
+        weights.lm.generation_config = generation
+    _write_text_settings(trained, generation, path)
+    base_files.add_to_export(trained.spec, trained.run, path, bool(trained.settings["chat_template"]))
+    if published.is_misread(trained.tokenizer, path):
+        console.warn(
+            f"AutoTokenizer gives any {trained.architecture.model_type} model that family's rules for text; "
+            f"load the tokenizer in {model} with PreTrainedTokenizerFast"
+        )
 
 
-def write_text_settings(job: Job | Trained, generation: Any, path: Path) -> None:
-    """The tokenizer with the run's template, and where a reply ends."""
-    if job.end_ids:  # generation should stop where the training turns did
-        known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        generation.eos_token_id = sorted({*known, *job.end_ids, job.tokenizer.eos_token_id} - {None})
+def _write_adapter(wanted: Export, path: Path) -> None:
+    trained, lm, weights = wanted.trained, wanted.lm, None
+    if base := trained.origin.base:
+        settings = lm.peft_config["default"]
+        settings.revision, settings.base_model_name_or_path = base.revision, _name_for_peft(base, trained.spec.base)
+    if wanted.saved:
+        names = {f"model/lm.{name}": name for name, _ in lm.named_parameters()}
+        weights = {names[key]: value for key, value in checkpoint.read(wanted.saved, names.__contains__)}
+    lm.save_pretrained(path, state_dict=weights, save_embedding_layers=False)
+    _write_text_settings(trained, lm.generation_config, path)
+
+
+def _name_for_peft(base: origin.Reference, named: str) -> str:
+    """The base's path in adapter_config.json. peft loads whatever is there, so no run may write there again."""
+    if base.revision or not base.paths:
+        return base.name if base.revision else named
+    if base.held and os.path.isdir(base.held) and origin.is_replaceable(named):
+        return base.held if os.path.isabs(named) else os.path.relpath(base.held)
+    return named if os.path.isdir(named) else base.paths[0]
+
+
+def _write_text_settings(trained: Trained, generation: Any, path: Path) -> None:
+    """Write the tokenizer with the run's template, and the tokens that end a reply."""
+    if trained.end_ids:  # generation should stop where the training turns did
+        ends = {*newest.end_ids(generation), *trained.end_ids, trained.tokenizer.eos_token_id}
+        generation.eos_token_id = sorted(ends - {None})
     generation.to_json_file(path / "generation_config.json")
-    published.save(job.tokenizer, path)
-    if job.trained_tokenizer or base_files.is_tokenizer_trained(job.cfg):
-        (path / TRAINED_TOKENIZER).touch()
-
-
-def weights_in(saved: Path, names: list[str]) -> dict[str, Tensor]:
-    keys = {f"model/lm.{name}": name for name in names}
-    return {keys[key]: value for key, value in checkpoint.read(saved, keys.__contains__)}
-
-
-def save_in_parts(lm: Any, saved: Path, path: Path) -> None:
-    weight_files.write(merge.trained(lm, saved), path, checkpoint.PART_BYTES)
+    published.save(trained.tokenizer, path)
+    if trained.trained_tokenizer or base_files.is_tokenizer_trained(trained.spec, trained.run):
+        (path / base_files.TRAINED_TOKENIZER).touch()

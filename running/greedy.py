@@ -23,7 +23,7 @@ from system import hardware
 
 
 class Decoder:
-    """`forward` runs one micro-batch. If the model is split, all ranks make the same calls."""
+    """Answers prompts by calling `forward` on micro-batches. If the model is split, all ranks make the same calls."""
 
     def __init__(self, job: Job, model: LanguageModel, forward: Callable[[MicroBatch], object]) -> None:
         self.job, self.model, self.forward = job, model, forward
@@ -47,7 +47,7 @@ class Decoder:
         return [job.tokenizer.decode(answers[number], skip_special_tokens=True) for number in range(len(prompts))]
 
     def _groups(self, prompts: list[Prompt]) -> Iterator[list[int]]:
-        """Prompts of like length, and no more tokens than the memory plan allows a micro-batch."""
+        """Group prompts of similar length, with no more tokens in a group than the plan allows a micro-batch."""
         longest_answer = max(prompt.limit for prompt in prompts)
         left = sorted(range(len(prompts)), key=lambda number: -len(prompts[number].ids))
         while left:
@@ -99,7 +99,7 @@ def _whole(texts: list[list[int]]) -> MicroBatch:
 
 
 def _new_tokens(texts: list[list[int]], mask: Tensor) -> tuple[MicroBatch, Tensor]:
-    """What the cache lacks: at first the prompts, padded on the left, and then one token each. And the mask of all."""
+    """A micro-batch of the tokens that the KV cache lacks, and the new attention mask. Prompts are left-padded."""
     width = 1 if mask.numel() else max(map(len, texts))
     inputs = torch.tensor([([0] * width + text)[-width:] for text in texts])
     positions = torch.tensor([list(range(len(text) - width, len(text))) for text in texts])
@@ -109,7 +109,7 @@ def _new_tokens(texts: list[list[int]], mask: Tensor) -> tuple[MicroBatch, Tenso
 
 
 def _count_in_absent_layers(cache: Any, length: int, device: torch.device) -> None:
-    """transformers sizes its masks by the first layer's cache, and a pipeline stage may not have that layer."""
+    """Pad the cache of the layers that this pipeline stage lacks, since transformers sizes its masks by the first."""
     for number in range(len(cache.layers)):
         if missing := length - cache.get_seq_length(number):
             nothing = torch.zeros(1, 1, missing, 1, device=device)

@@ -1,5 +1,6 @@
-"""Is this the same run? Asked between the PCs at start-up, and of the checkpoint on resume."""
+"""Checks that this is the same run: the same flags, model and data on every PC, and as in the checkpoint."""
 
+from pathlib import Path
 from typing import Any
 
 from checkpoint import Saved
@@ -7,20 +8,23 @@ from config import Config, flag_defaults, flags_that_are, objective_flags, spell
 from control import Ranks
 from errors import UserError
 from job import Job
-from modeling import architecture, fingerprint
-from system import console
+from modeling import fingerprint
+from running import origin
+from system import console, storage
 from system.arguments import Resume
 from technique import Plain
 
 # Each flag in config.py declares its own rule.
 FIXED, ANNOUNCED = flags_that_are(Resume.FIXED), flags_that_are(Resume.ANNOUNCED)
 PER_PC = flags_that_are(Resume.PER_PC)
-UNSAID = (*PER_PC, *flags_that_are(Resume.SILENT))
 
 
 def settings(cfg: Config) -> dict[str, Any]:
     """The flags as a checkpoint and the summary record them."""
-    flags = {name: getattr(cfg, name) for name in flag_defaults()} | {"unsplit": cfg.forbids_a_split}
+    return _as_json({name: getattr(cfg, name) for name in flag_defaults()} | {"unsplit": cfg.forbids_a_split})
+
+
+def _as_json(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in flags.items()}
 
 
@@ -49,32 +53,44 @@ def differing(old: dict[str, str], new: dict[str, str]) -> list[str]:
     return [name for name in names if name not in hidden]
 
 
+def models_read(cfg: Config) -> dict[str, str]:
+    """The models that get a fingerprint, by their role in the run's origin. A tokenizer does if a run wrote it."""
+    names = {"model": None if cfg.from_scratch else cfg.model, "base": cfg.base if cfg.base != cfg.model else None}
+    names["teacher"] = None if cfg.eval_only else next(iter(cfg.other_models), None)
+    names["tokenizer"] = cfg.tokenizer if cfg.tokenizer and origin.FILE in storage.ours(Path(cfg.tokenizer)) else None
+    return {role: name for role, name in names.items() if name}
+
+
 def identify(job: Job) -> dict[str, str]:
     """Hashes of the model, the tokenizer and the data, checked against the other ranks' and the checkpoint's."""
-    reads_files = job.ranks.peers.local_rank == 0
-    confirm_models(job)
-    identity = _agreed(job, {"model": architecture.fingerprint(job.cfg)} if reads_files else {})
-    if job.saved:
-        check_resume(job.technique, identity, job.saved)
+    cfg, saved, models = job.cfg, job.saved, job.origin.models
+    model = " ".join(models[role].fingerprint for role in ("model", "base") if role in models)
+    identity = _agreed(job, {"model": model or fingerprint.of_the_config(cfg)})
+    if not saved:
+        return identity
+    stored, as_stored = saved.state["identity"]["model"], dict(identity)
+    if job.ranks.peers.from_rank_0(lambda: stored != identity["model"] and fingerprint.matches(cfg, stored)):
+        as_stored["model"] = stored  # an earlier release hashed the same model in another way
+    _check_against_the_checkpoint(job, as_stored)
+    for name, (old, new) in changes_since(saved, cfg).items():
+        console.row("changed", f"{spelling(name)} from {shown(old)} to {shown(new)}")
     return identity
-
-
-def confirm_models(job: Job) -> None:
-    """Refuse weights that have changed since their fingerprints were taken, as they may have been loaded after that."""
-    peers, changed = job.ranks.peers, None
-    peers.gather()  # every rank has read them
-    for role, name in (("model", job.cfg.model), ("base", job.cfg.base)) if peers.local_rank == 0 else ():
-        if (was := job.origin.models.get(role)) and fingerprint.of(name, was.revision) != was.fingerprint:
-            changed = changed or name
-    if changed := next(filter(None, peers.gather(changed)), None):
-        raise UserError(f"{changed} has changed or moved while the run was starting; run the command again")
 
 
 def check_inputs(job: Job) -> None:
     """Make those of identify's checks that do not need the model's weights."""
-    identity = _agreed(job, {})
-    if job.saved and not job.cfg.eval_only:
-        _refuse_changes(job.technique, identity, job.saved)
+    _check_against_the_checkpoint(job, _agreed(job, {}))
+
+
+def confirm_models(job: Job) -> None:
+    """Refuse models that have changed since their fingerprints were taken. Call it once the weights are loaded."""
+    peers, changed = job.ranks.peers, None
+    peers.gather()  # every rank has read them
+    for role, name in models_read(job.cfg).items() if peers.local_rank == 0 else ():
+        if (was := job.origin.models.get(role)) and fingerprint.of(name, was.revision) != was.fingerprint:
+            changed = changed or name
+    if changed := next(filter(None, peers.gather(changed)), None):
+        raise UserError(f"{changed} has changed or moved while the run was starting; run the command again")
 
 
 def _agreed(job: Job, more: dict[str, str]) -> dict[str, str]:
@@ -92,29 +108,28 @@ def _agreed(job: Job, more: dict[str, str]) -> dict[str, str]:
     return dict(first)
 
 
-def check_resume(technique: Plain, identity: dict[str, str], saved: Saved) -> None:
-    """Refuse to go on from a checkpoint of another run, and announce the flags that have changed."""
-    cfg = technique.cfg
-    if cfg.eval_only:  # any text may be scored, and score.py has seen to the flags
-        if names := differing(saved.state["identity"], {name: identity[name] for name in ("model", "tokenizer")}):
-            raise UserError(
-                f"the run in {cfg.folder} began from another {names[0]}; name that, or choose another --out"
-            )
+def _check_against_the_checkpoint(job: Job, identity: dict[str, str]) -> None:
+    if not job.saved:
         return
-    _refuse_changes(technique, identity, saved)
-    for name, (old, new) in changes_since(saved, cfg).items():
-        console.row("changed", f"{spelling(name)} from {shown(old)} to {shown(new)}")
+    if not job.cfg.eval_only:
+        return _refuse_changes(job.technique, identity, job.saved)
+    # Any text may be scored, and planning/scoring.py has seen to the flags.
+    if names := [name for name in differing(job.saved.state["identity"], identity) if name in ("model", "tokenizer")]:
+        raise UserError(
+            f"the run in {job.cfg.folder} began from another {names[0]}; name that, or choose another --out"
+        )
 
 
 def changes_since(saved: Saved, cfg: Config) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each flag that will change the run's further steps."""
     old, new = saved_settings(saved), settings(cfg)
-    names = ANNOUNCED if saved.state["step"] < cfg.max_steps else ()  # else no step would have them
+    names = ANNOUNCED if saved.state["step"] < cfg.max_steps and cfg.last_step else ()  # else no step would have them
     return {name: (old[name], new[name]) for name in names if old[name] != new[name]}
 
 
 def saved_settings(saved: Saved) -> dict[str, Any]:
-    return settings(Config()) | dict(saved.state["settings"])  # a flag may be newer than the checkpoint
+    """The checkpoint's flags. One that is newer than the checkpoint, such as a user's own, has its default."""
+    return _as_json(flag_defaults() | {"unsplit": False} | saved.state["settings"])
 
 
 def _refuse_changes(technique: Plain, identity: dict[str, str], saved: Saved) -> None:

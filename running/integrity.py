@@ -1,21 +1,55 @@
-"""What a run has left is checked before it is believed: its exported models, and metrics.jsonl.
+"""A run's exported models: their folders, which step each is of, and whether they are still as they were written."""
 
-The best step and --early-stop follow from metrics.jsonl. So each checkpoint notes the size and the sum that it had,
-and a hidden copy of it stands by.
-"""
-
-import hashlib
-import json
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from errors import UserError
+from reading.sources import RUN_MARKER
+from reading.upgrade import record_of
 from system import console, storage
 
-METRICS, COPY = "metrics.jsonl", ".metrics-copy"
-NUMBERS = ("loss", "val_", "tokens", "epsilon", "delta")  # that we read back; a user's own keys may hold anything
-Mark = dict[str, Any]  # bytes, sha256
+
+@dataclass(frozen=True)
+class Exports:
+    """The names of one step's folders. Only LoRA has an adapter."""
+
+    model: str
+    adapter: str
+    stamp: str  # the file in each that holds the step
+
+    def folders(self, run: Path) -> tuple[Path, Path]:
+        return run / self.model, run / self.adapter
+
+    def step_of(self, folder: Path) -> int | None:
+        with suppress(OSError, ValueError):
+            return int((folder / self.stamp).read_text())
+        return None
+
+    def is_current(self, folder: Path, step: int) -> bool:
+        """Whether the folder is of that step, and as it was written. The first release's adapter/ has no stamp."""
+        for what in (changes := storage.changed(folder)).values():
+            console.warn(f"in {folder}, {what}, so the folder is written again")
+        unstamped = storage.ours(folder) and self.stamp not in storage.ours(folder)
+        return not changes and bool(unstamped or self.step_of(folder) == step)
+
+    def are_current(self, run: Path, step: int, lora: bool, merges: bool) -> bool:
+        """Whether every folder that the run writes is of that step, and as it was written."""
+        return all(self.is_current(run / name, step) for name in [self.adapter] * lora + [self.model] * merges)
+
+
+# The stamps differ, so that a copy of model/ which the user has named best/ is not taken for ours.
+LAST, BEST = Exports("model", "adapter", ".step"), Exports("best", "best-adapter", ".best-step")
+
+
+def best_exports(run: Path) -> list[Path]:
+    """Those of best/ and best-adapter/ that the run has written."""
+    return [folder for folder in BEST.folders(run) if BEST.stamp in storage.ours(folder)]
+
+
+def has_whole_weights(folder: Path) -> bool:
+    """Whether nothing in an export has changed but its settings, which people edit."""
+    return all(map(storage.is_editable, storage.changed(folder)))
 
 
 def model(folder: Path) -> None:
@@ -30,62 +64,10 @@ def model(folder: Path) -> None:
             )
 
 
-def has_step(folder: Path, stamp: str, step: int) -> bool:
-    """Is this export of that step, and as it was written? The first release's adapter/ has no stamp."""
-    for what in (changes := storage.changed(folder)).values():
-        console.warn(f"in {folder}, {what}, so the folder is written again")
-    with suppress(OSError, ValueError):
-        unstamped = storage.ours(folder) and stamp not in storage.ours(folder)
-        return not changes and bool(unstamped or int((folder / stamp).read_text()) == step)
-    return False
-
-
-def is_a_row(row: Any) -> bool:
-    """Whether it has the shape of a row of metrics.jsonl, which is all that can be asked of one with no checksum."""
-    return (
-        isinstance(row, dict)
-        and isinstance(row.get("step"), int)
-        and all(isinstance(value, int | float | None) for key, value in row.items() if key.startswith(NUMBERS))
-    )
-
-
-def mark_of(content: bytes) -> Mark:
-    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-
-
-def keep_metrics(folder: Path) -> Mark:
-    """Copy the log, and return its size and sum for a checkpoint. Rows are only added, so one copy serves all."""
-    content = (folder / METRICS).read_bytes()
-    storage.write_text(folder / COPY, content.decode(errors="replace"))
-    return mark_of(content)
-
-
-def vouched_for(path: Path, mark: Mark) -> str | None:
-    """The file as it was at a checkpoint, if it still begins so."""
-    with suppress(OSError), open(path, "rb") as file:
-        if mark_of(content := file.read(mark["bytes"])) == mark:
-            return content.decode(errors="replace")
+def behind_its_run(folder: Path) -> tuple[int, int] | None:
+    """The step of this model/ or adapter/ and that of its run's newest checkpoint, if the checkpoint is newer."""
+    run, step = folder.resolve().parent, LAST.step_of(folder)
+    with suppress(OSError):
+        if step is not None and (run / RUN_MARKER).exists() and (newest := record_of(run).get("step", 0)) > step:
+            return step, newest
     return None
-
-
-def warn_of_lost_rows(path: Path) -> None:
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
-        with suppress(ValueError):
-            if is_a_row(json.loads(line)):
-                continue
-        console.warn(f"{path}, line {number} is damaged, and is left out")
-
-
-def mend_metrics(folder: Path, mark: Mark | None) -> None:
-    """Take the log back to the checkpoint that the run goes on from. The first release's checkpoints have no mark."""
-    path = folder / METRICS
-    if not mark:
-        return warn_of_lost_rows(path)
-    if (text := vouched_for(path, mark)) is None:
-        text = vouched_for(folder / COPY, mark)
-        outcome = (
-            "so it is restored from its copy" if text is not None else "so the curves and the best step may be off"
-        )
-        console.warn(f"{path} is damaged or missing, {outcome}")
-    if text is not None:
-        storage.write_text(path, text)

@@ -5,10 +5,9 @@ follow from the data alone, so that no flag for logging, no pause and no number 
 """
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from config import Config
 from data import steps_per_epoch
 from errors import UserError
 from job import Job
@@ -29,7 +28,7 @@ def check(technique: Plain) -> None:
 
 def say_if_too_short(technique: Plain, has_val: bool) -> None:
     cfg = technique.cfg
-    may_find_it = not (cfg.finds_its_length or cfg.eval_only or technique.secret_data or technique.own_data)
+    may_find_it = not (cfg.finds_its_length or technique.secret_data or technique.own_data)
     if cfg.data and cfg.max_steps < TOO_SHORT and may_find_it:
         fix = "--epochs auto" if has_val else "--epochs auto, with some data held out,"
         steps = console.plural(cfg.max_steps, "step")
@@ -38,7 +37,7 @@ def say_if_too_short(technique: Plain, has_val: bool) -> None:
 
 @dataclass
 class _Plateau:
-    """What a checkpoint keeps of the search."""
+    """The state of the search for a plateau, which a checkpoint keeps."""
 
     checked: int | None = None  # the step of the last check
     lowest: float | None = None  # the loss at the last gain
@@ -47,7 +46,7 @@ class _Plateau:
 
 
 class Length:
-    """Every rank has one, and gives it the same losses."""
+    """Decides when the run cools down and ends. Every rank has one, and gives it the same losses."""
 
     def __init__(self, job: Job) -> None:
         self.cfg, self.auto = job.cfg, job.cfg.finds_its_length
@@ -69,13 +68,23 @@ class Length:
         if self.plateau.reached is None or self.plateau.reached >= latest:
             return latest, cfg.max_steps
         wanted = self.plateau.reached + math.ceil(COOLDOWN * self.plateau.reached)
-        return self.plateau.reached, replace(cfg, stop_after=wanted).last_step  # local steps finish their round
+        return self.plateau.reached, cfg.end_of_round(wanted)
+
+    @property
+    def max_steps(self) -> int:
+        """The step at which the run is now expected to end."""
+        return self.cooldown[1]
+
+    @property
+    def last_step(self) -> int:
+        """The step after which this command ends, which is earlier if it pauses."""
+        return min(self.max_steps, self.cfg.last_step)
 
     def is_known(self, step: int) -> bool:
         return not self.auto or step >= self.cooldown[0]
 
     def check_is_due(self, step: int) -> bool:
-        """The checks move apart as the run grows, since a long run gains less in a step."""
+        """Whether to check for a plateau. The checks move apart as the run grows, since a step then gains less."""
         checked = self.plateau.checked
         return not self.is_known(step) and (checked is None or step >= checked + max(self.between_checks, checked // 8))
 
@@ -92,10 +101,6 @@ class Length:
             plateau.reached = step
             why = "is low enough" if loss < self.low_enough else "has stopped falling"
             console.row("length", f"the held-out loss {why}; cooling down until step {self.cooldown[1]}")
-
-    def flags(self) -> Config:
-        """The run's flags, with --max-steps where it is now expected to end."""
-        return replace(self.cfg, max_steps=self.cooldown[1]) if self.auto else self.cfg
 
     def state(self) -> dict[str, Any]:
         return {"plateau": asdict(self.plateau)} if self.auto else {}

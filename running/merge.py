@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,57 +12,38 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from config import Config
 from errors import UserError
-from job import Job
 from modeling import architecture, fingerprint, lora, parts
 from modeling.building import MERGE_IN_FP32
-from modeling.derived import Derived
 from modeling.loading import Pretrained
 from running import origin
-from running.origin import Origin
+from running.newest import Trained
 from running.weight_files import Weights
 
 
-@dataclass(frozen=True, kw_only=True)
-class Trained:
-    """The part of a Job that an export needs."""
-
-    cfg: Config
-    derived: Derived
-    architecture: Any
-    parameters: int
-    tokenizer: Any
-    trained_tokenizer: str | None
-    end_ids: list[int]
-    origin: Origin
-
-
 @contextmanager
-def on_its_base(job: Job | Trained) -> Iterator[Trained]:
-    """The job, with --model where the weights that it was trained on are now. They must stay there for the block."""
-    cfg, wanted = job.cfg, job.origin.base
-    trained = Trained(**{item.name: getattr(job, item.name) for item in fields(Trained)})
-    if not wanted or not (cfg.lora or architecture.sets_tower_aside(cfg, job.architecture, job.derived)):
+def on_its_base(trained: Trained) -> Iterator[Trained]:
+    """Find the base that the run was trained on. It is an error if its weights change during the block."""
+    spec, wanted = trained.spec, trained.origin.base
+    if not wanted or not (spec.lora or architecture.sets_tower_aside(spec, trained.architecture, trained.derived)):
         yield trained
         return
-    fix = "the run is saved, so run it again and give --base-model"
-    found = origin.find(wanted, cfg.base, cfg.folder, fix)
+    found = origin.find(wanted, spec.base, trained.run, "the run is saved, so run it again and give --base-model")
     try:
-        yield replace(trained, cfg=replace(cfg, model=found, base_model=None))
+        yield replace(trained, spec=replace(spec, model=found, base_model=None))
     finally:  # a change would also explain any other error
         if fingerprint.of(found, wanted.revision) != wanted.fingerprint:
-            raise UserError(f"{found} changed while {cfg.folder} was being merged into it; run the command again")
+            raise UserError(f"{found} changed while {trained.run} was being merged into it; run the command again")
 
 
 def own_tensors(lm: nn.Module) -> dict[str, Tensor]:
-    """Its parameters and the buffers that it saves. A tied weight is there once."""
+    """A model's parameters and persistent buffers. A tied weight is there once."""
     state = lm.state_dict(keep_vars=True)
     return dict(lm.named_parameters()) | {name: t for name, t in state.items() if not isinstance(t, nn.Parameter)}
 
 
-def trained(lm: Any, saved: Path | None) -> Weights:
-    """Every weight has trained, and is in the checkpoint's parts or else in `lm`."""
+def tuned(lm: Any, saved: Path | None) -> Weights:
+    """The weights of a run that tunes all of them: from the checkpoint `saved`, or else from `lm`."""
     tensors: dict[str, Tensor] = own_tensors(lm)
     part_of = {
         name: part
@@ -77,12 +58,10 @@ def trained(lm: Any, saved: Path | None) -> Weights:
     return Weights(lm, {name: read(name).to("meta") for name in tensors}, read)
 
 
-def merged(job: Job | Trained, adapter: Path) -> Weights:
-    """The weights in training may be rounded or quantized, so the adapter goes into the originals."""
-    large = job.parameters > MERGE_IN_FP32
-    base = Pretrained(
-        job.cfg, job.architecture, (large and job.architecture.dtype) or torch.float32, derived=job.derived
-    )
+def merged(trained: Trained, adapter: Path, parameters: int) -> Weights:
+    """The adapter merged into the base's original weights, since those in training may be rounded or quantized."""
+    dtype = (parameters > MERGE_IN_FP32 and trained.architecture.dtype) or torch.float32
+    base = Pretrained(trained.spec, trained.architecture, dtype, trained.derived)
     vars(base.lm.config).pop("quantization_config", None)
     tensors, layers = own_tensors(base.lm), defaultdict(list)
     for module in lora.read(base.lm, adapter).modules():
@@ -102,11 +81,11 @@ def merged(job: Job | Trained, adapter: Path) -> Weights:
     return Weights(base.lm, tensors, read)
 
 
-def with_towers(job: Job | Trained, weights: Weights) -> Weights:
-    """Add what was set aside, just as the base's files have it."""
-    if not architecture.sets_tower_aside(job.cfg, job.architecture, job.derived):
+def with_towers(trained: Trained, weights: Weights) -> Weights:
+    """Add the vision or audio towers that training left out, just as the base's files have them."""
+    if not architecture.sets_tower_aside(trained.spec, trained.architecture, trained.derived):
         return weights
-    base = Pretrained(job.cfg, job.architecture, torch.float32, derived=job.derived)
+    base = Pretrained(trained.spec, trained.architecture, torch.float32, derived=trained.derived)
     whole, files = own_tensors(base.lm), base.files
     # The towers leave a copy, because the recipe that unpacks a quantized weight looks its layer up.
     aside = whole.keys() - own_tensors(parts.drop_towers(parts.placeholder_copy(base.lm))).keys()

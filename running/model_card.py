@@ -11,8 +11,9 @@ from huggingface_hub.repocard import metadata_load
 
 from config import Config, flags_that_are
 from reading import flag_file, run_flags
-from running import report, run_folder
-from running.base_files import BASES_CARD
+from reading.upgrade import record_of
+from running import base_files, report
+from running.newest import Trained
 from running.origin import Origin
 from system import console
 from system.arguments import Resume
@@ -24,20 +25,21 @@ _FLAGS = [name for name in flags_that_are(Resume.FIXED, Resume.ANNOUNCED) if nam
 _FLAGS += ["epochs", "val_fraction", "clean"]
 
 
-def write(aside: Path, name: str, cfg: Config, origin: Origin, step: int, base_files: list[Path]) -> None:
-    """`name` is that of the export, such as best-adapter."""
-    settings = run_folder.records(cfg.folder).get("settings") or vars(cfg)  # this command may have trained nothing
+def write(aside: Path, name: str, trained: Trained, step: int) -> None:
+    """Write the card of the export with that name, such as best-adapter."""
+    run, origin, files = trained.run, trained.origin, base_files.of(trained.spec, trained.run, "base")
+    settings = record_of(run).get("settings") or trained.settings  # this command may have trained nothing
     private = bool(settings.get("epsilon") or settings.get("noise_multiplier"))
-    losses = {} if private else dict(report.evaluations(cfg.folder))
-    title, is_adapter = cfg.folder.resolve().name, name.endswith("adapter")
-    licence = _licence(base_files)
+    losses = {} if private else dict(report.evaluations(run))
+    title, is_adapter = run.resolve().name, name.endswith("adapter")
+    licence = _licence(files)
     header = _metadata(title, origin, is_adapter, licence, None if settings.get("dpo") else losses.get(step))
     kind = "A LoRA adapter" if is_adapter else "A language model"
     which = f"step {step:,}" + ", which had the lowest validation loss" * name.startswith("best")
     parts = [f"# {_code(title)}", f"{kind}, trained with hometrain. These are the weights of {which}."]
-    parts += ["## Base", _bases(origin, settings, licence, is_adapter, base_files)]
+    parts += ["## Base", _bases(origin, settings, licence, is_adapter, files)]
     parts += ["## Data", _data(origin, settings, private), "## Flags", _flags(settings)]
-    if since := run_flags.recorded_since(cfg.folder):
+    if since := run_flags.recorded_since(run):
         parts.append(f"Up to step {since:,}, the run had another length or other settings.")
     if step in losses:
         rows = [f"| {at:,} | {losses[at]:.4f} |" for at in (0, step) if at in losses]
@@ -48,14 +50,14 @@ def write(aside: Path, name: str, cfg: Config, origin: Origin, step: int, base_f
 
 
 def _code(text: object) -> str:
-    """Markdown shows a code span as it is."""
+    """Text as a Markdown code span, in which nothing is taken for markup."""
     shown = console.printable(str(text))
     fence = "`" * (1 + max(map(len, re.findall("`+", shown)), default=0))
     return f"{fence} {shown} {fence}" if "`" in shown else f"`{shown}`"
 
 
-def _licence(base_files: list[Path]) -> dict[str, Any]:
-    for card in (file for file in base_files if file.name == CARD):
+def _licence(files: list[Path]) -> dict[str, Any]:
+    for card in (file for file in files if file.name == CARD):
         with suppress(OSError, ValueError, yaml.YAMLError):
             stated = metadata_load(card) or {}
             return {key: stated[key] for key in _LICENCE if stated.get(key)}
@@ -99,7 +101,7 @@ def _bases(
         stated = licence.get("license_name") or licence.get("license")
         parts.append(f"The base's licence is {_code(stated)}." if stated else "The base's card states no licence.")
     if not is_adapter and any(file.name == CARD for file in files):
-        parts.append(f"The base's own card is in {BASES_CARD}.")
+        parts.append(f"The base's own card is in {base_files.BASES_CARD}.")
     return "\n\n".join(parts)
 
 

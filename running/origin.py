@@ -1,15 +1,15 @@
-"""What a run, a checkpoint or an export was made from, and how to find that again by its fingerprint."""
+"""What a run, a checkpoint or an export was made from, and how to find those models again by their fingerprints."""
 
 import hashlib
 import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from config import Config
+from config import ModelSpec
 from corpus import Corpus
 from errors import UserError
 from modeling import fingerprint
@@ -19,6 +19,9 @@ from system import checksums, console, storage
 
 FILE = "origin.json"  # in an export; it has no local path, so that the folder can be published
 PATHS = ".base-paths"  # in an adapter
+HELD = ".bases"  # in a run: its own links to the local models that it was made from (see base_files.py)
+SOURCE = ".source.json"  # in each of those: the Reference to the folder that it was linked from
+Spec = TypeVar("Spec", bound=ModelSpec)
 
 
 @dataclass(frozen=True)
@@ -28,15 +31,19 @@ class Reference:
     name: str  # on the Hub, or else the name of its run or folder
     fingerprint: str
     revision: str | None = None  # if it is on the Hub
-    paths: tuple[str, ...] = ()  # where its folder may be
+    paths: tuple[str, ...] = ()  # where its own folder may be
+    held: str | None = None  # where the run that was made from it has links to its files
 
-    def seen_from(self, folder: Path) -> list[str]:
-        """Its path, and the way there from `folder`, which still holds when both have moved together."""
-        return [way for path in self.paths[:1] for way in (path, os.path.relpath(path, os.path.realpath(folder)))]
+    def record(self, folder: Path | None) -> dict[str, Any]:
+        """The JSON for a file in `folder`. The path is also given relative to that, in case both move together."""
+        ways = [[path, os.path.relpath(path, os.path.realpath(folder))] for path in self.paths[:1] if folder]
+        return {"name": self.name, "fingerprint": self.fingerprint, "revision": self.revision, "paths": sum(ways, [])}
 
-    def found_from(self, folder: Path, ways: Iterable[str]) -> "Reference":
-        paths = (os.path.normpath(os.path.join(os.path.realpath(folder), way)) for way in ways)
-        return replace(self, paths=tuple(dict.fromkeys(paths)))
+    @classmethod
+    def read(cls, record: dict[str, Any], folder: Path, run: Path) -> "Reference":
+        paths = (os.path.normpath(os.path.join(os.path.realpath(folder), way)) for way in record["paths"])
+        held = None if record["revision"] else held_in(run, record["fingerprint"])
+        return cls(record["name"], record["fingerprint"], record["revision"], tuple(dict.fromkeys(paths)), held)
 
 
 @dataclass(frozen=True)
@@ -51,77 +58,110 @@ class Origin:
         """The model that has the weights."""
         return self.models.get("base") or self.models.get("model")
 
-    def for_a_checkpoint(self, run: Path) -> dict[str, Any]:
-        models = {role: asdict(each) | {"paths": each.seen_from(run)} for role, each in self.models.items()}
-        return asdict(self) | {"models": models}
+    def record(self, run: Path | None = None) -> dict[str, Any]:
+        """The JSON for a checkpoint of that run. Without a run it has no paths, as in an export."""
+        models = {role: each.record(run) for role, each in self.models.items()}
+        return {"models": models, "chain": self.chain, "data": self.data}
 
-
-def of_a_checkpoint(state: dict[str, Any], run: Path) -> Origin:
-    """Empty for a checkpoint of an earlier release."""
-    record: dict[str, Any] = state.get("origin") or {"models": {}}
-    models = {role: Reference(**each).found_from(run, each["paths"]) for role, each in record["models"].items()}
-    return Origin(models, record.get("chain", []), record.get("data", {}))
+    @classmethod
+    def read(cls, record: dict[str, Any], run: Path) -> "Origin":
+        models = {role: Reference.read(each, run, run) for role, each in record["models"].items()}
+        return cls(models, record["chain"], record["data"])
 
 
 def write(origin: Origin, aside: Path, final: Path) -> None:
-    """Into an export that is being written in `aside`, and will be named `final`."""
-    models: dict[str, Any] = {role: asdict(each) | {"paths": []} for role, each in origin.models.items()}
-    record = checksums.sealed(asdict(origin) | {"models": models})
-    (aside / FILE).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+    """Record the origin in an export that is being written in `aside`, and will be named `final`."""
+    (aside / FILE).write_text(json.dumps(checksums.sealed(origin.record()), indent=1) + "\n", encoding="utf-8")
     if origin.base and adapter_settings(str(aside)):
-        (aside / PATHS).write_text(json.dumps(origin.base.seen_from(final)), encoding="utf-8")
+        (aside / PATHS).write_text(json.dumps(origin.base.record(final)["paths"]), encoding="utf-8")
 
 
 def of_an_export(folder: Path) -> Origin:
-    """Empty for a folder that an earlier release or another program wrote."""
+    """What a folder was made from. It is empty if another program, or one of the first two releases, wrote it."""
     if FILE not in storage.ours(folder) and not (adapter_settings(str(folder)) and (folder / FILE).exists()):
         return Origin()
+    real = Path(os.path.realpath(folder))
+    written_at = real.parent if real.parent.name in (HELD, SUPERSEDED) else real  # those are one level further down
     try:
-        record = checksums.unsealed((folder / FILE).read_bytes())
-        origin = of_a_checkpoint({"origin": {key: record[key] for key in ("models", "chain", "data")}}, folder)
+        origin = Origin.read(checksums.unsealed((folder / FILE).read_bytes()), written_at.parent)
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{folder / FILE} is damaged or missing; the run's own command writes it again") from None
     with suppress(OSError, ValueError, TypeError):  # the adapter has been copied without its hidden files
         if origin.base:
-            real = Path(os.path.realpath(folder))
-            written_at = real.parent if real.parent.name == SUPERSEDED else real  # it was one level higher then
-            base = origin.base.found_from(written_at, json.loads((folder / PATHS).read_bytes()))
+            record = origin.base.record(None) | {"paths": json.loads((folder / PATHS).read_bytes())}
+            base = Reference.read(record, written_at, written_at.parent)
             return replace(origin, models=origin.models | {"base": base})
     return origin
 
 
-def short_name(name: str) -> str:
-    """A model's name without any local path."""
-    if not os.path.isdir(name):
-        return name
-    path = Path(os.path.realpath(name))
-    if path.parent.name == SUPERSEDED:
-        return path.parent.parent.name
-    if path.parent.name == "snapshots":  # of the Hub's cache
-        return path.parent.parent.name.removeprefix("models--").replace("--", "/")
-    return path.parent.name if path.name in RUN_FOLDERS and (path.parent / RUN_MARKER).exists() else path.name
+def held_in(run: Path, digest: str) -> str:
+    return os.path.join(os.path.realpath(run), HELD, digest[:12])
 
 
 def superseded(path: str | Path, digest: str) -> Path:
-    """Where a run keeps the export with this fingerprint once it has replaced it: see dependents.py."""
+    """Where a run keeps an export that it has replaced, if a run of the third release needs it."""
     place = Path(os.path.realpath(path))
     return place.parent / SUPERSEDED / f"{place.name}-{digest[:12]}"
 
 
-def search(wanted: Reference, names: Iterable[str], reads: bool = True) -> str | None:
-    """The first of these that is the wanted model. Without `reads`, the first that exists is believed."""
-    for name in dict.fromkeys(names):
+def is_replaceable(folder: str) -> bool:
+    """Whether a run has written this model, and so may replace or delete it."""
+    path = Path(os.path.realpath(folder))
+    return path.parent.name == HELD or (path.name in RUN_FOLDERS and (path.parent / RUN_MARKER).exists())
+
+
+def source_of(held: str) -> Reference | None:
+    """The model that a folder of links was made from. None for any other folder."""
+    record = checksums.read_record(Path(held, SOURCE))
+    return Reference.read(record, Path(held), Path(held).parent.parent) if record else None
+
+
+def refer_to(name: str, digest: str, revision: str | None, run: Path) -> Reference:
+    """How that run records a model. One that is read from a folder of links keeps its own name and place."""
+    if not os.path.isdir(name):
+        return Reference(name, digest, revision)
+    if source := source_of(name):
+        place = next(filter(os.path.isdir, source.paths), source.paths[0])
+        return Reference(source.name, digest, None, (place,), held_in(run, digest))
+    path = os.path.realpath(name)
+    return Reference(_short_name(Path(path)), digest, None, (path,), held_in(run, digest))
+
+
+def _short_name(path: Path) -> str:
+    """A local model's name, without any path."""
+    if path.parent.name == SUPERSEDED:
+        return path.parent.parent.name
+    if path.parent.name == "snapshots":  # of the Hub's cache
+        return path.parent.parent.name.removeprefix("models--").replace("--", "/")
+    return path.parent.name if is_replaceable(str(path)) else path.name
+
+
+def search(wanted: Reference, names: Iterable[str | None], reads: bool = True) -> str | None:
+    """The first of these places that has the wanted model. Without `reads`, no weights are read to make sure."""
+    for name in dict.fromkeys(filter(None, names)):
         for place in (console.nearby(superseded(name, wanted.fingerprint)), name):
-            at_hand = os.path.isdir(place) or (wanted.revision and place == wanted.name)
-            if at_hand and (not reads or fingerprint.of(place, wanted.revision) == wanted.fingerprint):
+            if not (os.path.isdir(place) or (wanted.revision and place == wanted.name)):
+                continue
+            if fingerprint.of(place, wanted.revision) == wanted.fingerprint if reads else _may_be(wanted, place):
                 return place
     return None
 
 
+def _may_be(wanted: Reference, place: str) -> bool:
+    """False if the lists of sums show that a run has replaced this export."""
+    now, then = (checksums.read(Path(folder, storage.SUMS)) for folder in (place, wanted.held or place))
+    return not then or now == then
+
+
+def places(wanted: Reference, named: str) -> list[str]:
+    """Where to look for a model, in order: under the name that it is given now, where it was, and the run's links."""
+    others = [*wanted.paths, *filter(None, [wanted.held])]
+    return [named, *(console.nearby(path) for path in others if path != os.path.realpath(named))]
+
+
 def find(wanted: Reference, named: str, needed_by: object, fix: str = "give --base-model", reads: bool = True) -> str:
-    """Where the wanted model is now: at `named`, or where it was. `fix` says how to point at a moved one."""
-    same = [path for path in wanted.paths if path == os.path.realpath(named)]
-    if found := search(wanted, [named, *(console.nearby(path) for path in wanted.paths if path not in same)], reads):
+    """Where the wanted model is now. `fix` tells the user how to point at one that has moved."""
+    if found := search(wanted, places(wanted, named), reads):
         return found
     if wanted.revision and not os.path.isdir(named):
         raise UserError(
@@ -140,7 +180,7 @@ def find(wanted: Reference, named: str, needed_by: object, fix: str = "give --ba
 
 
 def confirm(wanted: Reference, given: str, needed_by: object, reads: bool = True) -> str:
-    """--base-model has to be the wanted model, and no other place is tried."""
+    """The place that --base-model gives, provided that it has the wanted model. No other place is tried."""
     if not os.path.isdir(given) and not fingerprint.revision_of(given):
         raise UserError(f"there is no model in --base-model {given}; name the folder that has its config.json")
     if found := search(wanted, [given], reads):
@@ -150,28 +190,28 @@ def confirm(wanted: Reference, given: str, needed_by: object, reads: bool = True
     raise UserError(f"--base-model {given} is not the model that {needed_by} was made from ({wanted.name}); name that")
 
 
-def with_base(cfg: Config, fix: str = "give --base-model", reads: bool = True) -> Config:
-    """If --model is an adapter, these flags with the place of the very base that it was trained on."""
-    if not adapter_settings(cfg.model):
-        return cfg
-    if wanted := of_an_export(Path(cfg.model)).base:
-        if cfg.base_model:
-            return replace(cfg, base_model=confirm(wanted, cfg.base_model, cfg.model, reads))
-        found = find(wanted, cfg.base, cfg.model, fix, reads)
-        return cfg if found == cfg.base else replace(cfg, base_model=found)
+def with_base(spec: Spec, fix: str = "give --base-model", reads: bool = True) -> Spec:
+    """If the model is an adapter, find its base and return a spec that says where it is."""
+    if not adapter_settings(spec.model):
+        return spec
+    if wanted := of_an_export(Path(spec.model)).base:
+        if spec.base_model:
+            return replace(spec, base_model=confirm(wanted, spec.base_model, spec.model, reads))
+        found = find(wanted, spec.base, spec.model, fix, reads)
+        return spec if found == spec.base else replace(spec, base_model=found)
     if console.speaks():
-        console.aside(f"note: {cfg.model} has no fingerprint of its base, so {cfg.base} cannot be checked against it")
-    return cfg
+        console.aside(f"note: {spec.model} has no fingerprint of its base, so {spec.base} cannot be checked against it")
+    return spec
 
 
 def base_of(adapter: str) -> str:
     """Where an adapter's base seems to be, without reading any weights."""
-    named, wanted = Config(model=adapter).base, of_an_export(Path(adapter)).base
-    return (wanted and search(wanted, [*wanted.paths, named], reads=False)) or named
+    named, wanted = ModelSpec(model=adapter).base, of_an_export(Path(adapter)).base
+    return (wanted and search(wanted, [wanted.held, *wanted.paths, named], reads=False)) or named
 
 
 def of_data(data: Corpus) -> str:
-    """A fingerprint of its files as they were read, whatever their names and however they are tokenized."""
+    """A fingerprint of the data's files as they were read, whatever their names and however they are tokenized."""
     read = {name: watch.digest for name, watch in data.watched.items()}
     digests = [(read.get(each.file) or each.digest(), each.member and each.member.name) for each in data.sources]
     return hashlib.sha256(json.dumps(digests).encode()).hexdigest()

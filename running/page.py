@@ -7,14 +7,14 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from html import escape
-from itertools import cycle, groupby
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from config import Config
-from reading.sources import REPORT, SAMPLES
+from config import flag_defaults
+from reading.sources import REPORT
 from running import plot, report
 from system import console, storage
 from system.arguments import spelling
@@ -22,7 +22,6 @@ from system.arguments import spelling
 _REFRESH_SECONDS = 60  # a reload closes what the reader has unfolded, so it must not come often
 _MOST_BETWEEN = 20  # of one prompt's answers, between its first and its latest
 _MOST_CHARACTERS = 2000  # of one text
-_MOST_DOTS = 40  # on one curve; more would hide it
 _YEAR = 365 * 86400
 _KANA = re.compile("[\u3041-\u30ff]")
 
@@ -101,14 +100,14 @@ def write(
 
 
 def _escaped(text: str) -> str:
-    """Whatever is the user's or the model's comes through here."""
+    """Text made safe for HTML. All that the user or the model wrote comes through here."""
     shown = console.printable(text[:_MOST_CHARACTERS].replace("\r\n", "\n"), keep="\n\t")
     rest = len(text) - _MOST_CHARACTERS
     return escape(shown) + (f" … ({console.plural(rest, 'more character')})" if rest > 0 else "")
 
 
 def _text(text: str, style: str = "") -> str:
-    """Set apart in <bdi>, so that writing from right to left cannot reorder what is around it."""
+    """Escaped text in a <bdi>, so that right-to-left writing cannot reorder what is around it."""
     language = ' lang="ja"' if _KANA.search(text) else ""  # or the browser may draw kanji in their Chinese forms
     kind = f' class="{style}"' if style else ""
     return f"<bdi{kind}{language}>{_escaped(text)}</bdi>"
@@ -166,62 +165,31 @@ def _warnings(warnings: Sequence[str]) -> str:
 
 
 def _losses(folder: Path, sources: Sequence[str]) -> str:
-    """The curves, over a table of their latest values that is also their legend."""
-    lines = {"loss": ("training", report.BLUE), "val_loss": ("validation", report.ORANGE)}
-    for number, (name, colour) in enumerate(zip(sources, cycle(report.OTHERS)), 1):
-        lines[f"{report.SOURCE}{number}"] = (f"validation of {_text(name)}", colour)
-    curves: dict[str, plot.Points] = defaultdict(list)
-    evaluation: report.Row = {}
-    for row in report.read_metrics(folder):  # one by one, since a million whole rows take most of a gigabyte
-        for key in lines:
-            if (loss := row.get(key)) is not None and math.isfinite(loss):
-                curves[key].append((row["step"], loss))
-        evaluation = row if "val_loss" in row else evaluation
+    """The curves, over a table of their latest values. That is their legend, since the SVG's is tiny on a phone."""
+    curves, evaluation = report.loss_curves(folder, sources)
     if not curves:
         return _note("No loss has been measured yet.")
-
-    figures = [
-        (f'<span style="color: {colour}">{"┅" if _is_a_source(key) else "━"}</span> {label}', _at(*curves[key][-1]))
-        for key, (label, colour) in lines.items()
-        if key in curves
-    ]
+    figures = []
+    for key, curve in curves.items():
+        in_a_mix = key.startswith(report.SOURCE)
+        line, label = ("┅", f"validation of {_text(curve.label)}") if in_a_mix else ("━", curve.label)
+        figures.append((f'<span style="color: {curve.colour}">{line}</span> {label}', _at(*curve.points[-1])))
     if "val_loss" in curves:
-        figures.append(("lowest validation", _at(*min(curves["val_loss"], key=lambda point: point[1]))))
+        figures.append(("lowest validation", _at(*min(curves["val_loss"].points, key=lambda point: point[1]))))
     for key, value in evaluation.items():  # an objective's own, such as DPO's reward accuracy
         if key.startswith("val_") and not key.startswith("val_loss") and value is not None:
             figures.append((_text(key.removeprefix("val_").replace("_", " ")), _at(evaluation["step"], value)))
-    return _drawing(curves, {key: colour for key, (_, colour) in lines.items()}) + _table(figures)
-
-
-def _is_a_source(key: str) -> bool:
-    return key.startswith(report.SOURCE)
+    return plot.draw(list(curves.values())) + _table(figures)
 
 
 def _at(step: int, value: float) -> str:
     return f'{value:.4f} <span class="note">step&nbsp;{step:,}</span>'
 
 
-def _drawing(curves: dict[str, plot.Points], colours: dict[str, str]) -> str:
-    """Unlike loss.svg it has no legend of its own, whose letters would be too small on a phone."""
-    thinned = {key: plot.averaged(curves[key]) for key in colours if key in curves}
-    axes, drawn = plot.Axes.around([point for points in thinned.values() for point in points]), []
-    for key, points in thinned.items():
-        style = 'stroke-dasharray="5 3"' if _is_a_source(key) else 'stroke-width="1.5"'
-        drawn.append(axes.line(points, colours[key], style))
-        if len(points) <= (1 if key == "loss" else _MOST_DOTS):  # a line through one point is invisible
-            drawn += axes.dots(points, colours[key], 4)
-    return axes.svg(drawn)
-
-
-def _is_a_sample(row: Any) -> bool:
-    kinds: dict[str, Any] = {"step": int, "number": int, "prompt": str, "answer": str, "expected": str | None}
-    return isinstance(row, dict) and all(isinstance(row.get(key), kind) for key, kind in kinds.items())
-
-
 def _samples(folder: Path) -> list[list[report.Row]]:
     """Each prompt's rows, by step. Prompts that a resumed run no longer asks come last."""
     found: dict[str, dict[int, report.Row]] = defaultdict(dict)
-    for row in filter(_is_a_sample, report.read_rows(folder / SAMPLES)):
+    for row in report.read_samples(folder):
         found[row["prompt"]][row["step"]] = row  # of a step that ran twice, the second time counts
     prompts = [[rows[step] for step in sorted(rows)] for rows in found.values()]
     return sorted(prompts, key=lambda rows: (-rows[-1]["step"], rows[-1]["number"]))
@@ -258,15 +226,13 @@ def _quote(label: str, text: str, style: str) -> str:
 
 
 def _settings(settings: dict[str, Any]) -> str:
-    """A run has about 80 flags, so those that have their default are folded away."""
-    defaults = {item.name: _value(item.default) for item in fields(Config)}
-    no_flags = {item.name for item in fields(Config) if not item.metadata}
+    """A table of the run's flags. Most have their default, and those are folded away."""
+    defaults = {name: _value(default) for name, default in flag_defaults().items()}
     chosen: list[tuple[str, str]] = []
     others: list[tuple[str, str]] = []
-    for name, value in settings.items():
-        if name not in no_flags:
-            row = (f"<code>{_escaped(spelling(name))}</code>", _text(_value(value)))
-            (others if _value(value) == defaults.get(name) else chosen).append(row)
+    for name in (name for name in settings if name in defaults):
+        value = _value(settings[name])
+        (others if value == defaults[name] else chosen).append((f"<code>{spelling(name)}</code>", _text(value)))
     folded = _folded(f"{len(others)} at their defaults", _table(others)) if others else ""
     return (_table(chosen) if chosen else "") + folded
 

@@ -1,10 +1,9 @@
 """A run's furthest checkpoint may be on another PC than the first. Then the first fetches it, with its log."""
 
-import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,28 +18,28 @@ from control import Ranks
 from errors import UserError
 from job import Job
 from reading.sources import RUN_FILES, RUN_FOLDERS, RUN_MARKER
-from running import best_files, integrity, report
+from reading.upgrade import upgrade
+from running import best, report
 from system import console, launcher, storage
 from technique import Plain
 
 
-def run_id(state: dict[str, Any]) -> str:
-    """Tells a run from an earlier one in the same --out. One from before there were ids is known by its inputs."""
-    inputs = [state["identity"], *(state["settings"][name] for name in ("seed", "batch_size", "lr", "max_steps"))]
-    return str(state.get("run") or hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:8])
-
-
 def newest(folder: Path) -> tuple[str, int] | None:
-    """The run and the step that a folder claims to have, unverified."""
+    """The run's id and the step of a folder's newest checkpoint, without verifying it."""
     for path in checkpoint.listed(folder):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            state = json.loads((path / "state.json").read_bytes())
-            return run_id(state), int(state["step"])
+            state = upgrade(json.loads((path / "state.json").read_bytes()))
+            return state["run"], int(state["step"])
     return None
 
 
+def is_free_for(job: Job) -> bool:
+    """Whether this PC's --out has no checkpoint of another run."""
+    return (newest(job.cfg.folder) or (job.run_id,))[0] == job.run_id
+
+
 def lacks(job: Job, step: int) -> bool:
-    """Does this PC's --out need that step? Never if it is another run's, whose checkpoints a save would push out."""
+    """Whether this PC's --out needs that step. Never if it holds another run, whose checkpoints would be pruned."""
     run, newest_step = newest(job.cfg.folder) or (job.run_id, 0)
     return run == job.run_id and newest_step < step
 
@@ -50,13 +49,6 @@ def mark(folder: Path) -> None:
     if not any((folder / name).exists() for name in (RUN_MARKER, *RUN_FILES, *RUN_FOLDERS)):
         folder.mkdir(parents=True, exist_ok=True)
         storage.write_text(folder / RUN_MARKER, json.dumps({"written_by": "hometrain"}) + "\n")
-
-
-def add_rows(folder: Path, rows: Iterable[dict[str, Any]]) -> None:
-    merged: dict[tuple[int, bool], dict[str, Any]] = {}
-    for row in [*report.read_metrics(folder), *filter(integrity.is_a_row, rows)]:
-        merged.setdefault((row["step"], "val_loss" in row), {}).update(row)
-    storage.write_text(folder / integrity.METRICS, "".join(json.dumps(merged[key]) + "\n" for key in sorted(merged)))
 
 
 def in_use(folder: Path) -> bool:
@@ -88,45 +80,47 @@ def furthest(technique: Plain, ranks: Ranks, saved: Saved | None, own: str | Non
     run, step = peers.from_rank_0(lambda: ["anew", 0] if overwrites else [own, saved.state["step"] if saved else 0])
     offers = peers.gather(offer(cfg, run, step) if peers.node and not peers.local_rank else None)
     source = max(range(ranks.size), key=lambda rank: offers[rank]["step"] if offers[rank] else 0)
-    best = offers[source] if offers[source] and offers[source]["step"] > step else None
+    ahead = offers[source] if offers[source] and offers[source]["step"] > step else None
     for other in filter(None, offers):
-        if other["run"] != (best["run"] if best else run):
+        if other["run"] != (ahead["run"] if ahead else run):
             problem = f"PC {other['pc']}'s --out holds another run"
             # In a range, that PC would go on with it when alone. And with no checkpoint here, it may be the one meant.
-            if launcher.elastic() or not (step or best or run == "anew"):
+            if launcher.elastic() or not (step or ahead or run == "anew"):
                 raise UserError(f"{problem}; give that PC another --out, or to go on with that run, give PC 0 one")
             console.warn(f"{problem}, so it cannot save this one if PC 0 is lost; give it another --out")
-    if not best:
+    if not ahead:
         return saved
-    where = f"PC {best['pc']} has the run's furthest checkpoint, of step {best['step']}"
-    if best["private"] or technique.secret_data or cfg.eval_only:
+    where = f"PC {ahead['pc']} has the run's furthest checkpoint, of step {ahead['step']}"
+    if ahead["private"] or technique.secret_data or cfg.eval_only:
         raise UserError(f"{where}; give that PC --node-rank 0, or copy its --out to PC 0")
     console.row("fetching", where)
     if cfg.dry_run:
         return saved
     if ranks.rank == 0:
         checkpoint.set_aside_after(cfg.folder, step)  # a damaged one may have the name that is needed
-    return fetch(cfg, ranks, source, Path(best["path"]))
+    return fetch(cfg, ranks, source, Path(ahead["path"]))
 
 
 def fetch(cfg: Config, ranks: Ranks, source: int, path: Path) -> Saved | None:
+    """Send the source rank's log, best weights and checkpoint to rank 0, which stores them."""
     mine, first = ranks.rank == source, ranks.rank == 0
     rows = ranks.peers.gather(list(report.read_metrics(cfg.folder)) if mine else None)[source]
     if first:
         mark(cfg.folder)
-        add_rows(cfg.folder, rows)
-    bests = [best for best in cfg.folder.glob(f"{best_files.STORE}/step-*") if mine and is_whole(best)]
+        report.add_rows(cfg.folder, rows)
+    bests = [each for each in cfg.folder.glob(f"{best.STORE}/step-*") if mine and is_whole(each)]
     for number in range(ranks.peers.gather(len(bests))[source]):
         facts, stream = sent(ranks, source, bests[number] if mine else path)
         with checkpoint.transfer(stream) as tensors:
-            if first and not best_files.is_whole(cfg.folder, facts["step"], facts["val_loss"]):
-                shutil.rmtree(best_files.place(cfg.folder, facts["step"]), ignore_errors=True)
-                best_files.write(cfg.folder, facts["step"], facts["val_loss"], tensors)
+            if first and not best.is_whole(cfg.folder, facts["step"], facts["val_loss"]):
+                shutil.rmtree(best.place(cfg.folder, facts["step"]), ignore_errors=True)
+                best.store(cfg.folder, facts["step"], facts["val_loss"], tensors)
     facts, stream = sent(ranks, source, path)
     with checkpoint.transfer(stream) as tensors:
         if first:
-            checkpoint.write(cfg.folder, facts | {"metrics": integrity.keep_metrics(cfg.folder)}, tensors)
-    return checkpoint.newest_whole(cfg.folder) if first else None
+            checkpoint.write(cfg.folder, facts | {"metrics": report.back_up(cfg.folder)}, tensors)
+    saved = checkpoint.newest_whole(cfg.folder) if first else None
+    return saved and Saved(saved.path, upgrade(saved.state))
 
 
 def is_whole(path: Path) -> bool:

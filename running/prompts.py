@@ -44,7 +44,7 @@ def typed_lines(cfg: Config) -> list[str]:
 
 
 def choose(job: Job) -> list[Prompt]:
-    """The same on every rank. All ranks call it."""
+    """The prompts that the model will answer. All ranks call it, and get the same."""
     cfg = job.cfg
     most = cfg.samples if isinstance(cfg.samples, int) else None
     if most == 0:
@@ -56,7 +56,7 @@ def choose(job: Job) -> list[Prompt]:
             console.warn("a private or federated run takes no samples from its data; give --prompts")
         return []
     if cfg.samples is None:
-        most = USUAL_COUNT if cfg.data and not cfg.eval_only else 0  # the demo has a prompt of its own
+        most = USUAL_COUNT if cfg.data else 0  # the demo has a prompt of its own
     elif not len(job.val):
         console.warn("--samples needs held-out data; give --prompts, --val-data or a --val-fraction above 0")
     usable = np.flatnonzero(job.val.targets)
@@ -65,7 +65,7 @@ def choose(job: Job) -> list[Prompt]:
 
 
 def _from_line(job: Job, line: str) -> Prompt | None:
-    """Laid out as generate.py does it."""
+    """A line of --prompts, laid out as generate.py would. None if the model cannot take it."""
     tokenizer = job.tokenizer
     start, text = ([], _asking(tokenizer, line)) if tokenizer.chat_template else (template.opening(tokenizer), line)
     ids = start + tokenizer.encode(text, add_special_tokens=False)

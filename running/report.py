@@ -1,31 +1,28 @@
-"""A run's record: the progress bar, metrics.jsonl, TensorBoard and the loss curve."""
+"""metrics.jsonl, a run's log: reading it, adding to it, and cutting it back to a checkpoint.
 
+The best step and --early-stop follow from the log. So each checkpoint records the size and the SHA-256 that the log
+had then, and a hidden copy restores it if it is damaged.
+"""
+
+import hashlib
 import json
 import math
-import sys
-import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from html import escape
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from config import Config
-from running import integrity, plot
+from reading.sources import SAMPLES
+from running import plot
 from system import console, storage
 
 Row = dict[str, Any]
-BLUE, ORANGE = "#1f77b4", "#d95f02"
-OTHERS = ("#1b9e77", "#7570b3", "#e7298a", "#a6761d", "#666666")
+Mark = dict[str, Any]  # the log's "bytes" and "sha256" at a checkpoint
+METRICS, COPY = "metrics.jsonl", ".metrics-copy"
 SOURCE = "val_loss_source_"  # and its number, in a mix
-
-
-def read_metrics(folder: Path) -> Iterator[Row]:
-    return filter(integrity.is_a_row, read_rows(folder / "metrics.jsonl"))
+_NUMBERS = ("loss", "val_", "tokens", "epsilon", "delta")  # the keys that we read back; a user's own may hold anything
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -35,123 +32,136 @@ def read_rows(path: Path) -> Iterator[Row]:
                 yield json.loads(line)
 
 
+def write_rows(path: Path, rows: Iterable[Row], ensure_ascii: bool = True) -> None:
+    storage.write_text(path, "".join(json.dumps(row, ensure_ascii=ensure_ascii) + "\n" for row in rows))
+
+
+def is_a_row(row: Any) -> bool:
+    """Whether it has the shape of a row of the log. A row has no checksum of its own."""
+    return (
+        isinstance(row, dict)
+        and isinstance(row.get("step"), int)
+        and all(isinstance(value, int | float | None) for key, value in row.items() if key.startswith(_NUMBERS))
+    )
+
+
+def read_metrics(folder: Path) -> Iterator[Row]:
+    return filter(is_a_row, read_rows(folder / METRICS))
+
+
+def read_samples(folder: Path) -> list[Row]:
+    """The intact rows of samples.jsonl."""
+    kinds: dict[str, Any] = {"step": int, "number": int, "prompt": str, "answer": str, "expected": str | None}
+    rows = (row for row in read_rows(folder / SAMPLES) if isinstance(row, dict))
+    return [row for row in rows if all(isinstance(row.get(key), kind) for key, kind in kinds.items())]
+
+
 def for_json(row: Row) -> Row:
     return {key: value if math.isfinite(value) else None for key, value in row.items()}  # JSON has no NaN
 
 
-def curve(rows: Iterable[Row], key: str) -> list[tuple[int, float]]:
+def curve(rows: Iterable[Row], key: str) -> plot.Points:
     return [(row["step"], row[key]) for row in rows if row.get(key) is not None]
 
 
-def evaluations(folder: Path) -> list[tuple[int, float]]:
+def evaluations(folder: Path) -> plot.Points:
     return curve(read_metrics(folder), "val_loss")
 
 
-@dataclass
-class Tally:
-    """Sums over some steps."""
-
-    steps: int = 0
-    tokens: int = 0
-    seconds: float = 0.0
-    waiting: float = 0.0
-
-    def add(self, steps: int, tokens: int, seconds: float, waiting: float) -> None:
-        self.steps, self.tokens = self.steps + steps, self.tokens + tokens
-        self.seconds, self.waiting = self.seconds + seconds, self.waiting + waiting
-
-    def rates(self) -> dict[str, Any]:
-        if not self.steps:
-            return {"tokens_per_s": None, "wait_share": None}
-        return {"tokens_per_s": self.tokens / self.seconds, "wait_share": min(1.0, self.waiting / self.seconds)}
+def loss_curves(folder: Path, sources: Sequence[str]) -> tuple[dict[str, plot.Curve], Row]:
+    """The run's losses by their keys in the log, and its last evaluation. `sources` are the names of a mix."""
+    styles = {"loss": ("training", plot.COLOURS[0], "none"), "val_loss": ("validation", plot.COLOURS[1], "none")}
+    for number, (name, colour) in enumerate(zip(sources, cycle(plot.COLOURS[2:])), 1):
+        styles[f"{SOURCE}{number}"] = (name, colour, plot.DASHES[1])
+    points: dict[str, plot.Points] = defaultdict(list)
+    evaluation: Row = {}
+    for row in read_metrics(folder):  # one by one, since a million whole rows take most of a gigabyte
+        for key in styles:
+            if (loss := row.get(key)) is not None and math.isfinite(loss):
+                points[key].append((row["step"], loss))
+        evaluation = row if "val_loss" in row else evaluation
+    curves = {key: plot.Curve(points[key], *style, measured=key != "loss") for key, style in styles.items()}
+    return {key: each for key, each in curves.items() if each.points}, evaluation
 
 
 class Metrics:
-    """Rank 0's files. Rows from after the checkpoint are dropped, since those steps will run again."""
+    """Rank 0 writes the log, TensorBoard's events and loss.svg. Steps after the checkpoint will run again."""
 
-    def __init__(self, cfg: Config, step: int, sources: Sequence[str] = ()) -> None:
-        self.sources = sources
-        self.path = cfg.folder / "metrics.jsonl"
-        kept = [row for row in read_metrics(cfg.folder) if row["step"] <= step > 0]
-        if not step and any("loss" in row for row in read_metrics(cfg.folder)):
+    def __init__(self, folder: Path, step: int, tensorboard: bool, sources: Sequence[str] = ()) -> None:
+        self.folder, self.sources = folder, sources
+        kept = [row for row in read_metrics(folder) if row["step"] <= step > 0]
+        if not step and any("loss" in row for row in read_metrics(folder)):
             console.warn("the last attempt ended before its first checkpoint, so this one starts from step 0")
-        storage.write_text(self.path, "".join(json.dumps(row) + "\n" for row in kept))
+        write_rows(folder / METRICS, kept)
         self.board: Any = None
-        if cfg.tensorboard:
+        if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self.board = SummaryWriter(cfg.folder / "tensorboard", purge_step=step + 1 if step else 0, flush_secs=10)
+            self.board = SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else 0, flush_secs=10)
 
     def add(self, row: Row) -> None:
         row = for_json(row)
-        with open(self.path, "a", encoding="utf-8") as file:
+        with open(self.folder / METRICS, "a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
         for key, value in row.items():
             if self.board and key != "step" and value is not None:
                 self.board.add_scalar(key, value, row["step"])
 
     def flush(self) -> None:
-        storage.flush(self.path)
+        storage.flush(self.folder / METRICS)
         if self.board:
             self.board.flush()
-        storage.write_text(
-            self.path.with_name("loss.svg"), loss_curve(list(read_metrics(self.path.parent)), self.sources)
-        )
+        curves, _ = loss_curves(self.folder, self.sources)
+        legend = [
+            (f"validation loss of {each.label[-60:]}" if key.startswith(SOURCE) else f"{each.label} loss", each)
+            for key, each in curves.items()
+        ]
+        storage.write_text(self.folder / "loss.svg", plot.draw(list(curves.values()), legend))
 
 
-class Progress:
-    """One bar on a terminal, and plain lines anywhere else."""
-
-    def __init__(self, cfg: Config, step: int) -> None:
-        self.cfg, self.shown = cfg, -math.inf
-        self.bar = tqdm(
-            total=None if cfg.finds_its_length else cfg.max_steps,
-            initial=step,
-            file=sys.stdout,
-            disable=None if console.speaks() and step < cfg.last_step else True,
-            dynamic_ncols=True,
-            bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{desc}",
-        )
-
-    def end_at(self, cfg: Config) -> None:
-        """Take the flags of a run that has found its length."""
-        self.cfg, self.bar.total = cfg, cfg.max_steps
-
-    def show(self, row: Row, seconds_left: float | None) -> None:
-        text = f"  loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s  waiting {row['wait_share']:.0%}"
-        text += "" if seconds_left is None else f"  {console.duration(seconds_left)} left"
-        if not self.bar.disable:
-            self.bar.set_description_str(text, refresh=False)
-            self.bar.update(row["step"] - self.bar.n)
-            return
-        overdue = time.monotonic() - self.shown >= console.PLAIN_SECONDS
-        if overdue or self.cfg.log_every or row["step"] == self.cfg.last_step:
-            self.shown = time.monotonic()
-            console.say(f"step {row['step']}/{self.bar.total or '?'}{text}")
+def add_rows(folder: Path, rows: Iterable[Row]) -> None:
+    """Merge another PC's rows into this folder's log."""
+    merged: dict[tuple[int, bool], Row] = {}
+    for row in [*read_metrics(folder), *filter(is_a_row, rows)]:
+        merged.setdefault((row["step"], "val_loss" in row), {}).update(row)
+    write_rows(folder / METRICS, (merged[key] for key in sorted(merged)))
 
 
-def details(facts: Row, rows: int = 0) -> str:
-    """What follows the validation loss on the screen. An accuracy is a share of so many rows."""
-    shown = {
-        key.replace(SOURCE, "source_"): value
-        for key, value in facts.items()
-        if key.startswith("val_") and not key.startswith("val_loss_client_")  # clients have a row of their own
-    }
-    text = ""
-    for key, value in shown.items():
-        text += f"  {key.removeprefix('val_').replace('_', ' ')}: {value:.4f}"
-        text += f" ({round(value * rows):,} of {rows:,})" if rows and key.endswith("_accuracy") else ""
-    return text
+def _mark_of(content: bytes) -> Mark:
+    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
 
 
-def loss_curve(rows: list[Row], sources: Sequence[str] = ()) -> str:
-    training, validation = plot.averaged(curve(rows, "loss")), curve(rows, "val_loss")
-    own = [curve(rows, f"{SOURCE}{number}") for number in range(1, len(sources) + 1)]
-    axes, parts = plot.Axes.around(sum(own, training + validation)), []
-    for number, (name, points, colour) in enumerate(zip(sources, own, cycle(OTHERS), strict=False)):
-        label = escape("".join(filter(str.isprintable, name))[-60:])
-        parts += [axes.line(points, colour, 'stroke-dasharray="5 3"'), *axes.dots(points, colour, 2)]
-        parts.append(f'<text x="60" y="{372 + 18 * number}" fill="{colour}">validation loss of {label}</text>')
-    for points, label, colour, left in ((training, "training", BLUE, 60), (validation, "validation", ORANGE, 170)):
-        parts += [axes.line(points, colour), f'<text x="{left}" y="22" fill="{colour}">{label} loss</text>']
-    return axes.svg(parts + axes.dots(validation, ORANGE), 360 + 20 * len(sources))
+def back_up(folder: Path) -> Mark:
+    """Copy the log, and return its mark for a checkpoint. Rows are only added, so one copy serves all checkpoints."""
+    content = (folder / METRICS).read_bytes()
+    storage.write_text(folder / COPY, content.decode(errors="replace"))
+    return _mark_of(content)
+
+
+def as_at(mark: Mark, path: Path) -> str | None:
+    """The file as it was at a checkpoint, or None if it no longer begins like that."""
+    with suppress(OSError), open(path, "rb") as file:
+        if _mark_of(content := file.read(mark["bytes"])) == mark:
+            return content.decode(errors="replace")
+    return None
+
+
+def restore(folder: Path, mark: Mark | None) -> None:
+    """Take the log back to the checkpoint that the run goes on from. Without a mark, damage can only be reported."""
+    path = folder / METRICS
+    if not mark:
+        return _warn_of_damaged_rows(path)
+    if (text := as_at(mark, path)) is None:
+        text = as_at(mark, folder / COPY)
+        outcome = "the curves and the best step may be off" if text is None else "it is restored from its copy"
+        console.warn(f"{path} is damaged or missing, so {outcome}")
+    if text is not None:
+        storage.write_text(path, text)
+
+
+def _warn_of_damaged_rows(path: Path) -> None:
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+        with suppress(ValueError):
+            if is_a_row(json.loads(line)):
+                continue
+        console.warn(f"{path}, line {number} is damaged, and is left out")

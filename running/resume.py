@@ -1,18 +1,20 @@
 """Going on from a checkpoint."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 import checkpoint
+from checkpoint import Saved
 from job import Job
 from strategy import Strategy
 from system import console
 
 
 class Position(NamedTuple):
-    """The rows, the learning rate and dropout all follow from the step, so this is all there is to know."""
+    """Where a run stands. Its rows, its learning rate and its dropout masks all follow from the step."""
 
     step: int = 0
     tokens: int = 0
@@ -25,13 +27,22 @@ def resume(
     """Load the run's checkpoint, if it has one. Rank 0 reads it and sends it, so the PCs need no shared disk."""
     if not (saved := job.saved):
         return Position()
+    if not job.cfg.eval_only:  # a Score loads the weights itself, once the base model has answered the prompts
+        load(job, saved, strategy, model, optimizer, lambda key: True)
+        if saved.state["scaler"]:
+            scaler.load_state_dict(saved.state["scaler"])
+    return Position(*(saved.state[key] for key in Position._fields))
 
-    def wanted(key: str) -> bool:
-        return not (job.cfg.eval_only and "optimizer" in key.split("/"))  # the plan has no room for it
 
+def load(
+    job: Job,
+    saved: Saved,
+    strategy: Strategy,
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    wanted: Callable[[str], bool],
+) -> None:
+    """Load the checkpoint's tensors that have a wanted name. All ranks call it."""
     tensors = checkpoint.broadcast(lambda: checkpoint.read(Path(saved.path), wanted), job.ranks)
     strategy.load_state(model, optimizer, tensors)
-    if saved.state["scaler"]:
-        scaler.load_state_dict(saved.state["scaler"])
     console.row("resuming", f"from step {saved.state['step']} ({saved.path})")
-    return Position(*(saved.state[key] for key in Position._fields))

@@ -1,9 +1,9 @@
-"""When to log, evaluate, save and give up."""
+"""What the training loop calls around each step: when to log, evaluate, save and stop."""
 
 import math
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -13,32 +13,31 @@ import torch
 import optim
 from config import path_flags
 from data import Batch, Loader
-from errors import Diverged, Stopped, UserError
+from errors import Diverged, Stopped
 from job import Job
 from model import LanguageModel
 from reading import run_flags
 from running import (
     base_files,
-    by_source,
-    dependents,
-    integrity,
+    best,
+    identity,
     length,
+    origin,
     page,
+    peer_checkpoints,
     report,
     run_folder,
-    score,
     summary,
     talking,
 )
-from running.best import Best
-from running.emergency_save import EmergencySave
-from running.export import is_written
-from running.identity import changes_since, confirm_models, settings
-from running.report import Tally
+from running.integrity import LAST
 from running.resume import Position
 from running.samples import Samples
+from running.saving import Saver, lock_own_folder
+from running.score import Score
 from running.stop_thread import StopThread
-from strategy import NamedTensors, Outcome, Strategy
+from running.summary import Tally
+from strategy import Outcome, Strategy
 from system import console, hardware, launcher, restart
 from system.clock import Stopwatch
 from system.launcher import Mark
@@ -51,7 +50,7 @@ DEMO_PROMPT = 'The "for" statement is used to'
 
 @dataclass
 class Run:
-    """Every rank has one, and all make the same calls. Only rank 0's writes files."""
+    """A training run's bookkeeping. Every rank has one and makes the same calls, and only rank 0 writes files."""
 
     job: Job
     identity: dict[str, str]
@@ -73,33 +72,68 @@ class Run:
     since_log: Tally = field(default_factory=Tally)
     overall: Tally = field(default_factory=Tally)
 
+    def __new__(cls, job: Job, *arguments: Any, **named: Any) -> Any:
+        """--eval-only is a command of its own, and the same loop runs it."""
+        return Score(job, *arguments, **named) if job.cfg.eval_only else super().__new__(cls)
+
     def __post_init__(self) -> None:
-        self.length = length.Length(self.job)
-        self.cfg, self.ranks, self.peers = self.length.flags(), self.job.ranks, self.job.ranks.peers
-        self.strategy = by_source.apply(self.strategy, self.job)
-        self.technique, self.stopwatch = self.job.technique, Stopwatch(self.model, self.ranks.device)
+        job = self.job
+        self.cfg, self.ranks, self.peers, self.technique = job.cfg, job.ranks, job.ranks.peers, job.technique
+        self.length, self.stopwatch = length.Length(job), Stopwatch(self.model, self.ranks.device)
+        self.strategy = summary.with_each_source(self.strategy, job)
         self.step, self.tokens, self.skips = self.start
         self.first_step = self.saved_step = self.step
         self.peers.has_work_to_save = True
-        confirm_models(self.job)
+        self.hold_the_models()
         self.evaluated = self.peers.from_rank_0(self.open_files)
-        if not self.cfg.eval_only:
-            self.samples.open(self.step)
-        self.best = Best(self.job, self.strategy, self.model, self.step)
-        if not self.cfg.eval_only:
-            self.note_the_inputs()
-            confirm_models(self.job)  # and were they still there when their small files were copied?
+        self.samples.open(self.step)
+        self.best = best.Best(job, self.strategy, self.model, self.step)
+        if self.best.writes and job.flags and not self.has_ended:
+            self.record_flags()
         self.stop_thread = StopThread(self.ranks, self.drop_step_and_finish)
-        self.emergency_save = EmergencySave(self.job, self.state, self.write)
-        if self.emergency_save.active:
-            self.peers.last_resort = self.save_alone
-        self.progress = report.Progress(self.cfg, self.step)
-        self.prepare_for_a_restart()
-        self.clock = self.next_save = time.monotonic()
-        self.next_save += SAVE_SECONDS
+        self.saver = Saver(job, self.strategy, self.model, self.optimizer, self.facts)
+        self.progress = summary.Progress(self.length, self.step)
+        self.prepare_for_a_failure()
+        self.clock = time.monotonic()
+        self.next_save = self.clock + SAVE_SECONDS
 
-    def prepare_for_a_restart(self) -> None:
-        """If any rank runs out of memory, rank 0 saves the last whole step, provided that it holds all of it."""
+    @property
+    def has_ended(self) -> bool:
+        """Whether this command has no more steps to take."""
+        return self.step >= self.length.last_step or self.best.out_of_patience
+
+    def hold_the_models(self) -> None:
+        """Link the local models into the run's folder, and check that they are still what was fingerprinted."""
+        job, folder = self.job, self.cfg.folder
+        read = identity.models_read(self.cfg)
+        models = [(read[role], each) for role, each in job.origin.models.items() if role in read]
+        # Another PC has its own copy of a parent run, which may go on there too.
+        at_risk = self.peers.local_rank == 0 and any(origin.is_replaceable(name) for name, _ in models)
+        with ExitStack() as stack:
+            if writes := best.has_a_folder(job):
+                base_files.copy_small_files(self.cfg, folder)
+            if writes or (at_risk and lock_own_folder(job, stack) and peer_checkpoints.is_free_for(job)):
+                stack.enter_context(base_files.linking(folder, models))
+            identity.confirm_models(job)
+
+    def open_files(self) -> int:
+        """Make the folder ready and open the log. Returns the step of the last evaluation on record."""
+        run_folder.make_ready(self.cfg, self.step, self.job.run_id)
+        sources = getattr(self.job.val, "names", ())
+        self.metrics = report.Metrics(self.cfg.folder, self.step, self.cfg.tensorboard, sources)
+        known = report.evaluations(self.cfg.folder)
+        step, self.val_loss = known[-1] if known else (-1, None)
+        return step
+
+    def record_flags(self) -> None:
+        saved, since = self.job.saved, min(self.step, run_flags.recorded_since(self.cfg.folder))
+        since = self.step if saved and identity.changes_since(saved, self.cfg) else since
+        run_flags.write(self.cfg.folder, self.job.flags, path_flags(), since)
+
+    def prepare_for_a_failure(self) -> None:
+        """Save the last whole step if a PC is lost or a rank runs out of memory, provided that one rank has it all."""
+        if self.saver.outlives_a_pc:
+            self.peers.last_resort = self.save_alone
         if recovery := self.peers.recovery:
             if (first_step := restart.note().first_step) is not None:
                 self.first_step = min(first_step, self.step)
@@ -107,35 +141,15 @@ class Run:
             if self.metrics and self.technique.whole_state and self.technique.all_reduces_each_step:
                 recovery.save = self.save_alone
 
-    def open_files(self) -> int:
-        """Make the folder ready and open the log. Returns the step of the last evaluation on record."""
-        run_folder.make_ready(self.cfg, self.step, self.job.run_id)
-        if not self.cfg.eval_only:
-            self.metrics = report.Metrics(self.cfg, self.step, getattr(self.job.val, "names", ()))
-        known = report.evaluations(self.cfg.folder) if self.metrics else []
-        step, self.val_loss = known[-1] if known else (-1, None)
-        return step
-
-    def note_the_inputs(self) -> None:
-        """Write down the flags, hold the base's small files, and tell other runs that this one stands on them."""
-        if self.best.writes:
-            if self.job.flags and self.step < self.cfg.last_step and not self.best.out_of_patience:
-                saved, since = self.job.saved, min(self.step, run_flags.recorded_since(self.cfg.folder))
-                since = self.step if saved and changes_since(saved, self.job.cfg) else since
-                run_flags.write(self.cfg.folder, self.job.flags, path_flags(), since)
-            base_files.hold(self.job.cfg)
-        if self.peers.local_rank == 0:
-            dependents.register(self.cfg.folder, self.job.origin)
-
     def begin(self) -> None:
-        if self.step == 0 and not self.cfg.eval_only:
+        if self.step == 0:
             self.show_sample("before")
             self.samples.take(0)
         if self.evaluated == self.step and self.length.check_is_due(self.step):  # evaluated after it was saved
             self.check_length(self.val_loss)
-        if self.cfg.eval_only or self.should_evaluate():
+        if self.should_evaluate():
             self.evaluate()
-        elif self.step < self.cfg.last_step and not self.best.out_of_patience:
+        elif not self.has_ended:
             self.write_page("training")
         self.keep_best_or_stop()
 
@@ -164,7 +178,7 @@ class Run:
             console.row(label, repr(talking.sample(self.model.lm, self.job.tokenizer, DEMO_PROMPT)))
 
     def passed(self, every: int | None, since: int) -> bool:
-        """Have we reached a new multiple? With local steps, one can go by in the middle of a round."""
+        """Whether a new multiple of `every` has gone by. With local steps, that can be in the middle of a round."""
         return self.step // (every or 1) > since // (every or 1)
 
     def log(self, done: Outcome) -> None:
@@ -177,7 +191,12 @@ class Run:
             tally.add(self.step - previous, done.targets, self.clock - before, sum(done.waiting) / len(done.waiting))
         self.skips = 0 if math.isfinite(done.loss + done.norm) else self.skips + self.step - previous
 
-        if self.passed(self.cfg.log_every, previous) or not previous or self.step == self.cfg.max_steps or self.skips:
+        if (
+            self.passed(self.cfg.log_every, previous)
+            or not previous
+            or self.step == self.length.max_steps
+            or self.skips
+        ):
             loss = done.loss if done.targets else math.nan  # a private run can draw no document
             lr = optim.lr_at(self.step, self.cfg, self.length.cooldown)
             row = {"step": self.step, "loss": loss, "lr": lr, "grad_norm": done.norm}
@@ -185,8 +204,6 @@ class Run:
             row |= {"skipped": True} if self.skips else {}
             self.since_log = Tally()
             self.record(row)
-            if self.length.is_known(self.step):
-                self.progress.end_at(self.cfg)
             self.progress.show(row, self.seconds_left())
         self.stop_thread.note_the_update()
         if self.logs == 1:
@@ -195,26 +212,26 @@ class Run:
         overflow = self.scaler.is_enabled() and math.isfinite(done.loss)  # routine, while the loss scale settles
         if self.skips and not overflow:
             console.warn(f"step {self.step} was skipped: its loss or gradient is not finite")
-        at_the_end = self.step == self.cfg.max_steps and self.skips >= min(2, self.step) and not overflow
+        at_the_end = self.step == self.length.max_steps and self.skips >= min(2, self.step) and not overflow
         if at_the_end or self.skips >= MOST_SKIPS + (16 if self.scaler.is_enabled() else 0):
             self.diverged(f"the loss or gradient has not been finite since step {self.step - self.skips + 1}")
 
     def seconds_left(self) -> float | None:
         if not (self.overall.steps and self.length.is_known(self.step)):
             return None
-        return (self.cfg.last_step - self.step) * self.overall.seconds / self.overall.steps
+        return (self.length.last_step - self.step) * self.overall.seconds / self.overall.steps
 
     def write_page(self, state: str) -> None:
         if self.metrics:
-            steps = self.cfg.max_steps if self.length.is_known(self.step) else None
+            steps = self.length.max_steps if self.length.is_known(self.step) else None
             status = page.Status(state, self.step, steps, self.seconds_left())
-            page.write(self.cfg.folder, status, settings(self.job.cfg), console.warnings, self.metrics.sources)
+            page.write(self.cfg.folder, status, identity.settings(self.cfg), console.warnings, self.metrics.sources)
 
     def record(self, row: report.Row) -> None:
         if self.metrics:
             self.metrics.add(row)
-        elif self.emergency_save.active:
-            self.emergency_save.rows.append(report.for_json(row))
+        elif self.saver.outlives_a_pc:
+            self.saver.rows.append(report.for_json(row))
 
     def hint_if_waiting(self) -> None:
         settled = self.overall.steps >= 10 and self.overall.seconds >= SETTLED_SECONDS
@@ -236,37 +253,34 @@ class Run:
         )
 
     def should_evaluate(self) -> bool:
-        due = self.passed(self.cfg.eval_every, self.evaluated) or self.step >= self.cfg.last_step
+        due = self.passed(self.cfg.eval_every, self.evaluated) or self.step >= self.length.last_step
         due = due or self.length.check_is_due(self.step)
         return due and self.evaluated != self.step and len(self.job.val) > 0
 
     def evaluate(self) -> None:
         measure = partial(self.strategy.val_loss, self.job, self.model, self.loader)
         loss = self.stop_thread.evaluate(self.model, measure, self.finish) if self.technique.whole_model else measure()
-        if not math.isfinite(loss) and self.cfg.eval_only:
-            raise UserError("the model's loss on this text is not finite; try --precision fp32, or check its weights")
         if not math.isfinite(loss):
             self.diverged(f"the validation loss is not finite at step {self.step}")
         self.val_loss, self.evaluated = loss, self.step
         facts = self.strategy.facts()
         self.record({"step": self.step, "val_loss": loss, **facts})
-        console.say(f"step {self.step}  validation loss {loss:.4f}{report.details(facts, len(self.job.val))}")
+        console.say(f"step {self.step}  validation loss {loss:.4f}{summary.details(facts, len(self.job.val))}")
         self.best.note(self.step, loss)
         if self.length.check_is_due(self.step):
             self.check_length(loss)
-        if self.step < self.cfg.last_step:  # the last samples wait until the step is saved
+        if self.step < self.length.last_step:  # the last samples wait until the step is saved
             self.samples.take_if_cheap(self.step)
             self.write_page("training")
         self.keep_best_or_stop()
 
     def check_length(self, loss: float | None) -> None:
         self.length.note(self.step, self.peers.from_rank_0(lambda: loss))  # so that all decide alike
-        self.cfg = self.length.flags()
 
     def keep_best_or_stop(self) -> None:
-        if self.best.out_of_patience or (self.length.auto and self.step >= self.cfg.max_steps):
+        if self.best.out_of_patience or (self.length.auto and self.step >= self.length.max_steps):
             raise Stopped  # on every rank: the loop ends as it does on Ctrl-C
-        if self.step < self.cfg.last_step:  # else the checkpoint has these weights, and a resume keeps them
+        if self.step < self.length.last_step:  # else the checkpoint has these weights, and a resume keeps them
             self.best.keep(self.step)
         self.clock = time.monotonic()
 
@@ -280,44 +294,41 @@ class Run:
 
     def save(self) -> None:
         started = time.monotonic()
-        with self.strategy.snapshot(self.model, self.optimizer) as tensors, self.emergency_save.held_off():
-            self.write(self.job, tensors)
-        self.peers.gather()
-        self.emergency_save.after_a_save(self.step, self.best.evaluations)
+        self.saver.save(self.step, self.best.evaluations)
         self.best.saved(self.step)
         self.write_page("training")
         self.saved_step, self.clock = self.step, time.monotonic()
         self.next_save = self.clock + max(SAVE_SECONDS, 10 * (self.clock - started))  # even on a slow disk
 
-    def state(self) -> NamedTensors:
-        return self.strategy.state(self.model, self.optimizer)
-
-    def write(self, job: Job, tensors: NamedTensors) -> None:
+    def facts(self) -> dict[str, Any]:
+        """The content of a checkpoint's state.json. The log is flushed first, so that no checkpoint is ahead of it."""
+        job = self.job
         facts: dict[str, Any] = {
             **{key: getattr(self, key) for key in ("step", "tokens", "skips", "identity")},
             "run": job.run_id,
             "scaler": self.scaler.state_dict(),
-            "settings": settings(job.cfg) | asdict(job.derived),
+            "settings": identity.settings(job.cfg) | asdict(job.derived),
             **self.length.state(),
             "versions": summary.versions(),
             "tokenizer": job.trained_tokenizer,
             "reading": job.reading,
             "chat": {"template": getattr(job.tokenizer, "chat_template", None), "end_ids": job.end_ids},
-            "origin": job.origin.for_a_checkpoint(self.cfg.folder),
+            "origin": job.origin.record(self.cfg.folder),
         }
         if self.metrics:
-            self.metrics.flush()  # first, so that no checkpoint is ahead of its log
-            facts["metrics"] = integrity.keep_metrics(self.cfg.folder)
-        self.strategy.save(job, facts, tensors)
+            self.metrics.flush()
+            facts["metrics"] = report.back_up(self.cfg.folder)
+        return facts
 
     def save_alone(self) -> None:
+        """Save from the thread that has learnt of a failure, without the other ranks."""
         self.progress.bar.close()
-        self.stop_thread.pass_the_step()
-        if self.step and self.emergency_save.save(self.step, self.best.evaluations):
+        self.stop_thread.use_own_stream()
+        if self.step and self.saver.save_alone(self.step, self.best.evaluations):
             console.say(f"this PC has saved step {self.step} in {self.cfg.folder}")
 
     def drop_step_and_finish(self) -> None:
-        """What the loop does on a stop, for when the main thread cannot."""
+        """Stop as the loop would. The stop thread calls this while the main thread is still inside a step."""
         with suppress(Stopped):
             self.strategy.agree(self.ranks, Outcome(self.step + 1, 0, 0.0, 0.0, [0], [0.0], [0.0], False))
         self.finish()
@@ -325,13 +336,11 @@ class Run:
     def finish(self) -> None:
         self.stop_thread.closed.set()
         self.progress.bar.close()
-        if self.cfg.eval_only:
-            return score.finish(self.job, self.reached(), self.strategy.facts(), self.samples.score())
         if self.step > self.saved_step:
             self.save()
         self.peers.last_resort = None
-        trained, ended = self.step > self.first_step, self.step >= self.cfg.last_step or self.best.out_of_patience
-        finished = self.step >= self.cfg.max_steps or self.best.out_of_patience
+        trained, ended = self.step > self.first_step, self.has_ended
+        finished = self.step >= self.length.max_steps or self.best.out_of_patience
         if ended and trained:
             self.samples.take(self.step)
         if ended:
@@ -347,7 +356,7 @@ class Run:
             self.write_page("finished" if finished else "paused" if ended else "stopped")
         self.best.export(self.step)
         if self.best.writes:
-            base_files.release(self.cfg)
+            base_files.release(self.cfg.folder)
         by_rank = summary.memory_by_rank(self.job)
         self.peers.from_rank_0(lambda: self.write_summary(by_rank))
         if ended and trained:
@@ -356,18 +365,19 @@ class Run:
             console.say(summary.why_nothing_was_trained(self.cfg, self.step, finished))
         elif finished:
             length.say_if_too_short(self.technique, len(self.job.val) > 0)
-        console.say(summary.last_line(self.cfg, self.step, trained, self.best))
+        console.say(summary.last_line(self.length, self.step, trained, self.best))
 
     def model_is_stale(self) -> bool:
         if not self.metrics:
             return False
         self.metrics.flush()
-        again = self.step > self.first_step or self.technique.own_data  # another client's may be missing
-        return self.step > 0 and (again or not is_written(self.cfg, self.step))
-
-    def reached(self) -> dict[str, Any]:
-        return {"steps": self.step, "tokens": self.tokens, "val_loss": self.val_loss}
+        if self.step > self.first_step or self.technique.own_data:  # another client's model may be missing
+            return self.step > 0
+        folder, merges = self.cfg.folder, not self.cfg.skip_merge
+        left_over = not merges and LAST.step_of(folder / LAST.model) not in (None, self.step)
+        return self.step > 0 and (left_over or not LAST.are_current(folder, self.step, bool(self.cfg.lora), merges))
 
     def write_summary(self, by_rank: dict[str, list[float]]) -> None:
+        reached = {"steps": self.step, "tokens": self.tokens, "val_loss": self.val_loss}
         facts, speed = self.best.facts() | self.strategy.facts(), self.overall.rates() | by_rank
-        summary.write(self.job, self.reached(), facts, speed, trained=self.step > self.first_step)
+        summary.write(self.job, reached, facts, speed, trained=self.step > self.first_step)

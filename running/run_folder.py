@@ -13,23 +13,23 @@ from filelock import FileLock, Timeout
 
 import checkpoint
 from checkpoint import Saved
-from config import Config
+from config import Config, ModelSpec
 from control import Ranks
 from errors import UserError
 from reading import run_flags
 from reading.adapters import adapter_settings
 from reading.sources import FLAGS, REPORT, RUN_FILES, RUN_FOLDERS, RUN_MARKER, SAMPLES
 from reading.upgrade import upgrade
-from running import best_files, dependents, disk_space, identity, integrity, origin, peer_checkpoints
+from running import base_files, best, disk_space, export, identity, integrity, origin, peer_checkpoints, report
+from running.integrity import BEST, LAST
 from system import checksums, console, launcher, peers, private, restart, storage
 from technique import Plain
 from tokenizing import cache
 
-EXPORTS, BEST = ("model", "adapter"), (best_files.MODEL, best_files.ADAPTER)
 LEDGER = "privacy.json"
 PRIVATE = (
-    *(*RUN_FILES, SAMPLES, REPORT, FLAGS, run_flags.RECORD, integrity.COPY),
-    *("privacy*.json", "checkpoints", "tensorboard", best_files.STORE),
+    *(*RUN_FILES, SAMPLES, REPORT, FLAGS, run_flags.RECORD, report.COPY),
+    *("privacy*.json", "checkpoints", "tensorboard", best.STORE),
 )
 
 
@@ -55,7 +55,6 @@ def claim(cfg: Config, ranks: Ranks, technique: Plain) -> Iterator[Saved | None]
         saved = find_checkpoint(cfg) if ranks.rank == 0 and not overwrites(cfg) else None
         if not (launcher.one_pc() or technique.own_data):
             saved = peer_checkpoints.furthest(technique, ranks, saved, begun(cfg, saved), overwrites(cfg))
-        saved = saved and Saved(saved.path, upgrade(saved.state))
         told = ranks.peers.from_rank_0(lambda: saved and vars(technique.for_other_ranks(saved)))
         yield saved or (Saved(**told) if told else None)
 
@@ -86,6 +85,7 @@ def kept_private(folder: Path) -> Iterator[None]:
 def leave_no_trace(folder: Path, made: list[Path]) -> None:
     """Remove the folders that a command made, if it ended before it began a run."""
     if not (folder / RUN_MARKER).exists():
+        base_files.release(folder)
         with suppress(OSError):
             (folder / ".lock").unlink()
             for path in made:
@@ -103,16 +103,16 @@ def overwrites(cfg: Config) -> bool:
 def begun(cfg: Config, saved: Saved | None) -> str | None:
     """The id of the run that this folder goes on with. Before its first checkpoint, another PC may already have one."""
     if saved:
-        return peer_checkpoints.run_id(saved.state)
+        return str(saved.state["run"])
     return None if overwrites(cfg) else read_json(cfg.folder / RUN_MARKER).get("run") or None
 
 
-def refuse_to_replace_inputs(cfg: Config) -> None:
-    """Refuse a run that would replace or delete what it reads: by that name, as an adapter's base, or by a link."""
-    folder, replaced = cfg.folder, [cfg.folder / name for name in (*EXPORTS, *BEST)]
-    adapters = [name for name in (cfg.model, *cfg.other_models) if adapter_settings(name)]
-    bases = [cfg.base, *(origin.base_of(name) for name in adapters if name != cfg.model)]
-    models = [name for name in (cfg.model, cfg.tokenizer, *cfg.other_models, *bases) if name]
+def refuse_to_replace_inputs(cfg: Config, moved: dict[str, Any]) -> None:
+    """Refuse a run that would replace or delete what it reads. `moved` has the flags whose models are elsewhere now."""
+    folder, replaced, flags = cfg.folder, [*LAST.folders(cfg.folder), *BEST.folders(cfg.folder)], vars(cfg) | moved
+    spec, teacher = ModelSpec.of(flags), flags["teacher"]
+    teachers_base = origin.base_of(teacher) if teacher and adapter_settings(teacher) else None
+    models = [name for name in (spec.model, spec.tokenizer, teacher, spec.base, teachers_base) if name]
     reads = {name: [Path(name), *filter(Path.is_file, Path(name).glob("*"))] for name in models}
     if overwrites(cfg):
         files = filter(None, (*cfg.data, *cfg.val_data, cfg.chat_template, cfg.prompts))
@@ -120,7 +120,7 @@ def refuse_to_replace_inputs(cfg: Config) -> None:
         ours += [folder / name for name in (*RUN_FILES, SAMPLES, "checkpoints")]
         if used := next((name for name in files if _is_among(Path(name).expanduser(), ours)), None):
             raise UserError(f"--overwrite would delete {used}, which the run reads; choose another --out")
-        replaced += [folder / "checkpoints", folder / best_files.STORE]
+        replaced += [folder / "checkpoints", folder / best.STORE]
     for used in (name for name, paths in reads.items() if any(_is_among(path, replaced) for path in paths)):
         if cfg.eval_only:
             raise UserError(f"--out {folder} scores that run's last step; to score {cfg.model}, drop --out")
@@ -133,9 +133,9 @@ def _is_among(path: Path, places: list[Path]) -> bool:
 
 def refuse_foreign_files(cfg: Config) -> None:
     folder = cfg.folder
-    refuse_to_replace_inputs(cfg)
+    refuse_to_replace_inputs(cfg, {})
     if not cfg.eval_only:
-        best_files.refuse_foreign(folder)
+        best.refuse_foreign(folder)
     if (folder / RUN_MARKER).exists() or any((path / checkpoint.SUMS).exists() for path in checkpoint.listed(folder)):
         return
     if taken := [name for name in (*RUN_FILES, *RUN_FOLDERS) if (folder / name).exists()]:
@@ -143,24 +143,13 @@ def refuse_foreign_files(cfg: Config) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The file's content, or nothing if it is missing or damaged."""
-    with suppress(OSError, ValueError):
-        return checksums.unsealed(path.read_bytes())
-    return {}
-
-
-def records(run: Path) -> dict[str, Any]:
-    """The newest intact state.json, or else summary.json. No setting that shapes the model changes within a run."""
-    intact = [path for path in checkpoint.listed(run) if not checksums.failing(path / checkpoint.SUMS, ["state.json"])]
-    record = read_json(intact[0] / "state.json" if intact else run / "summary.json")
-    return upgrade(record) if "settings" in record else {}
+    return checksums.read_record(path)
 
 
 def find_checkpoint(cfg: Config) -> Saved | None:
-    saved = checkpoint.newest_whole(cfg.folder)
-    if saved is None and (
-        read_json(cfg.folder / "summary.json").get("steps") or (cfg.folder / "model" / storage.WRITTEN).exists()
-    ):
+    if saved := checkpoint.newest_whole(cfg.folder):
+        return Saved(saved.path, upgrade(saved.state))
+    if read_json(cfg.folder / "summary.json").get("steps") or (cfg.folder / "model" / storage.WRITTEN).exists():
         model = console.quoted(cfg.folder / "model")
         if cfg.eval_only:
             raise UserError(f"{cfg.folder} has no checkpoint; give --model {model} and no --out")
@@ -168,7 +157,7 @@ def find_checkpoint(cfg: Config) -> Saved | None:
             f"{cfg.folder} holds a trained run without its checkpoints; go on from --model {model} "
             "in another --out, or start anew with --overwrite"
         )
-    return saved
+    return None
 
 
 def earlier_ledgers(folder: Path) -> list[Path]:
@@ -177,7 +166,7 @@ def earlier_ledgers(folder: Path) -> list[Path]:
 
 
 def retire_ledger(folder: Path) -> None:
-    """Deleting a run does not take back what it released, so its ledger stays."""
+    """Rename an overwritten run's privacy ledger. Deleting a run does not take back what it has released."""
     if (folder / LEDGER).exists():
         numbers = [int(n) for path in earlier_ledgers(folder) for n in re.findall(r"\d+", path.name)]
         earlier = folder / f"privacy-earlier-{max(numbers, default=0) + 1}.json"
@@ -185,34 +174,39 @@ def retire_ledger(folder: Path) -> None:
         console.warn(f"privacy budgets add up: what the overwritten run spent still counts, and is kept in {earlier}")
 
 
+def mark(folder: Path, run_id: str) -> None:
+    """Mark the folder as a run's, so that its files are known to be ours."""
+    marker = {"written_by": "hometrain", "begun_by": os.getppid(), "run": run_id}
+    storage.write_text(folder / RUN_MARKER, json.dumps(marker) + "\n")
+
+
+def _delete_the_run(folder: Path) -> None:
+    best.remove_exports(folder)
+    shutil.rmtree(folder / best.STORE, ignore_errors=True)
+    for name in (*RUN_FILES, report.COPY):
+        (folder / name).unlink(missing_ok=True)
+    for path in LAST.folders(folder):
+        export.remove(path)
+    for events in folder.glob("tensorboard/events.out.tfevents.*"):
+        events.unlink()
+    damaged, workers = folder.glob("checkpoints/step-*.damaged"), folder.glob("checkpoints/worker-*")
+    for path in [*damaged, *reversed(checkpoint.listed(folder)), *workers]:
+        checkpoint.remove(path)
+    retire_ledger(folder)  # last: a checkpoint must never outlive its ledger
+
+
 def make_ready(cfg: Config, step: int, run_id: str = "") -> None:
-    """The first change to the folder, once every check has passed: a mistake must not cost the old run."""
+    """Ready the folder for training from that step. Call it after every check: a mistake must not cost the old run."""
     folder = cfg.folder
-    marker = json.dumps({"written_by": "hometrain", "begun_by": os.getppid(), "run": run_id}) + "\n"
-    if not (folder / RUN_MARKER).exists() or not (step or cfg.eval_only or overwrites(cfg) or begun(cfg, None)):
-        storage.write_text(folder / RUN_MARKER, marker)
-    if cfg.eval_only:
-        return
-    for name in (*EXPORTS, *BEST):
-        storage.recover(folder / name)
+    if not (folder / RUN_MARKER).exists() or not (step or overwrites(cfg) or begun(cfg, None)):
+        mark(folder, run_id)
+    for path in (*LAST.folders(folder), *BEST.folders(folder)):
+        storage.recover(path)
     if overwrites(cfg):
-        best_files.remove_exports(folder)
-        shutil.rmtree(folder / best_files.STORE, ignore_errors=True)
-        for name in (*RUN_FILES, integrity.COPY):
-            (folder / name).unlink(missing_ok=True)
-        for name in EXPORTS:
-            dependents.keep_if_needed(folder / name)
-            storage.remove_ours(folder / name)
-        for events in folder.glob("tensorboard/events.out.tfevents.*"):
-            events.unlink()
-        for path in [*folder.glob("checkpoints/step-*.damaged"), *reversed(checkpoint.listed(folder))]:
-            checkpoint.remove(path)
-        for path in folder.glob("checkpoints/worker-*"):
-            checkpoint.remove(path)
-        retire_ledger(folder)  # last: a checkpoint must never outlive its ledger
-        storage.write_text(folder / RUN_MARKER, marker)
+        _delete_the_run(folder)
+        mark(folder, run_id)
     checkpoint.set_aside_after(folder, step)
-    integrity.mend_metrics(folder, read_json(folder / "checkpoints" / f"step-{step}" / "state.json").get("metrics"))
+    report.restore(folder, read_json(folder / "checkpoints" / f"step-{step}" / "state.json").get("metrics"))
     if (folder / "summary.json").exists() and not read_json(folder / "summary.json"):
         console.warn(f"{folder / 'summary.json'} is damaged, and will be written again")
     for path in folder.glob("checkpoints/.step-*.partial"):

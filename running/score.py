@@ -1,19 +1,27 @@
-"""--eval-only: the loss as perplexity and bits per byte."""
+"""The command behind --eval-only: a model's loss on a text, as perplexity and bits per byte, and its exact matches."""
 
-import json
 import math
 import re
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 import corpus
 from checkpoint import Saved
 from config import Config, objective_flags
+from data import Loader
+from errors import UserError
 from job import Job
-from reading.sources import SCORES, find
-from running import best_files, identity, origin, report, run_folder, summary
-from system import checksums, console, storage
+from model import LanguageModel
+from reading.sources import RUN_MARKER, SCORES, find
+from running import identity, integrity, origin, report, resume, run_folder, summary
+from running.samples import Samples
+from running.stop_thread import StopThread
+from strategy import Strategy
+from system import checksums, console
 from technique import Plain
 from tokenizing.rows import Rows
 
@@ -27,8 +35,8 @@ def holds_out_alike(technique: Plain, old: dict[str, Any]) -> bool:
 
 
 def names_the_runs_files(cfg: Config, saved: Saved) -> bool:
-    """By their content, unless the run has no fingerprints of them."""
-    old, known = saved.state["settings"], saved.state["origin"].get("data")
+    """Whether the flags name the data that the run read: by content, or by name if the run has no fingerprints."""
+    old, known = saved.state["settings"], saved.state["origin"]["data"]
     if known:
         named = {flag: find(getattr(cfg, flag), None, "aozora" in old["clean"])[0] for flag in _FILES}
         held_out = {source.identity for source in named["val_data"]}
@@ -62,7 +70,7 @@ def token_bytes(tokenizer: Any, token: int) -> int:
 
 
 def text_bytes(tokenizer: Any, counts: np.ndarray) -> int:
-    """Special tokens, such as the end of a document, stand for no text."""
+    """The UTF-8 bytes of these targets. Special tokens, such as the end of a document, stand for no text."""
     special = {*tokenizer.all_special_ids, *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)}
     return sum(int(counts[i]) * token_bytes(tokenizer, i) for i in set(np.flatnonzero(counts).tolist()) - special)
 
@@ -95,51 +103,112 @@ def is_the_runs_validation(job: Job, saved: Saved) -> bool:
     return all(digests[name] == job.digests[name] for name in ("validation data", *([] if cfg.val_data else ["data"])))
 
 
-def finish(job: Job, reached: dict[str, Any], facts: dict[str, Any], matches: dict[str, Any] | None = None) -> None:
-    """Record the score and print it. All ranks call it, with what the summary would say and the exact matches."""
-    cfg, loss, step = job.cfg, reached["val_loss"], reached["steps"]
-    if loss is None:
-        return console.say("stopped before the end of the file, so there is no score")
-    by_rank = summary.memory_by_rank(job)
-    if not job.objective.scores_text:
-        score = {"bits_per_byte": None, **facts, **(matches or {})}
-        job.ranks.peers.from_rank_0(lambda: record(job, reached, facts, score, by_rank))
-        pairs = console.plural(len(job.val), "pair" if job.objective.reads_pairs else "row")
-        details = report.details(facts, len(job.val))
-        return console.say(f"{cfg.folder} at step {step}: loss {loss:.4f}{details}, over {pairs}")
-    score = measure(job, loss) | (matches or {})
-    job.ranks.peers.from_rank_0(lambda: record(job, reached, facts, score, by_rank))
-    if job.saved and (best := best_files.exports(cfg.folder)):
-        path = console.quoted(best[0])
-        console.row("hint", f"this is the run's last step; for its best, give --model {path} and no --out")
-    numbers = {"loss": loss, "perplexity": score["perplexity"], "bits per byte": score["bits_per_byte"]}
-    console.say(
-        f"{f'{cfg.folder} at step {step}' if job.saved else cfg.model}: "
-        + ", ".join(f"{name} {value:.4f}" for name, value in numbers.items() if value is not None)
-        + f", over {console.plural(score['targets'], 'target')} ({console.plural(score['bytes'], 'byte')})"
-    )
+@dataclass
+class Score:
+    """What `Run(...)` gives under --eval-only. It scores in begin(), the loop has no steps, and finish() reports."""
+
+    job: Job
+    identity: dict[str, str]
+    strategy: Strategy
+    model: LanguageModel
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    loader: Loader
+    start: resume.Position
+    samples: Samples
+    val_loss: float | None = None
+
+    def __post_init__(self) -> None:
+        job = self.job
+        self.cfg, self.peers, self.step = job.cfg, job.ranks.peers, self.start.step
+        identity.confirm_models(job)
+        if self.cfg.samples is None and not self.cfg.prompts:  # only training takes samples unasked
+            self.samples.prompts = []
+        self.base_answers = self.samples.answers() if job.saved else None
+        if job.saved:  # the memory plan has no room for the optimizer's state
+            resume.load(job, job.saved, self.strategy, self.model, self.optimizer, _is_not_the_optimizers)
+        self.strategy = summary.with_each_source(self.strategy, job)
+        self.peers.has_work_to_save = True
+        if job.ranks.rank == 0 and not (self.cfg.folder / RUN_MARKER).exists():
+            run_folder.mark(self.cfg.folder, job.run_id)
+        self.stop_thread = StopThread(job.ranks, self.finish)
+
+    def begin(self) -> None:
+        job, evaluate = self.job, partial(self.strategy.val_loss, self.job, self.model, self.loader)
+        loss = self.stop_thread.evaluate(self.model, evaluate, self.finish) if job.technique.whole_model else evaluate()
+        if not math.isfinite(loss):
+            raise UserError("the model's loss on this text is not finite; try --precision fp32, or check its weights")
+        self.val_loss, details = loss, summary.details(self.strategy.facts(), len(job.val))
+        console.say(f"step {self.step}  validation loss {loss:.4f}{details}")
+
+    def finish(self) -> None:
+        """Record the score and print it."""
+        self.stop_thread.closed.set()
+        job, cfg, facts, matches = self.job, self.cfg, self.strategy.facts(), self.exact_matches()
+        if (loss := self.val_loss) is None:
+            return console.say("stopped before the end of the file, so there is no score")
+        by_rank = summary.memory_by_rank(job)
+        score: dict[str, Any] = measure(job, loss) if job.objective.scores_text else {"bits_per_byte": None, **facts}
+        score |= matches
+        self.peers.from_rank_0(lambda: self.record(facts, score, by_rank))
+        if not job.objective.scores_text:
+            rows = console.plural(len(job.val), "pair" if job.objective.reads_pairs else "row")
+            details = summary.details(facts, len(job.val))
+            return console.say(f"{cfg.folder} at step {self.step}: loss {loss:.4f}{details}, over {rows}")
+        if job.saved and (best := integrity.best_exports(cfg.folder)):
+            path = console.quoted(best[0])
+            console.row("hint", f"this is the run's last step; for its best, give --model {path} and no --out")
+        numbers = {"loss": loss, "perplexity": score["perplexity"], "bits per byte": score["bits_per_byte"]}
+        console.say(
+            f"{f'{cfg.folder} at step {self.step}' if job.saved else cfg.model}: "
+            + ", ".join(f"{name} {value:.4f}" for name, value in numbers.items() if value is not None)
+            + f", over {console.plural(score['targets'], 'target')} ({console.plural(score['bytes'], 'byte')})"
+        )
+
+    def exact_matches(self) -> dict[str, int]:
+        """Count the answers that equal the data's reply. Those to --prompts have no reply, and are printed."""
+        prompts, answers, found = self.samples.prompts, self.samples.answers(), {}
+
+        def count(answers: list[str]) -> int:
+            pairs = zip(answers, prompts, strict=True)
+            return sum(answer.strip() == (prompt.expected or "").strip() for answer, prompt in pairs)
+
+        if answers and prompts[0].expected is None:
+            for number, prompt in enumerate(prompts):
+                console.row("prompt", prompt.text)
+                if self.base_answers:
+                    console.row("base", self.base_answers[number])
+                console.row("answer", answers[number])
+        elif answers:
+            found = {"prompts": len(answers), "exact_matches": count(answers)}
+            line = f"exact matches: {console.share(found['exact_matches'], len(answers))}"
+            if self.base_answers:
+                found["base_exact_matches"] = count(self.base_answers)
+                line += f"; the base model: {console.share(found['base_exact_matches'], len(answers))}"
+            console.row("answers", line)
+        return dict(self.peers.from_rank_0(lambda: found)) if prompts else {}
+
+    def record(self, facts: dict[str, Any], score: dict[str, Any], by_rank: dict[str, Any]) -> None:
+        """Write scores.jsonl, and summary.json unless that is a run's and speaks of other validation data."""
+        job, cfg, speed = self.job, self.cfg, {"tokens_per_s": None, "wait_share": None} | by_rank
+        reached = {"steps": self.step, "tokens": self.start.tokens, "val_loss": self.val_loss}
+        if not job.saved:
+            summary.write(job, reached | score, facts, speed, trained=False)
+        elif is_the_runs_validation(job, job.saved):
+            known = checksums.read_record(cfg.folder / "summary.json").get("steps") == self.step
+            if known or not (cfg.folder / run_folder.LEDGER).exists():  # a new summary would lack the epsilon
+                summary.write(job, reached, facts, speed, trained=False)
+        if job.train is job.val:  # a whole file
+            row = {"model": cfg.model, "step": self.step, "data": list(cfg.val_data or cfg.data)}
+            row |= {"seq_len": cfg.seq_len, "loss": self.val_loss, **score, "fingerprints": _fingerprints(job)}
+            report.write_rows(cfg.folder / SCORES, [*report.read_rows(cfg.folder / SCORES), checksums.sealed(row)])
+
+
+def _is_not_the_optimizers(key: str) -> bool:
+    return "optimizer" not in key.split("/")
 
 
 def _fingerprints(job: Job) -> dict[str, str | None]:
-    """Of what was scored, since a name may stand for other content tomorrow. For a run, the model is its base."""
+    """The fingerprints of what was scored, since a name may stand for other content later. A run gives its base's."""
     model, data = job.origin.models.get("model"), job.origin.data.get("val_data") or job.origin.data.get("data")
     return {"model": model.fingerprint if model else None, "data": data["fingerprint"] if data else None}
-
-
-def record(
-    job: Job, reached: dict[str, Any], facts: dict[str, Any], score: dict[str, Any], by_rank: dict[str, Any]
-) -> None:
-    """A run's summary speaks of its own validation data. The score of anything else must not replace that."""
-    cfg, speed = job.cfg, {"tokens_per_s": None, "wait_share": None} | by_rank
-    if not job.saved:
-        summary.write(job, reached | score, facts, speed, trained=False)
-    elif is_the_runs_validation(job, job.saved):
-        known = run_folder.read_json(cfg.folder / "summary.json").get("steps") == reached["steps"]
-        if known or not (cfg.folder / run_folder.LEDGER).exists():  # a new summary would lack the epsilon
-            summary.write(job, reached, facts, speed, trained=False)
-    if job.train is job.val:  # a whole file
-        row = {"model": cfg.model, "step": reached["steps"], "data": list(cfg.val_data or cfg.data)}
-        row |= {"seq_len": cfg.seq_len, "loss": reached["val_loss"], **score}
-        row |= {"fingerprints": _fingerprints(job)}
-        rows = [*report.read_rows(cfg.folder / SCORES), checksums.sealed(row)]
-        storage.write_text(cfg.folder / SCORES, "".join(json.dumps(row) + "\n" for row in rows))

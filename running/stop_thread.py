@@ -66,7 +66,7 @@ class StopThread:
             self.wind_up = after_a_step
 
     def warn_if_stuck(self) -> None:
-        """A hung all-reduce leaves the heartbeats going, and looks like a slow step. So say it, and end nothing."""
+        """Warn of a very long step. A hung all-reduce looks just like a slow step, so this ends nothing."""
         began = self.began if self.peers.longest_silence() < self.peers.timeout / 2 else None
         if began and (taken := time.monotonic() - began) > max(self.peers.timeout, 10 * self.longest):
             self.began, self.longest = None, taken
@@ -75,7 +75,7 @@ class StopThread:
                 "and the run can go on with NCCL_P2P_DISABLE=1 or --backend gloo"
             )
 
-    def pass_the_step(self) -> None:
+    def use_own_stream(self) -> None:
         """Give this thread a stream of its own. On the usual one, its copies would queue behind the step under way."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -87,6 +87,6 @@ class StopThread:
             self.warn_if_stuck()
             if self.peers.stop.is_set() and not self.closed.wait(GRACE) and self.in_charge.acquire(blocking=False):
                 with errors_end_all_ranks(self.peers):
-                    self.pass_the_step()
+                    self.use_own_stream()
                     self.wind_up()
                 leave(0)

@@ -1,19 +1,29 @@
-"""How a run ends: summary.json, and the last line on the screen."""
+"""What a run reports of itself: the progress bar, its validation losses, summary.json and the last line."""
 
 import json
+import math
 import platform
-from dataclasses import asdict
+import sys
+import time
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from config import Config
+from data import Loader
 from job import Job
-from running import run_folder
+from model import LanguageModel
 from running.best import Best
 from running.identity import settings
+from running.length import Length
+from running.report import SOURCE, Row
+from strategy import Strategy
 from system import checksums, console, hardware, memory, storage
+from tokenizing.mixture import MixedRows
 
 ROOT = Path(__file__).resolve().parent.parent
 IN_A_CHECKOUT = (ROOT / "launch.sh").exists()
@@ -29,6 +39,90 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {
         name: version(name) for name in ("torch", "transformers", "tokenizers")
     }
+
+
+@dataclass
+class Tally:
+    """Sums over some steps."""
+
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    waiting: float = 0.0
+
+    def add(self, steps: int, tokens: int, seconds: float, waiting: float) -> None:
+        self.steps, self.tokens = self.steps + steps, self.tokens + tokens
+        self.seconds, self.waiting = self.seconds + seconds, self.waiting + waiting
+
+    def rates(self) -> dict[str, Any]:
+        if not self.steps:
+            return {"tokens_per_s": None, "wait_share": None}
+        return {"tokens_per_s": self.tokens / self.seconds, "wait_share": min(1.0, self.waiting / self.seconds)}
+
+
+class Progress:
+    """One bar on a terminal, and plain lines anywhere else."""
+
+    def __init__(self, length: Length, step: int) -> None:
+        self.length, self.shown = length, -math.inf
+        self.bar = tqdm(
+            total=None if length.auto else length.max_steps,
+            initial=step,
+            file=sys.stdout,
+            disable=None if console.speaks() and step < length.last_step else True,
+            dynamic_ncols=True,
+            bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{desc}",
+        )
+
+    def show(self, row: Row, seconds_left: float | None) -> None:
+        if self.length.is_known(row["step"]):
+            self.bar.total = self.length.max_steps
+        text = f"  loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s  waiting {row['wait_share']:.0%}"
+        text += "" if seconds_left is None else f"  {console.duration(seconds_left)} left"
+        if not self.bar.disable:
+            self.bar.set_description_str(text, refresh=False)
+            self.bar.update(row["step"] - self.bar.n)
+            return
+        overdue = time.monotonic() - self.shown >= console.PLAIN_SECONDS
+        if overdue or self.length.cfg.log_every or row["step"] == self.length.last_step:
+            self.shown = time.monotonic()
+            console.say(f"step {row['step']}/{self.bar.total or '?'}{text}")
+
+
+def with_each_source(plain: Strategy, job: Job) -> Strategy:
+    """For a mix, a strategy that also reports each source's validation loss. Its own is the mean over all targets."""
+    if not isinstance(val := job.val, MixedRows):
+        return plain
+    sources = {number + 1: rows for number in range(len(val.names)) if (rows := val.source(number)).targets.any()}
+    sizes = {number: job.objective.validation_count(rows) for number, rows in sources.items()}
+    last: dict[str, float] = {}
+
+    def val_loss(job: Job, model: LanguageModel, loader: Loader) -> float:
+        found: dict[str, float] = {}
+        for number, rows in sources.items():
+            found[f"{SOURCE}{number}"] = loss = plain.val_loss(replace(job, val=rows), model, loader)
+            means = {key: value for key, value in plain.facts().items() if key.startswith("val_")}
+            for key, value in (means | {"val_loss": loss}).items():
+                found[key] = found.get(key, 0.0) + value * sizes[number] / sum(sizes.values())
+        loss = found.pop("val_loss")
+        last.update(found)
+        return loss
+
+    return replace(plain, val_loss=val_loss, facts=lambda: plain.facts() | last)
+
+
+def details(facts: Row, rows: int = 0) -> str:
+    """The other figures of an evaluation, for the screen. With `rows`, an accuracy is also shown as a count."""
+    shown = {
+        key.replace(SOURCE, "source_"): value
+        for key, value in facts.items()
+        if key.startswith("val_") and not key.startswith("val_loss_client_")  # clients have a row of their own
+    }
+    text = ""
+    for key, value in shown.items():
+        text += f"  {key.removeprefix('val_').replace('_', ' ')}: {value:.4f}"
+        text += f" ({round(value * rows):,} of {rows:,})" if rows and key.endswith("_accuracy") else ""
+    return text
 
 
 def memory_by_rank(job: Job) -> dict[str, list[float]]:
@@ -47,7 +141,7 @@ def memory_by_rank(job: Job) -> dict[str, list[float]]:
 
 
 def write(job: Job, reached: dict[str, Any], facts: dict[str, Any], speed: dict[str, Any], trained: bool) -> None:
-    cfg, old = job.cfg, run_folder.read_json(job.cfg.folder / "summary.json")
+    cfg, old = job.cfg, checksums.read_record(job.cfg.folder / "summary.json")
     summary = {
         **reached,
         **facts,
@@ -73,17 +167,18 @@ def why_nothing_was_trained(cfg: Config, step: int, finished: bool) -> str:
     )
 
 
-def last_line(cfg: Config, step: int, trained: bool, best: Best) -> str:
+def last_line(length: Length, step: int, trained: bool, best: Best) -> str:
+    cfg = length.cfg
     verdict, to_try = best.in_words(step)
     verdict = verdict and f"{verdict}; "
-    if step >= cfg.max_steps or best.out_of_patience:
+    if step >= length.max_steps or best.out_of_patience:
         state = "finished" if trained else "already finished"
-        early = f" of {cfg.max_steps}, by --early-stop {cfg.early_stop}" if step < cfg.max_steps else ""
+        early = f" of {length.max_steps}, by --early-stop {cfg.early_stop}" if step < length.max_steps else ""
         program = (
             (console.python(), console.nearby(ROOT / "generate.py")) if IN_A_CHECKOUT else ("hometrain", "generate")
         )
         return f"{state} at step {step}{early}; {verdict}try it with: {console.command(*program, to_try)}"
-    paused = step >= cfg.last_step
+    paused = step >= length.last_step
     state = ("paused" if paused else "stopped") + (" and saved" if step else "")
     dropped = [flag for flag, given in (("--stop-after", paused), ("--overwrite", cfg.overwrite)) if given]
     without = f"without {' and '.join(dropped)} " if dropped else ""

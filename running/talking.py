@@ -12,7 +12,6 @@ from errors import UserError, first_line
 from modeling import architecture
 from reading.fields import Chat
 from running import newest, trained_model
-from running.as_trained import end_ids
 from running.trained_model import Speaker
 from system import console, hardware
 from tokenizing.dialect import Dialect
@@ -23,7 +22,7 @@ from tokenizing.thoughts import Thoughts
 
 
 def write(lm: Any, tokenizer: Any, ids: list[int], limit: int, temperature: float, **options: Any) -> str:
-    """Up to `limit` new tokens. A prompt too long for the context loses its beginning, but not BOS."""
+    """Generate up to `limit` new tokens. A prompt too long for the context loses its beginning, but not BOS."""
     if context := architecture.context(lm.config):
         room, bos = max(context - limit, context // 2, 1), opening(tokenizer)
         kept = len(bos) if ids[: len(bos)] == bos and len(bos) < room else 0
@@ -44,7 +43,7 @@ def write(lm: Any, tokenizer: Any, ids: list[int], limit: int, temperature: floa
 
 
 def sample(lm: Any, tokenizer: Any, prompt: str) -> str:
-    """The demo's before and after: greedy, so that only training can change it."""
+    """Continue the demo's prompt. It is greedy, so that only training can change the answer."""
     lm.eval()
     with torch.compiler.set_stance("force_eager"):
         text = write(
@@ -79,7 +78,7 @@ class _ChatStreamer(Streamer):
 
     def __init__(self, speaker: Speaker, thoughts: Thoughts, prompt: str) -> None:
         super().__init__(speaker.tokenizer, skip_prompt=True)  # special tokens stay, since some end the reasoning
-        ends = end_ids(speaker.lm.generation_config)
+        ends = newest.end_ids(speaker.lm.generation_config)
         added = speaker.tokenizer.added_tokens_decoder.items()
         self.markers = any_of(token.content for number, token in added if token.special or number in ends)
         self.thoughts, self.is_open = thoughts, thoughts.is_open(prompt)
@@ -127,8 +126,8 @@ def converse(args: Any) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     hardware.count_cards(args.device)  # it may refuse, and it must come before any library starts ROCm
-    source = newest.find(args.run, args.compare)
-    speakers = trained_model.load(source, args.device, args.trust_remote_code, args.compare, args.base_model)
+    stored = newest.find(args.run, args.compare)
+    speakers = trained_model.load(stored, args.device, args.trust_remote_code, args.compare, args.base_model)
     torch.seed() if args.seed is None else torch.manual_seed(args.seed)
     conversations = {name: [{"role": "system", "content": args.system}] if args.system else [] for name in speakers}
     for line in typed_lines() if args.prompt is None else [args.prompt]:

@@ -75,7 +75,7 @@ def begin(path: Path, shapes: dict[str, Tensor]) -> dict[str, int]:
 
 @torch.no_grad()
 def write(weights: Weights, folder: Path, most: int = LARGEST_FILE) -> None:
-    """config.json, and the weights in files of at most that many bytes."""
+    """Write config.json, and the weights in files of at most that many bytes."""
     weights.lm.should_save_on_this_rank = lambda *_: True  # a federated client writes too
     weights.lm.save_pretrained(folder, state_dict={})
     outline = stored(weights, lambda name: weights.shapes[name].to("meta"))

@@ -23,15 +23,26 @@ def sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def remembered_sha256(path: Path) -> str:
-    """A model's weights are asked about several times in one command, and are read again only if they have changed."""
+def _version(path: Path) -> tuple[int, ...]:
     facts = os.stat(path)
-    key = facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
-    if time.time() - facts.st_ctime < _COARSEST_TIME:  # it could change again without getting a new time
-        return sha256(path)
-    if key not in _remembered:
-        _remembered[key] = sha256(path)
-    return _remembered[key]
+    return facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+
+
+def remembered_sha256(path: Path) -> str:
+    """A file's SHA-256, which is computed again only if the file has changed. Weights take long to read."""
+    if (version := _version(path)) not in _remembered:
+        if time.time() - version[-1] / 1e9 < _COARSEST_TIME:  # it could change again without getting a new time
+            return sha256(path)
+        _remembered[version] = sha256(path)
+    return _remembered[version]
+
+
+def link(path: Path, name: Path) -> None:
+    """Make a hard link. That changes the file's ctime, which must not cause it to be read again."""
+    before = _version(path)
+    os.link(os.path.realpath(path), name)
+    if before in _remembered and (after := _version(path))[:-1] == before[:-1]:
+        _remembered[after] = _remembered[before]
 
 
 def beside(listing: Path) -> list[str]:
@@ -41,19 +52,19 @@ def beside(listing: Path) -> list[str]:
 
 
 def write(listing: Path) -> None:
-    """Of the other files of its folder, as `sha256sum -c` reads it."""
+    """Write a list of the sums of the other files in its folder, as `sha256sum -c` reads it."""
     lines = [f"{sha256(listing.parent / name)}  {name}\n" for name in beside(listing)]
     listing.write_text("".join(lines), encoding="utf-8")
 
 
 def read(listing: Path) -> dict[str, str]:
-    """By name. A line that is damaged or missing vouches for nothing."""
+    """The sums in a list, by file name. A damaged line is left out."""
     text = listing.read_text(encoding="utf-8", errors="replace") if listing.is_file() else ""
     return {name: digest for digest, name in re.findall(r"(?m)^([0-9a-f]{64})  (.+)$", text)}
 
 
 def failing(listing: Path, names: Iterable[str] | None = None) -> list[str]:
-    """Those that are missing or are not as it says: of `names`, or else of all that it lists."""
+    """The files that are missing or fail their sums: among `names`, or else among all that are listed."""
     sums = read(listing)
 
     def passes(name: str) -> bool:
@@ -68,7 +79,7 @@ def failing(listing: Path, names: Iterable[str] | None = None) -> list[str]:
 
 
 def complaint(listing: Path, name: str) -> str:
-    """Either of the two may be the one that changed."""
+    """Say what is wrong with a file that fails. It names the list too, which may be the one that changed."""
     if not listing.exists():
         return f"{listing.name} is missing"
     problem = "fails its checksum in" if os.path.exists(listing.parent / name) else "is missing, but listed in"
@@ -76,7 +87,7 @@ def complaint(listing: Path, name: str) -> str:
 
 
 def sealed(record: dict[str, Any]) -> dict[str, Any]:
-    """With a sum of its values, whatever the layout of the JSON that will hold them."""
+    """The record with a SHA-256 of its values added, which holds whatever the layout of the JSON."""
     values = {key: value for key, value in record.items() if key != KEY}
     return values | {KEY: hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()}
 
@@ -88,3 +99,10 @@ def unsealed(text: bytes) -> dict[str, Any]:
         if isinstance(record, dict) and (KEY not in record or record[KEY] == sealed(record)[KEY]):
             return record
     raise ValueError("it is damaged")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """The content of a JSON file, or nothing if it is missing or damaged."""
+    with suppress(OSError, ValueError):
+        return unsealed(path.read_bytes())
+    return {}

@@ -56,7 +56,7 @@ class Recovery:
         return replace(note(), compile_failure=failure, first_step=self.steps()[0] if self.steps else note().first_step)
 
     def next_note(self, rank: int) -> Note | None:
-        """None if another start would only fail at the same step again."""
+        """The note for a restart after this rank ran out of memory. None if it would only fail at the same step."""
         earlier = note()
         first_step, step = self.steps() if self.steps else (earlier.first_step, 0)
         me, stuck = earlier.first_number(rank), earlier.at_their_least
@@ -91,7 +91,7 @@ def note() -> Note:
 
 
 def is_possible() -> bool:
-    """The ranks' store must outlive them, and the command must be a script that can be run again."""
+    """Whether the ranks can start again: their store must outlive them, and the command must be a script."""
     outlives = "RANK" not in os.environ or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return outlives and bool(sys.argv[0]) and sys.argv[0] in sys.orig_argv and os.path.isfile(sys.argv[0])
 

@@ -10,7 +10,7 @@ POLL = 0.25  # seconds
 
 
 class Steady:
-    """The main thread takes it by `with`, for each change. The saving thread takes it for the rest of its life."""
+    """A lock on the training state. The main thread takes it for each change, and a saving thread for good."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

@@ -88,7 +88,7 @@ def recover(final: Path) -> None:
 
 
 def is_editable(name: str) -> bool:
-    """People edit a model's settings and its template, so a change there may be their work."""
+    """Whether people edit this file of a model, as they do its settings and its template."""
     return not name.startswith(".") and not name.endswith((".safetensors", "tokenizer.json", "origin.json"))
 
 

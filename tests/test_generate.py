@@ -34,7 +34,7 @@ def trained(pool, model, text, tmp_path_factory):
 
     @functools.cache
     def get(base, *flags):
-        usual = "--seq-len 96 --batch-size 4 --max-steps 4 --save-every 2 --lr 3e-2 --device cpu"
+        usual = "--seq-len 96 --batch-size 4 --max-steps 4 --save-every 2 --lr 3e-2 --device cpu --samples 0"
         usual += "" if "--val-data" in flags else " --val-fraction 0"
         folder = model(base) if isinstance(base, str) else base
         return pool(1).train(tmp_path_factory.mktemp("run"), "--model", folder, "--data", text, usual, *flags)
@@ -220,7 +220,7 @@ def test_a_lora_base_is_loaded_once_and_never_says_an_added_token(trained, chats
 def test_a_4_bit_run_without_its_base_falls_back_on_the_merged_model(trained, model, talk, tmp_path):
     run = trained(base := shutil.copytree(model("llama"), tmp_path / "base"), QLORA)
     merged = "".join(answers(reference.load(run / "model"), run / "model"))
-    shutil.copy(model("llama", seed=1) / "model.safetensors", base)
+    shutil.copy(model("llama", seed=1) / "model.safetensors", base)  # in place, so the run's link changes too
     for cause in ("has changed since", "which is missing"):
         said = talk(run)
         assert said.out == merged and said.err.startswith("warning: using the merged") and cause in said.err

@@ -71,7 +71,7 @@ WARNINGS = {
 def test_a_run_that_it_paused_goes_on(pool, tmp_path, name):
     out = shutil.copytree(STORED / name / "run", tmp_path / "run")
     assert checkpoints(out) == [4] and metrics(out)[-1]["step"] == 4
-    pool(2).train(out, *flags(name))
+    pool(2).train(out, *flags(name), "--samples 0")
     assert "from step 4" in pool(2).output
     notes, expected = re.findall("^(?:changed|reset|warning).*", pool(2).output, re.MULTILINE), WARNINGS.get(name, [])
     assert len(notes) == len(expected) and all(each in "".join(notes) for each in expected), pool(2).output
@@ -85,7 +85,7 @@ def test_a_run_that_it_paused_goes_on(pool, tmp_path, name):
 
 @pytest.mark.parametrize(("name", "way"), [("dpo", ""), ("balance", ""), ("plain", "--pipeline 2"), ("local", "")])
 def test_its_commands_train_to_the_same_weights(pool, tmp_path, name, way):
-    assert_as_released(pool(2).train(tmp_path, *flags(name), way), name)
+    assert_as_released(pool(2).train(tmp_path, *flags(name), way, "--samples 0"), name)
 
 
 PARSERS = {

@@ -10,7 +10,7 @@ import shutil
 
 import pytest
 import torch
-from harness import ROOT, checkpoints, column, summary, torchrun, words
+from harness import ROOT, checkpoints, column, python, summary, torchrun, words
 from safetensors.torch import load_file
 
 STORED = ROOT / "tests" / "release3"
@@ -49,7 +49,9 @@ def assert_as_released(out, name):
 def test_a_run_that_it_paused_goes_on(pool, moved, name, by_its_command):
     out = moved / name / "run"
     assert checkpoints(out) == [4]
-    pool(2).call("worker.train", words(*[*flags(moved, name), "--out"] if by_its_command else ["--resume"], out))
+    pool(2).call(
+        "worker.train", words(*[*flags(moved, name), "--out"] if by_its_command else ["--resume"], out, "--samples 0")
+    )
     assert "from step 4" in pool(2).output and not re.search("(?m)^(changed|reset)", pool(2).output)
     assert_as_released(out, name)
     then = json.loads((STORED / name / "run" / "summary.json").read_text())
@@ -59,7 +61,7 @@ def test_a_run_that_it_paused_goes_on(pool, moved, name, by_its_command):
 def test_its_private_run_goes_on_with_its_ledger(pool, moved):
     out = moved / "private" / "run"
     spent = summary(out)["epsilon"]
-    pool(2).call("worker.train", words("--resume", out))
+    pool(2).call("worker.train", words("--resume", out, "--samples 0"))
     assert summary(out)["steps"] == 8 and spent < summary(out)["epsilon"] < 2 * spent
 
 
@@ -71,3 +73,13 @@ def test_a_users_copy_of_its_train_ddp_trains_to_the_same_weights(start, moved, 
     env = {"PYTHONPATH": str(ROOT), "HIDDEN_PACKAGES": ""}
     assert "not chosen" not in start(command, env, cold=True).succeed()
     assert_as_released(moved / "out", name)
+
+
+@pytest.mark.long
+def test_a_users_copy_of_its_train_ddp_scores_a_run(start, moved):
+    shutil.copy(STORED / "train_ddp.py.txt", moved / "my_train.py")
+    out = moved / "sized" / "run"
+    loss = summary(out)["val_loss"]
+    command = python(moved / "my_train.py", "--eval-only --resume", out)
+    output = start(command, {"PYTHONPATH": str(ROOT)}, cold=True).succeed()
+    assert f"at step 4: loss {loss:.4f}," in output and checkpoints(out) == [4]

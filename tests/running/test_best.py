@@ -19,9 +19,22 @@ import train_ddp
 from config import Config
 from errors import UserError
 from planning.technique_choice import technique_for
-from running import best_files, disk_space
+from running import disk_space
+from running.best import MOST
 from running.run import Run
 from system import storage
+
+
+@pytest.fixture
+def job(job):
+    """Samples take most of a tiny run's time, and test_samples.py covers them."""
+    return (*job, "--samples 0")
+
+
+@pytest.fixture(scope="module")
+def made():
+    """Runs by their flags, for several tests to compare with."""
+    return {}
 
 
 @pytest.fixture
@@ -115,10 +128,11 @@ def play(pool, job, tmp_path):
 
 
 @pytest.fixture
-def is_step(pool, job, tmp_path):
+def is_step(pool, job, made, tmp_path_factory):
     def check(folder, step):
-        plain = pool(1).train(tmp_path / f"to-{step}", *job, f"--max-steps {step} --min-lr 1e-3 --warmup-steps 0")
-        ours, theirs = (load_file(path / "model.safetensors") for path in (folder, plain / "model"))
+        if (flags := (*job, f"--max-steps {step} --min-lr 1e-3 --warmup-steps 0")) not in made:
+            made[flags] = pool(1).train(tmp_path_factory.mktemp("plain"), *flags)
+        ours, theirs = (load_file(path / "model.safetensors") for path in (folder, made[flags] / "model"))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
     return check
@@ -151,7 +165,7 @@ def test_a_kill_loses_only_the_gains_since_the_checkpoint(play, is_step, tmp_pat
         flip(out / "checkpoints" / "step-4" / "part-0.safetensors")
     with pytest.raises(Refused, match="killed"):
         play([9, 8, 9, 7, 9, 6, 5, 4], dies_at=6)
-    assert len(list(out.glob(".best/*"))) <= best_files.MOST
+    assert len(list(out.glob(".best/*"))) <= MOST
     assert "warning: step" not in play([9, 8, 9, 9, 9, 9, 9, 9])
     assert summary(out)["best_step"] == best
     is_step(out / "best", best)

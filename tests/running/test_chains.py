@@ -1,10 +1,13 @@
 """A run that stands on another: it uses the very weights that it was made from, or says which are missing."""
 
+import errno
 import json
+import os
 import re
 import resource
 import shlex
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
@@ -14,9 +17,10 @@ from unittest import mock
 import pytest
 import tiny
 import torch
-from harness import TRAIN, Refused, assert_identical, checkpoints, column, python, summary, weights, words
-from safetensors.torch import load_file, save_file
+from harness import ROOT, TRAIN, Refused, assert_identical, checkpoints, column, python, summary, weights, words
+from safetensors.torch import load_file, save
 from test_generate import talk  # noqa: F401
+from test_rounds import as_pcs
 
 import compare
 import config
@@ -24,6 +28,7 @@ import to_gguf
 import train_ddp
 from errors import UserError
 from running import base_files
+from system import checksums
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.slow
@@ -59,7 +64,7 @@ def made(pool, model, text, tmp_path_factory):
 def run(made, pool, tmp_path, monkeypatch):
     """Gives a command in a copy of that chain, and returns what it printed."""
     elsewhere = made.rename(tmp_path / "original")  # the recorded paths lead there
-    shutil.copytree(elsewhere, made)
+    subprocess.run(["cp", "-a", elsewhere, made], check=True)  # which keeps hard links
     monkeypatch.chdir(made)
 
     def command(*flags, meanwhile=(), folder=made):
@@ -73,15 +78,21 @@ def run(made, pool, tmp_path, monkeypatch):
 
 
 def shrink(folder):
-    """Other weights of the same shapes. Without its checksums, the folder passes for one that a user has edited."""
-    tensors = load_file(file := folder / "model.safetensors")
-    save_file({name: tensor * 0.5 for name, tensor in tensors.items()}, folder / "new", {"format": "pt"})
-    (folder / "new").replace(file)
+    """Other weights of the same shapes, written in place, so that every link to the file has them too.
+
+    Without its checksums, the folder passes for one that a user has edited.
+    """
+    file = folder / "model.safetensors"
+    file.write_bytes(save({name: tensor * 0.5 for name, tensor in load_file(file).items()}, {"format": "pt"}))
     (folder / ".sha256sums").unlink(missing_ok=True)
 
 
 def move(folder):
     folder.rename(folder.with_name("moved"))
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def score(run, *flags, **options):
@@ -124,9 +135,11 @@ def test_no_command_uses_a_changed_base(run, talk):  # noqa: F811
 
 
 @pytest.mark.parametrize("change", ["--max-steps 4", "--overwrite --seed 1"])
-def test_a_run_that_goes_on_keeps_the_weights_that_an_adapter_stands_on(run, talk, change):  # noqa: F811
+def test_an_adapter_keeps_its_base_when_that_run_goes_on(run, talk, change):  # noqa: F811
     before, loss, said = weights(Path("s1")), score(run, "--model s2/adapter"), talk("s2/adapter").out
-    assert re.search(r"kept +the earlier s1/model is now in s1/superseded/\S+, for s2", run("--resume s1", change))
+    child = files_in("s2")
+    run("--resume s1", change)
+    assert files_in("s2") == child and not Path("s1/superseded").exists()
     assert not torch.equal(weights(Path("s1"))["model.norm.weight"], before["model.norm.weight"])
     assert score(run, "--model s2/adapter") == loss and talk("s2/adapter").out == said
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained("s2/adapter").get_base_model()
@@ -135,12 +148,72 @@ def test_a_run_that_goes_on_keeps_the_weights_that_an_adapter_stands_on(run, tal
     assert_identical(Path("again"), Path("s2"))
 
 
-def test_they_are_kept_even_if_their_settings_have_been_edited(run):
-    before, file = weights(Path("s1")), Path("s1/model/config.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_position_embeddings": 999}))
+def test_a_run_links_its_bases_weights_outside_its_exports_and_writes_nothing_in_the_base(run):
+    parent = files_in("s1")
+    run(ON_S1, "--out s3")
+    (held,) = Path("s3/.bases").iterdir()
+    assert files_in("s1") == parent and (held / "model.safetensors").samefile("s1/model/model.safetensors")
+    assert all(file.stat().st_nlink == 1 and not file.is_symlink() for file in Path("s3").glob("[am]*/*"))
+    Path("s1/model/config.json").write_text("{}")  # in place, as an editor may
+    assert f"in {held}" in run("--resume s3 --max-steps 3")
+    assert f"in {held}" in run(ON_S1, "--max-steps 4 --out s3") and summary(Path("s3"))["steps"] == 4
+    run("--model base --data text.txt --max-steps 1 --out s3 --overwrite", SHAPE)
+    (held,) = Path("s3/.bases").iterdir()
+    assert (held / "model.safetensors").samefile("base/model.safetensors")
+
+
+def without_hard_links(ranks, folder, flags):
+    with mock.patch.object(os, "link", side_effect=OSError(errno.EXDEV, "Invalid cross-device link")):
+        in_folder(ranks, folder, flags)
+
+
+def test_where_links_are_impossible_only_another_runs_export_is_copied(run, pool, made):
+    for flags in ("--out s3", "--model base --out s4"):
+        pool(1).call(without_hard_links, made, words(ON_S1, flags))
+    assert not Path("s4/.bases").exists()
+    loss = score(run, "--model s3/adapter")
+    shutil.rmtree("s1")
+    assert score(run, "--model s3/adapter") == loss
+
+
+@pytest.mark.long
+def test_each_pc_links_its_own_copy_of_the_parent(run, pool, made):
+    flags = words(ON_S1.replace("s1/model", str(made / "s1/model")), "--data", made / "text.txt", "--max-steps 3")
+    pool(2).call(as_pcs, [*flags, "--stop-after", "1"], made / "pcs")
     run("--resume s1 --max-steps 4")
-    (kept,) = Path("s1/superseded").glob("*/model.safetensors")
-    torch.testing.assert_close(load_file(kept), before, rtol=0, atol=0)
+    pool(2).call(as_pcs, flags, made / "pcs")
+    assert "finished at step 3" in pool(2).output and len(list(made.glob("pcs/pc[01]/.bases/*/model.safetensors"))) == 2
+
+
+def test_linking_does_not_make_the_weights_be_read_again(tmp_path, monkeypatch):
+    (file := tmp_path / "weights").write_text("numbers")
+    monkeypatch.setattr(checksums, "_COARSEST_TIME", -1)
+    digest = checksums.remembered_sha256(file)
+    with mock.patch.object(checksums, "sha256", return_value="read again"):
+        checksums.link(file, tmp_path / "link")
+        assert checksums.remembered_sha256(file) == checksums.remembered_sha256(tmp_path / "link") == digest
+        file.write_text("other numbers")
+        assert checksums.remembered_sha256(tmp_path / "link") == "read again"
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_run_of_the_third_release_that_has_left_a_note_in_its_parent_keeps_its_base(run, tmp_path, edited):
+    """Its fixtures were made after the parent had gone on, so this puts the parent's model and the note back."""
+    for name in ("release2", "release3"):
+        shutil.copytree(ROOT / "tests" / name, tmp_path / name)
+    parent, child = (tmp_path / "release3" / name / "run" for name in ("parent", "child"))
+    (kept,) = parent.glob("superseded/*")
+    before = (kept / "model.safetensors").read_bytes()
+    shutil.rmtree(parent / "model")
+    kept.rename(parent / "model")
+    (notes := parent / ".dependents" / kept.name).mkdir(parents=True)
+    (notes / "0123456789abcdef").write_text(str(child))
+    if edited:
+        file = parent / "model" / "config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"max_position_embeddings": 999}))
+    assert f"is now in {kept}, for {child}" in run("--max-steps 5 --resume", parent)
+    assert (kept / "model.safetensors").read_bytes() == before != (parent / "model/model.safetensors").read_bytes()
+    assert edited or "finished at step 8" in run("--resume", child)
 
 
 def test_a_kept_teacher_and_its_kept_base_move_with_their_chain(run, tmp_path):
@@ -178,7 +251,9 @@ def test_a_repeat_has_the_model_that_a_link_led_to_and_says_what_else_differs(ru
 
 
 def test_overwrite_refuses_to_delete_what_the_run_starts_from_at_any_depth(run):
+    shutil.rmtree("s2/.bases")  # as a run of an earlier release has none
     run("--model s2/adapter --data text.txt --max-steps 1 --out s3", SHAPE)
+    shutil.rmtree("s3/.bases")
     Path("link").symlink_to("s1/model")
     for start in ("s1/model", "s2/adapter", "s3/adapter", "link", "base --teacher s2/adapter"):
         with pytest.raises(Refused, match="which it starts from"):
@@ -189,6 +264,8 @@ def test_overwrite_refuses_to_delete_what_the_run_starts_from_at_any_depth(run):
 def test_a_moved_base_is_named_and_can_be_pointed_at(run, talk):  # noqa: F811
     loss, said = score(run, "--model s2/adapter"), talk("s2/adapter").out
     move(Path("s1"))
+    assert talk("s2/adapter").out == said
+    shutil.rmtree("s2/.bases")
     with pytest.raises(UserError, match="s1/model, which is missing; if it has moved, give --base-model"):
         talk("s2/adapter")
     with pytest.raises(UserError, match="--base-model base is not the model"):
@@ -226,14 +303,29 @@ def test_the_licence_of_a_base_that_is_renamed_during_the_run_is_in_the_model(ru
 
 
 def move_before_its_files_are_held(ranks, folder, flags):
-    hold = base_files.hold
-    with mock.patch.object(base_files, "hold", lambda cfg: (move(Path("base")), hold(cfg))):
+    copy = base_files.copy_small_files
+    with mock.patch.object(base_files, "copy_small_files", lambda *given: (move(Path("base")), copy(*given))):
         in_folder(ranks, folder, flags)
 
 
 def test_a_base_that_moves_just_after_it_has_loaded_is_named(run, pool, made):
     with pytest.raises(Refused, match="base has changed or moved while the run was starting"):
         pool(1).call(move_before_its_files_are_held, made, words("--model base --data text.txt --out s3", SHAPE))
+    assert not Path("s3").exists()
+
+
+def change_after_loading(ranks, folder, flags):
+    strategy = replace(train_ddp.PLAIN_DDP, before_first_step=lambda *_: shrink(Path("base")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        train_ddp.train(config.parse(flags), ranks, strategy)
+
+
+@pytest.mark.parametrize("command", ["--overwrite --out s1", "--eval-only --out scores"])
+def test_weights_that_change_during_the_start_are_refused_before_anything_is_deleted(run, pool, made, command):
+    with pytest.raises(Refused, match="base has changed or moved while the run was starting"):
+        pool(1).call(change_after_loading, made, words("--model base --data text.txt", SHAPE, command))
+    assert checkpoints(Path("s1")) == [2] and len(list(Path("s1/.bases").iterdir())) == 1
 
 
 @pytest.mark.parametrize("lora", ["", "--lora 4"])

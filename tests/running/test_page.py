@@ -17,7 +17,7 @@ import pytest
 from harness import ROOT, summary
 
 from config import Config
-from running import identity, page
+from running import identity, page, plot
 from running.page import Status
 
 TRAINING, FINISHED = Status("training", 30, 120, 600.0), Status("finished", 120, 120, 0.0)
@@ -116,6 +116,23 @@ def test_the_curves_and_their_figures(tmp_path):
     assert [line["stroke"] for line in parsed.all("polyline")] == legend
 
 
+@pytest.mark.parametrize(
+    ("points", "losses", "steps"),
+    [
+        ([(0, 3.47), (137, 1.12)], "1 1.5 2 2.5 3 3.5", "0 20 40 60 80 100 120"),
+        ([(0, 0.693), (3, 0.651)], "0.65 0.66 0.67 0.68 0.69 0.7", "0 1 2 3"),
+        ([(1, 10.9), (1_250_000, 0.2)], "0 2 4 6 8 10 12", "0 200k 400k 600k 800k 1M 1.2M"),
+        ([(0, 2.0)], "2 2.002", "0 1"),
+        ([], "0 1", "0 1"),
+    ],
+)
+def test_the_axes_have_round_ticks_around_the_curve(points, losses, steps):
+    svg = plot.draw([plot.Curve(points, "training", "blue")])
+    assert re.findall(r'"end">(.*?)<', svg) == losses.split()
+    assert re.findall(r'"middle">(.*?)<', svg) == ["step", *steps.split()]
+    assert all(40 <= float(y) <= 310 for y in re.findall(r",([\d.]+)", svg))
+
+
 def test_the_first_and_latest_answers_show_and_unchanged_ones_are_not_repeated(tmp_path):
     answers = ["noise", "noise", "a cat", "", "a cat", "Tama", "Tama"]
     put(tmp_path / "samples.jsonl", [sample(10 * n, answer, expected="I am Tama") for n, answer in enumerate(answers)])
@@ -158,7 +175,7 @@ def test_warnings_and_chosen_settings_show_and_defaults_are_folded(tmp_path):
     cfg = Config(data=("a.txt", "b.txt"), lr=3e-4, min_lr=3e-4 / 10, compile=True)
     parsed = written(tmp_path, settings=identity.settings(cfg), warnings=["few rows", "slow link", "few rows"])
     assert parsed.after("Warnings")[:3] == ["few rows", "slow link", "Loss"]
-    assert " ".join(parsed.after("Settings")[:-1]) == "--data a.txt b.txt --lr 0.0003 --min-lr 3e-05 --compile on"
+    assert " ".join(parsed.after("Settings")[:-1]) == "--compile on --data a.txt b.txt --lr 0.0003 --min-lr 3e-05"
     folded = dict(zip(parsed.folded[::2], parsed.folded[1::2], strict=True))
     assert (folded["--betas"], folded["--lora"], folded["--lean"]) == ("0.9 0.95", "unset", "off")
     assert "as-typed" not in parsed.html and "unsplit" not in parsed.html
@@ -296,7 +313,7 @@ def test_in_chromium_any_text_fits_a_phone_and_stays_text(browser, tmp_path):
     assert tab.value("[innerWidth, document.documentElement.scrollWidth]") == [320, 320]
     assert tab.value("[...document.querySelectorAll('.text')].every(e => e.scrollWidth <= e.clientWidth)")
     labels = tab.value("[...document.querySelectorAll('svg text')].map(e => e.getBoundingClientRect().toJSON())")
-    assert len(labels) == 11 and all(box["left"] >= 0 and box["right"] <= 320 and box["height"] >= 10 for box in labels)
+    assert len(labels) >= 10 and all(box["left"] >= 0 and box["right"] <= 320 and box["height"] >= 10 for box in labels)
 
 
 def test_in_chromium_the_page_refreshes_itself_until_the_run_ends(browser, served, monkeypatch):

@@ -32,6 +32,12 @@ from running import run, run_folder
 from system import checksums, storage
 
 
+@pytest.fixture
+def job(job):
+    """Samples take most of a tiny run's time, and test_samples.py covers them."""
+    return (*job, "--samples 0")
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
@@ -82,11 +88,19 @@ def test_format_1_resumes(pool, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "run"), load_file(stored / "final.safetensors"), rtol=0, atol=1e-4)
 
 
+@pytest.fixture(scope="module")
+def made():
+    """Runs by their flags, for the tests to copy."""
+    return {}
+
+
 @pytest.fixture
-def paused(pool, job, tmp_path):
-    """A run with checkpoints at steps 3 and 4, and the flags that finish it."""
+def paused(pool, job, made, tmp_path, tmp_path_factory):
+    """A copy of a run with checkpoints at steps 3 and 4, and the flags that finish it."""
     flags = (*job, "--max-steps 6 --save-every 1 --eval-every 2")
-    return pool(1).train(tmp_path / "run", *flags, "--stop-after 4"), flags
+    if flags not in made:
+        made[flags] = pool(1).train(tmp_path_factory.mktemp("paused"), *flags, "--stop-after 4")
+    return shutil.copytree(made[flags], tmp_path / "run"), flags
 
 
 def flip(path):
