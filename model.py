@@ -1,37 +1,39 @@
 """Any Hugging Face causal language model, wrapped so that calling it gives a micro-batch's summed loss.
 
-In its plainest form, this file is
-
-    lm = AutoModelForCausalLM.from_pretrained(name).to(device)
-    loss = F.cross_entropy(lm(inputs).logits.flatten(0, 1)[where], targets, reduction="sum")
-
-It differs in two ways, both to save memory. The weights are read one at a time, straight onto the device. And the
-logits, a step's largest tensor, are made a chunk at a time from the hidden states: see loss.py.
+That loss is F.cross_entropy(lm(inputs).logits.flatten(0, 1)[where], targets, reduction="sum"). But the logits are a
+step's largest tensor, so loss.py makes them from the hidden states a chunk at a time.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 
 from config import ModelSpec
 from data import MicroBatch
-from modeling import attention, building, host_embedding, hybrids, probes, recompute, sdpa, speedups
+from modeling import architecture, building, hybrids, probes, sdpa, speedups
 from modeling.derived import Derived
 from modeling.head import Head, WholeLogits
-from modeling.parts import cache_argument
-from system import memory
 
 
 def build_model(
     cfg: ModelSpec, config: Any, device: torch.device, dtype: torch.dtype, derived: Derived
 ) -> "LanguageModel":
     """`config` is the model's Hugging Face config, and `dtype` is the precision of the arithmetic."""
-    lm = building.load(cfg, config, device, dtype, derived, onto=device)
-    model = LanguageModel(lm, probes.examine(cfg.model, lm, device, derived.shares_prefixes))
-    speedups.equip(model, cfg, device, dtype, derived)
+    if folder := building.plain_folder(cfg, config, derived):
+        # The weights are fp32 whatever the file has, because small updates would round away in 16 bits.
+        with building.one_weight_at_a_time(device):
+            lm = AutoModelForCausalLM.from_pretrained(
+                folder, config=config, dtype=torch.float32, **architecture.options(cfg, config)
+            )
+        lm = building.finish(cfg, lm, device)
+    else:  # random weights, LoRA, 4 bits, or blocks that are streamed from RAM
+        lm = building.load(cfg, config, device, dtype, derived, onto=device)
+    traits = probes.examine(cfg.model, lm, device, derived.shares_prefixes)  # which shortcuts are safe for it
+    model = LanguageModel(lm, traits)
+    speedups.equip(model, cfg, device, dtype, derived)  # flash attention, activation checkpointing, torch.compile
     return model
 
 
@@ -47,51 +49,27 @@ class LanguageModel(nn.Module):
 
     @property
     def head(self) -> Any:
+        """The last layer, which turns a hidden state into a logit for each token of the vocabulary."""
         return self.lm.get_output_embeddings()
 
     def forward(self, micro: MicroBatch, scale: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
-        """The sum of the targets' losses, times micro.weight. `scale` is what backward will be scaled by."""
-        head = self.at_targets(micro, self.arguments(micro), scale)
+        """Sum the targets' losses, times micro.weight. `scale` is the GradScaler's, which backward will go through."""
+        head = self.at_targets(micro, scale)
         loss = micro.loss(micro, head) if micro.loss else head.cross_entropy(micro.targets)  # see objective.py
         return loss * micro.weight
 
-    def arguments(self, micro: MicroBatch) -> dict[str, Any]:
-        """For the Hugging Face model. It gets no padding mask: padding is on the right, where no token can see it."""
-        inputs: dict[str, Any] = {"input_ids": micro.inputs, "use_cache": False}
-        if micro.positions is not None:  # they start again from 0 with each conversation in a line
-            inputs["position_ids"] = micro.positions
-        if micro.cache is not None:  # not a step, but a sample: see running/greedy.py
-            inputs |= {"use_cache": True, cache_argument(self.lm): micro.cache, "attention_mask": micro.mask}
-        elif self.unmasked and (micro.bounds or micro.positions is None):  # the bounds go in the mask's place
-            device = micro.inputs.device
-            varlen = self.varlen and torch.is_autocast_enabled(device.type)
-            if micro.shared:
-                inputs["attention_mask"] = attention.shared_layout(micro.shared, device, varlen)
-            else:
-                inputs["attention_mask"] = attention.layout(micro.bounds, device if varlen else None)
-        return inputs
-
-    def at_targets(self, micro: MicroBatch, inputs: dict[str, Any], scale: Callable[[Tensor], Tensor]) -> Head:
-        """Run the model up to its head, and keep the positions that predict a target."""
-        plain = self.traits.plain_head
-        with self.keeping() if plain else nullcontext(), self.looking_up(micro):
-            found = self.hidden_states(inputs) if plain else self.lm(**inputs).logits
+    def at_targets(self, micro: MicroBatch, scale: Callable[[Tensor], Tensor]) -> Head:
+        """Run the model up to its head, and keep only the positions that predict a target."""
+        # Text needs no attention mask: its padding is on the right, where no real token can see it.
+        inputs = {"input_ids": micro.inputs, "use_cache": False} | speedups.attention_inputs(self, micro)
+        with speedups.saving_memory(self, micro):
+            found = self.hidden_states(inputs) if self.traits.plain_head else self.lm(**inputs).logits
             found = found.flatten(0, 1)
             found = sdpa.copies(found, micro.where) if micro.shared else found.index_select(0, micro.where)
+        # The chunked loss computes its gradients during forward, so it must know now what backward will bring.
         upstream = scale(found.new_full((), micro.weight, dtype=torch.float32))
-        kind = Head if plain else WholeLogits
+        kind = Head if self.traits.plain_head else WholeLogits
         return kind(found, self.head, *self.traits.logit_rule, upstream, self.fused_loss, self.loss_rows)
-
-    def looking_up(self, micro: MicroBatch) -> AbstractContextManager[Any]:
-        if self.embedding_on_host and micro.host_inputs is not None:
-            return host_embedding.reading(self.lm, micro.inputs, micro.host_inputs)
-        return nullcontext()
-
-    def keeping(self) -> AbstractContextManager[Any]:
-        """How autograd keeps what backward needs. Under activation checkpointing, that is each block's input."""
-        if self.inputs_on_host:
-            return torch.autograd.graph.save_on_cpu(pin_memory=memory.can_pin_much(self.lm.device))
-        return recompute.cheap_activations() if self.recomputes else nullcontext()
 
     def hidden_states(self, inputs: dict[str, Any]) -> Tensor:
         """Run the model's own forward, take what it gives its head, and let the head compute nothing."""
@@ -107,5 +85,5 @@ class LanguageModel(nn.Module):
 
     def train(self, mode: bool = True) -> "LanguageModel":
         super().train(mode)
-        hybrids.call_frozen_layers(self.lm)
+        hybrids.call_frozen_layers(self.lm)  # in training mode, a Mamba layer would skip its adapters
         return self

@@ -1,4 +1,4 @@
-"""AdamW, the learning-rate schedule and gradient clipping. The other optimizers are in optimizers/."""
+"""The update: AdamW, the learning-rate schedule and gradient clipping. Muon and 8-bit AdamW are in optimizers/."""
 
 import math
 from typing import Any
@@ -16,15 +16,52 @@ def make_optimizer(cfg: Config, model: Any) -> torch.optim.Optimizer:
 
 
 def for_groups(cfg: Config, groups: list[dict[str, Any]], compiled: bool = False) -> torch.optim.Optimizer:
-    if cfg.optimizer == "adamw" and not cfg.lean:
+    if cfg.optimizer == "adamw" and not cfg.lean:  # `fused` updates all the weights in one kernel
         return torch.optim.AdamW(groups, lr=cfg.lr, betas=cfg.betas, fused=True)
     if cfg.lean:
         return LeanAdamW(groups, cfg.lr, cfg.betas, cfg.seed, compiled)
     return MuonWithAdamW(groups, cfg.lr, cfg.betas, cfg.momentum, cfg.muon_beta2)
 
 
+def lr_at(step: int, cfg: Config, cooldown: tuple[int, int] | None = None) -> float:
+    """Compute a step's learning rate: a linear warm-up to --lr, then a cosine or linear decay to --min-lr.
+
+    Steps count from 1, and nothing else is remembered, so a resumed run needs no scheduler state.
+    With a `cooldown`, the rate is held until the first of those two steps, and decays until the second.
+    """
+    warmup, floor = cfg.warmup_steps or 0, cfg.min_lr or 0.0
+    if step <= warmup:
+        return cfg.lr * step / warmup
+    first, last = cooldown or (warmup, cfg.max_steps)
+    done = max(0, step - first) / (last - first)
+    if cfg.schedule == "linear":
+        return floor + (cfg.lr - floor) * (1 - done)
+    return floor + (cfg.lr - floor) * (1 + math.cos(math.pi * done)) / 2
+
+
+def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+
+
+def clip_gradients(cfg: Config, model: nn.Module) -> Tensor:
+    """Scale the gradients down to a total norm of --grad-clip, and return the norm that they had.
+
+    After the all-reduce every rank has the same gradients, so all clip alike without a message.
+    """
+    params = [p for p in model.parameters() if p.grad is not None]
+    grads = [p.grad for p in params if p.grad is not None]
+    norm = torch.nn.utils.get_total_norm(norms(grads) if cfg.lean else grads)
+    if cfg.grad_clip:
+        torch.nn.utils.clip_grads_with_norm_(params, cfg.grad_clip, norm)
+    return norm
+
+
 def parameter_groups(cfg: Config, model: nn.Module) -> list[dict[str, Any]]:
-    """Weight decay is for matrices. Muon is for the matrices between the embedding and the head."""
+    """Group the trainable weights: matrices get weight decay, while biases and the norms' scales get none.
+
+    Under --optimizer muon, the matrices between the embedding and the head are also marked for Muon.
+    """
     ends = [m for m in model.modules() if isinstance(m, nn.Embedding) or m is model.head or hasattr(m, "token_adapter")]
     tables = {id(p) for m in ends for p in m.parameters()}
     groups: dict[tuple[bool, bool], list[Tensor]] = {}
@@ -45,38 +82,8 @@ def default_lr(cfg: Config, width: int) -> float:
     return 3e-4 if cfg.lora else 5e-5
 
 
-def lr_at(step: int, cfg: Config, cooldown: tuple[int, int] | None = None) -> float:
-    """Steps count from 1: a line up to --lr at the end of warm-up, then down to --min-lr at the last step.
-
-    With a `cooldown`, the rate is held until the first of those two steps, and falls until the second.
-    """
-    warmup, floor = cfg.warmup_steps or 0, cfg.min_lr or 0.0
-    if step <= warmup:
-        return cfg.lr * step / warmup
-    first, last = cooldown or (warmup, cfg.max_steps)
-    done = max(0, step - first) / (last - first)
-    if cfg.schedule == "linear":
-        return floor + (cfg.lr - floor) * (1 - done)
-    return floor + (cfg.lr - floor) * (1 + math.cos(math.pi * done)) / 2
-
-
-def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-
-
-def clip_gradients(cfg: Config, model: nn.Module) -> Tensor:
-    """Clip to --grad-clip and return the norm before. After the all-reduce every rank finds the same one."""
-    params = [p for p in model.parameters() if p.grad is not None]
-    grads = [p.grad for p in params if p.grad is not None]
-    norm = torch.nn.utils.get_total_norm(norms(grads) if cfg.lean else grads)
-    if cfg.grad_clip:
-        torch.nn.utils.clip_grads_with_norm_(params, cfg.grad_clip, norm)
-    return norm
-
-
 def norms(grads: list[Tensor], order: float = 2.0) -> list[Tensor]:
-    """The gradients' norms, in fp32 even for the bf16 gradients of --lean."""
+    """Compute the gradients' norms, in fp32 even for the bf16 gradients of --lean."""
     if grads and grads[0].dtype == torch.bfloat16:
         return [torch.linalg.vector_norm(part, order, dtype=torch.float32) for g in grads for part in pieces(g)]
     return list(torch._foreach_norm(grads, order)) if grads else []

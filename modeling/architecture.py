@@ -91,14 +91,10 @@ def width(config: Any) -> int:
     return int(getattr(config.get_text_config(), "hidden_size", 768))
 
 
-def attention(config: Any) -> dict[str, Any]:
-    """Arguments for building the model. SDPA is the default, but would silently drop Gemma 2's attention cap."""
-    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    return {"attn_implementation": "eager"} if capped else {}
-
-
 def options(spec: ModelSpec, config: Any) -> dict[str, Any]:
-    return {"trust_remote_code": spec.trust_remote_code, **attention(config)}
+    """Give the arguments for building the model. The default, SDPA, would silently drop Gemma 2's attention cap."""
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return {"trust_remote_code": spec.trust_remote_code} | ({"attn_implementation": "eager"} if capped else {})
 
 
 def configure(spec: ModelSpec, config: Any, tokenizer: Any) -> Any:

@@ -7,7 +7,8 @@ Rows that share a prefix have it in the line once, and each attends to a copy of
 A call that brings a real mask, or none, gets what transformers would have given it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
@@ -152,18 +153,29 @@ def survey(lm: Any, ids: Tensor) -> list[list[int]]:
         kinds.append([query.shape[1], key.shape[1], key.shape[3], value.shape[3], window])
         return SDPA(module, query, key, value, None, **options)
 
-    before = lm.config._attn_implementation
-    if before not in ("sdpa", NAME):
+    if lm.config._attn_implementation not in ("sdpa", NAME):
         return []
     AttentionInterface.register("sdpa_survey", spy)
     AttentionMaskInterface.register("sdpa_survey", note)
-    lm.set_attn_implementation("sdpa_survey")
-    try:
+    with on_trial(lm):  # it fails if the model computes with its mask
+        lm.set_attn_implementation("sdpa_survey")
         lm(input_ids=ids, use_cache=False)
-    except torch.OutOfMemoryError:  # that says nothing about the model, and must not be remembered
+        return [list(kind) for kind in sorted(set(map(tuple, kinds)))]
+    return []
+
+
+@contextmanager
+def on_trial(lm: Any) -> Iterator[str]:
+    """Try another attention function in this block, which ends quietly if the model fails with it.
+
+    It yields the name of the model's present one, and puts that back at the end.
+    """
+    before = lm.config._attn_implementation
+    try:
+        yield before
+    except torch.OutOfMemoryError:  # that says nothing about the model, and must not be cached as an answer
         raise
-    except Exception:  # a model that computes with its mask fails on the note, each in its own way
-        return []
+    except Exception:  # each model fails in its own way
+        pass
     finally:
         lm.set_attn_implementation(before)
-    return [list(kind) for kind in sorted(set(map(tuple, kinds)))]

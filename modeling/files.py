@@ -144,6 +144,18 @@ class Files:
     def __contains__(self, name: str) -> bool:
         return name in self.first_of
 
+    def folder_with(self, shapes: dict[str, list[int]]) -> Path | None:
+        """Give the model's folder, if its model.safetensors has all these tensors in these shapes, with no recipe."""
+        path, *others = set(self.path_of.values())
+        if others or Path(path).name != WEIGHT_FILES[0]:
+            return None
+        file = opened(path)
+        for name, shape in shapes.items():
+            key, pattern = self.sources[self.first_of[name]][0]
+            if pattern or file.get_slice(key).get_shape() != shape:
+                return None
+        return Path(path).parent
+
     def stored(self, key: str) -> Tensor:
         path = self.path_of[key]
         try:

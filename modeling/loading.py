@@ -21,7 +21,7 @@ from errors import UserError
 from modeling import architecture, four_bits, parts
 from modeling.derived import Derived
 from modeling.files import Files
-from modeling.weight_readers import read_directly
+from modeling.probe_weights import read_directly
 
 
 def built_with(

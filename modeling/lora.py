@@ -37,9 +37,9 @@ def add_for(spec: ModelSpec, lm: Any, derived: Derived) -> Any:
     rank = spec.lora or 0
     alpha = spec.lora_alpha or 2 * rank
     settings: dict[str, Any] = {"lora_alpha": int(alpha) if alpha == int(alpha) else alpha}
-    layers, weights = targets(lm, spec.lora_targets)
+    layers, weights, is_every_layer = _targets(lm, spec.lora_targets)
     # peft's own "all-linear" is the shortest way to say it, but also takes in experts, towers and what peft refuses.
-    usual = not (hybrids.mixers(lm) or architecture.has_tower(lm.config) or targets(lm, ["all"]) != (layers, []))
+    usual = is_every_layer and not hybrids.mixers(lm) and not architecture.has_tower(lm.config)
     if derived.rules > 1 and not usual:
         settings |= {"target_modules": layers, "target_parameters": weights or None}
         if any(name.endswith(".gate_up_proj") for name in weights):
@@ -54,8 +54,11 @@ def add_for(spec: ModelSpec, lm: Any, derived: Derived) -> Any:
     return add(lm, rank, spec.dropout, **settings)
 
 
-def targets(lm: Any, wanted: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The linear layers to adapt, and the weights of experts and routers. The head never gets an adapter."""
+def _targets(lm: Any, wanted: Sequence[str]) -> tuple[list[str], list[str], bool]:
+    """Name the linear layers and the experts' and routers' weights that get adapters. The head never gets one.
+
+    The last value says whether that is every linear layer of a model with no such weights.
+    """
     layers, weights, routed = [], [], set()
     for name, module in lm.named_modules():
         if parts.is_router(module) or name.endswith(".experts"):
@@ -78,8 +81,8 @@ def targets(lm: Any, wanted: Sequence[str]) -> tuple[list[str], list[str]]:
         if not any(is_named(word, name) for name in layers + weights):
             known = ", ".join(short_names(layers + weights)) or "none"
             raise UserError(f"--lora-targets {word} matches no layer; give all, attention, or some of these: {known}")
-    layers, weights = ([x for x in names if any(is_named(word, x) for word in wanted)] for names in (layers, weights))
-    return layers, weights
+    chosen = [[name for name in names if any(is_named(word, name) for word in wanted)] for names in (layers, weights)]
+    return chosen[0], chosen[1], chosen[0] == layers and not weights
 
 
 def _peft_refuses(config: Any, kind: str) -> bool:

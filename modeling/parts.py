@@ -3,13 +3,12 @@
 import copy
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from modeling import probe_weights
+from modeling.probe_weights import outcome, sketch
 
 
 def blocks(lm: nn.Module) -> nn.ModuleList:
@@ -65,28 +64,6 @@ def _beside_the_text(lm: Any) -> Iterator[tuple[str, str]]:
         if module not in inside and not text.isdisjoint(module.modules()):
             yield from ((path, name) for name, _ in module.named_parameters(recurse=False))
             yield from ((path, name) for name, child in module.named_children() if text.isdisjoint(child.modules()))
-
-
-@contextmanager
-def sketch(lm: nn.Module, without: nn.ModuleList | None = None) -> Iterator[Any]:
-    """A copy that runs on the CPU in next to no memory, whatever weights `lm` has. It may leave out its blocks."""
-    cpu = torch.device("cpu")
-    swaps: dict[int, Any] = {id(p): nn.Parameter(placeholder(p, cpu), False) for p in lm.parameters()}
-    swaps |= {id(buffer): torch.ones(buffer.shape, dtype=buffer.dtype, device=cpu) for buffer in lm.buffers()}
-    small = copy.deepcopy(lm, swaps | {id(without): nn.ModuleList()} if without else swaps)
-    for module in small.modules():
-        if isinstance(getattr(module, "chunk_size", None), int):  # Mamba 2 would pad two tokens to gigabytes
-            vars(module)["chunk_size"] = 2
-    with cpu, torch.no_grad(), torch.random.fork_rng([]), probe_weights.given_to(small, torch.float32):
-        yield small.eval()
-
-
-def outcome(small: Any) -> bytes | str:
-    """A sketch's logits for two tokens, or how it fails, as some do without their blocks."""
-    try:
-        return bytes(small(input_ids=torch.tensor([[1, 2]]), use_cache=False).logits.float().numpy())
-    except Exception as error:
-        return repr(error)
 
 
 def placeholder(weight: Tensor, device: torch.device) -> Tensor:

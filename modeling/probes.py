@@ -39,9 +39,13 @@ def examine(name: str, lm: Any, device: torch.device, to_share: bool = True) -> 
     return Traits(**found | {"logit_rule": tuple(found["logit_rule"]), "unmasked": found["unmasked"] or ()})
 
 
+def settings_of(lm: Any) -> str:
+    """Spell out the model's config for a cache key. Its name is left out, so that a moved model is the same one."""
+    return repr({key: value for key, value in lm.config.to_dict().items() if key != "_name_or_path"})
+
+
 def _all_that_could_matter(lm: Any, device: torch.device) -> list[Any]:
     """The model's settings, layers, code and a sample of its weights, the device, and the libraries' versions."""
-    settings = {key: value for key, value in lm.config.to_dict().items() if key != "_name_or_path"}
     weights = [(name, list(p.shape), str(p.dtype), p.requires_grad) for name, p in lm.named_parameters()]
     corners = torch.cat([p.detach()[(0,) * (p.ndim - 1)].reshape(-1)[:4].float().to(device) for p in lm.parameters()])
     options = [value for module in lm.modules() for value in vars(module).values() if isinstance(value, SIMPLE)]
@@ -55,7 +59,7 @@ def _all_that_could_matter(lm: Any, device: torch.device) -> list[Any]:
     places = [(code.co_filename, code.co_firstlineno) if code else None for code in codes]
     files = {__file__, attention.__file__, sdpa.__file__, *(place[0] for place in places if place)}
     return [
-        *(repr(settings), lm.config._attn_implementation, weights, corners.tolist(), options, places),
+        *(settings_of(lm), lm.config._attn_implementation, weights, corners.tolist(), options, places),
         {file: os.path.getmtime(file) for file in sorted(files) if os.path.exists(file)},
         *(torch.cuda.get_device_name(device) if device.type == "cuda" else device.type, hybrids.missing_kernels(lm)),
         *(torch.__version__, transformers.__version__),
@@ -147,11 +151,10 @@ def packs(lm: Any, ids: Tensor) -> bool:
 @torch.no_grad()
 def unmasked(lm: Any, ids: Tensor) -> list[list[int]]:
     """Its kinds of attention, if it gives the same logits when it is sent bounds in place of a mask."""
-    kinds, before = attention.survey(lm, ids), lm.config._attn_implementation
-    if not kinds:
+    if not (kinds := attention.survey(lm, ids)):
         return []
     packed = {"position_ids": torch.arange(6, device=ids.device)[None] % 3}
-    try:
+    with attention.on_trial(lm) as before:  # it fails if the model reads its mask, as OPT does for its positions
         for bounds, inputs in (((), {}), ((0, 3, 6), packed)):
             expected = lm(input_ids=ids, use_cache=False, **inputs).logits
             attention.use_in(lm)
@@ -159,13 +162,8 @@ def unmasked(lm: Any, ids: Tensor) -> list[list[int]]:
             lm.set_attn_implementation(before)
             if differ(expected, found):
                 return []
-    except torch.OutOfMemoryError:  # that says nothing about the model, and must not be remembered
-        raise
-    except Exception:  # a model that reads its mask for something else, such as OPT for its positions
-        return []
-    finally:
-        lm.set_attn_implementation(before)
-    return kinds
+        return kinds
+    return []
 
 
 def _shares(lm: Any, ids: Tensor) -> bool:
@@ -173,22 +171,16 @@ def _shares(lm: Any, ids: Tensor) -> bool:
 
     A convolution or a recurrent layer goes by the order in the line, and so fails.
     """
-    line, before = np.array([0, 1, 2, 3, 0, 1, 4, 5]), lm.config._attn_implementation
-    merged = prefixes.merge(line, (0, 4, 8))  # it leaves `ids` as they are
+    merged = prefixes.merge(np.array([0, 1, 2, 3, 0, 1, 4, 5]), (0, 4, 8))  # it leaves `ids` as they are
     positions = torch.tensor([[0, 1, 2, 3, 2, 3]], device=ids.device)
     inputs = {"position_ids": positions, "attention_mask": attention.shared_layout(merged, ids.device, varlen=False)}
-    try:
+    with attention.on_trial(lm):  # it fails if the model looks at its mask's shape
         with torch.no_grad():
             alone = lm(input_ids=torch.cat([ids[:, :2], ids[:, 4:]], 1), use_cache=False).logits[:, 2:]
         attention.use_in(lm)
         logits, seen = _traced(lm, slice(4, 6), input_ids=ids, **inputs)
-    except torch.OutOfMemoryError:  # that says nothing about the model, and must not be remembered
-        raise
-    except Exception:  # a model that looks at its mask's shape fails in its own way
-        return False
-    finally:
-        lm.set_attn_implementation(before)
-    return not any(seen[2:4]) and not differ(alone, logits)
+        return not any(seen[2:4]) and not differ(alone, logits)
+    return False
 
 
 def varlen_works(

@@ -1,5 +1,7 @@
 """Choose how a model computes: its attention, fused kernels, recomputation and compiling. None changes the result."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +12,8 @@ from errors import UserError
 from modeling import attention, fused_lora, host_embedding, hybrids, probes, recompute, sdpa
 from modeling.compiling import compile_blocks
 from modeling.derived import Derived
-from modeling.parts import blocks
-from system import console
+from modeling.parts import blocks, cache_argument
+from system import console, memory
 
 
 def equip(
@@ -43,3 +45,33 @@ def equip(
     if compiled:
         compile_blocks(lm, spec.seq_len)
     model.train()
+
+
+def attention_inputs(model: Any, micro: Any) -> dict[str, Any]:
+    """Give the arguments that tell the Hugging Face model which tokens of a data.MicroBatch may see which."""
+    inputs: dict[str, Any] = {}
+    if micro.positions is not None:  # they start again from 0 with each conversation in a line
+        inputs["position_ids"] = micro.positions
+    if micro.cache is not None:  # the model is answering a prompt
+        inputs |= {"use_cache": True, cache_argument(model.lm): micro.cache, "attention_mask": micro.mask}
+    elif model.unmasked and (micro.bounds or micro.positions is None):  # the bounds go in the mask's place
+        device = micro.inputs.device
+        varlen = model.varlen and torch.is_autocast_enabled(device.type)
+        if micro.shared:
+            inputs["attention_mask"] = attention.shared_layout(micro.shared, device, varlen)
+        else:
+            inputs["attention_mask"] = attention.layout(micro.bounds, device if varlen else None)
+    return inputs
+
+
+@contextmanager
+def saving_memory(model: Any, micro: Any) -> Iterator[None]:
+    """Around a forward pass: offload activations to RAM or recompute them, and look tokens up in RAM, as planned."""
+    with ExitStack() as stack:
+        if model.traits.plain_head and model.inputs_on_host:
+            stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=memory.can_pin_much(model.lm.device)))
+        elif model.traits.plain_head and model.recomputes:
+            stack.enter_context(recompute.cheap_activations())
+        if model.embedding_on_host and micro.host_inputs is not None:
+            stack.enter_context(host_embedding.reading(model.lm, micro.inputs, micro.host_inputs))
+        yield

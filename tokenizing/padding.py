@@ -1,4 +1,4 @@
-"""Micro-batches of padded lines, for a model that cannot take conversations end to end in one long line.
+"""Lay conversations of unequal lengths out in micro-batches: packed end to end in one line, or in padded lines.
 
 Padding is wasted work, but so is a further pass through the model. On a CPU a pass costs little, so rows of unlike
 lengths go apart. On a card it means thousands of kernels to launch and, in 4 bits, every weight to unpack again.
@@ -7,6 +7,11 @@ lengths go apart. On a card it means thousands of kernels to launch and, in 4 bi
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
+from tokenizing.rows import Row, Rows
+
+MASKED_WIDTH = 1024  # the widest line that conversations share under a mask, whose cost is the square of this
 ACCEPTED_PADDING = 0.05  # of the tokens that are computed
 PASS_TOKENS = 256  # on a card, a further pass must spare this much padding
 ROWS_A_PASS = 4  # and beyond two passes, there is at most one for this many rows
@@ -14,8 +19,33 @@ CHUNK = 256  # a recurrent layer pads each line to whole chunks of up to this ma
 Line = list[int]  # the numbers of its rows
 
 
+def packed(rows: Rows, numbers: Sequence[int], size: int, tokens: int) -> list[Line]:
+    """Make one line for each micro-batch, of at most `tokens` tokens or, if that is 0, of `size` rows."""
+    if not tokens:
+        return [list(numbers[at : at + size]) for at in range(0, len(numbers), size)]
+    return [[numbers[place] for place in line] for line in first_fit(rows.lengths[numbers].tolist(), tokens)]
+
+
+def padded(rows: Rows, numbers: Sequence[int], size: int, tokens: int, on_card: bool, width: int) -> list[list[Line]]:
+    """Make padded lines, for a model that cannot take one long line. With a `width`, short rows may share a line."""
+    found = micro_batches(rows.lengths[numbers].tolist(), size, tokens, on_card, min(width, MASKED_WIDTH))
+    return [[[numbers[place] for place in line] for line in lines] for lines in found]
+
+
+def positions_and_bounds(lines: Sequence[Sequence[Row]], width: int) -> tuple[np.ndarray, tuple[int, ...]]:
+    """Number each conversation's tokens from 0, and say where each one ends. A line's padding counts as one more."""
+    positions, bounds = np.tile(np.arange(width, dtype=np.int64), (max(1, len(lines)), 1)), {0}
+    for i, line in enumerate(lines):
+        end = 0
+        for _, is_target in line:
+            end += len(is_target)
+            positions[i, end:] = np.arange(width - end)
+            bounds |= {i * width + end, (i + 1) * width}
+    return positions, tuple(sorted(bounds))
+
+
 def first_fit(lengths: Sequence[int], tokens: int) -> list[list[int]]:
-    """Groups of at most so many tokens. Each row, longest first, joins the first group that has room for it."""
+    """Make groups of at most `tokens` tokens. Each row, longest first, joins the first group that has room for it."""
     groups: list[list[int]] = []
     room: list[int] = []
     for number, length in enumerate(lengths):
@@ -31,7 +61,7 @@ def first_fit(lengths: Sequence[int], tokens: int) -> list[list[int]]:
 def micro_batches(
     lengths: Sequence[int], rows: int, tokens: int, on_card: bool, line_width: int = 0
 ) -> list[list[Line]]:
-    """The lines of each micro-batch, for rows whose `lengths` are sorted with the longest first.
+    """Choose the padded lines of each micro-batch, for rows whose `lengths` are sorted with the longest first.
 
     The memory plan allows `rows` rows at once or, if `tokens` is given, that many tokens with their padding.
     With a `line_width`, rows may share lines of up to that width.

@@ -5,17 +5,33 @@ and their gradients add up in it. Sorted by their tokens, such rows are neighbou
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+import torch
 
 from system.shares import divide
 from tokenizing.rows import Rows, texts_of
 
 WORTH_IT = 1.05  # tokens over distinct tokens; below this, copying the keys and values takes what sharing saves
 REPEAT = 1 / 8  # of a token's memory: a repeated one still has its key and value copied
+SORTED_AT_ONCE = 1024  # rows; the validation data may be large
+
+
+def by_rank(rows: Rows, numbers: Sequence[int], weights: Sequence[float]) -> list[list[int]]:
+    """Divide a global batch between the ranks, and keep rows that begin alike on one rank where that is faster."""
+    overlaps = Overlaps(rows, numbers)
+    return overlaps.numbered(overlaps.by_rank(weights))
+
+
+def by_micro_batch(rows: Rows, numbers: Sequence[int], size: int, tokens: int) -> Iterator[list[int]]:
+    """Yield the rows of each micro-batch, with those that begin alike together."""
+    for at in range(0, len(numbers), SORTED_AT_ONCE):
+        overlaps = Overlaps(rows, numbers[at : at + SORTED_AT_ONCE])
+        yield from overlaps.numbered(overlaps.by_micro_batch(tokens, size))
 
 
 def _common(a: np.ndarray, b: np.ndarray) -> int:
@@ -117,6 +133,11 @@ class Merged:
     keys: np.ndarray  # segment after segment, where the tokens of its whole text are in the new line
     key_bounds: tuple[int, ...]  # 0, and where each text ends in `keys`
 
+    @property
+    def repeated(self) -> int:
+        """The number of tokens that need not be computed."""
+        return len(self.moved) - len(self.kept)
+
 
 def merge(line: np.ndarray, bounds: Sequence[int]) -> Merged:
     """`bounds` are 0 and the end of each text in `line`."""
@@ -132,3 +153,16 @@ def merge(line: np.ndarray, bounds: Sequence[int]) -> Merged:
             ends.append(ends[-1] + len(own))
     key_ends = np.cumsum([0, *map(len, keys)]).tolist()
     return Merged(np.concatenate(kept), moved, tuple(ends), np.concatenate(keys), tuple(key_ends))
+
+
+def without_repeats(micro: Any, always: bool) -> Any:
+    """Rewrite a packed data.MicroBatch so that it has each prefix once, if that is worth it or `always` is set.
+
+    The targets keep their order, and several may then be predicted from one place.
+    """
+    merged = merge(micro.inputs[0].numpy(), micro.bounds)
+    if micro.positions is None or not (always or len(merged.moved) >= WORTH_IT * len(merged.kept)):
+        return micro
+    inputs, positions = micro.inputs[:, merged.kept], micro.positions[:, merged.kept]
+    where = torch.from_numpy(merged.moved)[micro.where]
+    return replace(micro, inputs=inputs, positions=positions, where=where, bounds=merged.bounds, shared=merged)
