@@ -22,13 +22,11 @@ from reading import (
     contacts,
     decoding,
     documents,
-    duplicates,
     fields,
     pairs,
     records,
     shapes,
     sheets,
-    slack_export,
     transcripts,
 )
 from reading.change_check import Watch
@@ -92,7 +90,7 @@ class Corpus:
     trims_cells: ClassVar[bool] = True
 
     def of(self, sources: list[Source], earlier: Sequence[Source] = ()) -> "Corpus":
-        """Other files, read in the same way."""
+        """Make a corpus of other files that are read in the same way."""
         seen: dict[str, Any] = {"encodings": set(), "field_names": set(), "notes": Counter(), "unused": set()}
         seen |= {"speakers": Counter(), "not_prose": Counter(), "unreadable": {}, "has_contacts": False}
         earlier = earlier if "duplicates" in self.clean else ()
@@ -104,7 +102,7 @@ class Corpus:
 
     @cached_property
     def digest(self) -> str:
-        """Of the content and of how it is read, not of names or dates."""
+        """A hash of the files' content and of how they are read, but not of their names or dates."""
         every = [*self.earlier, *self.sources]
         files = {source.file for source in every if source.kind not in ("hub", "demo")}
         self.watched |= {name: Watch(Path(name)) for name in files - self.watched.keys()}
@@ -122,11 +120,12 @@ class Corpus:
         """For each day of Slack's export: all the days of its channel, and the file of users."""
         if self.preferences or self.text_field or self.version < 3:  # earlier releases read each file as records
             return {}
-        channels = [(days, slack_export.users_file(days[0])) for days in slack_export.channels(self.sources)]
+        found = chat_records.slack_channels(self.sources)
+        channels = [(days, chat_records.slack_users_file(days[0])) for days in found]
         return {day: channel for channel in channels for day in channel[0]}
 
     def documents(self, advance: Callable[[int], None] = lambda count: None) -> Iterator[tuple[str, Document]]:
-        """Each document, with its place for error messages. Read a text to its end before taking the next."""
+        """Yield each document, with its place for error messages. Read a text to its end before taking the next."""
         seen: set[bytes] = set()
         apart = self.of(list(self.earlier))  # so that the banner says nothing of them here
         for source in self.earlier:
@@ -171,25 +170,25 @@ class Corpus:
         return next(each.sources[0].name for each in alone if each.has_conversations() is not None and each.speakers)
 
     def has_conversations(self) -> bool | None:
-        """Whether its first source has conversations or plain text. None if it has nothing."""
+        """Tell whether the first source has conversations, and not plain text. Return None if it has nothing."""
         first = next(self.read(self.sources[0], lambda count: None), None)
         return isinstance(first[1], Chat) if first else True if self.speakers else None
 
     def _search_for_contacts(self, document: Document) -> tuple[Document, int]:
-        """The same document, and how much of it was searched."""
+        """Look for contacts in a document's start. Return it unconsumed, and how many characters were searched."""
         if isinstance(document, Chat):
-            self.has_contacts = self.has_contacts or contacts.are_in(document)
+            self.has_contacts = self.has_contacts or contacts.has_contacts(document)
             return document, sum(len(message["content"]) for message in document.messages)
         blocks = iter(document)
         start = list(islice(blocks, 1))
-        self.has_contacts = self.has_contacts or contacts.are_in("".join(start))
+        self.has_contacts = self.has_contacts or contacts.has_contacts("".join(start))
         return chain(start, blocks), sum(map(len, start))
 
-    def cleaned(self, source: Source, advance: Callable[[int], None], seen: set[bytes]) -> duplicates.Documents:
+    def cleaned(self, source: Source, advance: Callable[[int], None], seen: set[bytes]) -> contacts.Documents:
         if self.preferences and source.kind in ("text", "zip", *documents.MODULES):
             raise UserError(f"{source.name} is plain text, but --dpo needs chosen and rejected answers; leave it out")
         found = ((place, self._masked(self.as_prose(place, each))) for place, each in self.read(source, advance))
-        yield from duplicates.dropped(found, seen, self.notes) if "duplicates" in self.clean else found
+        yield from contacts.without_repeats(found, seen, self.notes) if "duplicates" in self.clean else found
         if watch := self.watches.get(source.file):
             watch.confirm_stamp() if source.member else watch.confirm()
 
@@ -218,7 +217,7 @@ class Corpus:
         elif channel := self._slack_channels.get(source):
             if source == channel[0][0]:
                 self.encodings.add("utf-8")
-                yield from self._read_log("", slack_export.messages(*channel))
+                yield from self._read_log("", chat_records.slack_log(*channel))
             advance(source.size)
         elif source.member:
             with archives.extracted(source.member, source.name) as path:
@@ -286,7 +285,7 @@ class Corpus:
         return self.interpret(f"{path}, line", records.table_records(path, blocks, known, self.notes, trim))
 
     def tidied(self, where: str, rows: Iterator[shapes.Numbered], padded: bool) -> Iterator[shapes.Numbered]:
-        """Whatever the data set's shape, a record for each document that is to be learnt."""
+        """Yield a record for each document that is to be learnt, whatever the data set's shape."""
         if padded:
             rows = ((n, {name: shapes.without_nulls(value) for name, value in row.items()}) for n, row in rows)
         first = shapes.first_rows(rows)

@@ -19,22 +19,22 @@ OwnLoss = Callable[[Tensor, slice], Tensor]  # from a chunk's fp32 logits and it
 
 
 def chunk_rows(device: torch.device, vocab: int) -> int:
-    """Enough rows to keep the matrix products efficient, and no more."""
+    """Choose enough rows for a chunk to keep the matrix products efficient, and no more."""
     return max(256, (2**23 if device.type == "cpu" else 2**27) // vocab // 256 * 256)
 
 
 def fused_rows(device: torch.device, vocab: int) -> int:
-    """Fused, a logit takes 2 bytes of a GPU and not 10. Larger chunks make fewer passes over the head's gradient."""
+    """Choose larger chunks for the fused kernel, with which a logit takes 2 bytes of a GPU and not 10."""
     return chunk_rows(device, vocab) * (4 if device.type == "cuda" else 1)
 
 
 def tile_rows(device: torch.device) -> int:
-    """What the fused kernel takes at once: enough to fill the device."""
+    """Choose how many rows the fused kernel takes at once: enough to fill the device."""
     return 512 if device.type == "cuda" else 64
 
 
 def rows_at_once(device: torch.device, vocab: int, fused: bool = False, most: int = 0) -> int:
-    """The size of a chunk. The memory plan gives `most` where a card has no room for the fastest size."""
+    """Choose a chunk's rows. The memory plan gives `most` where a card has no room for the fastest size."""
     fastest = (fused_rows if fused else chunk_rows)(device, vocab)
     return min(fastest, max(most, tile_rows(device)) if fused else most) if most else fastest
 
@@ -50,7 +50,7 @@ def product(x: Tensor, head: Tensor, logits: Tensor) -> Tensor:
 def score(
     logits: Tensor, targets: Tensor, factor: Tensor | None, vocab: int, multiplier: float, cap: float | None
 ) -> Tensor:
-    """Each row's loss. Given a factor, it leaves that times their gradient in the logits' memory."""
+    """Compute each row's loss. Given a factor, overwrite the logits with their gradient times that factor."""
     if multiplier != 1:
         logits *= multiplier
     if cap:
@@ -68,7 +68,7 @@ def score(
 
 
 def scaled(logits: Tensor, multiplier: float, cap: float | None) -> Tensor:
-    """The logits as the model itself would return them."""
+    """Scale and cap the logits as the model itself would."""
     logits = logits if multiplier == 1 else logits * multiplier
     return cap * torch.tanh(logits / cap) if cap else logits
 
@@ -76,7 +76,7 @@ def scaled(logits: Tensor, multiplier: float, cap: float | None) -> Tensor:
 def _score_by_autograd(
     logits: Tensor, own_loss: OwnLoss, place: slice, upstream: Tensor | None, vocab: int, *rule: Any
 ) -> Tensor:
-    """What `score` does, for any loss: autograd finds the gradient of this one chunk."""
+    """Do what `score` does for any loss, with autograd finding the gradient of this one chunk."""
     leaf = logits[:, :vocab].detach().float().requires_grad_(upstream is not None)
     with torch.enable_grad():
         losses = own_loss(scaled(leaf, *rule), place)
@@ -88,7 +88,7 @@ def _score_by_autograd(
 def score_tile(
     logits: Tensor, targets: Tensor, factor: Tensor, vocab: int, multiplier: float, cap: float | None
 ) -> Tensor:
-    """What `score` does, written for the compiler: it makes one kernel of this, which stores nothing in between."""
+    """Do what `score` does in a form that compiles to one kernel, which stores nothing in between."""
     z = logits.float() * multiplier
     if cap:
         z = cap * torch.tanh(z / cap)
@@ -107,7 +107,7 @@ def compiled_tile() -> Callable[..., Tensor]:
 
 
 def score_fused(room: Tensor, targets: Tensor, factor: Tensor, *rule: Any) -> Tensor:
-    """A tile at a time, so that one static graph serves any number of targets. Rows past them are scored in vain."""
+    """Score a tile at a time, so that one static graph serves any number of targets. The last tile is padded."""
     tile = tile_rows(room.device)
     padded = F.pad(targets, (0, 0, 0, -len(targets) % tile))
     tiles = zip(room[: len(padded)].split(tile), padded.split(tile), strict=True)
@@ -115,7 +115,7 @@ def score_fused(room: Tensor, targets: Tensor, factor: Tensor, *rule: Any) -> Te
 
 
 def aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The head in `dtype`. Tensor cores want aligned rows, and 50,257 is odd."""
+    """Cast the head to `dtype`. In 16 bits, pad it too: tensor cores want aligned rows, and 50,257 is odd."""
     vocab = len(weight)
     if dtype == torch.float32 or vocab % 8 == 0:
         return weight.to(dtype)
@@ -138,7 +138,10 @@ def through_head(
     most_rows: int = 0,
     own_loss: OwnLoss | None = None,
 ) -> tuple[list[Tensor], tuple[Tensor | None, ...]]:
-    """Each chunk's losses, and the wanted gradients of the first three. `upstream` is one number, or one a row."""
+    """Compute each chunk's losses, and the `wanted` gradients of `hidden`, `weight` and `bias`.
+
+    `upstream` is one number, or one for each row.
+    """
     vocab, head = len(weight), aligned(weight, dtype)
     factor = upstream * multiplier if upstream is not None and any(wanted) else None
     grad_hidden = torch.empty_like(hidden) if wanted[0] else None
@@ -164,7 +167,7 @@ def through_head(
             own = factor[start : start + rows, None] if factor is not None and factor.ndim else factor
             losses.append(score(logits, y, own, vocab, multiplier, cap))
 
-        grad = logits  # which they have just been replaced by
+        grad = logits  # the scoring has overwritten them with their gradient
         if grad_hidden is not None:
             grad_hidden[start : start + rows] = grad @ head
         if wanted[1] and grad_weight is None:
@@ -249,7 +252,7 @@ def chunked_sum(
     cap: float | None,
     most_rows: int = 0,
 ) -> Tensor:
-    """chunked_cross_entropy, with any other loss of the logits in place of the cross-entropy."""
+    """Do what chunked_cross_entropy does, with any other loss of the logits in place of the cross-entropy."""
     no_targets, forecast = hidden.new_empty(0), upstream if torch.is_grad_enabled() else None
     settings = multiplier, cap, arithmetic(hidden, head), False, most_rows, own_loss
     loss: Tensor = ChunkedCrossEntropy.apply(hidden, head.weight, bias_of(head), no_targets, forecast, *settings)
@@ -257,7 +260,7 @@ def chunked_sum(
 
 
 class LossesByTarget(torch.autograd.Function):
-    """For a loss that is not their sum, and so cannot forecast its gradient. Backward makes the logits again."""
+    """Each target's own loss. Its gradient cannot be known during forward, so backward computes the logits again."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *rule: Any) -> Tensor:
@@ -293,7 +296,7 @@ class _ThroughFrozenHead(torch.autograd.Function):
 def losses_by_target(
     hidden: Tensor, head: torch.nn.Linear, targets: Tensor, multiplier: float, cap: float | None, most_rows: int = 0
 ) -> Tensor:
-    """chunked_cross_entropy, without the sum."""
+    """Do what chunked_cross_entropy does, but return each target's loss and not their sum."""
     rule = multiplier, cap, arithmetic(hidden, head), False, most_rows
     weight, bias = head.weight, bias_of(head)
     frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)

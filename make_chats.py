@@ -67,7 +67,7 @@ def make_parser() -> config.Parser:
 
 
 def _read_passages(args: Namespace, outputs: list[Path]) -> tuple[list[str], list[str]]:
-    """The passages, and the flags with which training reads the notes in the same way."""
+    """Cut the notes into passages. Also return the flags with which training reads them in the same way."""
     config.Config(encoding=args.encoding)  # it refuses an encoding that does not exist
     sources, skipped = find(args.notes)
     sources = [source for source in sources if Path(source.name).resolve() not in map(Path.resolve, outputs)]
@@ -100,7 +100,7 @@ def _schema(args: Namespace) -> dict[str, Any]:
 
 
 def _facts(reply: str) -> list[Fact]:
-    """A reply that is empty, cut off or misshapen has none. Its JSON may be in a code fence, among other words."""
+    """Parse the facts in a reply, whose JSON may stand among other words. One that is cut off has none."""
     for text in (reply, *re.findall(r"(?is)```(?:json)?(.*)```", reply)):
         with suppress(*MISSHAPEN):
             facts = json.loads(text)["facts"]
@@ -148,7 +148,7 @@ def _prompt(args: Namespace, passage: str) -> str:
 
 
 def _ask_for_facts(args: Namespace, server: ChatServer, journal: _Journal, texts: list[str]) -> list[list[Fact]]:
-    """Each passage's facts, from the journal or else from the server. A passage that fails has none."""
+    """Get each passage's facts from the journal, or else from the server. A passage that fails has none."""
     prompts = {
         hashlib.sha256(json.dumps([args.model, args.seed, prompt]).encode()).hexdigest(): prompt
         for prompt in (_prompt(args, passage) for passage in texts)
@@ -180,7 +180,7 @@ def _ask_for_facts(args: Namespace, server: ChatServer, journal: _Journal, texts
 
 
 def _divide(texts: list[str], found: list[list[Fact]], dropped: Counter[str]) -> tuple[list[Exchange], list[Exchange]]:
-    """The exchanges to train on, and each fact's last wording for the test. No question is in both."""
+    """Split the exchanges: each fact's last wording is for the test, and the rest for training. None is in both."""
     train: list[Exchange] = []
     test: list[Exchange] = []
     seen: set[str] = set()

@@ -23,10 +23,13 @@ def build_model(
 ) -> "LanguageModel":
     """`config` is the model's Hugging Face config, and `dtype` is the precision of the arithmetic."""
     if folder := building.plain_folder(cfg, config, derived):
-        # The weights are fp32 whatever the file has, because small updates would round away in 16 bits.
         with building.one_weight_at_a_time(device):
             lm = AutoModelForCausalLM.from_pretrained(
-                folder, config=config, dtype=torch.float32, **architecture.options(cfg, config)
+                folder,
+                config=config,
+                dtype=torch.float32,  # whatever the file has, because small updates would round away in 16 bits
+                use_kernels=False,  # or it would download kernels from the Hub and run them
+                **architecture.options(cfg, config),
             )
         lm = building.finish(cfg, lm, device)
     else:  # random weights, LoRA, 4 bits, or blocks that are streamed from RAM

@@ -3,15 +3,18 @@
 import copy
 import hashlib
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 from transformers.utils import cached_file
 
 from config import ModelSpec
 from errors import UserError, first_line
-from modeling import built_in, towers
+from modeling import built_in
 from modeling.derived import Derived
 from reading.contradictions import BUILT_IN
 from system import checksums, hub
@@ -59,13 +62,13 @@ def load_config(spec: ModelSpec) -> Any:
 
 
 def quantization(config: Any) -> str | None:
-    """How the weights in the model's files are quantized, if they are. `4bit` is that of bitsandbytes."""
+    """Name the method by which the model's files are quantized, if they are. `4bit` is that of bitsandbytes."""
     settings = getattr(config, "quantization_config", None)
     return ("4bit" if settings.get("load_in_4bit") else settings.get("quant_method", "8 bits")) if settings else None
 
 
 def has_tower(config: Any) -> bool:
-    """Is it a text model inside one that also sees or hears?"""
+    """Tell whether the language model is inside a multimodal one, beside a vision or audio tower."""
     return config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
@@ -74,11 +77,47 @@ def sets_tower_aside(spec: ModelSpec, config: Any, derived: Derived) -> bool:
 
 
 def auto_class(spec: ModelSpec, config: Any, derived: Derived) -> Any:
-    """The class that the base names, so that an adapter's layers have the names that they have there."""
+    """Choose the class that the base was published with, so that an adapter's layers get the same names."""
     if not sets_tower_aside(spec, config, derived):
         return transformers.AutoModelForCausalLM
     # The export unpacks a quantized tower, which takes its layers.
-    return transformers.AutoModelForImageTextToText if quantization(config) in UNPACKED else towers.auto_class(config)
+    return transformers.AutoModelForImageTextToText if quantization(config) in UNPACKED else _without_timm(config)
+
+
+class EmptyTower(transformers.PreTrainedModel):
+    _supports_sdpa = True
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.post_init()
+
+
+def _without_timm(config: Any) -> Any:
+    """Give an auto class that works without timm, even if the vision tower comes from there, as Gemma 3n's does.
+
+    Text never passes through the tower, so an empty one takes its place. The export copies its weights as they are.
+    """
+    inner = (getattr(config, name, None) for name in config.sub_configs)
+    kinds = [type(each) for each in inner if each and MODEL_MAPPING_NAMES.get(each.model_type) == "TimmWrapperModel"]
+    if not kinds or transformers.utils.is_timm_available():
+        return transformers.AutoModelForImageTextToText
+
+    def emptied() -> AbstractContextManager[Any]:
+        """AutoModel.register would last for the whole process, and so empty the towers of a script's own models."""
+        return mock.patch.dict(transformers.MODEL_MAPPING._extra_content, dict.fromkeys(kinds, EmptyTower))
+
+    class WithoutTimm(transformers.AutoModelForImageTextToText):
+        @classmethod
+        def from_config(cls, *args: Any, **options: Any) -> Any:
+            with emptied():
+                return super().from_config(*args, **options)
+
+        @classmethod
+        def from_pretrained(cls, *args: Any, **options: Any) -> Any:
+            with emptied():
+                return super().from_pretrained(*args, **options)
+
+    return WithoutTimm
 
 
 def context(config: Any) -> int | None:
@@ -98,7 +137,7 @@ def options(spec: ModelSpec, config: Any) -> dict[str, Any]:
 
 
 def configure(spec: ModelSpec, config: Any, tokenizer: Any) -> Any:
-    """A copy of the config with this run's dropout, size and vocabulary."""
+    """Copy the config, and give the copy this run's dropout, size and vocabulary."""
     if spec.from_scratch and has_tower(config) and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         config = config.get_text_config()
     config = copy.deepcopy(config)
@@ -153,7 +192,7 @@ def _resize_mlp(spec: ModelSpec, text: Any) -> None:
     names = vars(text).keys() & MLP_WIDTH if spec.mlp_width else set()
     if spec.mlp_width and not names:
         flag = "--size" if spec.size else "--mlp-width"
-        raise UserError(f"the MLP of a {text.model_type} model has no width of its own; drop {flag}, or --model")
+        raise UserError(f"the MLP of a {text.model_type} model has no setting for its width; drop {flag} or --model")
     for name in names:
         setattr(text, name, spec.mlp_width)
 

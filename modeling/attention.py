@@ -28,7 +28,7 @@ LONGEST_KEPT_MASK = 1024  # keys; a mask grows with the square of the length, an
 
 
 def layout(bounds: Sequence[int], varlen_on: torch.device | None = None) -> Tensor:
-    """What stands in for the mask. With no bounds, each line is one sequence.
+    """Make the tensor that is passed in the mask's place. With no bounds, each line is one sequence.
 
     The variable-length kernel reads them as int32 on its GPU. For the loop they stay on the host, as int64.
     The kernel also wants the longest length. That travels as the size of dimension 1, which takes no memory,
@@ -42,7 +42,7 @@ def layout(bounds: Sequence[int], varlen_on: torch.device | None = None) -> Tens
 
 
 def shared_layout(merged: Merged, device: torch.device, varlen: bool) -> Tensor:
-    """`layout` for a line with shared prefixes: the queries' bounds, the keys' bounds, and where each key is.
+    """Do what `layout` does for shared prefixes: pass the queries' bounds, the keys' bounds and each key's place.
 
     The number of bounds travels as the size of dimension 0, which is therefore above 1 only here.
     """
@@ -79,7 +79,7 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **
 
 
 def _keeps_little(layout: Tensor, queries: int) -> bool:
-    """Whether the copied keys and values are few enough to keep for backward, as those of a pair's prompt are."""
+    """Tell whether the copied keys and values are few enough to keep for backward, as a pair's prompt is."""
     if torch.compiler.is_compiling():  # each answer would need a graph of its own
         return False
     keys, has_masks = layout.shape[3] - 2 * len(layout), layout.dtype == torch.int64
@@ -128,14 +128,14 @@ def use_in(lm: Any) -> None:
 
 
 def drop_masks(lm: Any) -> None:
-    """For the memory plan. transformers builds a mask for fake tensors where a real micro-batch has none."""
+    """Stop transformers from building masks, as it does for the memory plan's fake tensors but not in training."""
     if lm.config._attn_implementation == "sdpa":
         AttentionInterface.register("sdpa_unmasked", attend)  # a name with no mask function gets no mask
         lm.set_attn_implementation("sdpa_unmasked")
 
 
 def survey(lm: Any, ids: Tensor) -> list[list[int]]:
-    """Each kind of layer as [heads, key heads, key size, value size, window]. Empty if `attend` cannot stand in.
+    """List each kind of layer as [heads, key heads, key size, value size, window], or none if `attend` won't do.
 
     A few tokens never reach the edge of a window, so no comparison of outputs would show a wrong one. Instead
     each mask is replaced by a note of what was asked for, which must be what its layer tells the attention.

@@ -17,7 +17,7 @@ ROPE_BASE = 16.0  # times the context: rotations that are slower still would har
 
 
 def config() -> Any:
-    """architecture.configure gives it the run's sizes."""
+    """Make the config, which architecture.configure then gives the run's sizes."""
     return transformers.AutoConfig.for_model(
         "qwen3",
         num_hidden_layers=12,
@@ -34,7 +34,7 @@ def config() -> Any:
 
 @torch.no_grad()
 def rescaled(spec: ModelSpec, lm: Any) -> Any:
-    """A model that transformers has just drawn, with our starting weights if it is this one."""
+    """Scale a new model's random weights to the deviations above, if it has the built-in architecture."""
     if spec.model == BUILT_IN:
         root = lm.config.hidden_size**0.5
         deviations = {"embed_tokens": EMBEDDING, "lm_head": HEAD / root, "o_proj": 0.0, "down_proj": 0.0}

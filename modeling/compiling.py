@@ -45,9 +45,9 @@ class Compiled:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     def forward(self, block: nn.Module, own: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """It chooses by its inputs, so that activation checkpointing's second forward goes the same way."""
+        """Run a block eagerly or compiled. Only the inputs decide, so that a recomputed forward goes the same way."""
         width = hidden_states.shape[1]
-        if not block.training or width <= EMPTY_WIDTH:  # too little work to be worth a graph
+        if not block.training or width <= EMPTY_WIDTH:  # that is too little work to be worth a graph
             return call(block, own, hidden_states, *args, **kwargs)
         if not hidden_states.requires_grad:  # LoRA's first block would need a graph of its own
             hidden_states = hidden_states.detach().requires_grad_()
@@ -67,7 +67,7 @@ def call(block: nn.Module, own: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def failure(device: torch.device) -> str:
-    """Why nothing can be compiled for this device, or "". It is found out before the weights are loaded."""
+    """Try torch.compile on this device before the weights are loaded. Return why it fails, or "" if it works."""
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device)).sum().item()
     except Exception as error:  # Triton, gcc and the compiler each have exceptions of their own

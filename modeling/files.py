@@ -40,7 +40,7 @@ PACKED_STATE = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map") 
 
 
 def opened(path: str) -> Any:
-    """Not mapped: Linux refuses to map a file that is larger than the PC's memory."""
+    """Open a safetensors file without mapping it. Linux refuses to map a file that is larger than the PC's memory."""
     return safe_open(path, "pt", backend="pread")
 
 
@@ -51,7 +51,7 @@ class NoWeights(UserError):
 def fetch_weights(
     name: str, named_by_config: str | None = None, advice: str = ADVICE, revision: str | None = None
 ) -> list[str]:
-    """The paths of a model's weights, which are downloaded if need be, as are its settings for generation."""
+    """Download a model's weights and generation config if need be, and return the weights' paths."""
     try:
         hub.fetch_optional(name, "generation_config.json", revision)
         paths = _first_found(partial(hub.fetch, name, revision=revision), named_by_config)
@@ -65,7 +65,7 @@ def fetch_weights(
 
 
 def are_at_hand(name: str, named_by_config: str | None = None, revision: str | None = None) -> bool:
-    """Whether all of the weights can be read with no download."""
+    """Tell whether all of the weights can be read with no download."""
     with suppress(OSError, ValueError, KeyError):
         return bool(_first_found(partial(hub.cached, name, revision=revision), named_by_config))
     return False
@@ -76,7 +76,7 @@ def _unreadable(name: str, error: Exception, advice: str = ADVICE) -> UserError:
 
 
 def _first_found(find: Callable[[str], str | None], named_by_config: str | None) -> list[str]:
-    """The files of the first format that the model has. An index lists those of a large model."""
+    """List the weight files of the first format that the model has. A large model's are named in an index."""
     for file in [named_by_config] if named_by_config else WEIGHT_FILES:
         if not (path := find(_inside(file))):
             continue
@@ -168,13 +168,13 @@ class Files:
         return any(f"{key}.absmax" in self.path_of for key, _ in self.sources[self.first_of[name]])
 
     def packed(self, key: str) -> tuple[Tensor, Any]:
-        """A 4-bit weight's bytes, and the state of bitsandbytes that goes with them."""
+        """Read a 4-bit weight's bytes, and the state of bitsandbytes that goes with them."""
         state = {key + end: self.stored(key + end) for end in PACKED_STATE if key + end in self.path_of}
         functional = import_extra("bitsandbytes", "a 4-bit model").functional
         return self.stored(key).view(torch.uint8), functional.QuantState.from_dict(state, torch.device("cpu"))
 
     def as_packed(self, name: str) -> tuple[Tensor, Any] | None:
-        """What `packed` gives, by the model's name for the weight. None if it is not packed, or needs a recipe."""
+        """Do what `packed` does, by the model's name for the weight. Return None if it is not stored in that form."""
         (key, pattern), *_ = self.sources[self.first_of[name]]
         return self.packed(key) if self.is_packed(name) and not pattern else None
 
@@ -187,7 +187,7 @@ class Files:
         return unpacked
 
     def read(self, name: str) -> Tensor:
-        """The tensor of that name, in the files' own type. Copy it before changing it."""
+        """Read the tensor of that name, in the files' own type. Copy it before changing it."""
         first = self.first_of[name]
         key, pattern = self.sources[first][0]
         if pattern is None:

@@ -29,7 +29,7 @@ def functional() -> Any:
 
 
 def candidates(lm: Any, rules: int) -> Iterator[Tensor]:
-    """Every linear layer but the head, and the experts, which the first release left out."""
+    """Yield the weights to quantize: every linear layer's but the head's, and the experts' unless `rules` is 1."""
     head = parts.head_layers(lm)
     for name, module in lm.named_modules():
         if type(module) in (nn.Linear, Conv1D) and module not in head and "lora_" not in name:
@@ -39,7 +39,7 @@ def candidates(lm: Any, rules: int) -> Iterator[Tensor]:
 
 
 def quantize(weight: Tensor, dtype: torch.dtype, device: torch.device, nested: bool) -> tuple[Tensor, Any]:
-    """What quantize_4bit gives, but a chunk at a time. `nested` quantizes the scales too."""
+    """Do what quantize_4bit does, but a chunk at a time to save memory. `nested` quantizes the scales too."""
     bnb, flat = functional(), weight.reshape(-1)
     codes = torch.empty(-(-len(flat) // 2), dtype=torch.uint8, device=device)
     scales = torch.empty(-(-len(flat) // BLOCK), dtype=torch.float32, device=device)
@@ -69,7 +69,7 @@ class Packed(nn.Module):
             self.register_buffer(name, None if tensor is None else tensor.clone(), persistent=False)
 
     def layout(self) -> tuple[Any, ...]:
-        """The arguments of _unpack between the bytes and the type."""
+        """List the arguments that _unpack takes between the scales and the dtype."""
         return (
             self.inner_scales,
             self.inner_code,
@@ -81,7 +81,7 @@ class Packed(nn.Module):
         )
 
     def unpack(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        """The bytes are arguments, because backward must use those that autograd kept."""
+        """Dequantize the weight. The bytes are arguments, because backward must use those that autograd kept."""
         return _unpack(codes, scales, *self.layout(), dtype=dtype)
 
 
@@ -157,7 +157,7 @@ def linear(layer: Any, x: Tensor) -> Tensor:
 
 
 def install(layer: Any, name: str, packed: Packed) -> None:
-    """The weight keeps its shape and type, for code that asks. Code that computed with it would get NaN."""
+    """Replace a layer's weight with its 4-bit form. A placeholder of NaNs stays, for code that asks for its shape."""
     old = getattr(layer, name)
     delattr(layer, name)
     layer.register_buffer(name, packed.codes.new_full((), torch.nan, dtype=old.dtype).expand(old.shape), False)
@@ -169,7 +169,11 @@ def install(layer: Any, name: str, packed: Packed) -> None:
 
 
 def unpack_experts_in_forward(lm: Any, kept_for_backward: bool) -> None:
-    """Around the adapters too, if they have any. Unless a block is recomputed anyway, its experts are."""
+    """Make each layer of 4-bit experts dequantize its weights for the length of its forward, adapters included.
+
+    The experts get activation checkpointing of their own, so that autograd keeps no dequantized weights, unless
+    `kept_for_backward` says that the whole block has it.
+    """
     for module in lm.children():
         experts = module.get_base_layer() if hasattr(module, "get_base_layer") else module
         if "Expert" in type(experts).__name__ and hasattr(experts, "packed"):
@@ -181,7 +185,7 @@ def unpack_experts_in_forward(lm: Any, kept_for_backward: bool) -> None:
 
 
 def recompute_experts_only_with(block: nn.Module) -> None:
-    """The whole block is recomputed, so its experts would otherwise be computed a third time."""
+    """Remove the experts' own activation checkpointing once their block has it, or they would run three times."""
     for module in block.modules():
         if forward := vars(module).pop("forward_of_experts", None):
             module.forward = forward

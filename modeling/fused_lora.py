@@ -31,7 +31,7 @@ def use_in(lm: nn.Module) -> None:
 
 
 def _is_plain_adapter(layer: Any) -> bool:
-    """Whether this is peft's wrapper of a linear layer, with one ordinary adapter that has no bias."""
+    """Tell whether this is peft's wrapper of a linear layer, with one ordinary adapter that has no bias."""
     if type(getattr(layer, "base_layer", None)) not in (nn.Linear, Conv1D) or type(layer).__name__ != "Linear":
         return False
     one = list(getattr(layer, "lora_A", ())) == ["default"]
@@ -54,7 +54,7 @@ def _adapted_linear(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _needs_peft(layer: Any, x: Tensor) -> bool:
-    """Whether the fused product would leave something out. A script may change any of this after the model is built."""
+    """Tell whether the fused product would leave something out. A script may change any of this at any time."""
     base, down, up = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
     hooked = any(part._forward_hooks or part._forward_pre_hooks for part in (base, down, up))  # as by Opacus
     replaced = "forward" in vars(base) and getattr(base.forward, "__func__", None) is not four_bits.linear
@@ -101,7 +101,7 @@ class _AdapterProduct(torch.autograd.Function):
 
 
 def _epsilon_of_plain_rms_norm(norm: Any) -> float | None:
-    """The module's epsilon if it computes what F.rms_norm does, and else None. Gemma's adds 1 to its weight."""
+    """Return the module's epsilon if it computes what F.rms_norm does. Gemma's does not: it adds 1 to its weight."""
     epsilon, weights = getattr(norm, "variance_epsilon", getattr(norm, "eps", None)), dict(norm.named_parameters())
     if not type(norm).__name__.endswith("RMSNorm") or not isinstance(epsilon, float) or list(weights) != ["weight"]:
         return None

@@ -23,16 +23,16 @@ class Head:
     most_rows: int = 0  # of a chunk, if the memory plan has set a limit
 
     def cross_entropy(self, targets: Tensor) -> Tensor:
-        """The cross-entropy, summed over the targets."""
+        """Sum the cross-entropy over the targets."""
         settings = self.multiplier, self.cap, self.fused, self.most_rows
         return loss.chunked_cross_entropy(self.hidden, self.layer, targets, self.upstream, *settings)
 
     def cross_entropies(self, targets: Tensor) -> Tensor:
-        """Each target's cross-entropy, for a loss that is not their sum. If the head trains, it costs one more pass."""
+        """Compute each target's own cross-entropy. If the head trains, that costs one more pass through it."""
         return loss.losses_by_target(self.hidden, self.layer, targets, self.multiplier, self.cap, self.most_rows)
 
     def total(self, function: Callable[..., Tensor], *by_target: Tensor) -> Tensor:
-        """The sum of any loss. `function` gets a chunk's fp32 logits and its part of each tensor in `by_target`.
+        """Sum any loss over the targets. `function` gets a chunk's fp32 logits and its part of each of `by_target`.
 
         It returns a loss for each target. Gradients flow through the logits, and through nothing else.
         """
@@ -45,7 +45,7 @@ class Head:
         )
 
     def logits(self) -> Iterator[Tensor]:
-        """Chunks of fp32 logits, for a pass without gradients."""
+        """Yield the fp32 logits a chunk at a time, for a pass without gradients."""
         rows = loss.rows_at_once(self.hidden.device, len(self.layer.weight), most=self.most_rows)
         for hidden in self.hidden.split(rows):
             yield loss.scaled(self.layer(hidden).float(), self.multiplier, self.cap)

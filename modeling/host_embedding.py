@@ -1,6 +1,6 @@
 """A frozen embedding that stays in host memory: 1 GiB less on the card for Llama 3 8B, and 2 GiB for 70B.
 
-Looking tokens up is no arithmetic, so the host does it, and only the rows that it finds cross to the card.
+Looking tokens up takes no arithmetic, so the host does it, and only the rows that it finds cross to the card.
 """
 
 from contextlib import AbstractContextManager
@@ -14,7 +14,7 @@ from modeling.loading import Pretrained
 
 
 def can_stay(lm: Any) -> bool:
-    """Whether the embedding is a plain frozen table that no other layer shares, as a tied head would."""
+    """Tell whether the embedding is a plain frozen table that no other layer shares, as a tied head would."""
     embedding = lm.get_input_embeddings()
     if not isinstance(embedding, nn.Embedding) or embedding.weight.requires_grad or list(embedding.children()):
         return False
@@ -40,7 +40,7 @@ def _look_up(embedding: nn.Module, device: torch.device, ids: Tensor) -> Tensor:
 
 
 def reading(lm: Any, on_card: Tensor, on_host: Tensor) -> AbstractContextManager[Any]:
-    """Hand the embedding the host's own copy of these ids. To fetch them, the host would wait for the card."""
+    """Make the embedding use the host's own copy of these ids. To fetch them, the host would wait for the card."""
 
     def swap(embedding: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return (on_host,) if args and args[0] is on_card else args

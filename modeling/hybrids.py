@@ -19,13 +19,13 @@ PIP_NAMES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm", "causal_
 
 
 def mixers(lm: Any) -> list[nn.Module]:
-    """Every family's mixer has a short convolution. So may a tower that hears, which is outside the decoder."""
+    """Find the mixers by the short convolution that each has. An audio tower has one too, outside the decoder."""
     modules = (lm.get_decoder() if hasattr(lm, "get_decoder") else lm).modules()
     return [module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children())]
 
 
 def _choices(lm: nn.Module) -> Iterator[tuple[dict[str, Any], str, Mapping[str, Any]]]:
-    """Each function for which transformers chooses between a package's kernel and plain PyTorch.
+    """Find each function for which transformers chooses between a package's kernel and plain PyTorch.
 
     Yields the globals that hold it, its name there, and the variables of the wrapper that makes the choice.
     """
@@ -41,7 +41,7 @@ def _choices(lm: nn.Module) -> Iterator[tuple[dict[str, Any], str, Mapping[str, 
 
 
 def missing_kernels(lm: nn.Module) -> tuple[str, ...]:
-    """What pip must install for this model's mixers to be fast on a card."""
+    """Name the packages that pip must install for this model's mixers to be fast on a card."""
     missing = {wrapper["package"] for _, _, wrapper in _choices(lm) if not wrapper["is_new_implementation"]}
     return tuple(sorted(PIP_NAMES.get(package, package) for package in missing))
 
@@ -53,7 +53,7 @@ def _recomputed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def recompute_plain_kernels(lm: nn.Module) -> None:
-    """Have transformers' stand-ins keep only their inputs, as the real kernels do, for the rest of the process.
+    """Give activation checkpointing to transformers' fallbacks for missing kernels, for the rest of the process.
 
     They would keep more than all the rest of a block, and then a card would hold only one conversation at a time.
     """
@@ -64,7 +64,7 @@ def recompute_plain_kernels(lm: nn.Module) -> None:
 
 @contextmanager
 def without_kernels(lm: nn.Module, call: Callable[..., Any] | None = None) -> Iterator[None]:
-    """Mixers compute in plain PyTorch in here. A kernel would read a fake tensor's null pointer, and crash CUDA.
+    """Make mixers use plain PyTorch in this block. A kernel would read a fake tensor's null pointer and crash.
 
     If `call` is given, it gets each such function and its arguments, and calls it.
     """

@@ -27,7 +27,7 @@ from modeling.probe_weights import read_directly
 def built_with(
     spec: ModelSpec, config: Any, dtype: torch.dtype, place: Callable[[Tensor], Tensor], derived: Derived
 ) -> Any:
-    """A new model, each of whose parameters is put somewhere else as soon as it is made. Buffers stay real."""
+    """Build a new model, and pass each parameter through `place` as soon as it is made. Buffers stay as they are."""
     placed: set[nn.Parameter] = set()
 
     def move(module: nn.Module, name: str, p: nn.Parameter) -> Any:
@@ -52,7 +52,10 @@ def placeholder_model(spec: ModelSpec, config: Any, dtype: torch.dtype, derived:
 
 
 class Pretrained:
-    """`lm` has placeholders until it is filled. Its parameters stay the same objects, whatever wraps their layers."""
+    """A model, `lm`, and the files that its weights come from. It has placeholders until `fill` reads them.
+
+    Its parameters stay the same objects, whatever wraps their layers.
+    """
 
     def __init__(self, spec: ModelSpec, config: Any, dtype: torch.dtype, derived: Derived, packs: bool = False) -> None:
         self.spec, self.derived, self.lm = spec, derived, placeholder_model(spec, config, dtype, derived)
@@ -75,7 +78,7 @@ class Pretrained:
                 )
 
     def find_weights(self) -> dict[Tensor, str]:
-        """Each parameter's name in the files. Two that the config ties stay apart if the files have two values."""
+        """Find each parameter's name in the files. Tied weights are untied if the files have two different values."""
         found: dict[Tensor, str] = {}
         for name, p in list(self.lm.named_parameters(remove_duplicate=False)):
             if name not in self.files:
@@ -109,7 +112,7 @@ class Pretrained:
         return value
 
     def fill(self, params: Iterable[Tensor], device: torch.device) -> None:
-        """Give these their values, on the device. Those that are not the base's, such as adapters, only move there."""
+        """Read these parameters' values onto the device. Those that are not in the files, such as adapters, only move."""
         for p in list(params):
             if p in self.to_pack:
                 layer, name = self.owner_of[p]

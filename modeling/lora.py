@@ -18,7 +18,7 @@ FUSED = r".*\.gate_up_proj"  # of experts: two matrices in one, which get a rank
 
 
 def add(lm: Any, rank: int, dropout: float, **settings: Any) -> Any:
-    """`settings` are for peft's LoraConfig."""
+    """Put new adapters on the model. `settings` are for peft's LoraConfig."""
     peft = import_extra("peft", "--lora")
     usual = {"r": rank, "lora_alpha": 2 * rank, "lora_dropout": dropout, "target_modules": "all-linear"}
     with warnings.catch_warnings():
@@ -31,7 +31,7 @@ def add(lm: Any, rank: int, dropout: float, **settings: Any) -> Any:
 
 
 def add_for(spec: ModelSpec, lm: Any, derived: Derived) -> Any:
-    """New adapters as the flags say, or those in the folder that --model names."""
+    """Put a run's adapters on the model: new ones as the flags say, or those in the folder that --model names."""
     if spec.base != spec.model:
         return read(lm, spec.model, spec.dropout)
     rank = spec.lora or 0
@@ -105,25 +105,25 @@ def matches(word: str, name: str) -> bool:
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """The kinds of layer, each once: q_proj for a linear layer, experts.down_proj for a weight of the experts."""
+    """List each kind of layer once: q_proj for a linear layer, experts.down_proj for a weight of the experts."""
     paths = [name.removesuffix(".weight").replace(".base_layer", "").split(".") for name in names]
     return list(dict.fromkeys(".".join(path[-2:] if "experts" in path[-2:] else path[-1:]) for path in paths))
 
 
 def adapted(lm: nn.Module) -> list[str]:
-    """The names of what has adapters."""
+    """Name the layers and weights that have adapters."""
     found = [(name, module) for name, module in lm.named_modules() if hasattr(module, "lora_A")]
     return [f"{name}.{own}" if (own := getattr(module, "parameter_name", None)) else name for name, module in found]
 
 
 def read(lm: Any, folder: Any, dropout: float = 0.0) -> Any:
-    """The adapter in that folder on this model, ready to train."""
+    """Load the adapter in that folder onto this model, ready to train."""
     peft = import_extra("peft", "--lora")
     try:
         settings = peft.LoraConfig.from_pretrained(folder)
         settings.lora_dropout, settings.inference_mode = dropout, False
         if settings.use_dora or settings.modules_to_save or settings.bias != "none":
-            raise ValueError("it has DoRA, biases or whole layers, which only merging keeps")
+            raise ValueError("it has DoRA, biases or whole layers, so merge it and name the merged model")
         names = settings.target_modules
         with warnings.catch_warnings():
             warnings.filterwarnings("error", message="Found missing adapter keys")
@@ -147,7 +147,7 @@ def with_fewer_casts(lm: Any) -> Any:
 
 
 def cast_only_without_autocast(layers: list[Any], embedding: nn.Module, args: Any, output: Tensor) -> None:
-    """peft casts each input to its adapter's fp32. Autocast would cast it back, and backward keep that copy."""
+    """Turn off peft's cast of each input to fp32 under autocast, which would cast it back and keep the copy."""
     needed = output.is_meta or not torch.is_autocast_enabled(output.device.type)
     if layers and layers[0].cast_input_dtype_enabled != needed:
         for layer in layers:
@@ -155,5 +155,5 @@ def cast_only_without_autocast(layers: list[Any], embedding: nn.Module, args: An
 
 
 def row_layers(lm: nn.Module) -> list[Any]:
-    """peft's layers around the embedding and the head, where some tokens have trainable rows."""
+    """Find the layers that peft puts around the embedding and the head when some tokens' rows are trained."""
     return [module for module in lm.modules() if type(module).__name__ == "TrainableTokensLayer"]

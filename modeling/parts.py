@@ -12,25 +12,25 @@ from modeling.probe_weights import outcome, sketch
 
 
 def blocks(lm: nn.Module) -> nn.ModuleList:
-    """The stack of decoder blocks: the list of modules that holds the most parameters."""
+    """Find the stack of decoder blocks, which is the list of modules that holds the most parameters."""
     lists = [module for module in lm.modules() if isinstance(module, nn.ModuleList)]
     return max(lists, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())
 
 
 def head_layers(lm: Any) -> list[nn.Module]:
-    """The head, and the layer inside it if peft has wrapped it."""
+    """List the head and, if peft has wrapped it, the layers inside it."""
     head = lm.get_output_embeddings()
     return [] if head is None else list(head.modules())
 
 
 def expert_weights(module: nn.Module) -> dict[str, nn.Parameter]:
-    """A mixture keeps the matrices of a block's experts together, as (experts, rows, columns)."""
+    """Find a module's expert weights. Each holds one matrix of all the experts, as (experts, rows, columns)."""
     own = module.named_parameters(recurse=False) if "Expert" in type(module).__name__ else ()
     return {name: p for name, p in own if p.ndim == 3}
 
 
 def top_k(text_config: Any) -> int:
-    """The experts that each token goes to."""
+    """Count the experts that each token is routed to."""
     names = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
     return next((count for name in names if isinstance(count := getattr(text_config, name, None), int)), 1)
 
@@ -57,7 +57,7 @@ def drop_towers(lm: Any) -> Any:
 
 
 def _beside_the_text(lm: Any) -> Iterator[tuple[str, str]]:
-    """Each layer or weight outside the decoder, the embedding and the head, as its parent's path and its name."""
+    """Yield each layer or weight outside the decoder, the embedding and the head, as its parent's path and name."""
     text = {lm.get_decoder(), lm.get_input_embeddings(), lm.get_output_embeddings()}
     inside = {module for part in text - {None} for module in part.modules()}
     for path, module in lm.named_modules():
@@ -67,12 +67,12 @@ def _beside_the_text(lm: Any) -> Iterator[tuple[str, str]]:
 
 
 def placeholder(weight: Tensor, device: torch.device) -> Tensor:
-    """The weight's shape in the memory of one number. What is computed from it is thrown away."""
+    """Make a tensor with the weight's shape in the memory of one number. What is computed from it is thrown away."""
     return torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)
 
 
 def placeholder_copy(lm: nn.Module) -> Any:
-    """A copy with placeholders for its parameters. A plain deepcopy would give each placeholder its full size."""
+    """Copy the model with placeholders for its parameters. A plain deepcopy would give each one its full size."""
     return copy.deepcopy(lm, {id(p): nn.Parameter(placeholder(p, p.device), p.requires_grad) for p in lm.parameters()})
 
 
@@ -82,6 +82,6 @@ def move_buffers(lm: nn.Module, device: torch.device) -> None:
 
 
 def cache_argument(lm: Any) -> str:
-    """The name by which the model takes a KV cache. transformers renames it within the versions that we accept."""
+    """Name the argument by which the model takes a KV cache. It differs between the transformers that we accept."""
     bare = lm.get_base_model() if hasattr(lm, "get_base_model") else lm
     return "cache" if "cache" in inspect.signature(type(bare).forward).parameters else "past_key_values"

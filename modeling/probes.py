@@ -32,7 +32,7 @@ class Traits:
 
 
 def examine(name: str, lm: Any, device: torch.device, to_share: bool = True) -> Traits:
-    """`to_share` is whether the run has prefixes to share. The answers take up to 14 passes, so they are kept."""
+    """Probe the model, which takes up to 14 passes, or read the cached answers. `to_share` asks about prefixes too."""
     lm.eval()
     key = ["traits", to_share, *_all_that_could_matter(lm, device)]
     found = cache.remembered(key, lambda: vars(_probe(name, lm, device, to_share)))
@@ -45,7 +45,7 @@ def settings_of(lm: Any) -> str:
 
 
 def _all_that_could_matter(lm: Any, device: torch.device) -> list[Any]:
-    """The model's settings, layers, code and a sample of its weights, the device, and the libraries' versions."""
+    """Make the cache key from the model's config, layers, code and some weights, the device and the libraries."""
     weights = [(name, list(p.shape), str(p.dtype), p.requires_grad) for name, p in lm.named_parameters()]
     corners = torch.cat([p.detach()[(0,) * (p.ndim - 1)].reshape(-1)[:4].float().to(device) for p in lm.parameters()])
     options = [value for module in lm.modules() for value in vars(module).values() if isinstance(value, SIMPLE)]
@@ -88,12 +88,12 @@ def some_ids(lm: Any, device: torch.device) -> Tensor:
 
 
 def influence(lm: Any, positions: slice, **inputs: Tensor) -> list[bool]:
-    """For each token, whether the logits at `positions` depend on it. Unlike a difference, a gradient is exactly 0."""
+    """Tell for each token whether the logits at `positions` depend on it. If not, their gradient is exactly 0."""
     return _traced(lm, positions, **inputs)[1]
 
 
 def _traced(lm: Any, positions: slice, **inputs: Tensor) -> tuple[Tensor, list[bool]]:
-    """The logits at `positions`, and which tokens have an influence on them."""
+    """Compute the logits at `positions`, and which tokens have an influence on them."""
     leaves: list[Tensor] = []
 
     def track(module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ def _traced(lm: Any, positions: slice, **inputs: Tensor) -> tuple[Tensor, list[b
 
 
 def differ(a: Tensor, b: Tensor, tolerance: float = 0) -> bool:
-    """By default, by more than rounding, which is coarser in 16 bits and with a GPU's TF32. A NaN differs."""
+    """Tell whether they differ by more than rounding, which is coarser in 16 bits and with TF32. A NaN differs."""
     tolerance = tolerance or max(1e-2 if a.is_cuda else 1e-4, 8 * torch.finfo(a.dtype).eps)
     return not bool((a - b).float().abs().sum() <= tolerance * a.float().abs().sum())
 
@@ -150,7 +150,7 @@ def packs(lm: Any, ids: Tensor) -> bool:
 
 @torch.no_grad()
 def unmasked(lm: Any, ids: Tensor) -> list[list[int]]:
-    """Its kinds of attention, if it gives the same logits when it is sent bounds in place of a mask."""
+    """List the model's kinds of attention layer, if it gives the same logits with bounds in place of a mask."""
     if not (kinds := attention.survey(lm, ids)):
         return []
     packed = {"position_ids": torch.arange(6, device=ids.device)[None] % 3}
@@ -201,13 +201,13 @@ def varlen_works(
             if any(map(differ, expected, found)):
                 raise ValueError("its results differ")
     except (RuntimeError, TypeError, ValueError) as error:
-        console.warn(f"variable-length attention is not used ({first_line(error)}); conversations go one at a time")
+        console.warn(f"variable-length attention is not used ({first_line(error)}); a slower loop takes its place")
         return False
     return True
 
 
 def reached(output: Tensor) -> set[int]:
-    """The ids of the parameters that it depends on. Walking the autograd graph costs no memory for gradients."""
+    """Collect the ids of the parameters that `output` depends on, from the autograd graph and with no backward."""
     seen: set[Any] = set()
     pending: list[Any] = [output.grad_fn]
     while pending:

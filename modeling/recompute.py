@@ -21,14 +21,14 @@ from system import console
 
 
 def pays(spec: ModelSpec, derived: Derived) -> bool:
-    """Whether to recompute them. Checkpointing chooses for itself what to keep, and so does the compiler."""
+    """Tell whether to recompute these activations. Activation checkpointing already drops them."""
     return not spec.activation_checkpointing and derived.recomputes and works()
 
 
 @cache
 @torch.enable_grad()
 def works() -> bool:
-    """The recipes read autograd's private attributes, which any torch may change. So try them all once."""
+    """Check once that this torch gives the right gradients, since the recipes read autograd's private attributes."""
     x = torch.linspace(-2, 3, 24).view(2, 3, 4).requires_grad_()
     weight = torch.linspace(1, -1, 16).view(4, 4).requires_grad_()
 
@@ -41,7 +41,7 @@ def works() -> bool:
             lean = loss()
         torch.testing.assert_close(*(torch.autograd.grad(each, (x, weight)) for each in (lean, loss())))
     except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
-        console.warn(f"this torch cannot recompute activations ({first_line(error)}), so they are kept: more memory")
+        console.warn(f"this torch cannot recompute activations ({first_line(error)}), so it needs more memory")
         return False
     return True
 
@@ -63,7 +63,7 @@ RECIPES: dict[str, Callable[[Any], Tensor]] = {
 
 
 def maker(tensor: Tensor) -> Any:
-    """The node that can make this tensor again, or None."""
+    """Find the autograd node from whose saved input this tensor can be computed again, if there is one."""
     node: Any = tensor.grad_fn
     # A linear layer flattens its input. Look no further back, or we might reach weights that FSDP has let go of.
     if type(node).__name__ == "ViewBackward0":
@@ -76,7 +76,7 @@ def make_again(node: Any, shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 
 def unchanged(tensor: Tensor, version: int) -> Tensor:
-    """Autograd's own check, which it skips under hooks."""
+    """Raise if a saved tensor has been changed in place. Autograd skips its own check for that under hooks."""
     if tensor._version != version:
         raise RuntimeError(f"backward needs a {list(tensor.shape)} tensor that an in-place operation has modified")
     return tensor
@@ -89,7 +89,7 @@ def keep(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def cheap_activations() -> torch.autograd.graph.saved_tensors_hooks:
-    """Around a forward."""
+    """Make the context in which a forward pass keeps no output of GELU, SiLU or LayerNorm: backward recomputes it."""
     return torch.autograd.graph.saved_tensors_hooks(keep, lambda kept: kept())
 
 

@@ -19,13 +19,13 @@ VARLEN_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not
 
 @torch.compiler.assume_constant_result
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether flash attention trains on this device in this type. It needs 16 bits and, from NVIDIA, an RTX 30xx."""
+    """Tell whether flash attention trains on this device in this type. It needs 16 bits, and Ampere if NVIDIA."""
     return device.type == "cuda" and dtype.itemsize == 2 and _torch_offers_flash(device, dtype)
 
 
 @cache
 def _torch_offers_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    """For a typical layer with grouped heads. No kernel runs. The memory plan asks from inside its fake tensors."""
+    """Ask torch about a typical layer with grouped heads. No kernel runs, and fake tensors are set aside for it."""
     with unset_fake_temporarily(), torch.cuda.device(device):
         query, key = (torch.empty(1, heads, 8, 64, device=device, dtype=dtype, requires_grad=True) for heads in (2, 1))
         call = torch.backends.cuda.SDPAParams(query, key, key, None, 0.0, True, True)  # causal, and grouped
@@ -38,18 +38,18 @@ def working_dtype(x: Tensor) -> torch.dtype:
 
 
 def repeated(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """A key and a value head for each query head."""
+    """Repeat the key and value heads until there is one for each query head."""
     groups = query.shape[1] // key.shape[1]
     return (key, value) if groups == 1 else (key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1))
 
 
 def copies(x: Tensor, places: Tensor) -> Tensor:
-    """x[places]. Backward adds up the gradients of a row's copies, which may be too many for a sum in 16 bits."""
+    """Compute x[places] in fp32. Backward adds up the gradients of a row's copies, which 16 bits would round away."""
     return x.float().index_select(0, places).to(x.dtype)
 
 
 def for_fused_kernel(query: Tensor, key: Tensor, value: Tensor, masked: bool = False) -> tuple[Tensor, Tensor]:
-    """On a GPU only flash takes grouped heads. Without it, SDPA would keep a score for every pair of tokens."""
+    """Repeat grouped heads on a GPU without flash attention, or SDPA would keep a score for every pair of tokens."""
     flash = not masked and key.shape[-1] == value.shape[-1] <= 256 and has_flash(query.device, working_dtype(value))
     return (key, value) if flash or query.is_cpu else repeated(query, key, value)
 
@@ -72,7 +72,7 @@ def causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None, windo
 def varlen(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | None, window: int, longest: int | None = None
 ) -> Tensor:
-    """All the conversations in one call of flash attention, which gives each of them blocks for the longest one."""
+    """Attend within each conversation, in one call of flash attention. Its work is sized by the longest one."""
     options: dict[str, Any] = {"scale": scale, "window_size": (window - 1, 0)}  # -1 is no limit
     if VARLEN_GROUPS:
         options["enable_gqa"] = True
@@ -95,13 +95,13 @@ def by_lengths(
 
 @torch.compiler.disable
 def loop(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | None, window: int, dropout: float) -> Tensor:
-    """A conversation at a time, on any device. `bounds` is on the host, so reading it waits for nothing."""
+    """Attend within each conversation, one at a time and on any device. `bounds` is on the host, so nothing syncs."""
     return by_lengths(q, k, v, bounds.diff().numpy().tolist(), scale, window, dropout)
 
 
 @torch.library.custom_op("hometrain::loop", mutates_args=())
 def opaque_loop(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | None, window: int) -> Tensor:
-    """The loop as one operator, so that torch.compile needs one graph for any conversations, not one for each set."""
+    """Run `loop` as one operator, so that torch.compile needs one graph for all lengths of conversations."""
     return loop(q, k, v, bounds, scale, window, 0.0).contiguous()
 
 
@@ -109,7 +109,7 @@ def opaque_loop(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | 
 def opaque_loop_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | None, window: int
 ) -> list[Tensor]:
-    """An operator keeps no graph of its insides, so the forward runs again."""
+    """Run the forward again to get its gradients, since a custom operator keeps no autograd graph."""
     lengths = bounds.diff().numpy().tolist()
     backward = torch.func.vjp(lambda q, k, v: by_lengths(q, k, v, lengths, scale, window), q, k, v)[1]
     return [each.contiguous() for each in backward(grad)]

@@ -19,19 +19,19 @@ from system import console, memory
 def equip(
     model: Any, spec: ModelSpec, device: torch.device, dtype: torch.dtype, derived: Derived, own: range | None = None
 ) -> None:
-    """`model` is a model.LanguageModel. `own` is the blocks of a pipeline's stage."""
+    """Turn the speed-ups on in a model.LanguageModel. In a pipeline, `own` is the numbers of this stage's blocks."""
     compiled = spec.compile or derived.compiled
     lm, traits = model.lm, replace(model.traits, compiled=compiled)
     model.traits, model.recomputes = traits, not compiled and recompute.pays(spec, derived)
     if not traits.plain_head:
-        console.warn("this model's loss needs its whole logits, which the memory plan leaves out: auto means 1 row")
+        console.warn("this model's loss needs its whole logits, so --micro-batch-size auto takes 1 row at a time")
     if derived.shares_prefixes and not traits.shares_prefixes:
         console.row("prefixes", f"{spec.model} fails the check for sharing them, so every row is computed whole")
     if traits.packs or (device.type == "cuda" and not sdpa.has_flash(device, dtype)):  # see sdpa.for_fused_kernel
         attention.use_in(lm)
     model.unmasked, model.fused_loss = bool(traits.unmasked), compiled
     model.embedding_on_host, model.loss_rows = host_embedding.is_used(lm), derived.loss_rows
-    if model.unmasked and sdpa.has_flash(device, dtype) and not spec.dropout:  # the kernel has none
+    if model.unmasked and sdpa.has_flash(device, dtype) and not spec.dropout:  # the kernel has no dropout
         model.varlen = probes.varlen_works(traits.unmasked, device, dtype, traits.shares_prefixes)
     hybrids.recompute_plain_kernels(lm)
     if spec.lora and not compiled:

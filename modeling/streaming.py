@@ -1,4 +1,4 @@
-"""Frozen blocks that wait in host memory, and come to the card only for their own forward and backward.
+"""Stream frozen blocks: they are offloaded to RAM, and come to the card only for their own forward and backward.
 
 Each has a buffer on the card whose storage is empty for most of the time, as in FSDP. So what autograd has saved of
 a weight is right again once the buffer has been filled again. While one block computes, the next is copied on a
@@ -25,21 +25,21 @@ SMALLEST_PIECE = 2**20
 
 
 def pieces(count: int) -> Iterator[int]:
-    """Powers of two and a small rest, which add up to `count`. torch rounds pinned memory up to a power of two."""
+    """Split `count` bytes into powers of two and a small rest, since torch rounds pinned memory up to such a size."""
     while count > 0:
         yield (piece := 1 << count.bit_length() - 1 if count > SMALLEST_PIECE else count)
         count -= piece
 
 
 def is_possible(lm: Any) -> bool:
-    """Whether every block has frozen weights of its own, and about as many as the others, as the plan counts."""
+    """Tell whether every block has frozen weights of its own, and about as many as the others, as the plan assumes."""
     frozen = [[p for p in block.parameters() if not p.requires_grad] for block in parts.blocks(lm)]
     sizes = [sum(p.numel() for p in own) for own in frozen]
     return bool(sizes) and min(sizes) > 0.8 * max(sizes) and len(set().union(*frozen)) == sum(map(len, frozen))
 
 
 def spread(numbers: range, count: int) -> list[int]:
-    """So many of these, evenly apart, so that the blocks between them hide more of the copying."""
+    """Choose `count` of these blocks, evenly apart, so that the blocks between them hide more of the copying."""
     return [numbers[step * len(numbers) // count] for step in range(count)]
 
 
@@ -52,7 +52,7 @@ def _on_the_host(part: Tensor) -> Tensor:
 
 class Block:
     def __init__(self, block: nn.Module) -> None:
-        """The block's weights are on the card now, and on the host afterwards."""
+        """Move the block's frozen weights from the card to RAM."""
         self.weights = [p for p in block.parameters() if not p.requires_grad]
         *starts, self.size = accumulate((-(-p.nbytes // ALIGNMENT) * ALIGNMENT for p in self.weights), initial=0)
         self.buffer = self.weights[0].new_empty(self.size, dtype=torch.uint8)

@@ -18,7 +18,7 @@ ALIKE, FAINT = 0.999, 0.01  # the cosine of two rows that never moved apart, and
 
 
 def rows_needed(spec: ModelSpec, tokenizer: Any, largest_id: int) -> int:
-    """Some tokenizers ship with more tokens than their own model has. Those count only once the data uses them."""
+    """Count the rows that the embedding needs. A tokenizer's tokens beyond its own model's count only once used."""
     listed = adapter_settings(spec.model).get("trainable_token_indices") or []
     in_adapter = [row for rows in listed.values() for row in rows] if isinstance(listed, dict) else listed
     chosen = tokenizer.get_vocab().values() if spec.tokenizer or spec.add_tokens else ()
@@ -26,7 +26,7 @@ def rows_needed(spec: ModelSpec, tokenizer: Any, largest_id: int) -> int:
 
 
 def grow(config: Any, rows: int) -> None:
-    """loading.py gives the new rows their first values."""
+    """Raise the config's vocabulary size. loading.py gives the new rows their first values."""
     text = config.get_text_config()
     if getattr(text, "vocab_size_per_layer_input", None) == text.vocab_size:
         text.vocab_size_per_layer_input = rows
@@ -34,7 +34,7 @@ def grow(config: Any, rows: int) -> None:
 
 
 def special_in(tokenizer: Any, ids: Any) -> set[int]:
-    """The tokenizer's added tokens that are among these ids. With no ids, those that its template writes."""
+    """Find the tokenizer's added tokens that are among these ids or, with no ids, in its chat template."""
     added = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items()}
     if ids is None:
         return {number for number, text in added.items() if text in str(tokenizer.chat_template)}
@@ -47,7 +47,7 @@ def is_at_hand(name: str, revision: str | None = None, config: Any = None) -> bo
 
 
 def untrained(spec: ModelSpec, config: Any, candidates: Iterable[int]) -> set[int]:
-    """Tokens that pre-training never saw get the same updates, so their rows end up alike, or near zero."""
+    """Find the tokens that pre-training never saw. They all got the same updates, so their rows are alike or near 0."""
     if not (ids := sorted(candidates)):
         return set()
     base = Pretrained(spec, config, torch.float32, Derived())

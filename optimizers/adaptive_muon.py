@@ -18,7 +18,7 @@ TINY = 1e-10  # a block that starts as the identity has gradients of exactly 0 a
 
 
 def _orthogonalized(matrix: Tensor) -> Tensor:
-    """The matrix with its singular values brought near 1, by Newton-Schulz iteration."""
+    """Bring the matrix's singular values near 1, by Newton-Schulz iteration."""
     if len(matrix) > matrix.shape[1]:
         return _orthogonalized(matrix.T).T
     (a, b, c), x = QUINTIC, matrix / (matrix.norm() + TINY)
@@ -42,7 +42,7 @@ class AdaptiveMuon(torch.optim.Optimizer):
                 p.sub_(update, alpha=group["lr"] * ADAMW_SIZE * max(p.shape) ** 0.5)
 
     def _update(self, grad: Tensor, state: dict[str, Tensor], momentum: float, beta2: float) -> Tensor:
-        """The means need no correction for their start at 0, since the update's norm is that of an orthogonal one."""
+        """Compute one matrix's update. It is rescaled at the end, so the running means need no bias correction."""
 
         def running_mean(name: str, value: Tensor, decay: float) -> Tensor:
             if name not in state:

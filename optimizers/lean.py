@@ -37,7 +37,7 @@ def pieces(tensor: Tensor) -> Sequence[Tensor]:
 
 
 def stochastic_round(exact: Tensor, noise: Tensor) -> Tensor:
-    """bf16 is the upper half of fp32. Add 16 random bits to the lower half, and cut it off."""
+    """Round fp32 to bf16, which is its upper half: add 16 random bits to the lower half, and cut that off."""
     return exact.view(torch.int32).add_(noise).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
 
 
@@ -47,7 +47,7 @@ def _whole_blocks(matrix: Tensor) -> Tensor:
 
 
 def _nearest(values: Tensor, code: Tensor) -> Tensor:
-    """The place of the nearest of 256 sorted numbers, by bisection, which the compiler fuses where bucketize is not."""
+    """Find the nearest of 256 sorted numbers by bisection, which the compiler can fuse, unlike torch.bucketize."""
     place = torch.zeros_like(values, dtype=torch.int32)
     for step in (128, 64, 32, 16, 8, 4, 2, 1):
         place = torch.where(2 * values > code[place + step - 1] + code[place + step], place + step, place)
@@ -66,7 +66,7 @@ class _Chunk(NamedTuple):
 
 
 def _new_moments(chunk: _Chunk) -> tuple[Tensor, Tensor]:
-    """The moments after this step. They are padded, since inductor's loops for a CPU leave out a short last block."""
+    """Compute the moments after this step. They are padded, since inductor's CPU loops skip a short last block."""
     (beta1, beta2, *_), grad = chunk.settings.unbind(), _whole_blocks(chunk.grad.float())
     mean, root = (
         _whole_blocks(code[moment.int()]) * scale.repeat_interleave(BLOCK, 1)
@@ -76,7 +76,7 @@ def _new_moments(chunk: _Chunk) -> tuple[Tensor, Tensor]:
 
 
 def _new_scales(chunk: _Chunk) -> list[Tensor]:
-    """The first pass. To compute the moments again in the second moves fewer bytes than to store them in fp32."""
+    """Compute each block's scale. The next pass computes the moments again, which is faster than storing them."""
     return [moment.abs().unflatten(1, (-1, BLOCK)).amax(2) for moment in _new_moments(chunk)]
 
 
@@ -111,7 +111,7 @@ class LeanAdamW(torch.optim.Optimizer):
         self.drawn.clear()
 
     def new_state(self, p: Tensor) -> dict[str, Tensor]:
-        """Vectors are too few to matter, and keep fp32 moments. A scale of 0 makes any code a 0."""
+        """Make a parameter's zero state. Vectors are too small to matter, and keep their moments in fp32."""
         rows, columns = as_rows(p).shape
         kind = torch.uint8 if p.ndim > 1 else torch.float32
         state = {"step": torch.zeros(())} | {name: p.new_zeros(rows, columns, dtype=kind) for name in MOMENTS}
@@ -159,7 +159,7 @@ class LeanAdamW(torch.optim.Optimizer):
             torch._foreach_copy_([w, *old], [*(x[:, : w.shape[1]] for x in padded), *scales])
 
     def noise(self, step: int, axis: int, count: int, device: torch.device) -> Tensor:
-        """A number for each row and for each column. Their sums are uniform, and independent two by two."""
+        """Draw a random number for each row or column. A row's plus a column's is uniform, and pairwise independent."""
         if len(self.drawn.get((step, axis), ())) < count or not count:
             numbers = np.random.RandomState([self.seed, step, axis]).randint(2**16, size=count, dtype=np.int32)
             self.drawn[step, axis] = torch.from_numpy(numbers).to(device)

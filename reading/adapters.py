@@ -8,7 +8,7 @@ from errors import UserError
 
 
 def adapter_settings(model: str) -> dict[str, Any]:
-    """The content of adapter_config.json if --model is an adapter's folder, and else nothing."""
+    """Read adapter_config.json if `model` is an adapter's folder. For any other model the result is empty."""
     file = Path(model, "adapter_config.json")
     if not file.is_file() or file.with_name("config.json").exists():
         return {}

@@ -41,12 +41,12 @@ def is_marked_up(text: str) -> bool:
 
 
 def is_a_book(start: str) -> bool:
-    """Other texts have 《》 around a title, and may have a line that begins as a footer does."""
+    """Tell an Aozora book from other texts, which may have 《》 around a title, or a line like its footer's."""
     return is_marked_up(start) or bool(OTHER_SIGNS.search(start)) or with_accents(start) != start
 
 
 def with_accents(text: str) -> str:
-    """The notation spells café as 〔cafe'〕."""
+    """Restore the accents in words that the notation spells as it does café: 〔cafe'〕."""
 
     def composed(word: re.Match[str]) -> str:
         letters = ACCENTED.sub(lambda pair: LETTERS.get(pair[0]) or pair[0][0] + ACCENTS[pair[0][1]], word[1])
@@ -67,7 +67,7 @@ def clean(place: str, blocks: Iterable[str], notes: Counter[str]) -> Iterator[st
 
 
 def body(lines: Iterator[str], notes: Counter[str]) -> Iterator[str]:
-    """Without each book's header and footer, nor the blank lines beside them."""
+    """Yield the text without each book's header and footer, or the blank lines beside them."""
     ahead: deque[str] = deque(islice(lines, AHEAD))
     blanks, at_start = 0, True
 
@@ -95,14 +95,14 @@ def body(lines: Iterator[str], notes: Counter[str]) -> Iterator[str]:
 
 
 def header_length(lines: deque[str]) -> int:
-    """The title, the author and the legend between two rules. With no legend, nothing tells a title from prose."""
+    """Measure the header: title, author and a legend between two rules. With no legend it looks like prose."""
     title = takewhile(lambda line: not FOOTER.match(line), islice(lines, TITLE_LINES))  # the next book's is not ours
     legend = next((at for at, line in enumerate(title) if LEGEND.match(line)), len(lines))
     return next((at + 1 for at, line in islice(enumerate(lines), legend, None) if RULE.match(line)), 0)
 
 
 def footer_length(lines: deque[str]) -> int:
-    """Up to the library's closing words. Without them, to the file's end if that is near, or else to a blank line."""
+    """Measure the footer: to the library's closing words, else to the file's end if near, else to a blank line."""
     for at, line in enumerate(lines):
         if line.startswith("このファイルは") and "青空文庫" in line:
             return at + 1
@@ -129,7 +129,7 @@ def without_notation(line: str, notes: Counter[str]) -> str:
 
 
 def character(description: str) -> str | None:
-    """What a note's code stands for. Its other numbers are a page and a line."""
+    """Look up the character that a note's code stands for. The note's other numbers are a page and a line."""
     with suppress(ValueError):
         if code := UNICODE.search(description):
             found = chr(int(code[1], 16))

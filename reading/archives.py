@@ -26,7 +26,7 @@ class Member:
 
 
 def members(archive: str) -> list[Member]:
-    """In the order of a folder's files."""
+    """List the zip file's members, in the order that a folder's files would have."""
     with _damage_explained(archive):
         files = [item for item in _opened(archive).infolist() if item.filename and not item.is_dir()]
     return [Member(archive, item.filename, item.file_size) for item in sorted(files, key=lambda i: Path(i.filename))]
@@ -45,7 +45,7 @@ def check_members(archive: str, wanted: list[Member]) -> None:
 
 @contextmanager
 def extracted(member: Member, shown_as: str) -> Iterator[Path]:
-    """An error about the unpacked file calls it `shown_as`."""
+    """Unpack one member into a temporary file. An error about that file calls it `shown_as`."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "member")
         with _damage_explained(member.archive), _opened(member.archive).open(member.name) as packed:
@@ -62,7 +62,7 @@ def _opened(archive: str) -> zipfile.ZipFile:
 
 @lru_cache(maxsize=1)
 def _open_once(path: Path, stamp: tuple[int, ...]) -> zipfile.ZipFile:
-    """Opening reads the list of all the files, which would take long if it were done for each of them."""
+    """Keep the zip file open, since opening it reads the list of all its members."""
     return zipfile.ZipFile(path)
 
 
@@ -77,7 +77,7 @@ def _damage_explained(path: object) -> Iterator[None]:
 
 
 def texts(path: Path, given: str | None, encodings: set[str], notes: Counter[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each .txt and .md file's name and text. `given` is --encoding, and `encodings` gains those that are found."""
+    """Yield each .txt and .md file's name and text. `given` is --encoding, and `encodings` gains those found."""
     for name, file in unpacked(path, notes):
         try:
             encoding = decoding.detect(file, given)
@@ -92,7 +92,7 @@ def texts(path: Path, given: str | None, encodings: set[str], notes: Counter[str
 
 
 def unpacked(path: Path, notes: Counter[str]) -> Iterator[tuple[str, Path]]:
-    """Each text in turn, in a file of ours: no name in the archive becomes a path."""
+    """Unpack each text in turn into a temporary file, so that no name in the archive becomes a path."""
     with _damage_explained(path), zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory() as folder:
         files = sorted((item for item in archive.infolist() if not item.is_dir()), key=lambda item: item.filename)
         wanted = [item for item in files if is_text(item.filename)]

@@ -1,4 +1,4 @@
-"""The cache's key is a file's hash, taken before the file is read. So see that those were the bytes that were read."""
+"""Notice a file that changes while it is read. The cache's key is its hash, which is taken before the reading."""
 
 import hashlib
 import io
@@ -11,7 +11,7 @@ from system.checksums import sha256
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """A program can set a file's time of writing back, but not the time of its last change."""
+    """Return the file's size and times. A program can set mtime back, but not ctime."""
     facts = os.stat(path)
     return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
 

@@ -41,7 +41,7 @@ class Log(Chat):
 def conversations(
     log: list[Said], chosen: Sequence[str], speakers: Counter[str], notes: Counter[str]
 ) -> Iterator[tuple[Said, Log | str]]:
-    """Each with its first message. `speakers` gains everybody's messages, and `notes` those that are left out."""
+    """Yield each conversation with its first message. `speakers` counts all messages, and `notes` those left out."""
     notes.update(said.left_out or MEDIA for said in log if said.left_out or not said.text.strip())
     log = [said for said in log if not said.left_out and said.text.strip()]
     for said in log:
@@ -66,13 +66,13 @@ def conversations(
 
 
 def why_left_out(text: str, patterns: dict[str, str]) -> str:
-    """The first reason whose pattern is the whole message, if any."""
+    """Return the first reason whose pattern matches the whole message, if any does."""
     text = " ".join(text.split())
     return next((why for why, pattern in patterns.items() if re.fullmatch(pattern, text)), "")
 
 
 def no_answers(name: str, chosen: Sequence[str], speakers: Counter[str]) -> UserError:
-    """For logs that gave no conversation."""
+    """Make the error for logs that gave no conversation."""
     listing = ", ".join(f"{console.quoted(who)} ({count:,})" for who, count in speakers.most_common(12))
     listing += f" and {len(speakers) - 12:,} more" * (len(speakers) > 12)
     problem = f"has no answer by {' or '.join(map(repr, chosen))}" if chosen else "is a chat log"
@@ -104,7 +104,7 @@ def _between_silences(log: list[Said]) -> Iterator[list[Said]]:
 
 
 def _seconds(stamps: list[str]) -> list[float]:
-    """1/2/26 has two readings. The right one fits every date of the log, and has the fewest days between them."""
+    """Turn time stamps into seconds. 1/2/26 is read in the way that fits all dates with the fewest days between."""
     readings = []
     for order in ((0, 1, 2), (2, 1, 0), (2, 0, 1)):  # where the year, the month and the day are
         with suppress(ValueError):
@@ -113,7 +113,7 @@ def _seconds(stamps: list[str]) -> list[float]:
 
 
 def _read_times(stamps: Iterable[str], order: tuple[int, ...]) -> Iterator[float]:
-    """A stamp that lacks its date or its time has the last one's."""
+    """Read the stamps with their dates in this order. One that lacks its date or its time gets the last one's."""
     day = second = 0.0
     for stamp in (unicodedata.normalize("NFKC", stamp).strip() for stamp in stamps):
         if re.fullmatch(r"\d{9,}(\.\d*)?", stamp):  # Unix time, in seconds or in milliseconds

@@ -1,15 +1,22 @@
 """Chat logs that come as records: ChatGPT's, Slack's and Discord's exports, and any table of speaker and text."""
 
 import html
+import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import chain, islice
+from pathlib import Path, PurePath
 from typing import Any
 
 from errors import UserError
-from reading import fields, shapes
+from reading import archives, change_check, decoding, fields, records, shapes
 from reading.chat_logs import CALLS, MEDIA, NOTICES, PLAIN, Said, why_left_out
 from reading.records import column_name
+from reading.sources import Source
 
 Rows = Iterable[tuple[int, Any]]
 Reader = Callable[[Rows], Iterator[Said]]
@@ -30,10 +37,11 @@ DISCORD_LEFT_OUT = {
 CHATGPT_NAME = re.compile(r'\ue200\w*entity\ue202\[\s*"[^"]*",\s*"((?:[^"\\]|\\.)*)"[^\ue201]*\ue201')
 CHATGPT_MARKS = re.compile(r" ?(\ue200[^\ue201]*\ue201|【\d+(:\d+)?†[^】]*】)")
 LONGEST_NAME = 40
+SLACK_DAY = re.compile(r"\d{4}-\d\d-\d\d\.json")  # the name of a file in a channel's folder
 
 
 def reader_for(sample: Sequence[Any], given: str | None, chosen: Sequence[str]) -> Reader | None:
-    """The function that reads a file with these first records, if it is a log.
+    """Choose the function that reads a file with these first records, if it is a chat log.
 
     `given` is --text-field, and `chosen` is --speaker.
     """
@@ -44,8 +52,8 @@ def reader_for(sample: Sequence[Any], given: str | None, chosen: Sequence[str]) 
         inner = first["messages"][:1] if isinstance(first.get("messages"), list) else []
         if isinstance(first.get("mapping"), dict) and "current_node" in first:
             return _chatgpt
-        if is_of_slack(first):
-            return slack
+        if _is_of_slack(first):
+            return _slack
         if any(map(_is_of_discord, [first, *inner])) or first.keys() >= {"guild", "channel", "messages"}:
             return _discord
     sample = [_lower(record) for record in sample]
@@ -83,7 +91,7 @@ def _lower(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _few_names(sample: Sequence[dict[str, Any]], column: str) -> bool:
-    """It tells SPEAKER,TEXT from PROMPT,REPLY, where both kinds of file are in one run."""
+    """Tell whether a column holds a few short names, and so SPEAKER,TEXT from PROMPT,REPLY."""
     names = {str(record.get(column)).strip() for record in sample}
     prompts = sum(len(name) > LONGEST_NAME or name.endswith(("?", "？", "。")) for name in names)
     return len(names) < max(3, len(sample)) and 2 * prompts < len(names)
@@ -103,7 +111,7 @@ def _table(speaker: str, said: str, rows: Rows) -> Iterator[Said]:
 
 
 def _chatgpt(rows: Rows) -> Iterator[Said]:
-    """Each record is a tree, with a branch for every edit. The one on the screen ends at current_node."""
+    """Read ChatGPT's export. A record is a tree with a branch for each edit, and current_node ends the shown one."""
     for thread, (number, record) in enumerate(rows):
         nodes, key, branch = dict(record["mapping"]), record["current_node"], []
         while node := nodes.pop(key, None):
@@ -129,19 +137,19 @@ def _chatgpt_text(part: Any) -> str:
     return CHATGPT_MARKS.sub("", CHATGPT_NAME.sub(lambda name: name[1].replace('\\"', '"'), part))
 
 
-def is_of_slack(record: Any) -> bool:
+def _is_of_slack(record: Any) -> bool:
     return isinstance(record, dict) and record.get("type") == "message" and "ts" in record
 
 
-def slack_profiles(rows: Rows) -> dict[str, Any]:
-    """By user. Only some messages have their writer's."""
+def _slack_profiles(rows: Rows) -> dict[str, Any]:
+    """Collect Slack's profiles by user. Only some messages carry their writer's."""
     found = (message for _, message in rows if isinstance(message, dict) and message.get("user_profile"))
     return {str(message.get("user")): message["user_profile"] for message in found}
 
 
-def slack(rows: Rows, profiles: dict[str, Any] | None = None) -> Iterator[Said]:
+def _slack(rows: Rows, profiles: dict[str, Any] | None = None) -> Iterator[Said]:
     rows = list(rows)
-    profiles = profiles or slack_profiles(rows)
+    profiles = profiles or _slack_profiles(rows)
 
     def names(user: str) -> tuple[str, ...]:
         return (*filter(None, map(profiles.get(user, {}).get, ("real_name", "display_name", "name"))), user)
@@ -161,13 +169,61 @@ def slack(rows: Rows, profiles: dict[str, Any] | None = None) -> Iterator[Said]:
         yield Said(names(message.get("user", "")), text, number, str(message["ts"]), thread, why, bool(thread))
 
 
+def slack_channels(sources: Iterable[Source]) -> list[list[Source]]:
+    """Find Slack's export, which has a file for each day of a channel. Return each channel's days, in order."""
+    folders: dict[tuple[str, PurePath], list[Source]] = {}
+    for source in sorted(sources, key=_path):
+        if SLACK_DAY.fullmatch(_path(source).name):
+            folders.setdefault((source.file if source.member else "", _path(source).parent), []).append(source)
+    return [days for days in folders.values() if any(_is_of_slack(row) for _, row in _rows(days[0], 1))]
+
+
+def slack_users_file(day: Source) -> Source | None:
+    path = _path(day).parent.parent / "users.json"
+    if not day.member:
+        return Source(str(path), "json") if os.path.isfile(path) else None
+    if not (found := archives.member(day.file, path.as_posix())):
+        return None
+    archives.check_members(day.file, [found])
+    return Source(f"{day.file}, {found.name}", "json", member=found)
+
+
+def slack_log(days: list[Source], users: Source | None) -> list[Said]:
+    """Join a channel's days into one log, since a talk or a thread may go on into the next day."""
+    rows = {day: _rows(day) for day in days}
+    listed = _listed_profiles(users, change_check.stamp(Path(users.file))) if users else {}
+    reader = partial(_slack, profiles=listed | _slack_profiles(chain(*rows.values())))
+    log: list[Said] = []
+    for day in days:
+        where = f"{day.name}, line"
+        log += [replace(said, where=where) for said in messages(where, reader, rows[day])]
+    return log
+
+
+@lru_cache(maxsize=1)
+def _listed_profiles(users: Source, stamp: tuple[int, ...]) -> dict[str, Any]:
+    """Read users.json into profiles by user. It is cached, since every channel needs it and it may be large."""
+    listed = [user for _, user in _rows(users) if isinstance(user, dict) and isinstance(user.get("profile", {}), dict)]
+    return {str(user.get("id")): user | user.get("profile", {}) for user in listed}
+
+
+def _path(source: Source) -> PurePath:
+    return PurePath(source.member.name if source.member else os.path.abspath(source.name))
+
+
+def _rows(source: Source, most: int | None = None) -> list[tuple[int, Any]]:
+    with archives.extracted(source.member, source.name) if source.member else nullcontext(Path(source.name)) as path:
+        blocks = decoding.text_blocks(path, decoding.detect(path, None), lambda count: None)
+        return list(islice(records.json_records(path, blocks, Counter()), most))
+
+
 def _is_of_discord(record: Any) -> bool:
     has_author = isinstance(record, dict) and isinstance(record.get("author"), dict)
     return has_author and "timestamp" in record and "content" in record
 
 
 def _discord(rows: Rows) -> Iterator[Said]:
-    """As DiscordChatExporter writes it, or as Discord's API gives it."""
+    """Read Discord's messages, as DiscordChatExporter writes them or as the API gives them."""
     for number, record in rows:
         for message in record.get("messages", [record]):
             author, kind = message["author"], message.get("type", 0)

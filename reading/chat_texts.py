@@ -45,7 +45,7 @@ WHATSAPP_LEFT_OUT = {
 
 
 def reader_for(start: str) -> Callable[[Iterable[str]], list[Said]] | None:
-    """The function that reads the lines of a file with this beginning, if it is an export."""
+    """Choose the function that reads the lines of a file with this beginning, if it is an export."""
     lines = [line for line in start[:20_000].lstrip("\ufeff").split("\n") if line.strip()]
     has_title = bool(lines) and lines[0].startswith("[LINE]")
     if any(LINE_DAY.fullmatch(day) and _is_line_message(line) for day, line in _pairs(lines, 5 if has_title else 1)):
@@ -95,7 +95,7 @@ def whatsapp_messages(lines: Iterable[str]) -> list[Said]:
 
 
 def _typed_and_not(said: Said) -> list[Said]:
-    """A WhatsApp message, or its attachment and its caption as two."""
+    """Clean a WhatsApp message. One with an attachment and a caption becomes two."""
     text = WHATSAPP_EDITED.sub("", said.text).strip()
     mark = WHATSAPP_ATTACHED.search(text)
     if said.left_out or not mark:

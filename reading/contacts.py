@@ -1,13 +1,21 @@
-"""--clean contacts: phone numbers and e-mail addresses, which a model would learn by heart and tell to anybody."""
+"""--clean contacts and --clean duplicates.
 
+The first masks phone numbers and e-mail addresses, which a model would learn by heart and tell to anybody.
+The second drops a document that differs from an earlier one in nothing but white space.
+"""
+
+import hashlib
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from reading.fields import Chat
+from reading.decoding import BLOCK
+from reading.fields import Chat, as_json
 
+Documents = Iterator[tuple[str, Iterable[str] | Chat]]
 LETTER = "A-Za-z0-9Ａ-Ｚａ-ｚ０-９"
 GAP, ZERO = "[-－‐‑–−ー.． 　]", "[0０]"
 EMAIL = rf"(?<![{LETTER}._%+-])[{LETTER}._%+-]{{1,64}}[@＠](?:[{LETTER}-]{{1,63}}[.．]){{1,8}}[{LETTER}]{{2,24}}"
@@ -25,17 +33,17 @@ LONGEST = 1000  # characters; a block's end waits for the next block, in case a 
 
 
 def _is_contact(found: re.Match[str]) -> bool:
-    """A date such as 01-02-2026 has the shape of a phone number, but fewer digits."""
+    """Tell a contact from a date such as 01-02-2026, which has the shape of a phone number but fewer digits."""
     return bool(found["email"]) or all(sum(map(str.isdigit, each)) >= 9 for each in re.split("[,/]", found[0]))
 
 
-def are_in(document: str | Chat) -> bool:
+def has_contacts(document: str | Chat) -> bool:
     texts = [document] if isinstance(document, str) else [message["content"] for message in document.messages]
     return any(_is_contact(found) for text in texts for found in CONTACT.finditer(text))
 
 
 def masked(value: Any, notes: Counter[str]) -> Any:
-    """A text, or a conversation with its reasoning and its tool calls."""
+    """Mask the contacts in a text, or in a conversation with its reasoning and its tool calls."""
 
     def mask(found: re.Match[str]) -> str:
         if not _is_contact(found):
@@ -67,3 +75,32 @@ def masked_blocks(blocks: Iterable[str], notes: Counter[str]) -> Iterator[str]:
         yield masked(text[:cut], notes)
         rest = text[cut:]
     yield masked(rest, notes)
+
+
+def without_repeats(documents: Documents, seen: set[bytes], notes: Counter[str]) -> Documents:
+    for place, document, digest in _with_hashes(documents):
+        if digest in seen:
+            notes["repeated documents"] += 1
+        else:
+            seen.add(digest)
+            yield place, document
+
+
+def _with_hashes(documents: Documents) -> Iterator[tuple[str, Iterable[str] | Chat, bytes]]:
+    """Yield each document with its hash. A text must be read to its end for that, so a long one waits on the disk."""
+    for place, document in documents:
+        if isinstance(document, Chat):
+            yield place, document, hashlib.sha256(as_json(_without_spaces(document), sort_keys=True)).digest()
+            continue
+        digest = hashlib.sha256()
+        with tempfile.SpooledTemporaryFile(16 * BLOCK, "w+", encoding="utf-8", newline="") as kept:
+            for block in document:
+                kept.write(block)
+                digest.update("".join(block.split()).encode())
+            kept.seek(0)
+            yield place, iter(lambda: kept.read(BLOCK), ""), digest.digest()  # noqa: B023
+
+
+def _without_spaces(chat: Chat) -> Chat:
+    messages = [message | {"content": "".join(message["content"].split())} for message in chat.messages]
+    return replace(chat, messages=messages, rejected=chat.rejected and _without_spaces(chat.rejected))

@@ -26,7 +26,7 @@ READ_AS |= {"iso2022_jp_2": "iso2022_jp_ext", "euc_kr": "cp949", "tis-620": "cp8
 
 
 def windows_euc(error: UnicodeError) -> tuple[str, int]:
-    """Python's EUC-JP lacks the rows that Windows added (Ⅲ, ①, 髙). CP932 has them at the same JIS codes."""
+    """Decode the characters that Windows added to EUC-JP (Ⅲ, ①, 髙). Python has them only in CP932."""
     assert isinstance(error, UnicodeDecodeError)
     pair = error.object[error.start : error.start + 2]
     if len(pair) == 2 and pair[0] in (0xAD, 0xF9, 0xFA, 0xFB, 0xFC) and 0xA1 <= pair[1] <= 0xFE:
@@ -46,7 +46,7 @@ def decoder(encoding: str) -> codecs.IncrementalDecoder:
 
 
 def check_unpacked(path: Path, size: int, packed: int, fix: str) -> None:
-    """A few kilobytes of one repeated letter could fill the disk with tokens."""
+    """Refuse a file that unpacks to far too much. A few kilobytes of one letter could fill the disk with tokens."""
     if size > ANY_SIZE and size > MOST_PACKING * packed:
         raise UserError(
             f"{path} unpacks to over {MOST_PACKING} times its size, which real text does not; "
@@ -69,7 +69,7 @@ def byte_blocks(path: Path, advance: Callable[[int], None] = lambda count: None,
 
 
 def detect(path: Path, given: str | None) -> str:
-    """Unicode speaks for itself, so that --encoding can settle one file in a mixed folder."""
+    """Find a file's encoding. A Unicode file ignores --encoding, so that the flag can serve a mixed folder."""
     name = ""
     if sample := excerpt(path):  # plain ASCII has none, and so needs no chardet
         chardet = import_extra("chardet", f"finding the encoding of {path}")
@@ -82,7 +82,7 @@ def detect(path: Path, given: str | None) -> str:
 
 
 def excerpt(path: Path) -> bytes:
-    """The part that tells an encoding, which may be far in. Long stretches that tell nothing would drown it."""
+    """Pick the bytes that give the encoding away. They may be far in, and long plain stretches would drown them."""
     blocks, sample = byte_blocks(path), b""
     for block in blocks:
         if not block.isascii() or 0 in block or b"\x1b$" in block:  # the last is how ISO-2022 leaves ASCII
@@ -96,7 +96,7 @@ def excerpt(path: Path) -> bytes:
 
 
 def read_text(path: Path, given: str | None = None) -> str:
-    """The whole of a small file. `given` is --encoding."""
+    """Read the whole of a small file. `given` is --encoding."""
     return "".join(text_blocks(path, detect(path, given), lambda count: None))
 
 

@@ -40,7 +40,7 @@ DECLARED = re.compile(rb"""(?i)<(?:meta[^<>]+charset|\?xml[^<>]+encoding)\s*=\s*
 
 
 class Unreadable(UserError):
-    """In a folder, such a file is skipped and listed."""
+    """A document that has no text or does not open. In a folder, such a file is skipped and listed."""
 
     def __init__(self, path: object, reason: str) -> None:
         super().__init__(f"{path} {reason}")
@@ -48,7 +48,7 @@ class Unreadable(UserError):
 
 
 def missing_extra(kind: str) -> str | None:
-    """What to install, if this kind of file cannot be read yet."""
+    """Say what to install, if this kind of file cannot be read yet."""
     if all(map(importlib.util.find_spec, MODULES.get(kind, []))):
         return None
     install = console.command(console.python(), "-m", "pip", "install", *PACKAGES.values())
@@ -56,7 +56,7 @@ def missing_extra(kind: str) -> str | None:
 
 
 def text(path: Path, kind: str, encoding: str | None) -> Iterator[str]:
-    """In pieces. It raises Unreadable at once for a file that does not open, or has no text."""
+    """Return the file's text in pieces. Raise Unreadable at once if it does not open, or has no text."""
     if reason := missing_extra(kind):
         raise Unreadable(path, reason)
     pieces = _pieces(path, kind, encoding)
@@ -84,7 +84,7 @@ def _pieces(path: Path, kind: str, encoding: str | None) -> Iterator[str]:
 
 
 def _check_package(path: Path) -> None:
-    """Office files and EPUB books are zip files."""
+    """Check an Office file or an EPUB book as the zip file that it is."""
     with open(path, "rb") as file:
         if file.read(len(OLE)) == OLE:
             raise Unreadable(path, "is locked by a password, or is in Office's old format; save a plain copy")
@@ -94,7 +94,7 @@ def _check_package(path: Path) -> None:
 
 
 def _decoded(path: Path, given: str | None) -> str:
-    """By the first that fits, of --encoding, what the page declares, and a guess. Unicode comes before them all."""
+    """Decode a page as Unicode, or else by the first that fits of --encoding, its declaration and a guess."""
     page, declared = b"".join(decoding.byte_blocks(path)), None
     if found := DECLARED.search(page):
         with suppress(LookupError, UnicodeError):
@@ -107,7 +107,7 @@ def _decoded(path: Path, given: str | None) -> str:
 
 
 def _html_text(page: bytes) -> str:
-    """The page is in UTF-8, whatever it declares."""
+    """Extract a page's text. It is in UTF-8 by now, whatever it declares."""
     import inscriptis
     import lxml.html
     from inscriptis.css_profiles import CSS_PROFILES
@@ -132,7 +132,7 @@ def _html_text(page: bytes) -> str:
 
 
 def _mark_script(element: Any) -> None:
-    """10^3 is not 103. But 1st, H2O and a footnote's [1] are read rightly as they are."""
+    """Mark a superscript where it matters: 10^3 is not 103, but 1st, H2O and a footnote's [1] read well as is."""
     script = element.text_content().strip()
     if element.tag == "sup":
         is_needed = re.match(r"[-+−]?\w", script) and not re.fullmatch("(?i)st|nd|rd|th|tm", script)
@@ -145,7 +145,7 @@ def _mark_script(element: Any) -> None:
 
 
 def _unwrap_japanese(tree: Any) -> None:
-    """A line of the source may end beside a tag, so all the texts are searched as one, with a zero between them."""
+    """Join Japanese lines that the HTML source wraps, even beside a tag: all its texts are searched as one."""
     texts = tree.xpath("//text()[not(ancestor::pre)]")
     unwrapped = WRAPPED_JAPANESE.sub(lambda gap: "\0" * gap[0].count("\0"), "\0".join(texts)).split("\0")
     for old, new in zip(texts, unwrapped, strict=False):
@@ -154,7 +154,7 @@ def _unwrap_japanese(tree: Any) -> None:
 
 
 def _is_menu(element: Any) -> bool:
-    """A page's whole content may be in class="has-sidebar", so a menu must also be mostly links."""
+    """Tell a menu by its name and its many links. A page's whole content may be in a class like has-sidebar."""
     if not (MENU.search(f"{element.get('class')} {element.get('id')}") or element.xpath(AROUND_THE_PAGE)):
         return False
     paths = (f".//a[@href or not(@id or @name)]//{SHOWN}", f".//{SHOWN}")  # an anchor is no link
@@ -170,7 +170,7 @@ def _word(path: Path) -> Iterator[str]:
 
 
 def _slides(path: Path) -> Iterator[str]:
-    """Each slide's title, its other text from the top down, and its notes."""
+    """Yield each slide's title, its other text from the top down, and its notes."""
     import pptx
 
     for slide in pptx.Presentation(str(path)).slides:
@@ -188,7 +188,7 @@ def _table_row(row: Any) -> str:
 
 
 def _book(path: Path) -> Iterator[str]:
-    """An EPUB book is web pages, in the order of its spine."""
+    """Read an EPUB book's web pages, in the order of its spine."""
     from lxml import etree
 
     parser = etree.XMLParser(resolve_entities=False)

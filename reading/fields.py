@@ -61,7 +61,7 @@ def chat_fields(record: dict[str, Any]) -> tuple[str, ...]:
 
 
 def prose_fields(record: dict[str, Any]) -> list[str]:
-    """The fields that might be what the user wants to train on."""
+    """List the fields that might be what the user wants to train on."""
     return [
         name
         for name, value in record.items()
@@ -70,7 +70,7 @@ def prose_fields(record: dict[str, Any]) -> list[str]:
 
 
 def rivals(record: dict[str, Any]) -> list[str]:
-    """Where no field has a telling name: the prose, and whatever else could be the real content."""
+    """List the fields that could be the real content, for records in which none has a telling name."""
     return prose_fields(record) + [name for name, value in record.items() if value and isinstance(value, list | dict)]
 
 
@@ -79,7 +79,7 @@ def any_value(record: dict[str, Any]) -> bool:
 
 
 def choose_fields(sample: Sequence[dict[str, Any]], given: str | None) -> tuple[str, ...]:
-    """One field for text or for a list of messages; two for a prompt and its reply."""
+    """Choose one field, for text or a list of messages, or two, for a prompt and its reply."""
     names = list(dict.fromkeys(name for record in sample for name in record))
     listing = ", ".join(names[:12]) or "nothing"
     if given and names != ["messages"]:  # a file of bare chats has no other field, so the flag is for another file
@@ -101,7 +101,7 @@ def choose_fields(sample: Sequence[dict[str, Any]], given: str | None) -> tuple[
 
 
 def understand(record: dict[str, Any], names: tuple[str, ...]) -> str | Chat | None:
-    """The record's text or conversation; None where it is null or blank."""
+    """Return the record's text or conversation, or None if that is null or blank."""
     if missing := [name for name in names if name not in record]:
         if set(prose_fields(record)) - set(names) or any(isinstance(value, list | dict) for value in record.values()):
             raise ValueError(f"this record has no {missing[0]!r}, unlike those before; repair it, or give --text-field")
@@ -139,7 +139,7 @@ def chat(record: dict[str, Any], messages: list[Message]) -> Chat:
 
 
 def exchange(record: dict[str, Any], asked: str, answered: str) -> list[Message]:
-    """Alpaca and prompt/completion. Either side may be a list of messages."""
+    """Read an Alpaca or prompt/completion record. Either side may be a list of messages."""
     prompt, reply = record[asked], record[answered]
     turns: list[Message] = []
     for pair in as_list(record.get("history") or [], "history"):
@@ -158,13 +158,13 @@ def exchange(record: dict[str, Any], asked: str, answered: str) -> list[Message]
 
 
 def speaker(role: Any) -> str:
-    """Our word for it, however it was typed, or else its own."""
+    """Turn a role's name into ours, however it was typed. An unknown one stays as it is."""
     name = column_name(unicodedata.normalize("NFKC", str(role))).rstrip(".:")
     return ROLES.get(name, name)
 
 
 def message(turn: Any) -> Message:
-    """OpenAI's role and content, or ShareGPT's from and value."""
+    """Read a message with OpenAI's role and content, or with ShareGPT's from and value."""
     turn = normalise(turn) if isinstance(turn, dict) else {}
     role = turn.get("role", turn.get("from"))
     if role is None or not turn.keys() & {"content", "value", "tool_calls", "function_call"}:

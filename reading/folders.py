@@ -52,7 +52,7 @@ def of_no_known_kind(name: str) -> str:
 
 
 def explained(skipped: Iterable[str]) -> list[str]:
-    """A line for each reason, with its files."""
+    """Write a line for each reason, with the files that were skipped for it."""
     groups: dict[str, list[str]] = {}
     for name in skipped:
         groups.setdefault(getattr(name, "reason", "is not read"), []).append(name)
@@ -64,7 +64,7 @@ def explained(skipped: Iterable[str]) -> list[str]:
 
 
 def beside_the_data(kinds: dict[PurePath, str]) -> dict[PurePath, str]:
-    """Those of these files that only come with a data set or an export, each with the reason."""
+    """Find the files that only come with a data set or an export, such as a README, and give each one's reason."""
     reasons = {path: reason for path in kinds if (reason := _part_of_an_export(path, kinds))}
     about = [path for path in kinds if ABOUT_THE_DATA.fullmatch(path.name)]
     others = {kinds[path] for path in kinds.keys() - about - reasons.keys()}

@@ -21,7 +21,7 @@ FIX = "--dpo needs a prompt, chosen and rejected; name other fields with --text-
 
 
 def understand(record: Record, given: str | None, notes: Counter[str], unused: set[str]) -> Chat | None:
-    """The chosen conversation, which carries the rejected one. None for a pair that says nothing."""
+    """Return the chosen conversation, which carries the rejected one, or None for a pair that teaches nothing."""
     record = named(record, given)
     answers = [shapes.structured(record.pop(side, None)) for side in SIDES]
     if any(not answer or (isinstance(answer, str) and not answer.strip()) for answer in answers):
@@ -55,7 +55,7 @@ def _is_blank(chat: Chat) -> bool:
 
 
 def named(record: Record, given: str | None) -> Record:
-    """A copy that has the usual names."""
+    """Copy the record, with the usual names for its prompt and its answers."""
     if given:
         names = list(map(column_name, given.split(",")))
         if len(names) != 3 or not any(name in record for name in names[1:]):
@@ -75,7 +75,7 @@ def has_its_prompt(answer: Any) -> bool:
 
 
 def as_conversations(chosen: str, rejected: str) -> list[Any]:
-    """Two texts with no prompt beside them. It is their common start, up to a word's end."""
+    """Make conversations of two texts with no prompt field. The prompt is their common start, up to a word's end."""
     split = [SPOKEN.split(text) for text in (chosen, rejected)]
     if all(len(parts) > 3 and not parts[0].strip() and parts[1] == "Human" for parts in split):
         return [[{"role": r, "content": text} for r, text in zip(p[1::2], p[2::2], strict=True)] for p in split]
@@ -88,7 +88,7 @@ def as_conversations(chosen: str, rejected: str) -> list[Any]:
 
 
 def conversation(record: Record, answer: Any, unused: set[str]) -> Chat:
-    """Read as a chosen answer is read without --dpo, so that system prompts, history and tools mean the same."""
+    """Read one side as it is read without --dpo, so that system prompts, history and tools mean the same."""
     if not any(record.get(name) for name in (*PROMPTS, *CHAT_NAMES)):
         raise ValueError(f"there is no prompt; {FIX}")
     tidy = shapes.Tidier([], (), Counter()).tidy(record | {"chosen": answer, "rejected": None})

@@ -32,7 +32,7 @@ NUMBER = re.compile(
 
 
 def cut(text: str) -> Iterator[str]:
-    """A passage has whole paragraphs where they fit, and else whole sentences."""
+    """Cut text into passages of whole paragraphs where they fit, and else of whole sentences."""
     passage = ""
     for piece in _pieces(text, [r"(?<=\n\n)", r"(?<=[。！？\n])|(?<=[.!?] )", r"(?<= )", r"(?<=.)"]):
         if passage.strip() and len((passage + piece).encode()) > MOST_BYTES:
@@ -73,7 +73,7 @@ def _found_in(text: str, wanted: list[str]) -> set[str]:
 
 
 def supports(passage: str, question: str, answer: str) -> bool:
-    """Whether what the answer adds to the question is in the passage: most of its words, and every name and number."""
+    """Tell whether the passage has what the answer adds to the question: most words, and every name and number."""
     passage, question, answer = (unicodedata.normalize("NFKC", text).strip() for text in (passage, question, answer))
     every = words(answer) + HIRAGANA_VALUE.findall(answer)
     said = [word for word in every if not GRAMMAR.fullmatch(word.casefold())]

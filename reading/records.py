@@ -52,7 +52,7 @@ class JsonStream:
         self.decode = json.JSONDecoder().raw_decode
 
     def more(self) -> bool:
-        """At least double what is unread, so that a long record is parsed a few times, not once a block."""
+        """Read on, at least doubling the unread text, so that a long record is parsed only a few times."""
         pieces, wanted = [self.text[self.at :]], len(self.text) - self.at
         for block in self.blocks:
             pieces.append(block)
@@ -114,7 +114,7 @@ class JsonStream:
                 raise self.invalid("expected , or ]", self.line)
 
     def wrapped_elements(self, too_much: TooLarge, notes: Counter[str]) -> Records:
-        """The records of a {"data": [...]} that is too large to take at once."""
+        """Yield the records of a {"data": [...]} that is too large to parse at once."""
         found = False
         self.take("{")
         while not self.take("}"):
@@ -147,7 +147,7 @@ def several_documents(place: str) -> UserError:
 
 
 def json_records(path: Path, blocks: Iterator[str], notes: Counter[str], private: bool = False) -> Records:
-    """The elements of an array, or values one after another, whatever the file's name says."""
+    """Yield the elements of an array, or values that follow one another, whatever the file's name says."""
     stream = JsonStream(path, blocks)
     ended = 0  # the line on which the last value ended
     while stream.peek():
@@ -193,7 +193,7 @@ def is_number(cell: str) -> bool:
 
 
 def find_header(sample: list[str], dialect: dict[str, Any], known: Collection[str]) -> tuple[tuple[Any, ...], int]:
-    """How well a dialect explains the sample (a tuple to sort by), and the lines above its header."""
+    """Rate how well a dialect explains the sample, as a tuple to sort by, and count the lines above its header."""
     reader, rows, start = csv.reader(sample, **dialect), [], 0
     clean = True
     try:
@@ -235,7 +235,7 @@ def is_spaced(sample: list[str], delimiter: str) -> bool:
 
 
 def first_lines(text: Iterator[str]) -> list[str]:
-    """Enough to tell the dialect by."""
+    """Take enough lines to tell the dialect by."""
     sample, size = [], 0
     for line in islice(text, 200):
         sample.append(line)
@@ -245,7 +245,7 @@ def first_lines(text: Iterator[str]) -> list[str]:
 
 
 def table_rows(path: Path, text: Iterable[str], above: int, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
-    """Each with the line on which it begins. The csv module limits a cell, but not a row."""
+    """Yield each row with the line on which it begins, and limit its size. The csv module limits only a cell."""
     line, size = above + 1, 0
 
     def measured() -> Iterator[str]:
@@ -272,7 +272,7 @@ def table_rows(path: Path, text: Iterable[str], above: int, dialect: dict[str, A
 def table_records(
     path: Path, blocks: Iterator[str], known: Collection[str], notes: Counter[str], trim: bool = True
 ) -> Records:
-    """The rows of a CSV or TSV file, as dicts. `known` are the column names that give a header away.
+    """Yield the rows of a CSV or TSV file as dicts. `known` are the column names that give a header away.
 
     With `trim`, a space that follows every delimiter, as in `1, "Hello"`, is not a part of the cell.
     """

@@ -43,7 +43,7 @@ def first_of(names: Iterable[str], record: Record) -> str | None:
 
 
 def first_rows(rows: Iterator[Numbered]) -> list[Numbered]:
-    """Enough to tell the shape by: the first record alone may be all nulls."""
+    """Take enough records to tell the shape by. The first alone may be all nulls."""
     sample, size = [], 0
     for row in rows:
         sample.append(row)
@@ -53,21 +53,21 @@ def first_rows(rows: Iterator[Numbered]) -> list[Numbered]:
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others, as nulls."""
+    """Drop the nulls that Parquet adds when it gives every object the keys of all the others."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def is_a_message_a_row(sample: Sequence[Record]) -> bool:
-    """Only if somebody in it is the assistant. Other speakers may be a play's."""
+    """Tell whether each row is a chat's message. One speaker must be the assistant, or it may be a play."""
     return all(first_of(SPEAKERS, row) and first_of((*SAID, "tool_calls"), row) for row in sample) and any(
         fields.speaker(row[str(first_of(SPEAKERS, row))]) == "assistant" for row in sample
     )
 
 
 def thread_column(sample: Sequence[Record]) -> str | None:
-    """The one that says which conversation a message belongs to: by its name, or as the only id that repeats."""
+    """Find the column that says which conversation a message is in: by its name, or as the only id that repeats."""
     if "parent_id" in sample[0]:
         raise ValueError(
             "these messages are a tree (parent_id); write each conversation as a record, or give --text-field"
@@ -109,7 +109,7 @@ def conversations(rows: Iterable[Numbered], sample: Sequence[Record], unused: se
 
 
 class Tidier:
-    """For the records of one file. `sample` is its first ones, and `given` the names in --text-field."""
+    """Tidies the records of one file. `sample` is its first ones, and `given` the names in --text-field."""
 
     def __init__(self, sample: Sequence[Record], given: Sequence[str], notes: Counter[str]) -> None:
         self.given, self.notes = tuple(given), notes
@@ -122,7 +122,7 @@ class Tidier:
         return "" if record.get(self.label) is None or not self.label else column_name(str(record[self.label]))
 
     def is_false(self, record: Record) -> bool:
-        """It takes the label out of the record, if it has read it."""
+        """Tell whether the record is labelled false. A label that has been read is taken out of the record."""
         verdict = self.verdict(record)
         if self.by_number and verdict not in (*FALSE, *TRUE, ""):
             raise ValueError(
@@ -134,7 +134,7 @@ class Tidier:
         return verdict in FALSE
 
     def tidy(self, record: Record) -> Record | None:
-        """None for a record that is not to be learnt."""
+        """Bring a record into a shape that fields.py reads. Return None if it is not to be learnt."""
         if not self.given:
             record = self.preferred(record) if record.get("chosen") and "rejected" in record else record
             record = record if fields.chat_fields(record) else with_answer_beside_text(record)
@@ -164,7 +164,7 @@ class Tidier:
         return record
 
     def preferred(self, record: Record) -> Record:
-        """The chosen answer, after a prompt that is only context."""
+        """Turn a preference pair into its chosen answer, after a prompt that is only context."""
         record = dict(record)
         chosen, rejected = (structured(record.pop(name)) for name in ("chosen", "rejected"))
         asked = first_of((*PROMPTS[:-1], *CHAT_NAMES, "input"), {name: 0 for name, value in record.items() if value})
@@ -186,7 +186,7 @@ class Tidier:
 
 
 def structured(value: Any) -> Any:
-    """A table can hold messages only as JSON."""
+    """Parse the messages in a table's cell, which can hold them only as JSON."""
     with suppress(TypeError, ValueError, RecursionError, LookupError):
         parsed = json.loads(value)
         fields.message(parsed[0] if isinstance(parsed, list) else parsed)
@@ -195,7 +195,7 @@ def structured(value: Any) -> Any:
 
 
 def only_repeats(text: Any, prompt: Any, reply: Any) -> bool:
-    """Is it the exchange again, as Alpaca's `text` is? In the prompt, that would give the answer away."""
+    """Tell whether a field repeats the exchange, as Alpaca's `text` does. In the prompt it would leak the answer."""
     text, prompt, reply = ("".join(str(part or "").split()) for part in (text, prompt, reply))
     return text in (prompt, reply) or bool(prompt and prompt in text and reply in text)
 
@@ -219,7 +219,7 @@ def with_answer_beside_text(record: Record) -> Record:
 
 
 def with_all_of_the_exchange(record: Record, asked: str, answered: str) -> Record:
-    """An article beside the instruction joins the prompt, and reasoning beside the answer joins the reply."""
+    """Add an article beside the instruction to the prompt, and reasoning beside the answer to the reply."""
     record, prompt = dict(record), record.get(asked)
     for name in TEXT_NAMES:
         text = record.get(name)
@@ -236,7 +236,7 @@ def with_all_of_the_exchange(record: Record, asked: str, answered: str) -> Recor
 
 
 def with_arguments(call: Any) -> Any:
-    """Llama calls them parameters, LangChain args and Anthropic input."""
+    """Find a call's arguments, which Llama calls parameters, LangChain args and Anthropic input."""
     if not isinstance(call, dict):
         return call
     if isinstance(call.get("function"), dict):
@@ -274,7 +274,7 @@ def tidy_message(turn: Any) -> Any:
 
 
 def unread(record: Record, names: Sequence[str], is_chat: bool) -> set[str]:
-    """The fields that have something in them, and were not used."""
+    """Name the fields that have something in them, and were not used."""
     exchange = WITH_AN_EXCHANGE if len(names) == 2 and not isinstance(record[names[0]], list) else ("history",)
     used = {*names, *(WITH_ANY_CHAT if is_chat else ()), *(exchange if len(names) == 2 else ())}
     return {name for name, value in record.items() if name and name not in used and value not in (None, "", [], {})}

@@ -15,7 +15,7 @@ AS_CSV = "save it as CSV"
 
 
 def sheets(path: Path) -> Iterator[tuple[str, Iterator[str]]]:
-    """Each sheet's name, and its rows. A formula gives the value that Excel last showed."""
+    """Yield each sheet's name, and its rows. A formula gives the value that Excel last showed."""
     openpyxl = import_extra("openpyxl", f"reading {path}")
     unescape = import_extra("openpyxl.utils.escape", f"reading {path}").unescape
 

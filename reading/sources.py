@@ -36,12 +36,12 @@ class Source:
 
     @property
     def file(self) -> str:
-        """What is on the disk."""
+        """The file on the disk, which for a member of a zip file is the archive."""
         return self.member.archive if self.member else self.name
 
     @property
     def identity(self) -> tuple[str, str]:
-        """The same by whatever path it is named."""
+        """A key that is the same by whatever path the file is named."""
         return os.path.realpath(self.file), self.member.name if self.member else ""
 
     @property
@@ -61,7 +61,7 @@ def kind_of(path: PurePath) -> str | None:
 
 
 def _to_read(sources: list[Source], skipped: list[str], zips: bool) -> list[Source]:
-    """Of the files of one argument. Each zip file gives way to the files in it."""
+    """Choose which of one argument's files to read. Each zip file is replaced by the files in it."""
     if not zips and any(source.kind != "zip" for source in sources):
         why = f"may repeat the files beside it; {folders.NAME_IT}"
         skipped += [Skipped(source.name, why) for source in sources if source.kind == "zip"]
@@ -98,7 +98,7 @@ def _in_zip(archive: Source, skipped: list[str]) -> list[Source]:
 def find(
     names: Sequence[str], twice: list[str] | None = None, zips: bool = False, choose: Callable[..., Any] = _to_read
 ) -> tuple[list[Source], list[str]]:
-    """The sources behind --data, in an order that is the same on every PC, and what was passed over.
+    """Find the sources behind --data, in an order that is the same on every PC, and the files that are skipped.
 
     A file counts once, and is added to `twice` if it is named again. Among other files, zip files count only with
     `zips`: a folder often has both the archive and what was unpacked from it.
@@ -144,7 +144,7 @@ def _start(path: Path) -> bytes:
 
 
 def is_run_output(path: Path) -> bool:
-    """A run's output must not become its data, or it could never resume."""
+    """Tell whether a run wrote this. Its output must not become its data, or it could never resume."""
     names = (RUN_MARKER, SAMPLES, REPORT, FLAGS, SUPERSEDED, *RUN_FILES, *RUN_FOLDERS)
     ours = "|".join([*map(re.escape, names), r"privacy(-earlier-\d+)?\.json"])
     return any(re.fullmatch(ours, p.name) and (p.parent / RUN_MARKER).exists() for p in (path, *path.parents))
@@ -160,7 +160,7 @@ def walk(path: Path, skipped: list[str], above: frozenset[Path] = frozenset()) -
             else:
                 yield from walk(child, skipped, above | {path.resolve()})
     elif not path.is_file():
-        skipped.append(Skipped(path, "is a link that leads nowhere new, or a device"))
+        skipped.append(Skipped(path, "is a broken or circular link, or a device"))
     elif (kind := kind_of(path)) and path.stat().st_size:
         yield Source(str(path), kind, in_folder=True)
     else:
@@ -180,7 +180,7 @@ def demo_text() -> str:
 
 @cache
 def load_dataset(source: Source) -> Any:
-    """A Hub data set, as [hf:]OWNER/NAME[:CONFIG[:SPLIT]]."""
+    """Load a Hub data set that is named as [hf:]OWNER/NAME[:CONFIG[:SPLIT]]."""
     datasets = import_extra("datasets", f"{source.name} is not a file or folder, and reading it from the Hub")
     name, subset, split, *_ = [*source.name.removeprefix("hf:").split(":"), "", ""]
     try:

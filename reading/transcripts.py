@@ -26,7 +26,7 @@ SIDES = ("chosen", "rejected")
 
 
 def unpacked(record: Record, given: Sequence[str]) -> Record:
-    """The record in a shape that shapes.py and pairs.py read. `given` are the names in --text-field."""
+    """Bring the record into a shape that shapes.py and pairs.py read. `given` are the names in --text-field."""
     record = dict(record)
     if not given:
         record = {OTHER_NAMES.get(name, name): value for name, value in record.items()}
@@ -47,7 +47,7 @@ def unpacked(record: Record, given: Sequence[str]) -> Record:
 
 
 def _unpack_prompt(record: Record, name: str) -> bool:
-    """Whether it was a transcript, so that the answers may have its markers too."""
+    """Split a prompt that is a transcript into turns. Return whether it was one, as the answers may then be too."""
     value = record[name]
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):  # a table can hold messages only as JSON
         with suppress(ValueError, RecursionError):
@@ -64,7 +64,7 @@ def _unpack_prompt(record: Record, name: str) -> bool:
 
 
 def messages(text: str) -> list[Message] | None:
-    """The turns of a text that is nothing but a conversation."""
+    """Split a text into turns, if it is nothing but a conversation."""
     for opener in OPENERS:
         before, *parts = re.split(opener, text)
         roles = list(map(fields.speaker, parts[::2]))
@@ -80,7 +80,7 @@ def _without_end(text: str) -> str:
 
 
 def not_prose(document: str | Chat) -> set[str]:
-    """What is left in it that may be a format, and not what the user means to teach."""
+    """Name what is left in a document that may be a format, such as JSON, and not what the user means to teach."""
     sides = [] if isinstance(document, str) else [side for side in (document, document.rejected) if side]
     texts = [m["content"] for side in sides for m in side.messages if m["role"] != "tool"] if sides else [document]
     found = {"JSON" for text in texts if _is_json(text)}

@@ -40,7 +40,7 @@ class ChatServer:
             raise UserError(f"--server {url} is not an address; write one like http://127.0.0.1:11434")
 
     def elsewhere(self) -> str | None:
-        """Where the text of a request would go, if that is not this PC."""
+        """Say where the text of a request would go, if that is not this PC."""
         if self.model.lower().endswith((":cloud", "-cloud")):  # Ollama passes these on
             return "Ollama's cloud"
         with suppress(ValueError):
@@ -49,7 +49,7 @@ class ChatServer:
         return None if self.host == "localhost" else self.host
 
     def ask(self, prompt: str, schema: dict[str, Any], seed: int) -> str:
-        """The model's reply. The server holds it to the JSON schema, unless it runs out of tokens.
+        """Ask for the model's reply. The server holds it to the JSON schema, unless it runs out of tokens.
 
         A UserError means that no request can succeed, and Refused that this one did not.
         """

@@ -7,7 +7,7 @@ import torch
 
 
 def now(device: torch.device) -> Any:
-    """A moment. A GPU runs behind the host, so there it is an event, to be read after the step's one sync."""
+    """Mark this moment. A GPU runs behind the host, so there it is an event, to be read after the step's one sync."""
     if device.type != "cuda":
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True)
@@ -38,6 +38,6 @@ class Stopwatch:
         self.marks["end"] = now(self.device)
 
     def read(self) -> tuple[float, float]:
-        """Seconds spent computing, and waiting."""
+        """Return the seconds spent computing, and those spent waiting."""
         computed = self.marks.get("computed", self.marks["end"])
         return seconds_between(self.marks["start"], computed), seconds_between(computed, self.marks["end"])

@@ -37,17 +37,17 @@ def make_safe() -> None:
 
 
 def speaks() -> bool:
-    """One rank on each PC does the talking."""
+    """Tell whether this rank prints. Only one on each PC does."""
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def printable(text: str, keep: str = "") -> str:
-    """All that we print comes through here, since names, data and a model's output may hold anything."""
+    """Escape control characters. All that we print comes through here, since names and data may hold anything."""
     return UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def quoted(word: object) -> str:
-    """For a shell. What printable() would escape is spelt out, as bash and zsh read it."""
+    """Quote a word for a shell. What printable() would escape is spelt out in the form that bash and zsh read."""
     text = f"./{word}" if isinstance(word, os.PathLike) and str(word).startswith("-") else str(word)
     if not UNPRINTABLE.search(text):
         return shlex.quote(text)
@@ -60,12 +60,12 @@ def command(*words: object) -> str:
 
 
 def nearby(path: str | os.PathLike[str]) -> str:
-    """Short, if it is under the current folder."""
+    """Make the path relative, if it is under the current folder."""
     return os.path.abspath(path).removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def python() -> str:
-    """This interpreter, as a word to type. launch.sh does not put its .venv on the PATH."""
+    """Give the command that starts this interpreter. launch.sh does not put its .venv on the PATH."""
     found = shutil.which("python")
     if found and os.path.dirname(found) == os.path.dirname(sys.executable):
         return "python"
@@ -78,12 +78,12 @@ def say(text: str) -> None:
 
 
 def stream(text: str, aside: bool = False) -> None:
-    """Prose, as it comes."""
+    """Print a piece of running text at once, with no line break after it."""
     print(printable(text, keep="\n\t"), end="", flush=True, file=sys.stderr if aside else sys.stdout)
 
 
 def aside(text: str) -> None:
-    """For a command whose stdout has only the model's own words."""
+    """Print to stderr, for a command whose stdout has only the model's own words."""
     print(printable(text), file=sys.stderr)
 
 
@@ -112,7 +112,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def share(count: int, total: int) -> str:
-    """With its count, since 100% of 2 means little."""
+    """Format a percentage together with its counts, since 100% of 2 means little."""
     return f"{count / total:.1%} ({count:,} of {total:,})"
 
 
@@ -132,7 +132,7 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def byte_progress(label: str, total: int) -> Iterator[Any]:
-    """Yields a function to call with each count of bytes done."""
+    """Show a progress bar, and yield the function to call with each count of bytes done."""
     done, shown = 0, time.monotonic()
     with tqdm(desc=label, total=total or None, unit="B", unit_scale=True, leave=False, file=sys.stdout,
               disable=None if speaks() else True) as bar:  # fmt: skip

@@ -30,7 +30,7 @@ def _is_out_of_memory(error: BaseException, host_too: bool = True) -> bool:
 
 
 def diagnose(error: BaseException) -> tuple[str | None, Cause]:
-    """One line for a failure that is not a bug, or None for one that is, and its cause.
+    """Return the error line for a failure, or None if it is a bug, and its cause.
 
     Our own errors have types. torch raises RuntimeError for most of its own, so this one place has to read them.
     """
@@ -51,9 +51,9 @@ def diagnose(error: BaseException) -> tuple[str | None, Cause]:
         fix = "if no PC is down, try launch.sh, which tests the link, or --backend gloo"
         return f"{NCCL_FAILED} ({text.strip().splitlines()[-1][:300]}); {fix}", Cause.LOST
     if re.search("No space left on device|Disk quota exceeded", text):
-        return f"the disk is full ({first_line(error)}); free some space and {RESUME}, which is whole", Cause.ERROR
+        return f"the disk is full ({first_line(error)}); free some space, and {RESUME}", Cause.ERROR
     if "File too large" in text:
-        fix = "raise `ulimit -f`, or use a disk that is not FAT32, which ends at 4 GiB"
+        fix = "raise `ulimit -f`, or use a disk that is not FAT32, which allows 4 GiB a file"
         return f"a file is larger than this PC allows ({first_line(error)}); {fix}, and {RESUME}", Cause.ERROR
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text.lower()):
         detail = re.sub(r"\[[^]]*\.(cc|cpp|h):\d+\] ", "", first_line(error)).split(". ")[0]
@@ -64,7 +64,7 @@ def diagnose(error: BaseException) -> tuple[str | None, Cause]:
 
 
 def explain(error: BaseException) -> str | None:
-    """One line for a failure that is not a bug; None for one that is."""
+    """Return the error line for a failure, or None if it is a bug."""
     return diagnose(error)[0]
 
 
@@ -85,7 +85,7 @@ def _start_again_if_out_of_memory(error: BaseException, peers: Peers) -> None:
 
 
 def _is_from_compiled_code(error: BaseException) -> bool:
-    """A kernel that fails to build or to launch raises whatever Triton or gcc does, so look at where it came from."""
+    """Tell by the traceback whether a compiled kernel failed. Triton and gcc raise exceptions of any type."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     if re.search("(CUDA|HIP) error", str(error)):  # a faulty kernel shows only when the host next waits for the card
         return True
@@ -120,7 +120,7 @@ def errors_end_all_ranks(peers: Peers) -> Iterator[None]:
 
 @contextmanager
 def ranks_may_restart(peers: Peers) -> Iterator[None]:
-    """Around a script's one run. It may then be started again: without a card that slows it, or in less memory."""
+    """Let the ranks start the script again from inside this block: without a slow card, or in less memory."""
     peers.may_restart = restart.is_possible()
     try:
         yield
@@ -132,7 +132,7 @@ def ranks_may_restart(peers: Peers) -> Iterator[None]:
 
 @contextmanager
 def flag_errors_printed_once() -> Iterator[None]:
-    """For mistakes that every rank finds alone, before it can talk to the others."""
+    """Print a mistake in the flags only once, though every rank finds it before it can talk to the others."""
     console.make_safe()
     if not console.speaks() and {"-h", "--help", "--help-all"} & set(sys.argv):
         leave(0)

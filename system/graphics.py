@@ -37,7 +37,7 @@ def _text(path: Path) -> str:
 
 
 def amd_chips() -> list[str]:
-    """Such as gfx1100, in the order in which ROCm numbers them."""
+    """Name AMD's chips here, such as gfx1100, in the order in which ROCm numbers them."""
     chips = []
     nodes = ROOT.glob("sys/class/kfd/kfd/topology/nodes/[0-9]*") if (ROOT / "dev/kfd").exists() else ()
     for node in sorted(nodes, key=lambda node: int(node.name)):
@@ -53,7 +53,7 @@ def may_use_amd() -> bool:
 
 
 def has_nvidia_driver() -> bool:
-    """WSL2 has only /dev/dxg, for any maker's card, so there the driver's library tells."""
+    """Look for NVIDIA's device files or, under WSL2, which has one for all makers, for the driver's library."""
     return any(ROOT.glob("dev/nvidia[0-9]*")) or (ROOT / "usr/lib/wsl/lib/libcuda.so.1").exists()
 
 
@@ -62,14 +62,14 @@ def has_amd_under_wsl() -> bool:
 
 
 def _has_nvidia_card() -> bool:
-    """Also under nouveau, the driver that Linux comes with, which cannot run CUDA."""
+    """Look for an NVIDIA card under any driver, even nouveau, which comes with Linux and cannot run CUDA."""
     devices = (ROOT / "sys/class/drm" / node.name / "device" for node in ROOT.glob("dev/dri/renderD*"))
     numbers = ([int(_text(device / name) or "0", 16) for name in ("vendor", "device")] for device in devices)
     return any(vendor == 0x10DE and model >= FIRST_MAXWELL for vendor, model in numbers)
 
 
 def maker() -> str | None:
-    """Of a card here that some build of torch can train on. One build runs one maker's cards."""
+    """Name the maker of a card here that some build of torch can train on. One build runs one maker's cards."""
     if has_nvidia_driver():
         return NVIDIA
     if SUPPORTED.intersection(amd_chips()):
@@ -82,7 +82,7 @@ def all_are_hidden() -> bool:
 
 
 def set_rocm_defaults() -> None:
-    """ROCm reads these when it starts. What the user has set stays."""
+    """Set the variables that ROCm reads when it starts, unless the user has set them."""
     chips = amd_chips()
     cards = {str(index): chip for index, chip in enumerate(chips) if chip in RADEONS | INSTINCTS}
     if 0 < len(cards) < len(chips) and os.environ.keys().isdisjoint(VISIBLE):
@@ -107,7 +107,7 @@ def torch_build() -> str:
 
 
 def pip_arguments(build: str) -> list[str]:
-    """For the newest torch of that build that requirements.txt allows. An installed hometrain has it as metadata."""
+    """Give pip's arguments for the newest torch of that build that our requirements allow."""
     lines = REQUIREMENTS.read_text().splitlines() if REQUIREMENTS.exists() else metadata.requires("hometrain") or []
     wanted = next(line for line in lines if re.match(r"torch\b", line))
     return [wanted.partition("#")[0].strip(), "--index-url", f"https://download.pytorch.org/whl/{build}"]

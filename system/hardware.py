@@ -58,7 +58,7 @@ def pick_device(cfg: Wishes, local_rank: int, size: int) -> torch.device:
 
 
 def need_no_compiler() -> None:
-    """Recent torches build Triton kernels for a few plain operations, and fail where gcc or Python.h is missing.
+    """Stop torch from building Triton kernels for plain operations, which fails where gcc or Python.h is missing.
 
     One is the outer product in rotary embeddings, which is too small to gain by it. torch.compile is not affected.
     """
@@ -67,7 +67,7 @@ def need_no_compiler() -> None:
 
 
 def count_cards(wish: str) -> int:
-    """The GPUs that this --device computes on. It refuses to choose the CPU beside a card that torch could use."""
+    """Count the GPUs that this --device computes on. Refuse to choose the CPU beside a card that torch could use."""
     if wish not in ("auto", "cuda"):
         return 0
     if torch.version.hip:
@@ -99,11 +99,11 @@ def _why_no_card() -> str:
         lister = "rocminfo" if torch.version.hip else "nvidia-smi"
         fix = f"see that {lister} lists it and CUDA_VISIBLE_DEVICES does not hide it, and update the driver"
     problem = f"cannot use this PC's {found} card" if found else "sees no GPU"
-    return f"torch {torch.__version__} {problem} (--device cpu goes without); {fix}"
+    return f"torch {torch.__version__} {problem} (--device cpu trains without it); {fix}"
 
 
 def _set_cuda_defaults() -> None:
-    """torch reads these when CUDA starts and when a group is made. What the user has set stays."""
+    """Set the variables that torch reads when CUDA and NCCL start, unless the user has set them."""
     can_expand = sys.platform == "linux" and not is_wsl() and not torch.version.hip  # ROCm is reported to give NaNs
     if can_expand and "PYTORCH_ALLOC_CONF" not in os.environ:
         # Micro-batches of conversations vary in size, and would leave a full card in pieces that none of them fits.
@@ -130,7 +130,7 @@ def when_ready(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _chip(index: int) -> str:
-    """As torch's list of architectures names it: sm_86, or gfx1100."""
+    """Name the card's architecture as torch does: sm_86, or gfx1100."""
     if torch.version.hip:
         return str(torch.cuda.get_device_properties(index).gcnArchName).partition(":")[0]
     return "sm_{}{}".format(*torch.cuda.get_device_capability(index))
@@ -181,7 +181,7 @@ def divide_cores() -> None:
 
 @cache
 def _is_slow(device: torch.device, dtype: torch.dtype, beside: torch.dtype) -> bool:
-    """The two take turns and the best time counts, since loading a kernel or another program only ever adds to it."""
+    """Time a matrix product in both types. The best time counts, since loading a kernel only ever adds to it."""
     matrices = [torch.ones(2048, 2048, device=device, dtype=each) for each in (dtype, beside)]
     times = []
     with torch.cuda.device(device), torch.autocast("cuda", enabled=False):
@@ -217,15 +217,15 @@ def describe(device: torch.device) -> Card:
 
 
 def can_use_nccl(requested: list[str], cards: list[Card]) -> bool:
-    """The same answer on every rank, from what each rank asked for and has."""
+    """Tell whether every rank has a GPU of its own, and none has asked for gloo. All ranks get the same answer."""
     if len(cards) > 1 and any(card["type"] == "cuda" and not card["own_gpu"] for card in cards):
-        console.warn("there are more ranks than GPUs, so ranks share a GPU and use gloo; one rank a GPU is faster")
+        console.warn("there are more ranks than GPUs, so ranks share a GPU and use gloo; one rank per GPU is faster")
     usable = all(card["own_gpu"] for card in cards) and torch.distributed.is_nccl_available()
     return usable and "gloo" not in requested
 
 
 def pick_precision(requested: str, cards: list[Card], private: bool = False) -> tuple[str, str]:
-    """The precision of all ranks, and the reason."""
+    """Choose one precision for all ranks, and give the reason."""
     old = [card["name"] for card in cards if card["type"] == "cuda" and not card["bf16"]]
     slow = [card["name"] for card in cards if card.get("slow_fp16")]
     if requested == "bf16" and old:
@@ -233,7 +233,7 @@ def pick_precision(requested: str, cards: list[Card], private: bool = False) -> 
     if requested != "auto":
         return requested, "as asked"
     if any(card["type"] != "cuda" for card in cards):
-        return "fp32", "16 bits pay only on CUDA GPUs"
+        return "fp32", "16 bits are faster only on CUDA GPUs"
     if slow:
         return "fp32", f"{slow[0]} has no native bf16, and is slow in fp16"
     if old and private:
@@ -244,7 +244,7 @@ def pick_precision(requested: str, cards: list[Card], private: bool = False) -> 
 
 
 def amp(dtype: torch.dtype) -> dict[str, Any]:
-    """The arguments of torch.autocast."""
+    """Give the arguments of torch.autocast for this precision."""
     mixed = dtype != torch.float32
     # Its cache would keep a 16-bit copy of every weight to the end of forward, and each is used only once.
     return {"dtype": dtype if mixed else None, "enabled": mixed, "cache_enabled": False}
@@ -255,7 +255,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def seed_dropout(seed: int, step: int, rank: int, device: torch.device) -> None:
-    """Masks depend on nothing but these numbers, so a checkpoint needs no generator state."""
+    """Seed dropout's masks from these numbers alone, so that a checkpoint needs no generator state."""
     value = (seed * 0x9E3779B1 + step * 0x85EBCA6B + rank * 0xC2B2AE35) % 2**32
     torch.default_generator.manual_seed(value)
     if device.type != "cpu":

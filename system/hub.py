@@ -31,7 +31,7 @@ def _unreachable(what: str, reason: BaseException) -> Unreachable:
 
 
 def _is_a_fault(error: BaseException) -> bool:
-    """Of an error in a download. The HTTP and Xet clients fail in many ways, so this names what is no fault."""
+    """Tell whether a download failed because of the network or the Hub. All but a few known errors count."""
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code in (408, 429) or error.response.status_code >= 500
     if isinstance(error, ValueError | errors.OfflineModeIsEnabled) or "No space left" in str(error):
@@ -49,7 +49,7 @@ def _faults_named(what: str) -> Iterator[None]:
 
 
 def fault_behind(error: BaseException) -> Unreachable | None:
-    """For what a library downloads by itself, such as a model's own code or a data set."""
+    """Find a network fault among the causes of an error in a library's own download, such as of a data set."""
     link: BaseException | None = error
     while link:
         if isinstance(link, Unreachable):
@@ -61,7 +61,7 @@ def fault_behind(error: BaseException) -> Unreachable | None:
 
 
 def cached(name: str, file: str, revision: str | None = None) -> str | None:
-    """The file's path, if it is in the folder of that name or has been downloaded."""
+    """Return the file's path, if it is in the folder of that name or has been downloaded."""
     if os.path.exists(name):
         return path if os.path.isfile(path := os.path.join(name, file)) else None
     with suppress(ValueError):  # the name is that of a folder which has gone
@@ -70,7 +70,7 @@ def cached(name: str, file: str, revision: str | None = None) -> str | None:
 
 
 def fetch(name: str, file: str, revision: str | None = None) -> str | None:
-    """The file's path, or None if the model has no such file. Under HF_HUB_OFFLINE, it has what is in the cache."""
+    """Download a file and return its path, or None if the model has none. HF_HUB_OFFLINE leaves only the cache."""
     if os.path.exists(name):
         return cached(name, file)
     if try_to_load_from_cache(name, file, revision=revision) and not cached(name, file, revision):
@@ -86,21 +86,21 @@ def fetch(name: str, file: str, revision: str | None = None) -> str | None:
 
 
 def fetch_optional(name: str, file: str, revision: str | None = None) -> str | None:
-    """The same, but a wrong name or a refusal is left to the code that loads the model, which has the advice."""
+    """Do what `fetch` does, but return None for a wrong name or a refusal. Loading the model will explain those."""
     with suppress(errors.HfHubHTTPError, ValueError):
         return fetch(name, file, revision)
     return None
 
 
 def listing(name: str, revision: str | None = None) -> list[str]:
-    """The names of a model's files. There are none when offline, or from a mirror that only serves files."""
+    """Name a model's files. There are none when offline, or from a mirror that only serves files."""
     with suppress(OSError, ValueError), _faults_named(f"the list of files of {name}"):
         return huggingface_hub.list_repo_files(name, revision=revision)
     return []
 
 
 def fetch_tokenizer(name: str, revision: str | None = None) -> None:
-    """The files that a tokenizer would load without, though it would then write other tokens."""
+    """Download a tokenizer's files. transformers would go on without one that fails, and give other tokens."""
     if os.path.exists(name):
         return
     # These come before the tokenizer's settings, so that a start which finds those needs no network for a listing.

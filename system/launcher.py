@@ -1,4 +1,4 @@
-"""What a launcher and its ranks tell each other, as empty files in the launcher's folder. Plain torchrun has none."""
+"""Messages between launch.py and its ranks, as empty files in a folder. Under plain torchrun there are none."""
 
 import glob
 import os
@@ -15,7 +15,7 @@ OWN_FLAGS = "HOMETRAIN_LAUNCH_FLAGS"  # a variable too, for a rank that prints a
 
 
 class Mark(str, Enum):
-    """What can be told, each by the name of its file."""
+    """The messages. Each value is the name of its file."""
 
     # The launcher tells its ranks these.
     STOP = "stop"  # save and end
@@ -55,7 +55,7 @@ def note_own_flags(typed: list[str]) -> None:
 
 
 def last_error(folder: Path) -> str:
-    """The last error that a rank has left in that folder, if any has."""
+    """Read the last error that a rank has left in that folder, if any has."""
     with suppress(OSError, IndexError):
         return (folder / "errors").read_text(encoding="utf-8").splitlines()[-1].removeprefix("error: ")
     return ""
@@ -94,15 +94,15 @@ def elastic() -> bool:
 
 
 def pc() -> int:
-    """The --node-rank that this PC was given."""
+    """Return the --node-rank that this PC was given."""
     return int(os.environ.get(PC, os.environ.get("GROUP_RANK", "0")))
 
 
 def one_pc() -> bool:
-    """Whether the run has one PC for good. Then each rank is a worker or a client of its own."""
+    """Tell whether the run has only this PC, now and later. Then each rank is a worker or a client of its own."""
     return os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE") and not elastic()
 
 
 def client(rank: int) -> int:
-    """The number that the user knows this rank's worker or client by."""
+    """Return the number that the user knows this rank's worker or client by."""
     return rank if one_pc() else pc()

@@ -60,7 +60,7 @@ def attempt(command: list[str], ranks: int, variables: dict[str, str], seconds: 
 
 
 def find_working(command: list[str], ranks: int, seconds: float) -> tuple[dict[str, str], str]:
-    """The first way that works: the variables to set, and the backend. What the user has set stays."""
+    """Try each way until one works, and return its variables and its backend. What the user has set stays."""
     tried = []
     for name, backend, wanted in WAYS:
         variables = {key: value for key, value in wanted.items() if key not in os.environ}
@@ -73,13 +73,13 @@ def find_working(command: list[str], ranks: int, seconds: float) -> tuple[dict[s
             console.row("link", f"{name} {problem}")
             continue
         shortcut = " ".join(f"{key}={value}" for key, value in variables.items()) or "--backend gloo"
-        console.row("link", f"{name} works" + (f"; next time, {shortcut} saves the wait" if len(tried) > 1 else ""))
+        console.row("link", f"{name} works" + (f"; next time, {shortcut} starts sooner" if len(tried) > 1 else ""))
         return variables, backend
     raise UserError("the GPUs cannot exchange data in any way; check the driver, or use one with --nproc-per-node 1")
 
 
 def timed_sum(length: int, device: torch.device, group: Any = None) -> float | None:
-    """The seconds that one all-reduce takes, or None if its sum is wrong."""
+    """Time one all-reduce in seconds. Return None if its sum is wrong."""
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     pattern = torch.arange(251.0, device=device)  # whole numbers, so the sum is exact
     total, expected = ((pattern * n).repeat(length // 251 + 1)[:length] for n in (rank + 1, size * (size + 1) // 2))

@@ -25,7 +25,7 @@ def free_host_memory() -> int:
 
 
 def free_memory(device: torch.device) -> int:
-    """What this rank can take of its device, in addition to memory_in_use()."""
+    """Count the bytes of its device that this rank can take, in addition to memory_in_use()."""
     if device.type == "cuda":
         sharing = len(range(device.index, local_size(), torch.cuda.device_count()))
         return torch.cuda.mem_get_info(device)[0] // sharing
@@ -35,14 +35,14 @@ def free_memory(device: torch.device) -> int:
 
 
 def cap_memory(device: torch.device, budget: int) -> None:
-    """At the cap, torch frees its cache and then fails. WSL2's driver would spill to the host, ten times slower."""
+    """Make torch fail when it needs more than the budget. WSL2's driver would spill to RAM, ten times slower."""
     if device.type == "cuda":
         total = torch.cuda.mem_get_info(device)[1]
         torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, budget - OUTSIDE_TORCH) / total), device)
 
 
 def reserved_memory(device: torch.device) -> int:
-    """The peak with the allocator's cache and gaps: what other programs cannot have."""
+    """Return the peak with the allocator's cache and gaps, which is what other programs cannot have."""
     return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else peak_memory(device)
 
 
@@ -70,12 +70,12 @@ def peak_memory(device: torch.device) -> int:
 
 
 def can_pin_much(device: torch.device) -> bool:
-    """WSL2 allows a gigabyte or two of pinned memory: enough for batches, but not for a model."""
+    """Tell whether a model's worth of memory can be pinned. WSL2 allows only a gigabyte or two."""
     return device.type == "cuda" and not is_wsl()
 
 
 def tune_allocator(keep_freed: bool) -> None:
-    """glibc hands each large freed tensor back to the kernel, and the next one pays for page faults.
+    """Tell glibc whether to keep large freed tensors. If it hands them back, the next one pays for page faults.
 
     Keeping them is faster. But FSDP frees and takes large buffers at every block, which leaves a kept heap
     so full of gaps that it outgrows the whole model.
@@ -89,7 +89,7 @@ def tune_allocator(keep_freed: bool) -> None:
 
 
 def give_back_host_memory() -> None:
-    """After a large one-off need, such as loading."""
+    """Return freed memory to the kernel after a large one-off need, such as loading."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

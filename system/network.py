@@ -22,7 +22,7 @@ SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
 
 
 def address_towards(host: str) -> str | None:
-    """Our own address on the route to `host`. Connecting a UDP socket sends nothing."""
+    """Find our own address on the route to `host`. Connecting a UDP socket sends nothing."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))
         return str(probe.getsockname()[0])
@@ -60,7 +60,7 @@ def resolved(host: str) -> str:
 
 
 def first_visited(port: int, seconds: float) -> str | None:
-    """Which of our addresses the other PCs know: the one that the first of them calls. It is told nothing."""
+    """Wait for another PC to connect, to learn by which of our addresses it knows us. It is sent nothing."""
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     with suppress(TimeoutError), socket.create_server(("", port), family=family, dualstack_ipv6=both) as listener:
@@ -71,7 +71,7 @@ def first_visited(port: int, seconds: float) -> str | None:
 
 
 def store_on(address: str, port: int, shared: bool = True) -> Any:
-    """torch's own would listen on every interface. If `shared`, torchrun takes this one instead, by its port."""
+    """Open a TCPStore on one address only, unlike torch's own. If `shared`, torchrun finds it by its port."""
     from torch.distributed import TCPStore
 
     try:

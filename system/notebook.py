@@ -13,7 +13,7 @@ from system.peers import Peers
 
 
 class _Guest(Peers):
-    """A lone rank has nobody to listen for, and the process's signals are its owner's."""
+    """The only rank of a run inside another program. It starts no threads, and leaves the signals to that program."""
 
     owns_process = False
 

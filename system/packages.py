@@ -7,7 +7,7 @@ from system import console
 
 
 def missing(error: BaseException, needed_by: str = "this run") -> str | None:
-    """None unless the error says what to install. transformers says so in a paragraph, with a command for pip."""
+    """Return the error line for an ImportError that names a package to install, and None for any other error."""
     if not isinstance(error, ImportError):
         return None
     if said := re.search(r"`pip install ([\w\[\]=<>. -]+)`", str(error)):

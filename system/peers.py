@@ -1,4 +1,4 @@
-"""A rank's line to the others for all that is rare: who is there, when to stop, and which error ended the run.
+"""Infrequent messages between the ranks: who is alive, when to stop, and which error ended the run.
 
 It is JSON in torchrun's key-value store, where a rank may wait for as long as the others are alive: a thread in
 each rank keeps a heartbeat going. It never touches a GPU.
@@ -33,7 +33,7 @@ CHORES: list[Callable[[], None]] = []
 
 @contextmanager
 def at_the_end(chore: Callable[[], None]) -> Iterator[None]:
-    """Like `finally`, but also if another thread calls leave()."""
+    """Run `chore` when the block ends, like `finally`, but also if another thread calls leave()."""
     CHORES.append(chore)
     try:
         yield
@@ -51,7 +51,7 @@ def leave(status: int) -> NoReturn:
 
 
 class Peers:
-    """This rank's line to the others, from before the process groups exist until the process ends."""
+    """This rank's channel to the others, from before the process groups exist until the process ends."""
 
     owns_process = True  # whether it may end the process, which a notebook's run may not
 
@@ -114,7 +114,7 @@ class Peers:
             thread.join(5)  # a thread that is inside torch while Python shuts down aborts the process
 
     def gather(self, value: Any = None) -> list[Any]:
-        """Every rank's JSON value, by rank. Also a barrier, which waits for as long as the others live."""
+        """Collect every rank's JSON value, by rank. It is also a barrier, which waits as long as the others live."""
         self.gathers += 1
         keys = [f"gather/{self.gathers}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(value))
@@ -160,7 +160,10 @@ class Peers:
         return time.monotonic() - min(self.heard.values())
 
     def has_died(self, rank: int) -> bool:
-        """A rank that is slow or frozen still has its door. One whose door we never reached is given --timeout."""
+        """Tell a dead rank from a slow or frozen one, by whether its listening port (its door) refuses us.
+
+        A rank whose door we have never reached is given --timeout instead.
+        """
         if rank not in self.doors:
             key = f"door/{rank}"
             door = json.loads(self.side_line.get(key)) if self.side_line.check([key]) else None
@@ -182,7 +185,7 @@ class Peers:
             leave(0)
 
     def watch(self) -> None:
-        """Never talks to the network, so that nothing can keep it from ending the process."""
+        """Watch for signals and silent ranks. This thread never uses the network, so it can always end the process."""
         launcher.mark(Mark.STARTED)
         looked, interrupted = time.monotonic(), math.inf
         while not self.closed.is_set():
@@ -250,7 +253,7 @@ class Peers:
         leave(1)
 
     def start_again(self, note: restart.Note, prints: bool) -> NoReturn:
-        """Any rank may be stuck in a collective that the one without memory will never join, so all begin afresh."""
+        """Save and restart this process. All ranks do, since any may be stuck in a collective with the failed one."""
         if prints:
             is_the_compiler = note.compile_failure != restart.note().compile_failure
             what = "torch.compile has failed" if is_the_compiler else f"rank {note.ran_out} has run out of memory"

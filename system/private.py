@@ -13,7 +13,7 @@ OTHERS = 0o077
 
 @contextmanager
 def new_files() -> Iterator[None]:
-    """All that this process makes meanwhile, by whichever library."""
+    """Make every file that this process creates in this block private, whichever library creates it."""
     before = os.umask(OTHERS)
     os.umask(before | OTHERS)
     try:
@@ -23,7 +23,7 @@ def new_files() -> Iterator[None]:
 
 
 def close(tops: Iterable[Path]) -> None:
-    """Those that exist already, with all that is in them."""
+    """Make these existing files and folders private, with all that is in them."""
     for top in tops:
         with suppress(OSError):  # it is another user's, or another run is replacing it
             for path in (top, *top.rglob("*")):
@@ -32,7 +32,7 @@ def close(tops: Iterable[Path]) -> None:
 
 
 def warn_if_modeless(folder: Path) -> None:
-    """Such as a Windows drive under WSL2."""
+    """Warn if the folder's disk ignores file modes, as a Windows drive under WSL2 does."""
     with suppress(OSError), tempfile.TemporaryFile(dir=folder) as probe:
         if os.fstat(probe.fileno()).st_mode & OTHERS:
             console.warn(f"the disk of {folder} ignores file modes, so other users of this PC can read private files")

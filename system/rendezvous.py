@@ -26,7 +26,7 @@ EVERY, GONE = 1.0, 5.0  # seconds between two statuses, and without one before a
 
 
 def clock() -> float:
-    """Linux's monotonic clock stands still while the PC sleeps."""
+    """Read a clock that goes on while the PC sleeps, which Linux's monotonic clock does not."""
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
@@ -46,7 +46,7 @@ class Status:
     count: int = 0
 
     def reaches(self, others: Iterable["Status"]) -> bool:
-        """A team needs a link between every two of its PCs."""
+        """Tell whether this PC has a link with each of the others, as every two PCs of a team must."""
         return all(str(other.pc) in self.hears and str(self.pc) in other.hears for other in others)
 
 
@@ -75,7 +75,7 @@ class Rendezvous:
         self.tell(address=address)
 
     def look(self) -> dict[int, Status]:
-        """The PCs that we hear and that hear us, and this one. To be called several times a second."""
+        """Return this PC and those that we hear and that hear us. Call it several times a second."""
         if self.rival:
             raise UserError(f"the PC at {self.rival} has --node-rank {self.mine.pc} already; give this one another")
         now, own = clock(), self.mine.pc
@@ -98,7 +98,7 @@ class Rendezvous:
         return clock() - self.heard[pc][1] if pc in self.heard else math.inf
 
     def keep_in_touch(self, pc: int) -> None:
-        """After a link has been down, TCP may take minutes to retry. So then we drop the line and make a new one."""
+        """Keep writing our status to one PC. After a failure, connect anew, since TCP may take minutes to retry."""
         writer, wrote, was_down, ends = None, [0.0], False, ("", "")
         while True:
             if pc in self.addresses and clock() - wrote[0] > 2 * EVERY:

@@ -12,7 +12,7 @@ WORTH_REFINING = 1.03  # once the cards are known to differ, smaller gains are n
 
 
 def fixed_shares(text: str) -> list[float] | None:
-    """The numbers in `--shares 3,1`; None for auto and equal."""
+    """Parse the numbers in `--shares 3,1`. Return None for auto and equal."""
     if text in ("auto", "equal"):
         return None
     try:
@@ -25,7 +25,7 @@ def fixed_shares(text: str) -> list[float] | None:
 
 
 def divide(lengths: Sequence[int], weights: Sequence[float]) -> list[list[int]]:
-    """For each rank, its positions in the batch: longest row first, to the rank that would finish soonest."""
+    """Give each rank its positions in the batch: longest row first, to the rank that would finish soonest."""
     parts: list[list[int]] = [[] for _ in weights]
     loads = [0] * len(weights)
     working = [rank for rank, weight in enumerate(weights) if weight > 0]
@@ -37,7 +37,7 @@ def divide(lengths: Sequence[int], weights: Sequence[float]) -> list[list[int]]:
 
 
 class Shares:
-    """Every rank keeps a copy and feeds it the same numbers, so all agree without another message."""
+    """The ranks' weights in the division of a batch. Each rank updates its copy alike, so they need no message."""
 
     def __init__(self, setting: str, size: int, batch_size: int) -> None:
         self.weights = fixed_shares(setting) or [1.0] * size

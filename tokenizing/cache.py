@@ -28,7 +28,7 @@ def place() -> Path:
 
 
 def entry(key: list[Any], build: Callable[[Path], None]) -> Path:
-    """The folder for this key, which `build` fills if it is not there, or not whole."""
+    """Return the folder for this key. `build` fills it first if it is missing or damaged."""
     root = place()
     root.mkdir(0o700, parents=True, exist_ok=True)
     folder = root / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
@@ -46,7 +46,7 @@ def entry(key: list[Any], build: Callable[[Path], None]) -> Path:
 
 
 def remembered(key: list[Any], work: Callable[[], Any]) -> Any:
-    """What `work` returns, as JSON gives it back. It is called only the first time."""
+    """Call `work` the first time, and afterwards return its result from the cache, by way of JSON."""
 
     def write(folder: Path) -> None:
         (folder / "answer.json").write_text(json.dumps(work()))
@@ -82,7 +82,7 @@ def sizes(folder: Path) -> str:
 
 
 def tokens_digest(folder: Path) -> str:
-    """As the first release's info.json has it."""
+    """Hash an entry's tokens in the way that the first release did for its info.json."""
     digest = hashlib.sha256()
     with open(folder / "ids.bin", "rb") as file:
         while block := file.read(2**20):
@@ -93,7 +93,7 @@ def tokens_digest(folder: Path) -> str:
 
 
 def released_tokens(folder: Path) -> str | None:
-    """Their digest, if the first release made this entry and they are whole. It kept sizes, and no sums."""
+    """Return the tokens' digest, if the first release made this entry and it is whole. It kept sizes, not sums."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         if not (folder / SUMS).exists() and (folder / "sizes").read_text() == sizes(folder):
             digest = tokens_digest(folder)
@@ -110,12 +110,12 @@ def sweep(root: Path) -> None:
 
 def no_room(root: Path) -> UserError:
     return UserError(
-        f"the disk of {root} has no room for the tokens; free some space (all of that folder may go), "
+        f"the disk of {root} has no room for the tokens; free some space (that folder is safe to delete), "
         "or name a folder on another disk in HOMETRAIN_CACHE"
     )
 
 
 def leave_room(folder: Path, written: int) -> None:
-    """While an entry is built, since the size of the text in a packed file is not known before."""
+    """Raise if the disk is filling up. A compressed file's text has no known size, so this is checked on the way."""
     if shutil.disk_usage(folder).free < min(RESERVE, written):
         raise no_room(folder.parent)

@@ -52,7 +52,10 @@ class ChatEncoder:
         return template.render(self.tokenizer, Chat(messages, tools), prompt)
 
     def lay_out(self, given: Chat) -> tuple[Chat, str, Places, dict[Piece, str]]:
-        """The first form that the template takes, its text, where the pieces stand, and what they say."""
+        """Render the first form of the chat that the template accepts.
+
+        Returns that form, its text, where each piece stands in the text, and what each piece says.
+        """
         refusals = []
         for chat, notes in self.dialect.forms(given):
             try:
@@ -66,7 +69,7 @@ class ChatEncoder:
         raise refusals[0]
 
     def spans(self, chat: Chat) -> tuple[str, list[Span]]:
-        """The rendered text, and the parts of it that the model writes."""
+        """Render the chat, and find the parts of that text that the model writes."""
         self.count_unread(chat)
         _, text, replies = self._replies(chat)
         return text, [(reply.start, reply.end) for reply in replies]
@@ -112,7 +115,7 @@ class ChatEncoder:
         self.notes.update(f"dropped: values of {key!r}" for key in unread)
 
     def start_of(self, chat: Chat, text: str, places: Places, asked: int, before: Piece, own: Piece) -> tuple[int, str]:
-        """Where the generation prompt ends, and what more it has than the text shows, such as <think>.
+        """Find where a reply's generation prompt ends, and what that prompt has that the text lacks, such as <think>.
 
         The prompt is rendered for the question and the latest calls alone, so that the time stays linear.
         """
@@ -139,7 +142,7 @@ class ChatEncoder:
         return (text.rindex(opener[:size], lead, latest) + size, opener[size:]) if size else (lead + shared, "")
 
     def end_of(self, text: str, message: Message, piece: Piece, end: int, limit: int, is_last: bool) -> tuple[int, str]:
-        """Where the turn ends, and the text, which gains an end token if it had none: or the model would never stop."""
+        """Find where the turn ends. If it has no end token, the text gains one, or the model would never stop."""
         endings, calls = self.endings, piece.kind == "call"
         self.has_calls |= calls
         pattern = endings.of_call if calls else endings.of_answer
@@ -182,11 +185,11 @@ class ChatEncoder:
         return [self.encode(chat)]
 
     def encode(self, chat: Chat) -> Encoded:
-        """At most seq_len + 1 tokens, which of them are targets, and whether a target was cut off."""
+        """Return at most seq_len + 1 tokens, which of them are targets, and whether a target was cut off."""
         return self._row(*self.spans(within_reach(chat, self.seq_len)))
 
     def _tokens(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
-        """The ids, and where each stands in the text. The template has written any BOS already."""
+        """Return the ids, and where each stands in the text. The template has written any BOS already."""
         encoded = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
         return encoded.ids, encoded.offsets
 
@@ -205,7 +208,7 @@ class ChatEncoder:
 
 
 def within_reach(chat: Chat, seq_len: int) -> Chat:
-    """Without the turns far past the row's end: some templates take time in the square of their number."""
+    """Drop the turns far past the row's end, since some templates take time in the square of their number."""
     words, questions = 0, 0
     for at, message in enumerate(chat.messages):
         if words > 2 * seq_len and message["role"] == "user" and (questions := questions + 1) > 1:

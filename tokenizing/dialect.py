@@ -67,7 +67,7 @@ class Dialect:
 
     @cached_property
     def call_form(self) -> tuple[bool, bool] | None:
-        """Whether arguments are a string, and whether content must be null. None if it shows no calls."""
+        """Whether the template wants a call's arguments as a string, and null content. None if it shows no calls."""
         for form in ((False, False), (True, False), (False, True), (True, True)):
             text, places = self.ask([USER, self.native(CALL, form)])
             if Piece(1, "call") in places and "Nagano" in text and repr(ARGUMENTS) not in text:
@@ -103,7 +103,7 @@ class Dialect:
 
     @cached_property
     def system_form(self) -> tuple[int, str] | None:
-        """None if it shows a system prompt. Else which user's message gets it, and what stands between the two."""
+        """If the template drops system prompts: which user's message gets one, and what stands between the two."""
         system = {"role": "system", "content": "Be brief."}
         if self.shows([system, USER, ANSWER], 0):
             return None
@@ -114,7 +114,7 @@ class Dialect:
 
     @cached_property
     def around_reasoning(self) -> tuple[str, str] | None:
-        """What it writes before and after a message's reasoning. None if it has no field for that."""
+        """What the template writes before and after a message's reasoning. None if it has no field for that."""
         for turn in (ANSWER, self.native(CALL)):
             text, places = self.ask([USER, turn | {REASONING_KEYS[0]: "Hm."}])
             if place := places.get(Piece(1, "reasoning")):
@@ -124,7 +124,7 @@ class Dialect:
         return None
 
     def forms(self, chat: Chat) -> Iterator[tuple[Chat, Counter[str]]]:
-        """The conversation in the best form, then in others for a template that refuses it. Each with what changed."""
+        """Yield the chat in its best form, then in others in case the template refuses it, each with what changed."""
         yield self.rewrite(chat)
         yield self.rewrite(with_new_ids(chat))
         yield chat, Counter()
@@ -157,7 +157,7 @@ class Dialect:
         return replace(chat, messages=self.dressed(merged(messages, everything=two_speakers)), tools=tools), notes
 
     def place_reasoning(self, message: Message) -> Message:
-        """In the template's own field, or else in the text between tags."""
+        """Put a reply's reasoning in the template's own field, or else in the text between <think> tags."""
         if message["role"] != "assistant":
             return message
         reasoning = next((as_text(message[key]) for key in REASONING_KEYS if message.get(key)), "")
@@ -205,7 +205,7 @@ def merged(messages: list[Message], everything: bool) -> list[Message]:
 
 
 def answered(messages: list[Message]) -> Iterator[tuple[Message, dict[str, Any] | None]]:
-    """Each message, and for a result its call: by id, or else in order."""
+    """Yield each message, and with a tool's result the call that it answers, matched by id or else in order."""
     waiting: list[dict[str, Any]] = []
     for message in messages:
         call = None
@@ -222,7 +222,7 @@ def with_result_names(messages: list[Message]) -> list[Message]:
 
 
 def with_new_ids(chat: Chat) -> Chat:
-    """Of nine letters and digits, as Mistral's templates demand."""
+    """Give the calls ids of nine letters and digits, as Mistral's templates demand."""
     calls = [call for message in chat.messages for call in message.get("tool_calls") or []]
     new = {id(call): a_call(number)["id"] for number, call in enumerate(calls, 1)}
     messages = []
@@ -234,7 +234,7 @@ def with_new_ids(chat: Chat) -> Chat:
 
 
 def one_call_at_a_time(messages: list[Message], notes: Counter[str]) -> Iterator[Message]:
-    """For a template that shows one call a turn: each call in a turn of its own, and its result after it."""
+    """Give each call a turn of its own with its result after it, for a template that shows one call a turn."""
     pairs = list(answered(messages))
     results = {id(call): message for message, call in pairs if call}
     for message, call in pairs:

@@ -34,14 +34,14 @@ class Endings:
 
     @staticmethod
     def gap(text: str, places: dict[Piece, tuple[int, int]], piece: Piece) -> str:
-        """What stands between this piece and the next."""
+        """Return the text between this piece and the next."""
         if piece not in places:
             return ""
         end = places[piece][1]
         return text[end : min((start for start, _ in places.values() if start >= end), default=len(text))]
 
     def closer(self, gap: str) -> str:
-        """The first token in it. But where more follow at once, as in </answer><eos>, the one that ends any turn."""
+        """Find the token that ends a turn: the gap's first, or of several together (</answer><eos>) the usual one."""
         run = re.search(f"(?:{self.added.pattern})+", gap)
         tokens = self.added.findall(run[0]) if run else [""]
         return str(next((token for token in self.usual if token in tokens), tokens[0]))
@@ -67,7 +67,7 @@ class Endings:
         return any_of([self.earlier, self.last, self.after_call[0]])
 
     def stop_ids(self, with_calls: bool) -> set[int]:
-        """Never a token that also stands inside an answer, such as the one that closes its reasoning."""
+        """Collect the tokens that stop generation, but none that also stands inside an answer, as </think> does."""
         closers = {self.earlier, self.after_call[0] if with_calls else ""}
         tokens = {
             self.last if self.last in self.ids else self.eos,

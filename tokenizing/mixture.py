@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 
 class MixedRows(Dataset[tuple[np.ndarray, np.ndarray]]):
-    """`parts` are rows.py's rows, each of one kind. A source has one, or two if it has both text and conversations.
+    """The rows of all `parts`. A source has one part, or two if it has both text and conversations.
 
     An epoch has as many rows as all the sources together, of which each source supplies its quota.
     """
@@ -40,11 +40,11 @@ class MixedRows(Dataset[tuple[np.ndarray, np.ndarray]]):
         return MixedRows(parts, [0] * len(parts), [self.names[number]])
 
     def turns(self) -> np.ndarray:
-        """An epoch's draws, numbered source by source, in an order that spreads each source evenly over the steps."""
+        """Order an epoch's draws, which are numbered source by source, so that each source is spread evenly."""
         return np.argsort(np.concatenate([(np.arange(quota) + 0.5) / quota for quota in self.quotas]), kind="stable")
 
     def order(self, seed: int, epoch: int) -> np.ndarray:
-        """A source goes on where the last epoch left it, and repeats no row until it has given them all."""
+        """Shuffle an epoch. A source goes on where the last epoch left it, and repeats no row until all are used."""
         drawn, first = [], 0
         for source, (size, quota) in enumerate(zip(self.sizes.tolist(), self.quotas.tolist(), strict=True)):
             done, skipped = divmod(epoch * quota, size)
@@ -58,13 +58,13 @@ class MixedRows(Dataset[tuple[np.ndarray, np.ndarray]]):
         return np.concatenate(drawn)[self.turns()]
 
     def passes(self, steps: int, batch_size: int) -> list[float]:
-        """Over each source, in so many steps."""
+        """Count how many times each source is gone through in so many steps."""
         epochs, more = divmod(steps, -(-len(self) // batch_size))
         sources = np.repeat(np.arange(len(self.sizes)), self.quotas)[self.turns()[: more * batch_size]]
         return list((epochs * self.quotas + np.bincount(sources, minlength=len(self.sizes))) / self.sizes)
 
 
 def quotas(weights: Sequence[float], rows: int) -> np.ndarray:
-    """Whole numbers in those proportions, which add up to `rows`."""
+    """Divide `rows` into whole numbers in those proportions."""
     running = np.cumsum(np.array(weights) / max(weights))
     return np.diff(np.round(running / running[-1] * rows).astype(np.int64), prepend=0)

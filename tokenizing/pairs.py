@@ -17,7 +17,7 @@ PAIR = np.dtype(
 
 
 def short_hash(*arrays: np.ndarray) -> int:
-    """63 bits."""
+    """Hash the arrays to 63 bits, which fit a signed integer."""
     digest = hashlib.sha256(b"".join(array.astype("<u4").tobytes() for array in arrays))
     return int.from_bytes(digest.digest()[:8], "little") >> 1
 

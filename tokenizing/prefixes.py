@@ -35,14 +35,14 @@ def by_micro_batch(rows: Rows, numbers: Sequence[int], size: int, tokens: int) -
 
 
 def _common(a: np.ndarray, b: np.ndarray) -> int:
-    """The length of the prefix that both have."""
+    """Count the tokens of the prefix that both have."""
     length = min(len(a), len(b))
     differing = np.flatnonzero(a[:length] != b[:length])
     return int(differing[0]) if len(differing) else length
 
 
 def _sorted(texts: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
-    """Their order, and how many tokens each then has in common with the one before it."""
+    """Sort the texts. Return their order, and how many tokens each has in common with the one before it."""
     order = sorted(range(len(texts)), key=lambda number: texts[number].astype("<u4").tobytes())
     return order, [0, *(_common(texts[a], texts[b]) for a, b in pairwise(order))][: len(texts)]
 
@@ -60,18 +60,18 @@ class Overlaps:
         self.targets = rows.targets[self.numbers].tolist()
 
     def distinct(self, places: Sequence[int]) -> int:
-        """The tokens that the model computes if these rows go together."""
+        """Count the tokens that the model computes if these rows go together."""
         shared = sum(min(self.common[a + 1 : b + 1]) for a, b in pairwise(sorted(places)))
         return sum(self.alone[place] for place in places) - shared
 
     def room(self, places: Sequence[int]) -> float:
-        """The memory that these rows take together, counted in tokens."""
+        """Estimate the memory that these rows take together, counted in tokens."""
         distinct = self.distinct(places)
         repeated = sum(self.whole[place] for place in places) - distinct
         return max(distinct + REPEAT * repeated, sum(self.targets[place] for place in places))
 
     def by_rank(self, weights: Sequence[float]) -> list[list[int]]:
-        """Each rank's places. Neighbours share the most, but rows that are dealt out by length balance best."""
+        """Give each rank its places: runs of neighbours, which share most, or by length if that balances better."""
         everyone = min(self.common[1:], default=0)
         dealt = divide([length - everyone for length in self.alone], weights)
 
@@ -85,7 +85,7 @@ class Overlaps:
         return min(dealt, self._runs(weights, least), key=time)
 
     def _runs(self, weights: Sequence[float], most: int) -> list[list[int]]:
-        """Consecutive rows for each rank: `most` distinct tokens for the fastest, and fewer for the others."""
+        """Give each rank consecutive rows: `most` distinct tokens for the fastest, and fewer for the others."""
         runs: list[list[int]] = [[] for _ in weights]
         place = 0
         for run, weight in zip(runs, weights, strict=True):
@@ -99,7 +99,7 @@ class Overlaps:
         return runs
 
     def by_micro_batch(self, tokens: int, rows: int) -> list[list[int]]:
-        """The places of each micro-batch, which has room for so many tokens or, if that is 0, for so many rows."""
+        """Group the places into micro-batches of so many tokens or, if that is 0, of so many rows."""
         places = range(len(self.alone))
         if not tokens:
             return [list(places[at : at + rows]) for at in places[::rows]]
@@ -119,7 +119,7 @@ class Overlaps:
         return groups
 
     def numbered(self, parts: list[list[int]]) -> list[list[int]]:
-        """The rows' own numbers, in place of their places."""
+        """Turn places into the rows' own numbers."""
         return [[self.numbers[place] for place in part] for part in parts]
 
 
@@ -140,7 +140,7 @@ class Merged:
 
 
 def merge(line: np.ndarray, bounds: Sequence[int]) -> Merged:
-    """`bounds` are 0 and the end of each text in `line`."""
+    """Lay a line of texts out with each prefix in it once. `bounds` are 0 and the end of each text in `line`."""
     spans = [np.arange(start, end) for start, end in pairwise(bounds)]
     moved, kept, keys = np.zeros(len(line), dtype=np.int64), [], []
     path, ends = moved[:0], [0]

@@ -71,7 +71,7 @@ _THINKING_OFF = (
 
 
 def prompt_for(dialect: Dialect, chat: Chat) -> str:
-    """The text from which the model writes its next reply. Any BOS is in it already."""
+    """Render the text from which the model writes its next reply. Any BOS is in it already."""
     refusals = []
     if any(map(has_reasoning, chat.messages)):
         chat = replace(chat, messages=list(map(Thoughts(dialect).as_history, chat.messages)))
@@ -84,7 +84,7 @@ def prompt_for(dialect: Dialect, chat: Chat) -> str:
 
 
 def switch_thinking_on(tokenizer: Any) -> None:
-    """For a whole run, in training and in use, so that replies with and without reasoning follow one prompt."""
+    """Make thinking the template's default, so that replies with and without reasoning follow the same prompt."""
     given = tokenizer.chat_template
     if isinstance(given, dict):
         tokenizer.chat_template = {name: _THINKING_ON + source for name, source in given.items()}
@@ -131,7 +131,7 @@ def prepare_for_use(tokenizer: Any, ends: Collection[int], notes: Collection[str
 
 
 def make_special(tokenizer: Any, ends: Collection[int]) -> None:
-    """Only a special token is left out of a reply's text."""
+    """Make the end tokens special, since decoding leaves only special tokens out of a reply's text."""
     plain = [token for number, token in tokenizer.added_tokens_decoder.items() if number in ends and not token.special]
     keep = ("single_word", "lstrip", "rstrip", "normalized")
     special = [tokenizers.AddedToken(t.content, special=True, **{key: getattr(t, key) for key in keep}) for t in plain]

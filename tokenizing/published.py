@@ -47,7 +47,7 @@ def load(name: str, trust_remote_code: bool = False, revision: str | None = None
 
 
 def _from_sentencepiece(name: str, file: str, revision: str | None) -> Any:
-    """transformers translates the file into a tokenizer.json, which every program can read."""
+    """Have transformers translate a SentencePiece file into a tokenizer.json, and check that the ids agree."""
     own = import_extra("sentencepiece", f"the {Path(file).name} of {name}").SentencePieceProcessor(file)
     import_extra("google.protobuf", f"the {Path(file).name} of {name}")
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name, vocab_file=file, revision=revision or "main")
@@ -60,12 +60,12 @@ def _from_sentencepiece(name: str, file: str, revision: str | None) -> Any:
 
 
 def is_empty(tokenizer: Any) -> bool:
-    """transformers invents such a one for a folder that has no tokenizer files."""
+    """Tell whether this is the stand-in that transformers invents for a folder with no tokenizer files."""
     return len(tokenizer) <= len(tokenizer.all_special_tokens) + 1
 
 
 def spelt_in_bytes(word: str) -> str:
-    """The word as a byte-level vocabulary would list it."""
+    """Spell the word as a byte-level vocabulary would list it."""
     return str(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(word)[0][0])
 
 
@@ -78,7 +78,7 @@ def save(tokenizer: Any, folder: Path) -> None:
 
 
 def is_misread(tokenizer: Any, folder: Path) -> bool:
-    """Whether AutoTokenizer reads the saved tokenizer otherwise. For a few families it ignores the label."""
+    """Tell whether AutoTokenizer gives other ids for the saved tokenizer. For a few families it ignores the label."""
     if not type(tokenizer).__module__.startswith("transformers.") or not tokenizer.is_fast:
         return False
     try:

@@ -28,7 +28,7 @@ class ReplyEncoder(ChatEncoder):
         self.thoughts = Thoughts(self.dialect)
 
     def missing_markers(self) -> list[str]:
-        """The template's markers that the tokenizer spells out in pieces."""
+        """List the template's markers that are no tokens, and that the tokenizer spells out in pieces."""
         text = self.dialect.ask([USER, ANSWER, USER], prompt=True)[0]
         return list(dict.fromkeys(_MARKER.findall(self.endings.added.sub(" ", text))))
 
@@ -43,7 +43,7 @@ class ReplyEncoder(ChatEncoder):
         return [(ids, is_target, cut and ids is rows[-1][0]) for ids, is_target, _ in rows]
 
     def spans(self, chat: Chat) -> tuple[str, list[Span]]:
-        """Where a conversation must be one row, as for DPO and privacy, that is the row of its last reply."""
+        """Return only the row of the last reply, for DPO and privacy, where a conversation must be one row."""
         *earlier, last = self._parts(chat)
         self.notes["dropped: earlier replies, as targets"] += len(earlier)
         return last
@@ -80,7 +80,7 @@ class ReplyEncoder(ChatEncoder):
             return text[: reply.start]
 
     def _is_as_in_use(self, given: Chat, laid: Chat, text: str, replies: list[_Reply]) -> bool:
-        """The first reply speaks for all but the last, so that the time stays linear."""
+        """Tell whether each reply follows the prompt that it gets in use. To save time, two prompts stand for all."""
         questions = sum(message["role"] == "user" for message in given.messages)
         if given.messages[0]["role"] == "system" and questions > 1 and (self.dialect.system_form or [0])[0] == -1:
             return False  # the system prompt moves along with the last question
@@ -94,7 +94,7 @@ class ReplyEncoder(ChatEncoder):
         return all(self._prompt(laid, text, reply) == text[: reply.start] for reply in (replies[0], replies[-1]))
 
     def _ends_in_text(self, laid: Chat, text: str, reply: _Reply) -> bool:
-        """Whether the model would learn to spell out a marker that is no token, which users would then read."""
+        """Tell whether the model would learn to spell out a marker that is no token, which users would then read."""
         if laid.messages[reply.message].get("tool_calls"):
             return False
         spelt = self.endings.added.sub("", text[reply.said : reply.end])
@@ -114,7 +114,7 @@ class ReplyEncoder(ChatEncoder):
         return prompt + reply, [*((each.start, each.end) for each in earlier), (len(prompt), len(prompt + reply))]
 
     def _tokens(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
-        """In use a prompt is tokenized by itself, so a space at its end never joins the reply's first word."""
+        """Tokenize as in use, where the prompt comes alone and a space at its end never joins the reply's first word."""
         backend = self.tokenizer.backend_tokenizer
 
         def encode(part: str) -> Any:

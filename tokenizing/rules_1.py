@@ -63,7 +63,7 @@ class OldEncoder(ChatEncoder):
         return render(self.tokenizer, Chat(messages, tools), prompt, self.day)
 
     def spans(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
-        """A turn is found by rendering the conversation with that turn swapped for a marker."""
+        """Find each reply by rendering the conversation with that reply swapped for a marker."""
         messages = [{key: value for key, value in message.items() if key in KEPT} for message in chat.messages]
         chat = spell_out_tools(Chat(messages, chat.tools), self.template)
         messages = chat.messages
@@ -100,7 +100,7 @@ class OldEncoder(ChatEncoder):
 def load_tokens(
     corpus: Corpus, tokenizer: Any, seq_len: int, apart: bool, digest: str | None, began: date
 ) -> tokens.Tokens:
-    """It wrote down neither the encoding that it guessed nor a template's date. So try them until the digest fits."""
+    """Rebuild a run's tokens. It stored neither the encoding nor a template's date, so try each until `digest` fits."""
     sources = [source for source in corpus.sources if source.kind not in ("sheets", "zip")]
     days = DAYS if "strftime_now" in str(tokenizer.chat_template) else DAYS[:1]
     first, failures, tried = None, [], set()

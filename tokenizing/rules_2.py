@@ -27,7 +27,7 @@ DOCUMENTS, CHARACTERS = 50, 2000  # how much of the data is looked at
 
 
 def _as_released(found: list[Source], skipped: list[str], zips: bool) -> list[Source]:
-    """A document was passed over in a folder, and was plain text if it was named. A zip file was only its texts."""
+    """Choose files as version 2 did: PDFs and the like were skipped in a folder, and read as plain text if named."""
     kept = [source for source in found if not (source.in_folder and source.kind in documents.MODULES)]
     if not zips and any(source.kind != "zip" for source in kept):
         kept = [source for source in kept if source.kind != "zip"]

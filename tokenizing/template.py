@@ -46,12 +46,12 @@ Places = dict[Piece, tuple[int, int]]  # in the order of the text
 
 
 def is_reasoning(thought: re.Match[str]) -> bool:
-    """Whether a match of THOUGHT is reasoning, and not a mere mention of the closing tag."""
+    """Tell whether a match of THOUGHT is reasoning, and not a mere mention of the closing tag."""
     return bool(thought[1].strip()) or thought[2].endswith("\n")
 
 
 def opening(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts in front of any text: BOS, or nothing."""
+    """Find the tokens that the tokenizer puts in front of any text: BOS, or none."""
     bare, dressed = (tokenizer.encode("a", add_special_tokens=special) for special in (False, True))
     return list(dressed[: dressed.index(bare[-1]) + 1 - len(bare)]) if bare and bare[-1] in dressed else []
 
@@ -96,7 +96,7 @@ def load(name: str, trust_remote_code: bool, revision: str | None = None) -> Any
 
 @lru_cache(8)
 def on_day(source: str, day: date) -> str:
-    """The template with a clock that stands still. transformers hands it no function, so this is one in Jinja."""
+    """Fix the date that the template sees, with a Jinja macro that takes the place of transformers' strftime_now."""
     if "strftime_now" not in source or "macro strftime_now" in source:
         return source
     fills = "".join(
@@ -115,7 +115,7 @@ def render(tokenizer: Any, chat: Chat, prompt: bool = False, day: date = DATE) -
 
 
 def with_marks(messages: list[Message]) -> tuple[list[Message], dict[Piece, str]]:
-    """The marked messages, and what each piece says."""
+    """Put marks around each piece of the messages. Return the marked messages, and what each piece says."""
     pieces: dict[Piece, str] = {}
 
     def mark(text: str, piece: Piece) -> str:
@@ -148,7 +148,7 @@ def with_marks(messages: list[Message]) -> tuple[list[Message], dict[Piece, str]
 
 
 def trace(tokenizer: Any, chat: Chat, prompt: bool = False) -> tuple[str, Places, dict[Piece, str]]:
-    """The text, where each piece that survived stands in it, and what all the pieces say."""
+    """Render the chat. Return the text, where each piece that survived stands in it, and what all the pieces say."""
     messages, pieces = with_marks(chat.messages)
     text, order = render(tokenizer, replace(chat, messages=messages), prompt), list(pieces)
     starts: dict[int, int] = {}
@@ -165,7 +165,7 @@ def trace(tokenizer: Any, chat: Chat, prompt: bool = False) -> tuple[str, Places
 
 
 def carry_over(places: Places, traced: str, true: str) -> Places:
-    """For a template that looks at how a text begins or ends, and so was misled by the marks."""
+    """Move places in the `traced` text to the `true` one. They differ if the marks have misled the template."""
     words = [re.findall(r"\w+|\W", text) for text in (traced, true)]
     old, new = ([0, *accumulate(map(len, each))] for each in words)
     blocks = SequenceMatcher(None, words[0], words[1]).get_matching_blocks()
@@ -179,6 +179,6 @@ def carry_over(places: Places, traced: str, true: str) -> Places:
 
 
 def shared_start(a: str, b: str) -> int:
-    """How far two texts agree, but not into the middle of a tag: <think> and <tool_call> share nothing."""
+    """Count how far two texts agree, but not into the middle of a tag: <think> and <tool_call> share nothing."""
     common = commonprefix([a, b[: len(a)]])
     return len(common) if common == a else len(re.sub(r"<[^<>]*$", "", common))

@@ -47,18 +47,18 @@ class Thoughts:
         self.plain = text.removeprefix(header) if text.startswith(header) else ""
 
     def is_open(self, prompt: str) -> bool:
-        """Whether a reply to this prompt begins inside its reasoning."""
+        """Tell whether a reply to this prompt begins inside its reasoning."""
         return bool(self.opening) and prompt.rstrip().endswith(self.opening)
 
     def from_inside(self, reply: str) -> str:
-        """The reply to a prompt that has opened the reasoning. It must close that, or programs show no answer."""
+        """Fit a reply to a prompt that has opened the reasoning. It must close that, or programs show no answer."""
         if self.closing not in reply:
             return self.after + reply.lstrip()
         opened_again = reply.lstrip().removeprefix(self.closing).lstrip()
         return opened_again.removeprefix(self.opening) if opened_again.startswith(self.opening) else reply
 
     def as_history(self, message: Message) -> Message:
-        """Programs hand reasoning back apart from the answer, so a template that would cut it out sees none."""
+        """Give an earlier reply the form in which chat programs send it back, which may be without its reasoning."""
         return message if self.keeps_earlier or self.dialect.around_reasoning else self.without_reasoning(message)
 
     def without_reasoning(self, message: Message) -> Message:
@@ -69,7 +69,7 @@ class Thoughts:
         return bare | {"content": thought[4] if thought else message["content"]}
 
     def split(self, reply: str, is_open: bool, is_whole: bool = True) -> tuple[str, str]:
-        """The reasoning and the answer. While the reply grows, what may turn out to be a tag is in neither."""
+        """Split a reply into reasoning and answer. While it still grows, what may become a tag is in neither."""
         text, plain = reply.lstrip(), self.plain.strip()
         if not is_whole and not is_open and any(tag.startswith(text) for tag in (self.opening, plain) if tag):
             return "", ""

@@ -28,7 +28,7 @@ PIECE = 10_000  # characters; the sample is taken in such pieces, evenly through
 def load_tokenizer(
     spec: ModelSpec, advice: str = "give --tokenizer NAME, DIR, char or bpe:N", version: int = Corpus.version
 ) -> Any:
-    """`version` is that of the rules for tokens. Before 3, the class that the folder names decided the ids."""
+    """Load the model's tokenizer, or that of --tokenizer. Before token rules 3, its class decided the ids."""
     bare_adapter = spec.base != spec.model and not Path(spec.model, "tokenizer_config.json").exists()
     name = spec.tokenizer or (spec.base if bare_adapter else spec.model)
     hub.fetch_tokenizer(name, spec.revision(name))
@@ -48,7 +48,7 @@ def load_tokenizer(
 
 
 def add_tokens(tokenizer: Any, words: Sequence[str]) -> None:
-    """As ordinary tokens, so that they stay in a reply. One that it has already keeps its id and its kind."""
+    """Add the words as ordinary tokens, so that they stay in a reply. One that is there keeps its id and kind."""
     known = tokenizer.get_added_vocab()
     tokenizer.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words if word not in known])
     if words and tokenizer.is_fast:
@@ -56,7 +56,7 @@ def add_tokens(tokenizer: Any, words: Sequence[str]) -> None:
 
 
 def _keep_accents(backend: Any, words: Sequence[str]) -> None:
-    """A byte-level decoder would take the é of an added token for one byte. So it is handed the token's own bytes."""
+    """Make a byte-level decoder give back added tokens as they were typed. It would take their é for one byte."""
     steps = []
     for word in words:
         spelt = published.spelt_in_bytes(word)
@@ -77,7 +77,7 @@ def from_json(text: str) -> Any:
 
 
 def texts(corpus: Corpus) -> Iterator[str]:
-    """Conversations come as the simple template will spell them, with their reasoning and calls."""
+    """Yield the corpus's text. Conversations come as the simple template spells them, with reasoning and calls."""
     speller = from_json(tokenizers.Tokenizer(models.BPE({EOS: 0}, [])).to_str())
     speller.chat_template = SIMPLE_TEMPLATE
     simple = Dialect(speller)
@@ -91,7 +91,7 @@ def texts(corpus: Corpus) -> Iterator[str]:
 
 
 def train_tokenizer(kind: str, corpora: Sequence[Corpus]) -> str:
-    """`char` or `bpe:N`, as JSON. The first corpus is the training data; char also needs the others' letters."""
+    """Train a `char` or `bpe:N` tokenizer on the first corpus, and return its JSON. `char` reads all the corpora."""
     if kind == "char":
         letters: set[str] = set()
         for corpus in corpora:
@@ -116,7 +116,7 @@ def train_tokenizer(kind: str, corpora: Sequence[Corpus]) -> str:
 
 
 def even_sample(corpus: Corpus) -> list[str]:
-    """Every stride-th piece. Whenever that gets too much, every other one goes and the stride doubles."""
+    """Take pieces evenly from the whole corpus. Whenever they get too many, half go and the stride doubles."""
     sample: list[str] = []
     stride, size = 1, 0
     pieces = (text[start : start + PIECE] for text in texts(corpus) for start in range(0, len(text), PIECE))
@@ -131,5 +131,5 @@ def even_sample(corpus: Corpus) -> list[str]:
 
 
 def vocabulary_digest(tokenizer: Any) -> str:
-    """What each id means. Unlike the tokenizer's JSON, this outlives a library upgrade."""
+    """Hash what each id means. Unlike a hash of the tokenizer's JSON, this outlives a library upgrade."""
     return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()

@@ -47,7 +47,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Rules:
-    """The rules for tokens, which a run that the first release began has its own version of."""
+    """What differs between the versions of the token rules. A run keeps the version that it began with."""
 
     version: list[Any]
     opening: list[int]  # the tokens in front of every document: BOS, if the tokenizer adds one
@@ -74,7 +74,7 @@ def todays_rules(tokenizer: Any, version: int = VERSION) -> Rules:
 def load_tokens(
     corpus: Corpus, tokenizer: Any, seq_len: int, apart: bool = False, rules: Rules | None = None
 ) -> Tokens:
-    """Also gives the tokenizer a chat template, if the data needs one and it has none.
+    """Tokenize the corpus, or read it from the cache. The tokenizer gets a chat template if the data needs one.
 
     With `apart`, each text is a row of its own, as a conversation always is.
     """
@@ -190,7 +190,7 @@ def pieces(blocks: Iterable[str], tokenizer: Any) -> Iterator[tuple[str, int]]:
 
 
 def encode_texts(documents: Iterable[tuple[str, Document]], tokenizer: Any, info: Info) -> Iterator[Any]:
-    """Each document's tokens between any BOS and EOS, many pieces at a time so that the tokenizer uses every core."""
+    """Yield each document's tokens between any BOS and EOS, in batches so that the tokenizer uses every core."""
     waiting: list[tuple[str, int] | list[int]] = []  # pieces of text, and the tokens around them
     size, opening, closing = 0, info.get("opening", []), [tokenizer.eos_token_id]
 
@@ -220,7 +220,7 @@ def encode_texts(documents: Iterable[tuple[str, Document]], tokenizer: Any, info
 def encode_chats(
     documents: Iterable[tuple[str, Document]], encoder: ChatEncoder, info: Info, one_row: bool = False
 ) -> Iterator[Encoded]:
-    """Privacy needs `one_row`, since it protects each row by itself."""
+    """Yield the conversations' rows. Privacy protects each row, so with `one_row` a conversation is never split."""
     for place, chat in documents:
         assert isinstance(chat, Chat)
         try:
@@ -248,7 +248,7 @@ class _EarlierRow(tuple[np.ndarray, np.ndarray, bool]):
 
 
 def _together(rows: list[Encoded]) -> list[Encoded]:
-    """A later row has the earlier replies as context, so they must all be held out or all be trained on."""
+    """Tie a conversation's rows together. A later one repeats the earlier replies, so all are held out or none."""
     earlier = list(map(_EarlierRow, rows[:-1]))
     for row in earlier:
         row.last = rows[-1][0]
@@ -256,7 +256,7 @@ def _together(rows: list[Encoded]) -> list[Encoded]:
 
 
 def _rows_of_a_log(turns: list[Message], encoder: ChatEncoder) -> Iterator[Encoded]:
-    """Halve it until the parts fit. The turns alternate, and the user has the first."""
+    """Halve a chat log until each part fits in a row. The turns alternate, and the user has the first."""
     notes = encoder.notes.copy()
     rows = encoder.rows(Chat(turns))
     cut = rows[-1][2]
@@ -279,7 +279,7 @@ def _rows_of_a_log(turns: list[Message], encoder: ChatEncoder) -> Iterator[Encod
 def encode_apart(
     documents: Iterable[tuple[str, Document]], tokenizer: Any, seq_len: int, info: Info
 ) -> Iterator[Encoded]:
-    """Each text after BOS, or else after an EOS as it stands in the stream, so that its first token is a target too."""
+    """Yield a row for each text. It begins with BOS, or else with EOS, so that its first token is a target too."""
     for _, document in documents:
         assert not isinstance(document, Chat)
         opening = info.get("opening") or [tokenizer.eos_token_id]
