@@ -112,7 +112,7 @@ class Pretrained:
         return value
 
     def fill(self, params: Iterable[Tensor], device: torch.device) -> None:
-        """Read these parameters' values onto the device. Those that are not in the files, such as adapters, only move."""
+        """Read these parameters' values onto the device. Those that the files lack, such as adapters, only move."""
         for p in list(params):
             if p in self.to_pack:
                 layer, name = self.owner_of[p]

@@ -114,7 +114,7 @@ class ReplyEncoder(ChatEncoder):
         return prompt + reply, [*((each.start, each.end) for each in earlier), (len(prompt), len(prompt + reply))]
 
     def _tokens(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
-        """Tokenize as in use, where the prompt comes alone and a space at its end never joins the reply's first word."""
+        """Tokenize as in use, where the prompt comes alone and its last space never joins the reply's first word."""
         backend = self.tokenizer.backend_tokenizer
 
         def encode(part: str) -> Any:

@@ -139,6 +139,7 @@ def test_keys_are_repeated_on_a_gpu_without_flash(mask, has_flash):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_variable_length_kernel_compiles_into_the_blocks_one_graph(model, flash):
     ours, graphs = build(model("llama"), torch.bfloat16), []
     batches = [one_line(rows(*lengths)) for lengths in ((40, 20, 3), (32,), (9, 9, 9, 5))]

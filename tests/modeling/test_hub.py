@@ -169,6 +169,7 @@ def lose_the_cache_before_the_export(ranks, url, cache, flags):
         train_online(ranks, url, cache, flags)
 
 
+@pytest.mark.long
 def test_the_merge_and_generate_name_a_fault_and_then_go_on(pool, train, hub, short, tmp_path, monkeypatch, capsys):
     out, cache = tmp_path / "out", tmp_path / "cache"
     flags = words(*short("a/base"), "--lora 2 --out", out)
@@ -193,6 +194,7 @@ def test_the_merge_and_generate_name_a_fault_and_then_go_on(pool, train, hub, sh
     assert answer("adapter") == answer("model")
 
 
+@pytest.mark.long
 def test_a_plan_downloads_no_weights_even_after_a_download_was_cut_short(train, hub):
     hub.faults = {"00001-of": 503}
     with pytest.raises(Refused, match=FAULT):
@@ -203,6 +205,7 @@ def test_a_plan_downloads_no_weights_even_after_a_download_was_cut_short(train, 
     assert not downloaded_weights(hub)
 
 
+@pytest.mark.long
 def test_the_weights_come_only_once_the_plan_fits_and_give_the_result_of_a_later_start(pool, train, hub):
     with pytest.raises(Refused, match="does not fit"):
         train("--micro-batch-size auto --memory-gb 0.001")
@@ -217,6 +220,7 @@ def with_a_local_copy_on_rank_1(ranks, url, cache, flags, copy):
     train_online(ranks, url, cache, [*flags, *["--model", copy] * ranks.rank])
 
 
+@pytest.mark.long
 def test_one_pc_may_name_the_hubs_model_and_another_a_copy(pool, hub, base, short, tmp_path):
     flags = words(*short("a/base"), "--out", tmp_path / "out")
     pool(2).call(with_a_local_copy_on_rank_1, hub.url, tmp_path / "cache", flags, base, seconds=60)

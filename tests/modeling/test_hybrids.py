@@ -39,6 +39,7 @@ def with_usual_adapters(folder, family):
 
 
 @pytest.mark.parametrize("family", tiny.HYBRIDS)
+@pytest.mark.long(but_every=5)
 def test_lora_on_chats_gives_the_result_of_one_row_at_a_time(pool, model, chats, tmp_path, family):
     base = model(family)
     pool(2).train(tmp_path, "--model", base, "--data", chats, FLAGS, "--device cpu --lora 2")
@@ -74,7 +75,7 @@ def long_and_short(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.HYBRIDS)
-@pytest.mark.long(but_every=5)
+@pytest.mark.long
 def test_on_a_card_8_chats_take_2_micro_batches_at_most_as_the_plan_says(
     cards,  # noqa: F811
     pool,
@@ -175,7 +176,8 @@ def train_beside_a_fused_kernel(ranks, flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("way", "fused"), [("", True), ("--lora 2", False), ("--lora 2 --quantize 4bit", False)])
+@pytest.mark.parametrize(("way", "fused"), [("--lora 2", False), ("", True), ("--lora 2 --quantize 4bit", False)])
+@pytest.mark.long(but_every=3)
 def test_no_kernel_reads_the_weight_of_a_layer_with_an_adapter(cards, model, text, tmp_path, way, fused):  # noqa: F811
     flags = words("--model", model("granitemoehybrid"), "--data", text, FLAGS, "--seq-len 16", way, "--out", tmp_path)
     assert cards(1).call(train_beside_a_fused_kernel, flags) == [fused]
@@ -188,6 +190,7 @@ def test_only_missing_kernels_are_named(model):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.long(but_every=2)
 def test_a_mixtures_experts_and_routers_get_no_adapters_by_default(pool, short, model, text, tmp_path, family):
     base = model(family)
     pool(1).train(tmp_path, *short(base), "--lora 2")

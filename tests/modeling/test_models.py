@@ -40,7 +40,7 @@ def chat_rows(folder, chats, seq_len=128):
 @pytest.mark.parametrize(
     ("family", "size", "micro"), [("gpt2", 1, 12), ("llama", 2, 5), ("gemma2", 3, 4), ("bloom", 2, 6)]
 )
-@pytest.mark.long(but_every=2)
+@pytest.mark.long(but_every=4)
 def test_packed_chats_match_the_unpacked_reference(pool, job, model, chats, tmp_path, family, size, micro):
     flags = f"--seq-len 128 --batch-size 12 --val-fraction 0 --max-steps 5 --warmup-steps 1 --micro-batch-size {micro}"
     pool(size).train(tmp_path, *job, "--model", model(family), "--data", chats, flags)
@@ -76,7 +76,7 @@ def test_generation_stops_at_the_templates_end_of_turn(pool, job, model, chats, 
 
 
 @pytest.mark.parametrize(("family", "kind"), [("gpt2", "char"), ("llama", "bpe:280"), ("qwen3", "char")])
-@pytest.mark.long(but_every=2)
+@pytest.mark.long(but_every=3)
 def test_a_model_and_a_tokenizer_of_ones_own(pool, model, tmp_path, family, kind):
     text = "吾輩は猫である。名前はまだ無い。\nどこで生れたか とんと見当がつかぬ。\n" * 40
     (tmp_path / "a.txt").write_bytes(text.encode("cp932"))
@@ -198,6 +198,7 @@ def test_4_bits_over_ddp_with_checkpointing_and_resume(pool, job, model, tmp_pat
     assert weights(out).keys() == reference.load(base).state_dict().keys()
 
 
+@pytest.mark.long
 def test_tensorboard_gets_each_step_once(pool, job, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     for extra in ("--stop-after 2", ""):

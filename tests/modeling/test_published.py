@@ -124,6 +124,7 @@ def test_alpha_and_layer_names(pool, short, model, text, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["", "--pipeline 2", "--shard model"])
+@pytest.mark.long(but_every=3)
 def test_training_goes_on_from_an_adapter_that_peft_wrote(pool, short, model, text, tmp_path, way):
     base = model("llama")
     theirs = reference.with_adapters(reference.load(base), 3, target_modules=["q_proj"], init_lora_weights=False)
@@ -159,6 +160,7 @@ def test_added_tokens_grow_the_model_and_are_learnt_under_any_split(pool, short,
         assert_same_logits(talked_to(alone)[0], theirs, (1, 333, 334))
 
 
+@pytest.mark.long
 def test_a_larger_tokenizer_grows_the_embedding_in_full_tuning(pool, short, model, tmp_path):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["garden river"])

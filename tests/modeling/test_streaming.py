@@ -85,6 +85,7 @@ def test_streaming_changes_no_loss_and_no_gradient(cards, model, text, tmp_path,
     torch.testing.assert_close(weights(out), weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_every_block_but_the_first_is_on_its_way_before_it_is_needed(cards, model, text, tmp_path):
     never_probed = model("llama", seed=7, num_hidden_layers=LAYERS)
     command = words("--model", never_probed, "--data", text, QLORA, "--out", tmp_path)

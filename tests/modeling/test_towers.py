@@ -83,7 +83,7 @@ def greedy(lm):
 
 
 @pytest.mark.parametrize("way", ["--lora 2 --quantize 4bit", "--lora 2", ""])
-@pytest.mark.long(but_every=3)
+@pytest.mark.long
 def test_gemma_3n_trains_resumes_and_exports_without_timm(pool, short, text, tmp_path, way):
     base = save_gemma3n(tmp_path / "base", 120.0 if way == "--lora 2" else CLIP)
     flags = (*short(base), way)
