@@ -86,6 +86,7 @@ def downloaded_weights(hub):
     return [file for file in hub.sent if file.endswith(".safetensors")]
 
 
+@pytest.mark.long
 def test_the_same_command_goes_on_after_any_fault_to_the_same_result(train, hub, base, tmp_path):
     faults = {
         "HEAD.*/config.json": 503,

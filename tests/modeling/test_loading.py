@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 def built(folder, rows=0):
     """The model, and whether our own reader has loaded it."""
     spec = ModelSpec(model=str(folder))
-    config = architecture.load_config(spec)
+    config = architecture.configure(spec, architecture.load_config(spec), None)
     if rows:
         vocabulary.grow(config, rows)
     with mock.patch.object(building, "load", wraps=building.load) as load:

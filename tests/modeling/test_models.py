@@ -160,7 +160,7 @@ def test_muon_makes_a_cpu_multiply_no_bf16(model):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-@pytest.mark.long(but_every=2)
+@pytest.mark.long
 def test_lora_is_exact_over_ranks_and_exports_both_forms(pool, job, model, text, tmp_path, family):
     peft = pytest.importorskip("peft")
     flags = (
