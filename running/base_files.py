@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -106,12 +107,13 @@ def _link(source: Path, into: Path, earlier: Path) -> bool:
                 if checksums.remembered_sha256(copied) == checksums.remembered_sha256(file):
                     checksums.link(copied, target)
             if not target.exists():
-                shutil.copy(file, target)
+                shutil.copyfile(file, target)
     # People edit the other files in place, which would change a link too.
     small = [*listed(str(source)), *source.glob("*.index.json"), source / "adapter_config.json"]
     for path in small + [source / name for name in (*storage.ours(source), storage.SUMS, storage.WRITTEN)]:
         if path.exists() and not (into / path.name).exists():
-            shutil.copytree(path, into / path.name) if path.is_dir() else shutil.copy(path, into / path.name)
+            copy = partial(shutil.copytree, copy_function=shutil.copyfile) if path.is_dir() else shutil.copyfile
+            copy(path, into / path.name)
     return True
 
 
