@@ -100,6 +100,7 @@ def killed(run, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.long(but_every=3)
 def test_a_4_bit_run_answers_as_peft_does_on_the_rounded_base(trained, model, talk, family):
     run = trained(family, QLORA)
     theirs = with_adapter(rounded(model(family)), run / "adapter")
@@ -121,6 +122,7 @@ def test_the_base_is_rounded_to_the_precision_of_the_runs_cards_before_it_is_qua
     assert torch.equal(ours, in_bf16) and not torch.equal(ours, in_fp32)
 
 
+@pytest.mark.long
 def test_the_best_of_a_4_bit_run_is_in_4_bits_and_model_is_the_merged_one(trained, model, talk, tmp_path):
     (few := tmp_path / "few.txt").write_text(tiny.text(3))  # they are learnt by heart, so the last step is not the best
     (val := tmp_path / "val.txt").write_text(tiny.text(8, seed=1))
@@ -143,7 +145,7 @@ def test_the_best_of_a_4_bit_run_is_in_4_bits_and_model_is_the_merged_one(traine
         "--from-scratch --tokenizer bpe:280 --layers 1",
     ],
 )
-@pytest.mark.long(but_every=2)
+@pytest.mark.long(but_every=6)
 def test_a_checkpoint_answers_as_the_export_of_its_step_does(trained, model, chats, talk, tmp_path, flags):
     paused, run = (trained("llama", "--data", chats, flags, pause) for pause in ("--stop-after 2", ""))
     if "--lora" in flags:
@@ -160,6 +162,7 @@ def test_a_checkpoint_answers_as_the_export_of_its_step_does(trained, model, cha
     assert not torch.allclose(logits(loaded(folder)), logits(theirs), **close)  # the newest checkpoint
 
 
+@pytest.mark.long
 def test_a_checkpoint_stops_where_its_template_ends_a_turn(trained, talk, tmp_path):
     (tmp_path / "turns.jinja").write_text(TURNS)
     turns = [{"role": role, "content": said} for p in PROMPTS for role, said in (("user", p), ("assistant", "red"))]
@@ -180,6 +183,7 @@ def test_a_checkpoint_chats_without_its_data_and_an_older_one_says_that_it_canno
     assert said.out.startswith(PROMPTS[0]) and said.err.startswith("warning: continuing your text")
 
 
+@pytest.mark.long
 def test_a_model_with_a_tower(trained, talk, tmp_path):
     run = trained(base := tiny.save_with_tower("gemma3", tmp_path / "base"), "--lora 4")
     whole = functools.partial(transformers.AutoModelForImageTextToText.from_pretrained, base)
@@ -199,6 +203,7 @@ def test_it_uses_a_checkpoint_that_is_newer_than_the_model(trained, chats, talk,
 
 
 @pytest.mark.parametrize("flags", ["--add-tokens <dog>", "--lora 4 --add-tokens <dog>"])
+@pytest.mark.long(but_every=2)
 def test_each_side_of_a_comparison_has_its_own_conversation_and_tokens(trained, model, chats, talk, flags):
     run, base = trained("llama", "--data", chats, flags, ""), model("llama")
     borrowed = (run / "model" / "chat_template.jinja").read_text()
@@ -217,6 +222,7 @@ def test_a_lora_base_is_loaded_once_and_never_says_an_added_token(trained, chats
     assert tuned.lm.generate(**eager)[0, -1] == 333
 
 
+@pytest.mark.long
 def test_a_4_bit_run_without_its_base_falls_back_on_the_merged_model(trained, model, talk, tmp_path):
     run = trained(base := shutil.copytree(model("llama"), tmp_path / "base"), QLORA)
     merged = "".join(answers(reference.load(run / "model"), run / "model"))

@@ -40,6 +40,7 @@ def in_a_cache_of_its_own(ranks, flags, cache):
 
 
 @pytest.mark.parametrize(("name", "data"), [("chats", "chats.jsonl"), ("prose", "prose")])
+@pytest.mark.long(but_every=2)
 def test_a_run_that_it_misread_goes_on_as_it_began_with_no_cache(pool, tmp_path, name, data):
     """Its tokenizer adds BOS, and its template has a date. The chats have a false row, a call and reasoning, and the
     prose a question with its answer, a spaced table and Hungarian that was taken for Windows-1252."""

@@ -68,6 +68,7 @@ WARNINGS = {
 
 
 @pytest.mark.parametrize("name", ["dpo", "lean", "qlora", "mix", "outer_bits", "balance", "files", *WARNINGS])
+@pytest.mark.long(but_every=5)
 def test_a_run_that_it_paused_goes_on(pool, tmp_path, name):
     out = shutil.copytree(STORED / name / "run", tmp_path / "run")
     assert checkpoints(out) == [4] and metrics(out)[-1]["step"] == 4
@@ -84,6 +85,7 @@ def test_a_run_that_it_paused_goes_on(pool, tmp_path, name):
 
 
 @pytest.mark.parametrize(("name", "way"), [("dpo", ""), ("balance", ""), ("plain", "--pipeline 2"), ("local", "")])
+@pytest.mark.long
 def test_its_commands_train_to_the_same_weights(pool, tmp_path, name, way):
     assert_as_released(pool(2).train(tmp_path, *flags(name), way, "--samples 0"), name)
 

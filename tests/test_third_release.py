@@ -46,6 +46,7 @@ def assert_as_released(out, name):
 
 @pytest.mark.parametrize("name", ["experts", "chats", "sized", "teacher", "child"])
 @pytest.mark.parametrize("by_its_command", [False, True])
+@pytest.mark.long(but_every=4)
 def test_a_run_that_it_paused_goes_on(pool, moved, name, by_its_command):
     out = moved / name / "run"
     assert checkpoints(out) == [4]
@@ -58,6 +59,7 @@ def test_a_run_that_it_paused_goes_on(pool, moved, name, by_its_command):
     assert summary(out).keys() >= then.keys() and summary(out)["settings"].keys() >= then["settings"].keys()
 
 
+@pytest.mark.long
 def test_its_private_run_goes_on_with_its_ledger(pool, moved):
     out = moved / "private" / "run"
     spent = summary(out)["epsilon"]
@@ -66,7 +68,7 @@ def test_its_private_run_goes_on_with_its_ledger(pool, moved):
 
 
 @pytest.mark.parametrize(("name", "way"), [("teacher", ""), ("chats", "--pipeline 2"), ("sized", "")])
-@pytest.mark.long(but_every=3)
+@pytest.mark.long
 def test_a_users_copy_of_its_train_ddp_trains_to_the_same_weights(start, moved, name, way):
     shutil.copy(STORED / "train_ddp.py.txt", moved / "my_train.py")
     command = torchrun(2, moved / "my_train.py", *flags(moved, name), way, "--out", moved / "out")

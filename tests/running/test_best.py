@@ -64,7 +64,7 @@ WAYS = ["--shard model", f"{LORA} --pipeline 2", "--local-steps 2 --federated"]
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.long(but_every=3)
+@pytest.mark.long
 def test_best_and_the_score_across_a_resume_as_transformers_measures_them(pool, overfits, model, text, tmp_path, way):
     flags = (*overfits, way, "--max-steps 30 --early-stop 2 --warmup-steps 0")
     pool(2).train(tmp_path / "out", *flags, "--stop-after 2")
@@ -98,6 +98,7 @@ def frozen_embedding(ranks, flags):
     train(ranks, flags, build=build)
 
 
+@pytest.mark.long
 def test_weights_that_a_users_script_freezes_are_in_best_too(pool, overfits, model, tmp_path):
     pool(1).call(frozen_embedding, words(*overfits, "--out", tmp_path / "out"))
     assert_best_is_the_lowest(tmp_path / "out", model("gpt2"), tmp_path / "val.txt")
@@ -138,6 +139,7 @@ def is_step(pool, job, made, tmp_path_factory):
     return check
 
 
+@pytest.mark.long
 def test_a_pause_neither_uses_up_patience_nor_renews_it(play, is_step, tmp_path):
     out, losses = tmp_path / "out", [9, 9, 5, 7, 6, 1, 4, 8, 4, 8, 6, 0, 7, 7, 7]
     flags = "--eval-every 2 --early-stop 2"
@@ -156,6 +158,7 @@ def test_a_pause_neither_uses_up_patience_nor_renews_it(play, is_step, tmp_path)
 
 
 @pytest.mark.parametrize(("damaged", "best"), [(False, 3), (True, 1)])
+@pytest.mark.long(but_every=2)
 def test_a_kill_loses_only_the_gains_since_the_checkpoint(play, is_step, tmp_path, damaged, best):
     out = tmp_path / "out"
     with pytest.raises(Refused, match="killed"):
@@ -184,6 +187,7 @@ def test_best_goes_when_the_last_step_is_better_and_on_overwrite(play, tmp_path)
     assert [path.name for path in out.glob("*best/*")] == ["notes.txt"] and summary(out)["best_step"] == 0
 
 
+@pytest.mark.long
 def test_best_outlives_its_hidden_weights_and_damaged_ones_are_never_exported(play, is_step, tmp_path):
     out, losses = tmp_path / "out", [9, 5, 7, 8, 8]
     play(losses, "--stop-after 2")
@@ -202,6 +206,7 @@ def test_best_outlives_its_hidden_weights_and_damaged_ones_are_never_exported(pl
     is_step(copy / "best", 2)
 
 
+@pytest.mark.long
 def test_a_kill_during_the_export_is_mended_by_the_same_command(play, is_step, tmp_path):
     play([9, 5, 7])
     (tmp_path / "out" / "best").rename(storage.aside(tmp_path / "out" / "best"))
@@ -209,6 +214,7 @@ def test_a_kill_during_the_export_is_mended_by_the_same_command(play, is_step, t
     is_step(tmp_path / "out" / "best", 1)
 
 
+@pytest.mark.long
 def test_an_adapter_is_the_best_until_it_is_merged_and_a_copy_of_model_is_the_users(play, tmp_path):
     pytest.importorskip("peft")
     out = tmp_path / "out"
@@ -221,6 +227,7 @@ def test_an_adapter_is_the_best_until_it_is_merged_and_a_copy_of_model_is_the_us
     assert contents(out / "best") == before
 
 
+@pytest.mark.long
 def test_a_run_of_the_release_keeps_the_best_from_its_checkpoint_on_and_the_users_own_folder(pool, tmp_path):
     from test_release import TEXT
 
@@ -236,6 +243,7 @@ def test_a_run_of_the_release_keeps_the_best_from_its_checkpoint_on_and_the_user
         assert torch.equal(weight, at_3[f"model/lm.{name}"])
 
 
+@pytest.mark.long
 def test_privacy_allows_a_choice_only_by_data_that_it_does_not_protect(pool, job, chats, tmp_path):
     pytest.importorskip("opacus")
     (tmp_path / "public.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in tiny.chats(3, seed=1)))

@@ -108,6 +108,7 @@ def convert(*flags):
 ON_S1 = f"--model s1/model --lora 4 --data text.txt {SHAPE} --max-steps 2"
 
 
+@pytest.mark.long
 def test_an_adapter_is_not_merged_into_a_base_that_changed_while_it_trained(run):
     shutil.copytree("s1/model", "original")
     with pytest.raises(Refused, match="s1/model has changed since s3 was made from it.*--base-model"):
@@ -135,6 +136,7 @@ def test_no_command_uses_a_changed_base(run, talk):  # noqa: F811
 
 
 @pytest.mark.parametrize("change", ["--max-steps 4", "--overwrite --seed 1"])
+@pytest.mark.long(but_every=2)
 def test_an_adapter_keeps_its_base_when_that_run_goes_on(run, talk, change):  # noqa: F811
     before, loss, said = weights(Path("s1")), score(run, "--model s2/adapter"), talk("s2/adapter").out
     child = files_in("s2")
@@ -167,6 +169,7 @@ def without_hard_links(ranks, folder, flags):
         in_folder(ranks, folder, flags)
 
 
+@pytest.mark.long
 def test_where_links_are_impossible_only_another_runs_export_is_copied(run, pool, made):
     for flags in ("--out s3", "--model base --out s4"):
         pool(1).call(without_hard_links, made, words(ON_S1, flags))
@@ -197,6 +200,7 @@ def test_linking_does_not_make_the_weights_be_read_again(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.long
 def test_a_run_of_the_third_release_that_has_left_a_note_in_its_parent_keeps_its_base(run, tmp_path, edited):
     """Its fixtures were made after the parent had gone on, so this puts the parent's model and the note back."""
     for name in ("release2", "release3"):
@@ -216,6 +220,7 @@ def test_a_run_of_the_third_release_that_has_left_a_note_in_its_parent_keeps_its
     assert edited or "finished at step 8" in run("--resume", child)
 
 
+@pytest.mark.long
 def test_a_kept_teacher_and_its_kept_base_move_with_their_chain(run, tmp_path):
     run("--model base --teacher s2/adapter --data text.txt --max-steps 2 --stop-after 1 --out pupil", SHAPE)
     for name in ("s1", "s2"):
@@ -226,6 +231,7 @@ def test_a_kept_teacher_and_its_kept_base_move_with_their_chain(run, tmp_path):
     assert "finished at step 2" in run("--resume new/pupil", folder=tmp_path)
 
 
+@pytest.mark.long
 def test_a_tokenizer_that_a_paused_run_uses_is_kept(run):
     new = f"--model base --from-scratch --data text.txt {SHAPE} --max-steps 2"
     run(new, "--tokenizer char --out first")
@@ -234,6 +240,7 @@ def test_a_tokenizer_that_a_paused_run_uses_is_kept(run):
     assert "finished at step 2" in run("--resume second")
 
 
+@pytest.mark.long
 def test_a_repeat_has_the_model_that_a_link_led_to_and_says_what_else_differs(run):
     Path("latest").symlink_to("s1/model")
     run(ON_S1, "--model latest --out s3")
@@ -250,6 +257,7 @@ def test_a_repeat_has_the_model_that_a_link_led_to_and_says_what_else_differs(ru
     assert "warning: the data from text.txt is not what" in run("@s3/flags.txt --out other")
 
 
+@pytest.mark.long
 def test_overwrite_refuses_to_delete_what_the_run_starts_from_at_any_depth(run):
     shutil.rmtree("s2/.bases")  # as a run of an earlier release has none
     run("--model s2/adapter --data text.txt --max-steps 1 --out s3", SHAPE)
@@ -322,6 +330,7 @@ def change_after_loading(ranks, folder, flags):
 
 
 @pytest.mark.parametrize("command", ["--overwrite --out s1", "--eval-only --out scores"])
+@pytest.mark.long(but_every=2)
 def test_weights_that_change_during_the_start_are_refused_before_anything_is_deleted(run, pool, made, command):
     with pytest.raises(Refused, match="base has changed or moved while the run was starting"):
         pool(1).call(change_after_loading, made, words("--model base --data text.txt", SHAPE, command))
@@ -329,7 +338,7 @@ def test_weights_that_change_during_the_start_are_refused_before_anything_is_del
 
 
 @pytest.mark.parametrize("lora", ["", "--lora 4"])
-@pytest.mark.long(but_every=2)
+@pytest.mark.long
 def test_after_a_kill_every_command_uses_the_newest_checkpoint(run, talk, lora):  # noqa: F811
     run("--model base --data text.txt --max-steps 9 --stop-after 2 --out killed", SHAPE, lora)
     shutil.copytree("killed", "whole")
@@ -353,6 +362,7 @@ def test_a_finished_run_says_that_nothing_was_trained(run):
     assert column(Path("s1"), "loss") == before and "0.5" not in Path("s1/flags.txt").read_text()
 
 
+@pytest.mark.long
 def test_eval_only_with_a_model_scores_that_model_though_a_run_has_the_default_folder(run):
     flags = "--model base --data text.txt --val-fraction 0"
     before = run("--eval-only", flags, SHAPE)
@@ -360,6 +370,7 @@ def test_eval_only_with_a_model_scores_that_model_though_a_run_has_the_default_f
     assert re.findall(r"loss \d\S+", run("--eval-only", flags, SHAPE)) == re.findall(r"loss \d\S+", before) != []
 
 
+@pytest.mark.long
 def test_the_runs_command_merges_a_best_adapter_that_is_all_that_is_left(run):
     Path("val.txt").write_text(tiny.text(20, 1))
     Path("same.txt").write_text(tiny.text(10, 2))
@@ -382,6 +393,7 @@ def test_data_that_has_grown_is_refused_with_a_command_that_goes_on_from_the_mod
     assert summary(Path("s2-2"))["steps"] == 4 and "s2/adapter" in output and checkpoints(Path("s2")) == [2]
 
 
+@pytest.mark.long
 def test_compare_tells_scored_files_by_their_content(run, monkeypatch, capsys):
     for name, seed in (("s1", 1), ("s2", 2)):
         Path("test.txt").write_text(tiny.text(3, seed))
@@ -391,6 +403,7 @@ def test_compare_tells_scored_files_by_their_content(run, monkeypatch, capsys):
     assert capsys.readouterr().out.count("bits/byte on test.txt") == 2
 
 
+@pytest.mark.long
 def test_a_limit_on_the_size_of_files_is_one_error_line(start, job):
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (40_000, 40_000))
     process = start(python(TRAIN, *job, "--max-steps 1 --out out"), cold=True, preexec_fn=limit)

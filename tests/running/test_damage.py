@@ -112,6 +112,7 @@ def test_each_file_of_a_run_and_of_the_cache(home, state):
     assert set(refused) == ({".best"} if state == "killed" else set())  # of all else there is a second copy
 
 
+@pytest.mark.long
 def test_the_reported_cases_are_mended_and_named(home):
     home.train("--stop-after 3")
     home.keep()
@@ -160,6 +161,7 @@ def test_those_who_read_a_model_check_it_first(home, capsys):
             read()
 
 
+@pytest.mark.long
 def test_compare_shows_the_same_or_names_the_file(home):
     home.train()
     home.train("--eval-only --data", home.folder.parent / "val.jsonl")
@@ -177,6 +179,7 @@ def test_compare_shows_the_same_or_names_the_file(home):
             path.write_bytes(content)
 
 
+@pytest.mark.long
 def test_a_damaged_row_of_the_releases_log_is_left_out(pool, tmp_path):
     from test_release import STORED, TEXT
 
@@ -186,6 +189,7 @@ def test_a_damaged_row_of_the_releases_log_is_left_out(pool, tmp_path):
     assert [row["step"] for row in metrics(out)] == [1, 3, 4] and "metrics.jsonl, line 3" in pool(1).output
 
 
+@pytest.mark.long
 def test_a_model_that_the_release_wrote_is_left_alone_until_a_file_is_missing(home):
     home.train()
     (home.out / "model" / storage.SUMS).unlink()
@@ -231,6 +235,7 @@ def as_a_user(ranks, *arguments):
         in_its_home(ranks, *arguments)
 
 
+@pytest.mark.long
 def test_a_folder_that_cannot_be_written_is_found_before_any_step(home):
     home.train("--stop-after 2")
     before = contents(home.out)

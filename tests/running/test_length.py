@@ -35,6 +35,7 @@ def test_the_rate_is_held_until_the_loss_stops_falling_and_then_cooled(unbroken)
     assert rates[plateau - 1 :] == sorted(set(rates[plateau - 1 :]), reverse=True) and rates[-1] == pytest.approx(3e-4)
 
 
+@pytest.mark.long
 def test_pauses_and_more_evaluations_do_not_move_the_end(pool, auto, unbroken, tmp_path):
     end = summary(unbroken)["steps"]
     for pause in (11, 16, end - 2):  # between two checks, at one, and in the cool-down
@@ -47,11 +48,12 @@ def test_pauses_and_more_evaluations_do_not_move_the_end(pool, auto, unbroken, t
 
 
 @pytest.mark.parametrize(("ranks", "way"), [(1, ""), (3, "--shard model"), (2, "--pipeline 2")])
-@pytest.mark.long(but_every=3)
+@pytest.mark.long
 def test_other_ranks_give_the_same_run(pool, auto, unbroken, tmp_path, ranks, way):
     assert_same_to_rounding(pool(ranks).train(tmp_path, *auto, way), unbroken)
 
 
+@pytest.mark.long
 def test_local_steps_end_with_a_whole_round(pool, auto, tmp_path):
     steps = summary(pool(2).train(tmp_path, *auto, "--local-steps 7"))["steps"]
     assert steps % 7 == 0 and steps < 500 and column(tmp_path, "lr")[-1] == pytest.approx(3e-4)
@@ -62,6 +64,7 @@ def test_max_steps_is_a_limit_that_still_cools_down(pool, auto, tmp_path):
     assert rates == pytest.approx([3e-3] * 10 + [1.65e-3, 3e-4])
 
 
+@pytest.mark.long
 def test_a_short_run_names_the_flag_twice_and_goes_on_with_it(pool, auto, tmp_path):
     short = summary(pool(1).train(tmp_path, *auto[:-1]))["steps"]
     assert pool(1).output.count("too short to learn much; --epochs auto") == 2

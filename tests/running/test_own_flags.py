@@ -51,6 +51,7 @@ def test_a_mistake_in_the_file_is_named(tmp_path, monkeypatch, content, message)
         config.parse(["@flags"])
 
 
+@pytest.mark.long
 def test_a_run_goes_on_and_repeats_from_another_folder(pool, model, text, tmp_path):
     home, away = tmp_path / "home", tmp_path / "away"
     shutil.copytree(model("llama"), home / "base")

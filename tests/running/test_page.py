@@ -203,6 +203,7 @@ def test_a_users_own_page_is_left_alone(tmp_path, capsys):
     assert written(tmp_path).text == "Mine" and "rename it" in "".join(capsys.readouterr())
 
 
+@pytest.mark.long
 def test_a_run_rewrites_its_page_with_its_answers_and_warnings(pool, job, tmp_path):
     (tmp_path / "prompts.txt").write_text("<b>cat\n" + "dog " * 30)
     flags = *job, "--max-steps 4 --eval-every 2 --prompts", tmp_path / "prompts.txt"

@@ -59,11 +59,13 @@ def test_resuming_is_bit_identical_with_dropout(pool, job, tmp_path, size, extra
     assert f"from step {epoch}" in pool(size).output
 
 
+@pytest.mark.long
 def test_dropout_is_really_on(pool, job, tmp_path):
     on, off = (pool(1).train(tmp_path / p, *job, "--max-steps 1 --dropout", p) for p in ("0.1", "0"))
     assert column(on, "loss") != column(off, "loss") and column(on, "val_loss")[0] == column(off, "val_loss")[0]
 
 
+@pytest.mark.long
 def test_resuming_on_other_rank_counts(pool, job, tmp_path):
     unbroken = pool(1).train(tmp_path / "unbroken", *job, "--max-steps 9")
     for size, flags in ((2, "--stop-after 3"), (3, "--stop-after 6 --micro-batch-size 1"), (1, "")):
@@ -120,7 +122,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.long(but_every=3)
+@pytest.mark.long(but_every=6)
 def test_a_damaged_checkpoint_is_named_and_passed_over(pool, paused, tmp_path, damage):
     out, flags = paused
     assert checkpoints(out) == [3, 4]
@@ -210,6 +212,7 @@ def with_a_fast_clock(ranks, flags):
         train(ranks, flags)
 
 
+@pytest.mark.long
 def test_it_saves_by_the_clock_unless_told_otherwise(pool, job, tmp_path):
     pool(2).call(with_a_fast_clock, words(*job, "--max-steps 2 --out", tmp_path / "clock"))
     pool(2).call(with_a_fast_clock, words(*job, "--max-steps 2 --save-every 5 --out", tmp_path / "steps"))
@@ -236,6 +239,7 @@ def test_a_kill_between_the_two_renames_of_the_model_loses_nothing(pool, paused)
     torch.testing.assert_close(weights(out), before, rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_an_old_model_that_lost_its_list_of_files_does_not_replace_the_new_one(pool, paused, tmp_path):
     out, flags = paused
     (out / "model" / storage.WRITTEN).unlink()
@@ -278,6 +282,7 @@ def test_all_ranks_skip_a_non_finite_step(pool, job, tmp_path, kind):
 
 
 @pytest.mark.parametrize("steps", [5, 30])
+@pytest.mark.long(but_every=2)
 def test_a_run_of_them_stops_with_advice_and_the_good_checkpoints_stay(pool, job, tmp_path, steps):
     flags = words(*job, f"--max-steps {steps} --save-every 1 --out", tmp_path)
     with pytest.raises(Refused, match="diverged.*since step 3; lower --lr.*step-2"):
@@ -314,6 +319,7 @@ def filling_up(ranks, flags, step):
     train(ranks, flags, gradients=gradients)
 
 
+@pytest.mark.long
 def test_a_full_disk_is_found_before_training_or_named_after(pool, job, tmp_path, small_disk):
     out, flags = small_disk / "run", (*job, "--max-steps 6 --save-every 2")
     fill(small_disk, 500_000)

@@ -63,7 +63,7 @@ def pairs(tmp_path):
         ("bloom", {}, "", 2),
     ],
 )
-@pytest.mark.long(but_every=2)
+@pytest.mark.long(but_every=6)
 def test_answers_before_and_after_are_the_models_own(
     pool, short, model, prompts, tmp_path, family, changes, way, ranks
 ):
@@ -95,6 +95,7 @@ def test_prompts_go_in_one_batch_and_each_token_is_computed_once(pool, short, mo
     assert {lines for lines, _ in shapes} == {4} and sum(width > 1 for _, width in shapes) == 2 < len(shapes)
 
 
+@pytest.mark.long
 def test_a_held_out_conversation_is_asked_with_the_templates_own_prompt(pool, model, chats, pairs, tmp_path):
     flags = "--model", model("llama"), "--data", chats, "--val-data", pairs, "--max-steps 4 --eval-every 2 --device cpu"
     out = pool(2).train(tmp_path / "out", *flags, "--seq-len 40")
@@ -107,6 +108,7 @@ def test_a_held_out_conversation_is_asked_with_the_templates_own_prompt(pool, mo
         assert tokenizer.chat_template == SIMPLE_TEMPLATE and row["answer"] == greedy(out / "model", text, 41)
 
 
+@pytest.mark.long
 def test_samples_change_no_result_and_a_resume_neither_repeats_nor_loses_any(pool, job, text, tmp_path):
     flags = *job, "--max-steps 6 --eval-every 2 --dropout 0.1 --val-fraction 0.2"
     without, whole = pool(2).train(tmp_path / "a", *flags, "--samples 0"), pool(2).train(tmp_path / "b", *flags)
@@ -133,11 +135,13 @@ def on_a_slow_model(ranks, flags):
         train(ranks, flags)
 
 
+@pytest.mark.long
 def test_samples_that_would_take_too_long_are_left_out_except_the_first_and_the_last(pool, job, tmp_path):
     pool(2).call(on_a_slow_model, words(*job, "--max-steps 6 --eval-every 2 --out", tmp_path))
     assert {row["step"] for row in samples(tmp_path)} == {0, 6} and len(column(tmp_path, "val_loss")) == 4
 
 
+@pytest.mark.long
 def test_a_private_run_answers_only_prompts(pool, model, chats, prompts, tmp_path):
     flags = "--model", model("llama"), "--data", chats, "--noise-multiplier 1 --max-steps 2 --val-fraction 0.3"
     assert not (pool(2).train(tmp_path / "a", *flags, "--device cpu --samples 3") / "samples.jsonl").exists()
@@ -147,6 +151,7 @@ def test_a_private_run_answers_only_prompts(pool, model, chats, prompts, tmp_pat
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp932"])
+@pytest.mark.long(but_every=4)
 def test_prompts_are_read_as_people_save_them(pool, job, tmp_path, encoding):
     lines = ["こんにちは、お元気ですか。", "あなたの名前を教えてください。"]
     (tmp_path / "p.txt").write_bytes(f"{lines[0]}\r\n\r\n {lines[1]}\r\n".encode(encoding))
@@ -168,6 +173,7 @@ def test_bad_prompts_are_named_and_a_users_own_samples_file_is_kept(pool, job, t
 
 
 @pytest.mark.parametrize("way", ["", "--pipeline 2"])
+@pytest.mark.long(but_every=2)
 def test_eval_only_counts_exact_matches_beside_the_base_models(pool, model, pairs, tmp_path, way):
     flags = "--val-fraction 0 --max-steps 60 --lr 1e-2 --seq-len 40 --device cpu"
     out = pool(1).train(tmp_path / "out", "--model", model("llama"), "--data", pairs, flags)
@@ -186,6 +192,7 @@ def strict_about_deprecations(ranks, flags):
 
 
 @pytest.mark.parametrize("way", ["", "--lora 2"])
+@pytest.mark.long
 def test_sampling_uses_no_deprecated_argument(pool, job, model, tmp_path, way):
     pool(1).call(
         strict_about_deprecations, words(*job, "--model", model("llama"), way, "--max-steps 1 --out", tmp_path)

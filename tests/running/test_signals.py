@@ -69,6 +69,7 @@ def test_closing_the_terminal_saves(start, pool, job, tmp_path):
     assert_goes_on_exactly(pool, (*job, LONG), tmp_path / "out")
 
 
+@pytest.mark.long
 def test_one_process_stops_on_ctrl_c(start, job, tmp_path):
     run = start(python(TRAIN, *job, LONG, "--out out"), env={"OMP_NUM_THREADS": "1"})
     run.until(lambda: metrics(tmp_path / "out"))
@@ -110,6 +111,7 @@ def test_tokenizing_stops_at_a_signal_and_outlasts_any_time_out(start, job, tmp_
     assert "finished" in start(torchrun(2, *command), env=env).succeed()  # 14 s of tokenizing
 
 
+@pytest.mark.long
 def test_a_kill_during_a_save_leaves_the_checkpoint_before_and_no_orphan(start, pool, job, tmp_path):
     flags, out = (*job, LONG, "--save-every 2"), tmp_path / "out"
     run = start(torchrun(2, SLOW, "save", *flags, "--out out"))
