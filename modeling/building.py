@@ -41,9 +41,10 @@ def one_weight_at_a_time(device: torch.device) -> Iterator[None]:
     Its own `device_map` needs accelerate, maps the file into memory, and reads ahead without a limit.
     """
 
-    def move(module: nn.Module, name: str, p: nn.Parameter | None) -> None:
-        if p is not None and not p.is_meta:
-            p.data = p.data.to(device)
+    def move(module: nn.Module, name: str, p: nn.Parameter) -> None:
+        if not p.is_meta:
+            # A weight may still be in safetensors' own buffer, which is not aligned as a CPU's kernels want it.
+            p.data = p.data.to(device, copy=p.is_cpu and not p.untyped_storage().resizable())
 
     with (
         register_module_parameter_registration_hook(move),

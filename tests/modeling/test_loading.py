@@ -51,6 +51,7 @@ def test_both_loaders_give_the_same_model(model, tmp_path, capfd, family, change
     (folder / "model.safetensors").write_bytes(b"")  # neither may depend on the file any longer
     for listing in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
         torch.testing.assert_close(dict(listing(plain)), dict(listing(ours)), rtol=0, atol=0)
+    assert all(p.untyped_storage().resizable() for p in plain.parameters())  # so it is torch's own, aligned memory
     assert plain.config._attn_implementation == ours.config._attn_implementation
     assert plain.generation_config.eos_token_id == ours.generation_config.eos_token_id == [0, 7]
 
