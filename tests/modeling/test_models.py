@@ -76,7 +76,7 @@ def test_generation_stops_at_the_templates_end_of_turn(pool, job, model, chats, 
 
 
 @pytest.mark.parametrize(("family", "kind"), [("gpt2", "char"), ("llama", "bpe:280"), ("qwen3", "char")])
-@pytest.mark.long(but_every=3)
+@pytest.mark.long
 def test_a_model_and_a_tokenizer_of_ones_own(pool, model, tmp_path, family, kind):
     text = "吾輩は猫である。名前はまだ無い。\nどこで生れたか とんと見当がつかぬ。\n" * 40
     (tmp_path / "a.txt").write_bytes(text.encode("cp932"))

@@ -94,7 +94,7 @@ def in_mxfp4(model, folder):
 
 
 @pytest.mark.parametrize(("make", "kind"), [(in_4_bits, "4bit"), (in_fp8, "fp8"), (in_mxfp4, "mxfp4")])
-@pytest.mark.long(but_every=3)
+@pytest.mark.long
 def test_a_quantized_base_trains_with_lora(pool, short, model, text, tmp_path, make, kind):
     pytest.importorskip("bitsandbytes")
     unpacked = make(model, base := tmp_path / "base").eval()
