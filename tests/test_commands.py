@@ -90,7 +90,9 @@ def test_the_commands_in_order(start, home, writer, monkeypatch):
             assert refused.wait() == 1 and "'自分' (12)" in refused.output
             continue
         extras = bool({"--lora", "pip", "pytest"} & set(real))
-        output = start(real, env={"HIDDEN_PACKAGES": ""} if extras else None, cold=extras).succeed(400)
+        output = start(
+            real, env={"HIDDEN_PACKAGES": ""} if extras else None, cold="pip" in real or "pytest" in real
+        ).succeed(400)
         assert ("finished at step" in output) == trains(command), command
     assert summary(home / "runs" / "chat")["settings"]["lora"] == 16
 

@@ -1,5 +1,6 @@
 """Hardware changes the speed, never the result."""
 
+import functools
 import math
 from unittest import mock
 
@@ -28,6 +29,12 @@ from model import LanguageModel
 STEPS, SEQ_LEN, WARMUP = 6, 16, 2
 
 
+@pytest.fixture
+def job(job):
+    """Samples are a sixth of a small run, and test_simulated_card.py takes them under every technique."""
+    return (*job, "--samples 0")
+
+
 def split(folder, text):
     ids = reference.stream(folder, text)
     held = round(0.2 * len(ids))
@@ -43,29 +50,37 @@ def flags(folder, text):
     return batch_size, ("--model", folder, "--data", text, f"--seq-len {SEQ_LEN} --val-fraction 0.2", schedule)
 
 
-def assert_matches_reference(out, folder, text):
+@functools.cache
+def expected_run(folder, text):
+    """The reference's weights, losses, gradient norms, and validation losses before and after."""
     rows, val = split(folder, text)
     batch_size, _ = flags(folder, text)
     assert any(len(batch) == 1 for batch in reference.batches(rows, batch_size, STEPS))
     trained, losses, norms = reference.train(folder, rows, batch_size, STEPS, 1e-3, WARMUP)
+    val_losses = [reference.mean_loss(model, val).item() for model in (reference.load(folder), trained)]
+    return trained.state_dict(), losses, norms, val_losses
+
+
+def assert_matches_reference(out, folder, text):
+    trained, losses, norms, val_losses = expected_run(folder, text)
     assert column(out, "loss") == pytest.approx(losses, rel=1e-5)
     assert column(out, "grad_norm") == pytest.approx(norms, rel=1e-4)
-    assert_close_weights(reference.load(out / "model").state_dict(), trained.state_dict(), 5e-5)
-    expected = [reference.mean_loss(model, val).item() for model in (reference.load(folder), trained)]
-    assert column(out, "val_loss") == pytest.approx(expected, rel=1e-5)
+    assert_close_weights(reference.load(out / "model").state_dict(), trained, 5e-5)
+    assert column(out, "val_loss") == pytest.approx(val_losses, rel=1e-5)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("micro", [1, 2, "auto"])
+@pytest.mark.long(but_every=4)
 def test_any_split_matches_the_reference(pool, model, text, tmp_path, size, micro):
-    pool(size).train(tmp_path, *flags(model("gpt2"), text)[1], f"--micro-batch-size {micro}")
+    pool(size).train(tmp_path, *flags(model("gpt2"), text)[1], f"--micro-batch-size {micro} --samples 0")
     assert_matches_reference(tmp_path, model("gpt2"), text)
 
 
 @pytest.mark.parametrize("extra", ["--shares 3,1", "--shares 0,1", "--activation-checkpointing", "--bucket-mb 0.01"])
 @pytest.mark.long(but_every=2)
 def test_hardware_flags_match_the_reference(pool, model, text, tmp_path, extra):
-    pool(2).train(tmp_path, *flags(model("llama"), text)[1], "--micro-batch-size 2", extra)
+    pool(2).train(tmp_path, *flags(model("llama"), text)[1], "--micro-batch-size 2 --samples 0", extra)
     assert_matches_reference(tmp_path, model("llama"), text)
 
 
@@ -118,7 +133,8 @@ def test_new_weights_do_not_depend_on_the_ranks(pool, job, tmp_path):
     assert_same_to_rounding(*runs)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [3, 2, 1])
+@pytest.mark.long(but_every=3)
 def test_eval_only_at_any_rank_count(pool, model, text, tmp_path, size):
     """Llama has buffers, whose broadcast would hang ranks with unequal numbers of batches."""
     pool(size).train(tmp_path, *flags(model("llama"), text)[1], "--eval-only --micro-batch-size 1")

@@ -158,6 +158,7 @@ def test_a_checkpoint_on_another_pc_is_fetched_with_its_log_and_best_step(pool, 
     assert bests[0] == bests[1]
 
 
+@pytest.mark.long
 def test_another_run_on_another_pc_is_left_alone(pool, job, tmp_path):
     flags = words(*job, "--max-steps 8")
     pool(1).train(tmp_path / "pc1", *flags)

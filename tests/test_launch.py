@@ -126,6 +126,7 @@ if not (backend == needs or os.environ.get(needs) == "1"):
         ("gloo", ({}, "gloo")),
     ],
 )
+@pytest.mark.long(but_every=2)
 def test_the_link_test_falls_back_past_a_hang(capsys, needs, found):
     assert link.find_working([sys.executable, "-c", BOARD, str(ROOT), needs], 2, 1) == found
     *failures, verdict = capsys.readouterr().out.splitlines()
@@ -153,6 +154,7 @@ os._exit(link.probe("gloo", int(sys.argv[3]), int(sys.argv[4]), sys.argv[5]))
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_real_probe_catches_a_wrong_sum(capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert link.find_working([sys.executable, "-c", CORRUPTING, str(ROOT)], 2, 60) == (
@@ -192,6 +194,7 @@ def test_two_pcs_with_unequal_ranks_resume_from_rank_0_and_stop_together(pcs, po
 
 
 @pytest.mark.parametrize("what", ["--seed", "model and data"])
+@pytest.mark.long(but_every=2)
 def test_what_differs_between_pcs_is_named_on_both(pcs, job, model, tmp_path, what):
     if what != "--seed":
         (tmp_path / "pc1" / "text.txt").write_text("the cat " * 99)
@@ -201,6 +204,7 @@ def test_what_differs_between_pcs_is_named_on_both(pcs, job, model, tmp_path, wh
 
 
 @pytest.mark.parametrize(("pc", "message"), [(0, "not all 2 PCs were there within 2 s"), (1, "PC 0 did not answer")])
+@pytest.mark.long(but_every=2)
 def test_a_pc_that_never_comes(pcs, job, pc, message):
     run = pcs(pc, *job, "--timeout 2")
     assert run.wait(30) == 1 and message in run.output.splitlines()[-1]

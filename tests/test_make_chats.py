@@ -288,6 +288,7 @@ def test_notes_leave_this_pc_only_if_allowed_and_after_a_warning(make, scripted,
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not on the PATH")
+@pytest.mark.long
 def test_the_real_llama_server_holds_a_model_to_the_schema(make, pool, model, tmp_path):
     """The model is taught one reply, which it writes only if the server has taken the request as it was meant."""
     fact = {"question": "Where?", "answer": "In the hall.", "other_wordings": ["Whereabouts?"]}

@@ -37,6 +37,7 @@ def collectives(ranks, flags):
 
 
 @pytest.mark.parametrize("extra", ["", "--precision fp16", "--lora 2"])
+@pytest.mark.long(but_every=3)
 def test_every_rank_issues_the_same_collectives_and_one_all_reduce_a_step(pool, job, model, tmp_path, extra):
     def record(steps):
         flags = ("--model", model("llama"), f"--micro-batch-size 1 --shares 4,1,0 --max-steps {steps}", extra)
@@ -84,6 +85,7 @@ def host_reads(ranks, flags):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.long(but_every=2)
 def test_a_step_reads_from_the_device_once_and_never_between_micro_batches(pool, job, tmp_path, precision):
     flags = words(*job, f"--micro-batch-size 1 --max-steps 3 --precision {precision} --out", tmp_path)
     assert pool(2).call(host_reads, flags) == 2 * [[0, 1, 0, 1, 0]]

@@ -83,7 +83,7 @@ def saving(counts_by_rank):
         (2, "gpt_neox", {}, "--shard model"),
     ],
 )
-@pytest.mark.long(but_every=2)
+@pytest.mark.long(but_every=4)
 def test_it_follows_a_trainer_that_takes_each_row_alone(pool, model, alike, tmp_path, size, family, changes, way):
     folder = model(family, **changes)
     assert saving(pool(size).call(computed, flags(folder, alike, way, "--out", tmp_path))) > 1.4
@@ -106,6 +106,7 @@ def test_a_resume_is_exact(pool, model, alike, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["--teacher TEACHER", "--local-steps 2 --max-steps 4"])
+@pytest.mark.long(but_every=2)
 def test_other_ways_give_what_they_give_without_sharing(pool, model, alike, tmp_path, way):
     command = flags(model("llama"), alike, way.replace("TEACHER", str(model("llama", seed=1))), "--out")
     assert saving(pool(2).call(computed, [*command, tmp_path / "shared"])) > 1.3
@@ -178,6 +179,7 @@ def on_a_card(ranks, flags):
 
 
 @both_cards
+@pytest.mark.long(but_every=2)
 def test_a_card_shares_too_and_keeps_to_its_kernel(cards, pool, model, alike, tmp_path, card):  # noqa: F811
     command = flags(model("qwen3", **WINDOWED), alike, "--out")
     seen = cards().call(on_a_card, [*command, tmp_path / "card"], card=card)

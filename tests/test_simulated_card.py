@@ -49,7 +49,7 @@ class Case:
 QLORA = "--lora 4 --quantize 4bit"
 ROUNDS = "--local-steps 2"
 CASES = {
-    "text": Case(family="gpt2", short="30xx 20xx"),
+    "text": Case(family="gpt2", short="20xx"),
     "chats": Case(data="chats"),
     "muon": Case("--optimizer muon"),
     "adaptive muon": Case("--optimizer muon --muon-beta2 0.97"),
@@ -57,9 +57,9 @@ CASES = {
     "lora": Case("--lora 4", family="gpt2"),
     "qlora": Case(f"{QLORA} --activation-checkpointing", "chats", short="30xx"),
     "qlora experts": Case(f"{QLORA} --lora-targets all", family="mixtral"),
-    "lean": Case("--lean", short="30xx 20xx"),
+    "lean": Case("--lean", short="20xx"),
     "shard optimizer": Case("--shard optimizer"),
-    "shard model": Case("--shard model", short="30xx"),
+    "shard model": Case("--shard model"),
     "offload": Case("--shard model --offload"),
     "shard 4 bits": Case(f"--shard model {QLORA}"),
     "offload 4 bits": Case(f"--shard model --offload {QLORA}"),
@@ -124,9 +124,10 @@ def data(tmp_path_factory, text, chats):
 def flags(model, data):
     common = "--batch-size 4 --warmup-steps 1 --lr 3e-3 --val-fraction 0.1 --shares equal"
 
-    def of(case):
+    def of(case, samples="--samples 0"):
         own = [model("llama", seed=1) if word == "TEACHER" else word for word in case.flags.split()]
-        return words("--model", model(case.family), "--data", *data[case.data], common, "--max-steps", case.steps, *own)
+        length = f"--max-steps {case.steps}"
+        return words("--model", model(case.family), "--data", *data[case.data], common, samples, length, *own)
 
     return of
 
@@ -154,7 +155,8 @@ def train_and_look(ranks, flags):
         on_card.extend(is_on_card(p) for p in in_blocks if p.is_contiguous())  # a placeholder is one number, expanded
         return train_ddp.PLAIN_DDP.optimizer(cfg, model)
 
-    train(ranks, flags, optimizer=optimizer)
+    with mock.patch("running.prompts.ANSWER_TOKENS", 3):  # each later token of a sample takes the second's way
+        train(ranks, flags, optimizer=optimizer)
     nccl = sorted({name for backend, name in record.collectives if backend == "nccl"})
     seen = {"blocks on card": sorted(set(on_card)), "nccl": nccl, "max_q": record.max_q, "graphs": len(record.graphs)}
     return seen | record.copied
@@ -162,7 +164,7 @@ def train_and_look(ranks, flags):
 
 @pytest.mark.parametrize(("case", "card"), list(each_case_on_each_card()))
 def test_a_run_pauses_resumes_and_exports(cards, flags, model, on_cpus, tmp_path, case, card):
-    ranks, command = cards(case.ranks), words(*flags(case), "--out", tmp_path)
+    ranks, command = cards(case.ranks), words(*flags(case, samples=""), "--out", tmp_path)
     if "--lean" in command and card == RTX_20XX:
         with pytest.raises(Refused, match=r"\A[^\n]*has no native bf16[^\n]*\Z"):
             ranks.call(train_and_look, command, card=card)
@@ -284,6 +286,7 @@ def reads_behind_a_collective(ranks, flags):
 
 
 @pytest.mark.parametrize("name", ["text", "local steps"])
+@pytest.mark.long(but_every=2)
 def test_the_host_waits_for_a_collective_by_synchronizing_and_never_inside_a_copy(cards, flags, tmp_path, name):
     for waits in cards().call(reads_behind_a_collective, words(*flags(CASES[name]), "--out", tmp_path)):
         assert len(waits) >= 4 and {kind for kind, _ in waits} == {"sync"}
@@ -321,6 +324,7 @@ def test_flash_attention_is_told_the_longest_conversation_and_not_their_sum(card
 
 
 @both_cards
+@pytest.mark.long(but_every=2)
 def test_eval_only_scores_an_export_as_the_cpu_does(cards, pool, trained, chats, tmp_path, card):
     command = words("--model", trained(card)[0] / "model", "--data", chats, "--eval-only --out", tmp_path)
     losses = []
@@ -332,6 +336,7 @@ def test_eval_only_scores_an_export_as_the_cpu_does(cards, pool, trained, chats,
 
 
 @both_cards
+@pytest.mark.long(but_every=2)
 def test_a_dry_run_plans_for_the_card_and_writes_nothing(cards, flags, tmp_path, card):
     cards().call(train, words(*flags(CASES["qlora"]), "--dry-run --out", tmp_path / "out"), card=card)
     assert "Simulated sm_{}{}".format(*card) in cards().output
@@ -350,6 +355,7 @@ def run_command(ranks, script, arguments):
 
 
 @both_cards
+@pytest.mark.long(but_every=2)
 def test_generate_answers_on_the_card_as_on_the_cpu(cards, trained, card):
     out, answers, copied = trained(card)[0], {}, {}
     for device in ("auto", "cpu"):
@@ -361,6 +367,7 @@ def test_generate_answers_on_the_card_as_on_the_cpu(cards, trained, card):
 
 
 @both_cards
+@pytest.mark.long(but_every=2)
 def test_to_gguf_converts_the_export_and_leaves_the_card_alone(cards, trained, card):
     out = trained(card)[0]
     assert cards().call(run_command, "to_gguf.py", words(out), card=card)[0] == {}

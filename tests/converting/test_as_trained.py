@@ -1,5 +1,6 @@
 """A model that has learnt a few replies by heart gives them in generate.py, llama.cpp and Ollama alike."""
 
+import functools
 import json
 import os
 import shlex
@@ -71,8 +72,8 @@ ACCENTS = [[WHO, answer("The Café, so naïve: 猫又.")], [{"role": "user", "co
 ODD_END = '<"""e\nnd>'
 # Each is a family, a tokenizer, the conversations, and more flags.
 HABITS = {
-    "opens a thought, on plain replies": ("qwen2", lambda: chatty(template("opens_thought")), PLAIN),
     "opens a thought": ("qwen2", lambda: chatty(template("opens_thought")), THOUGHTS),
+    "opens a thought, on plain replies": ("qwen2", lambda: chatty(template("opens_thought")), PLAIN),
     "thinks only if asked to": ("qwen2", lambda: chatty(OFF_BY_DEFAULT), [THOUGHTS[0][:2], [NAME, answer("Tama.")]]),
     "knows no thoughts": ("qwen3", lambda: chatty(template("chatml")), THOUGHTS),
     "channels": ("llama", harmonious, THOUGHTS),
@@ -106,15 +107,20 @@ class Word:
         return self.text
 
 
+@pytest.fixture(scope="module")
+def run_with(pool, tmp_path_factory):
+    """run_with(habit) is a run that has learnt it."""
+    return functools.cache(lambda habit: teach(pool, tmp_path_factory.mktemp("habit"), *HABITS[habit]))
+
+
 @pytest.fixture(scope="module", params=HABITS)
-def taught(request, pool, tmp_path_factory):
+def taught(request, run_with):
     """The run, and each question with its history and its reply."""
-    run = teach(pool, tmp_path_factory.mktemp("habit"), *HABITS[request.param])
-    chats = HABITS[request.param][2]
+    run, chats = run_with(request.param), HABITS[request.param][2]
     return run, [(chat[:at], m) for chat in chats for at, m in enumerate(chat) if m["role"] == "assistant"]
 
 
-@pytest.mark.long(but_every=4)
+@pytest.mark.long(but_every=7)
 def test_in_generate(taught, monkeypatch, capsys):
     run, lessons = taught
     for history, reply in lessons:
@@ -129,7 +135,7 @@ def test_in_generate(taught, monkeypatch, capsys):
 
 
 @needs_llama_cpp
-@pytest.mark.long(but_every=4)
+@pytest.mark.long(but_every=7)
 def test_in_llama_cpp(taught, capsys):
     run, lessons = taught
     with llama_server(converted(run)) as ask:
@@ -151,7 +157,7 @@ def for_ollama(messages):
 
 
 @needs_ollama
-@pytest.mark.long(but_every=4)
+@pytest.mark.long(but_every=7)
 def test_in_ollama(taught, ollama):
     run, lessons = taught
     ask, tokenizer = ollama(converted(run)), transformers.PreTrainedTokenizerFast.from_pretrained(run / "model")
@@ -163,8 +169,8 @@ def test_in_ollama(taught, ollama):
         assert said["prompt_eval_count"] == len(tokenizer.encode(prompt, add_special_tokens=False))
 
 
-def test_a_checkpoint_is_asked_with_thinking_on_as_it_was_trained(pool, tmp_path, monkeypatch, capsys):
-    run = teach(pool, tmp_path, *HABITS["thinks only if asked to"])
+def test_a_checkpoint_is_asked_with_thinking_on_as_it_was_trained(run_with, tmp_path, monkeypatch, capsys):
+    run = shutil.copytree(run_with("thinks only if asked to"), tmp_path / "run")
     shutil.rmtree(run / "model")
     monkeypatch.setattr(
         sys, "argv", ["generate.py", *words(run, "--temperature 0 --device cpu --prompt"), WHO["content"]]
@@ -177,9 +183,8 @@ def test_a_checkpoint_is_asked_with_thinking_on_as_it_was_trained(pool, tmp_path
 
 @needs_llama_cpp
 @needs_ollama
-def test_the_thinking_switch(pool, ollama, tmp_path):
-    run = teach(pool, tmp_path, *HABITS["opens a thought"])
-    file, closed = converted(run), "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+def test_the_thinking_switch(run_with, ollama):
+    file, closed = converted(run_with("opens a thought")), "<|im_start|>assistant\n<think>\n\n</think>\n\n"
     with llama_server(file) as ask:
         prompts = [ask("apply-template", messages=[WHO], chat_template_kwargs={"enable_thinking": on}) for on in (1, 0)]
     assert [each["prompt"].endswith(closed) for each in prompts] == [False, True]

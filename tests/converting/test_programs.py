@@ -53,6 +53,7 @@ def ids_of(tokenizer, prompt):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long(but_every=3)
 def test_llama_cpp_has_the_same_tokens_and_the_same_reply(name, shelf):
     folder, tokenizer = published.save(name, shelf)
     text = f"{ENGLISH}<think>{JAPANESE}"
@@ -79,7 +80,7 @@ def test_quantized_weights_give_nearly_the_same_reply(kind, stored, atol, tmp_pa
         assert_same_reply(tmp_path, ids, greedy(ask, ids), atol)
 
 
-@pytest.fixture(scope="module", params=["char", "bpe:300", "own stop token"])
+@pytest.fixture(scope="module", params=["own stop token", "char", "bpe:300"])
 def taught(request, pool, model, tmp_path_factory):
     """A run that has learnt LESSONS by heart."""
     folder = tmp_path_factory.mktemp("taught")
@@ -95,6 +96,7 @@ def taught(request, pool, model, tmp_path_factory):
 
 
 @needs_llama_cpp
+@pytest.mark.long(but_every=3)
 def test_a_run_answers_in_llama_cpp_and_stops(taught, capsys):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(taught / "model")
     with llama_server(converted(taught)) as ask:
@@ -114,6 +116,7 @@ def test_a_run_answers_in_llama_cpp_and_stops(taught, capsys):
 
 
 @needs_ollama
+@pytest.mark.long(but_every=3)
 def test_a_run_answers_in_ollama_and_stops(taught, ollama):
     ask = ollama(converted(taught))
     for question, answer in LESSONS.items():
@@ -123,6 +126,7 @@ def test_a_run_answers_in_ollama_and_stops(taught, ollama):
 
 @needs_ollama
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long(but_every=3)
 def test_ollama_has_the_same_prompt_and_the_same_first_token(name, shelf, ollama):
     folder, tokenizer = published.save(name, shelf)
     ask, config = ollama(converted(folder)), transformers.AutoConfig.from_pretrained(folder)

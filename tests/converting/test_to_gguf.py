@@ -96,7 +96,9 @@ def test_a_run_with_only_an_adapter_is_told_how_to_merge(pool, job, tmp_path):
 
 def test_a_gemma_that_sees_is_converted_as_trained_without_its_tower(pool, chats, tmp_path, capsys):
     base, _ = published.save("gemma3-vision", tmp_path)
-    run = pool(2).train(tmp_path / "run", "--model", base, "--data", chats, "--lora 2 --max-steps 2 --lr 1e-2")
+    run = pool(2).train(
+        tmp_path / "run", "--model", base, "--data", chats, "--lora 2 --max-steps 2 --lr 1e-2 --samples 0"
+    )
     assert [name for name in weights(run) if "vision_tower" in name]
     for folder in (base, run):
         convert(folder, "--type f16")

@@ -52,7 +52,7 @@ def in_slices(ranks, flags):
 
 
 def test_a_rounds_change_crosses_the_card_in_slices_that_the_plan_counts(pool, job, tmp_path):
-    flags = (*job, "--max-steps 4 --local-steps 2")
+    flags = (*job, "--max-steps 4 --local-steps 2 --samples 0")
     assert pool(2).call(in_slices, words(*flags, "--out", tmp_path / "sliced")) == [1000, 1000]
     assert_identical(tmp_path / "sliced", pool(2).train(tmp_path / "whole", *flags))
     cfg = Config(from_scratch=True, local_steps=2)
@@ -80,7 +80,7 @@ def offloading(ranks, flags):
 
 
 def test_offload_keeps_no_gradient_and_does_not_pin_under_wsl2(pool, job, tmp_path, monkeypatch):
-    flags = words(*job, "--shard model --offload --max-steps 2 --out", tmp_path)
+    flags = words(*job, "--shard model --offload --max-steps 2 --samples 0 --out", tmp_path)
     assert pool(2).call(offloading, flags) == 2 * [["asked", [False, False]]]
     for kernel, pins in (("6.8.0-51-generic", True), ("5.15.167.4-microsoft-standard-WSL2", False)):
         monkeypatch.setattr("platform.release", lambda kernel=kernel: kernel)
@@ -101,7 +101,7 @@ train_ddp.main()
 """
 
 
-@pytest.mark.parametrize(("fault", "said"), [("time.sleep(99)", "hangs for 8 s"), ("tensor[-1] += 1", "wrong sum")])
+@pytest.mark.parametrize(("fault", "said"), [("tensor[-1] += 1", "wrong sum"), ("time.sleep(99)", "hangs for 8 s")])
 @pytest.mark.long(but_every=2)
 def test_plain_torchrun_tests_the_link(start, job, tmp_path, fault, said):
     (tmp_path / "board.py").write_text(BROKEN_LINK.format(root=str(ROOT), fault=fault))

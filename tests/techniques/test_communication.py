@@ -36,6 +36,12 @@ pytestmark = pytest.mark.slow
 SCHEDULE = "--val-fraction 0 --warmup-steps 1 --micro-batch-size 2"
 
 
+@pytest.fixture
+def job(job):
+    """Samples are a sixth of a small run, and test_simulated_card.py takes them under every technique."""
+    return (*job, "--samples 0")
+
+
 def parts(batch, shares):
     """Longest row first, each to the rank that would finish soonest."""
     dealt = [[] for _ in shares]
@@ -83,7 +89,8 @@ def simulate_local_steps(folder, batches, shares, teams, length, outer_lr, momen
     return shared, losses
 
 
-@pytest.mark.parametrize(("shares", "outer"), [([1, 1], (1.0, 0.0)), ([2, 1], (0.7, 0.9)), ([4, 1, 1], (0.8, 0.5))])
+@pytest.mark.parametrize(("shares", "outer"), [([2, 1], (0.7, 0.9)), ([1, 1], (1.0, 0.0)), ([4, 1, 1], (0.8, 0.5))])
+@pytest.mark.long(but_every=3)
 def test_local_steps_match_a_simulation(pool, job, model, text, tmp_path, shares, outer):
     """Eight steps make two rounds of three and a partial one, across an epoch's short last batch."""
     flags = f"--max-steps 8 --local-steps 3 --outer-lr {outer[0]} --outer-momentum {outer[1]}"
@@ -150,7 +157,7 @@ def test_a_non_finite_step_is_skipped_by_its_worker_alone(pool, job, model, text
 
 
 @pytest.mark.parametrize("extra", ["--precision fp16", "--lora 2 --shares 2,1", "--optimizer muon", "--outer-bits 1"])
-@pytest.mark.long(but_every=4)
+@pytest.mark.long
 def test_a_stop_in_mid_round_drops_it_and_resumes_exactly(pool, job, tmp_path, extra):
     flags = (*job, "--max-steps 11 --local-steps 3 --dropout 0.1", extra)
     overflow = (2, "1e4" if "fp16" in extra else "1")  # then the workers' loss scales differ
@@ -165,6 +172,7 @@ def test_a_stop_in_mid_round_drops_it_and_resumes_exactly(pool, job, tmp_path, e
     assert_identical(pool(2).train(out, *flags), tmp_path / "unbroken")
 
 
+@pytest.mark.long
 def test_other_worker_counts_go_on_from_the_shared_weights_and_say_what_is_reset(pool, job, tmp_path):
     flags = (*job, "--max-steps 10 --eval-every 2")
     pool(2).train(tmp_path, *flags, "--stop-after 2")
@@ -219,6 +227,7 @@ def simulate_compression(folder, batches, shares, reduce):
 
 
 @pytest.mark.parametrize("kind", ["fp16", "bf16"])
+@pytest.mark.long(but_every=2)
 def test_16_bit_gradients_match_a_simulation(pool, job, model, text, tmp_path, kind):
     dtype, flags = {"fp16": torch.float16, "bf16": torch.bfloat16}[kind], (*job, "--model", model("llama"), SCHEDULE)
     out = pool(2).train(tmp_path / kind, *flags, "--max-steps 3 --shares 2,1 --compress", kind)
@@ -270,7 +279,7 @@ def test_powersgd_matches_a_simulation_with_several_buckets(pool, job, model, te
 
 @pytest.mark.parametrize("kind", ["powersgd --powersgd-rank 1", "powersgd", "fp16", "bf16"])
 @pytest.mark.parametrize("extra", ["", "--lora 8"])
-@pytest.mark.long(but_every=2)
+@pytest.mark.long(but_every=8)
 def test_compression_survives_an_fp16_overflow(pool, job, tmp_path, kind, extra):
     flags = words(*job, f"--max-steps 8 --shares 2,1 --precision fp16 --compress {kind}", extra, "--out", tmp_path)
     pool(2).call(disturbed, flags, 4, "1e5")

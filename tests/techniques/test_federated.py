@@ -99,7 +99,8 @@ def assert_fedavg(out, folder, rounds, outer_lr=1.0, momentum=0.0):
     return shared
 
 
-@pytest.mark.parametrize(("size", "outer"), [(3, ()), (2, (0.7, 0.5))])
+@pytest.mark.parametrize(("size", "outer"), [(2, (0.7, 0.5)), (3, ())])
+@pytest.mark.long(but_every=2)
 def test_fedavg_matches_a_simulation(pool, federated, model, sites, tmp_path, size, outer):
     out, settings = tmp_path / "out", "--outer-lr {} --outer-momentum {}".format(*outer) if outer else ""
     pool(size).call(keeping_every_round, words(*federated, settings, "--out", out))
@@ -136,6 +137,7 @@ def test_the_outer_muon_evens_out_nesterovs_step_across_a_resume(pool, federated
             p = state[f"model/lm.{name}"]
 
 
+@pytest.mark.long
 def test_it_resumes_with_and_without_a_client(pool, federated, model, sites, tmp_path):
     shutil.copytree(pool(3).train(tmp_path / "with", *federated, "--stop-after 3"), tmp_path / "without")
     pool(3).call(keeping_every_round, words(*federated, "--out", tmp_path / "with"))
@@ -206,6 +208,7 @@ def client_1_breaks(ranks, flags, how):
 
 
 @pytest.mark.parametrize("how", ["loss", "weight"])
+@pytest.mark.long(but_every=2)
 def test_a_non_finite_update_is_rejected_and_its_client_named(pool, federated, model, sites, tmp_path, how):
     pool(3).call(client_1_breaks, words(*federated, "--out", tmp_path / "out"), how)
     assert pool(3).output.count("update of client 1 is not finite") == 3
@@ -280,6 +283,7 @@ def with_another_model(ranks, flags, other):
 
 
 @pytest.mark.parametrize("what", ["model", "tokenizer"])
+@pytest.mark.long(but_every=2)
 def test_clients_must_hold_the_same_model_and_tokenizer(pool, federated, model, tmp_path, what):
     other = model("llama", seed=1)
     if what == "tokenizer":

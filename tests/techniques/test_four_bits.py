@@ -55,7 +55,7 @@ def rounded(folder):
         (2, "mixtral", "--pipeline 2 --activation-checkpointing --lora-targets all"),
     ],
 )
-@pytest.mark.long(but_every=2)
+@pytest.mark.long(but_every=7)
 def test_every_way_matches_one_process_on_the_same_weights(pool, short, model, text, tmp_path, size, family, way):
     pool(size).train(tmp_path, *short(model(family)), QLORA, way)
     targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]} if "attention" in way else {}
@@ -108,7 +108,7 @@ def by_the_first_rules(ranks, flags):
 
 
 @pytest.mark.parametrize("way", ["--shard model", "--pipeline 2"])
-@pytest.mark.long(but_every=2)
+@pytest.mark.long
 def test_resuming_is_bit_identical(pool, short, model, tmp_path, way):
     flags = (*short(model("llama")), QLORA, way)
     pool(2).train(tmp_path / "paused", *flags, "--stop-after 1")
@@ -163,7 +163,7 @@ def test_a_second_ctrl_c_during_the_merge_loses_nothing(start, pool, short, mode
         "train_ddp.main()\n"
     )
     flags = (*short(model("llama")), "--lora 4")
-    run = start(python(script, *flags, "--out out"), env={"HIDDEN_PACKAGES": ""}, cold=True)
+    run = start(python(script, *flags, "--out out"), env={"HIDDEN_PACKAGES": ""})
     run.until(lambda: "merging" in run.output)
     wait_until(lambda: run.popen.poll() is not None or os.kill(run.popen.pid, signal.SIGINT), 30)
     out, unbroken = tmp_path / "out", pool(1).train(tmp_path / "unbroken", *flags)

@@ -17,6 +17,12 @@ pytest.importorskip("bitsandbytes")
 WAYS = ["", "--shard optimizer", "--shard model", "--pipeline 2"]
 
 
+@pytest.fixture
+def job(job):
+    """Samples are a sixth of a small run, and test_simulated_card.py takes them under every technique."""
+    return (*job, "--samples 0")
+
+
 def stepped(optimizer_for, dtype, steps, lr):
     random = torch.Generator().manual_seed(0)
     start = torch.randn(64, 1024, generator=random).bfloat16()
@@ -64,7 +70,8 @@ def digests(ranks, flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "way"), [(3, ""), (2, "--shard optimizer"), (4, "--pipeline 2")])
+@pytest.mark.parametrize(("size", "way"), [(2, "--shard optimizer"), (3, ""), (4, "--pipeline 2")])
+@pytest.mark.long(but_every=3)
 def test_replicas_and_tied_copies_stay_bit_identical(pool, job, tmp_path, size, way):
     by_rank = pool(size).call(digests, words(*job, "--lean --max-steps 3", way, "--out", tmp_path))
     for name in set().union(*by_rank):

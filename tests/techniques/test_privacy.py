@@ -127,7 +127,7 @@ def usual_norm(flags):
         (2, "llama", "--lora 4 --activation-checkpointing"),
     ],
 )
-@pytest.mark.long(but_every=2)
+@pytest.mark.long(but_every=3)
 def test_clipped_sums_match_a_loop_over_examples(pool, private, model, tmp_path, size, family, extra):
     clip = usual_norm(words(*private, "--model", model(family), extra))  # so that some are clipped and some not
     flags = (*private, "--model", model(family), "--noise-multiplier 1 --max-steps 6 --per-example-clip", clip, extra)
@@ -161,6 +161,7 @@ def test_a_non_finite_example_counts_as_zero(pool, private, model, tmp_path):
 
 
 @pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.long(but_every=2)
 def test_the_noise_has_the_stated_deviation_and_an_empty_draw_is_a_step(pool, private, tmp_path, size):
     draws, seen, _ = observe(
         pool(size), (*private, "--noise-multiplier 1.5 --per-example-clip 2 --batch-size 1 --max-steps 60"), tmp_path
@@ -347,6 +348,7 @@ def test_private_clients_keep_their_own_ledgers_and_send_only_noised_updates(poo
     assert summary(out)["peak_memory_mb"][1] is None
 
 
+@pytest.mark.long
 def test_a_new_private_client_needs_no_ledger_and_an_old_one_does(pool, private, tmp_path):
     for client in (0, 1):
         write(tmp_path / f"{client}.jsonl", TEXTS[:40])

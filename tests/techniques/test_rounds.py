@@ -24,6 +24,12 @@ from techniques import sums
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture
+def job(job):
+    """Samples are a sixth of a small run, and test_simulated_card.py takes them under every technique."""
+    return (*job, "--samples 0")
+
+
 def rounded(values, bits):
     """To the nearest of the levels that suit a bell curve (Max, 1960), block by block."""
     result = []
@@ -69,6 +75,7 @@ def simulate(folder, batches, shares, bits, feedback):
 
 
 @pytest.mark.parametrize(("bits", "shares"), [(1, [2, 1]), (2, [1, 1]), (4, [4, 1, 1])])
+@pytest.mark.long(but_every=3)
 def test_few_bits_match_a_simulation_with_error_feedback(pool, job, model, text, tmp_path, bits, shares):
     """A number on the border between two levels may fall on either side, so a few may differ."""
     flags = (

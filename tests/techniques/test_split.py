@@ -49,7 +49,29 @@ from techniques import split, stages
 
 pytestmark = pytest.mark.slow
 WAYS = [(2, "--shard optimizer"), (2, "--shard model"), (2, "--pipeline 2")]
-MORE_RANKS = [(3, "--shard optimizer"), (3, "--shard model"), (3, "--pipeline 3"), (4, "--pipeline 2")]
+# Each family meets each way, and both meet two ranks and more. The first three run without --all.
+PAIRWISE = [
+    ("gpt2", 2, "--pipeline 2"),
+    ("llama", 3, "--shard model"),
+    ("gpt_neox", 2, "--shard optimizer"),
+    ("gpt2", 2, "--shard model"),
+    ("gpt2", 3, "--shard optimizer"),
+    ("gpt2", 4, "--pipeline 2"),
+    ("llama", 2, "--shard optimizer"),
+    ("llama", 3, "--pipeline 3"),
+    ("llama", 4, "--pipeline 2"),
+    ("gemma2", 2, "--pipeline 2"),
+    ("gemma2", 2, "--shard model"),
+    ("gemma2", 3, "--shard optimizer"),
+    ("gpt_neox", 3, "--pipeline 3"),
+    ("gpt_neox", 3, "--shard model"),
+]
+
+
+@pytest.fixture
+def job(job):
+    """Samples are a sixth of a small run, and test_simulated_card.py takes them under every technique."""
+    return (*job, "--samples 0")
 
 
 @pytest.fixture(scope="session")
@@ -57,9 +79,9 @@ def deep(model):
     return lambda family: model(family, **{"n_layer" if family in ("gpt2", "bloom") else "num_hidden_layers": 3})
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "gpt_neox"])
-@pytest.mark.parametrize(("size", "way"), WAYS + MORE_RANKS)
-@pytest.mark.long(but_every=5)
+@pytest.mark.parametrize(
+    ("family", "size", "way"), [*PAIRWISE[:3], *(pytest.param(*case, marks=pytest.mark.long) for case in PAIRWISE[3:])]
+)
 def test_every_way_matches_the_reference(pool, deep, text, tmp_path, family, size, way):
     pool(size).train(tmp_path, *flags(deep(family), text)[1], "--micro-batch-size 4", way)
     assert_matches_reference(tmp_path, deep(family), text)
@@ -77,7 +99,7 @@ def test_every_way_matches_the_reference(pool, deep, text, tmp_path, family, siz
         (3, "bloom", "--pipeline 3"),
     ],
 )
-@pytest.mark.long(but_every=4)
+@pytest.mark.long(but_every=7)
 def test_other_flags_and_families_match_the_reference(pool, deep, text, tmp_path, size, family, way):
     pool(size).train(tmp_path, *flags(deep(family), text)[1], "--micro-batch-size 4", way)
     assert_matches_reference(tmp_path, deep(family), text)
@@ -87,7 +109,7 @@ def test_other_flags_and_families_match_the_reference(pool, deep, text, tmp_path
 def test_one_run_goes_through_every_strategy(pool, deep, text, tmp_path):
     ways = [(2, ""), (3, "--shard model"), (2, "--shard optimizer"), (3, "--pipeline 3"), (2, "--shard model"), (1, "")]
     for step, (size, way) in enumerate(ways, 1):
-        pool(size).train(tmp_path, *flags(deep("gpt2"), text)[1], f"--stop-after {step}", way)
+        pool(size).train(tmp_path, *flags(deep("gpt2"), text)[1], f"--samples 0 --stop-after {step}", way)
         assert checkpoints(tmp_path)[-1] == step
     rows = [row for row in metrics(tmp_path, "step") if "loss" in row or row["step"] in (0, 6)]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))  # each pause evaluates
@@ -96,7 +118,7 @@ def test_one_run_goes_through_every_strategy(pool, deep, text, tmp_path):
 
 @pytest.mark.parametrize(("size", "way"), WAYS)
 @pytest.mark.parametrize("kind", ["packed chats with LoRA", "from scratch"])
-@pytest.mark.long(but_every=3)
+@pytest.mark.long(but_every=5)
 def test_the_same_as_one_process(pool, job, deep, chats, tmp_path, size, way, kind):
     extra = ("--from-scratch",) if kind == "from scratch" else ("--data", chats, "--seq-len 128 --lora 2")
     both = (*job, "--model", deep("llama"), "--max-steps 3 --micro-batch-size 3", *extra)
@@ -108,6 +130,7 @@ def test_the_same_as_one_process(pool, job, deep, chats, tmp_path, size, way, ki
 
 @pytest.mark.parametrize("way", ["--shard optimizer", "--pipeline 2"])
 @pytest.mark.parametrize("beta2", [0, 0.97])
+@pytest.mark.long(but_every=3)
 def test_muon(pool, job, deep, tmp_path, way, beta2):
     both = (*job, "--model", deep("llama"), "--max-steps 3 --optimizer muon --micro-batch-size 1 --muon-beta2", beta2)
     pool(2).train(tmp_path / "split", *both, way, "--stop-after 1")
@@ -143,6 +166,7 @@ def overflow_in_one_place(ranks, flags):
 
 
 @pytest.mark.parametrize("way", ["--shard model", "--pipeline 2"])
+@pytest.mark.long(but_every=2)
 def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(pool, job, tmp_path, way):
     flags = words(*job, "--max-steps 3 --save-every 1 --precision fp16", way)
     first, second = pool(2).call(overflow_in_one_place, [*flags, "--out", tmp_path])
@@ -183,6 +207,7 @@ def held(ranks, flags):
     return [*sizes[0], max(loading) - before]
 
 
+@pytest.mark.long
 def test_each_rank_holds_only_its_part(pool, job, deep, tmp_path):
     def measured(size, way):
         flags = words(*job, "--model", deep("llama"), "--max-steps 1 --overwrite --out", tmp_path, way)
@@ -209,7 +234,7 @@ def held_after_loading(ranks, flags):
 
 @pytest.mark.parametrize("way", ["--shard model", "--pipeline 3"])
 @pytest.mark.parametrize("kind", ["", "--from-scratch", "--lora 1", "--lora 1 --quantize 4bit"])
-@pytest.mark.long(but_every=4)
+@pytest.mark.long(but_every=8)
 def test_a_rank_keeps_only_its_part_of_what_it_loads(pool, job, deep, tmp_path, way, kind):
     flags = words(*job, "--model", deep("llama"), "--max-steps 1 --out", tmp_path, way, kind)
     whole = sum(p.nbytes for p in reference.load(deep("llama")).parameters())
@@ -223,8 +248,9 @@ def in_small_parts(ranks, flags):
 
 
 @pytest.mark.parametrize(("family", "way"), [("gpt2", "--pipeline 2"), ("mixtral", "--shard model")])
+@pytest.mark.long(but_every=2)
 def test_a_large_model_is_exported_in_several_files(pool, deep, text, tmp_path, family, way):
-    pool(2).call(in_small_parts, words(*flags(deep(family), text)[1], way, "--out", tmp_path))
+    pool(2).call(in_small_parts, words(*flags(deep(family), text)[1], way, "--samples 0 --out", tmp_path))
     assert len(list(tmp_path.glob("model/model-000??-of-000??.safetensors"))) > 2
     assert weights(tmp_path).keys() == load_file(deep(family) / "model.safetensors").keys()
     assert_matches_reference(tmp_path, deep(family), text)
@@ -234,7 +260,7 @@ def test_a_large_model_is_exported_in_several_files(pool, deep, text, tmp_path, 
 @pytest.mark.long(but_every=2)
 def test_every_rank_issues_the_same_collectives(pool, job, chats, tmp_path, way):
     flags = words(*job, "--data", chats, "--seq-len 128 --micro-batch-size 2 --shares 4,1,0 --max-steps 2", way)
-    logs = pool(3).call(collectives, [*flags, "--out", tmp_path])
+    logs = pool(3).call(collectives, [*flags, "--samples", "4", "--out", tmp_path])
     first, *others = ([entry for entry in log if entry[0] == "gradients"] for log in logs)
     assert first and all(other == first for other in others)
 
