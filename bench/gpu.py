@@ -1,42 +1,57 @@
-"""What bench/gpu.sh runs: the CUDA tests, speed beside its peers and the memory plan, as one Markdown report.
+"""What bench/gpu.sh runs: the CUDA tests, speed beside the peers and the memory plan, as one Markdown report.
 
 A part that fails or hangs is noted, and the next goes on. What the time does not allow is marked "not reached".
 """
 
 import argparse
-import json
 import math
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
-from common import ENV, ROOT, children, common_precision, machine, markdown, read_json, torchrun
-from shapes import ROWS
+from common import (
+    ENV,
+    ROOT,
+    Background,
+    Case,
+    Result,
+    common_precision,
+    machine,
+    markdown,
+    python,
+    read_json,
+    read_lines,
+    run,
+    torchrun,
+    words,
+    write_json,
+)
+from shapes import ROWS, SHAPES
 
-sys.path.insert(0, str(ROOT))
+from errors import UserError
+from system import console, link
 
-from errors import UserError  # noqa: E402
-from system import console, link  # noqa: E402
-
-Case = dict[str, Any]
-JOBS = ("GPT-2 124M on text", "Llama 1B on text", "LoRA on chats")  # the last on the same Llama
-SIDES = ("hometrain", "Trainer", "hometrain --compile", "textbook, compiled")
+Results = dict[Case, Result | None]  # None until it is reached; a `note` says why it was skipped or has failed
+GPT2, LLAMA, CHATS = JOBS = ("GPT-2 124M on text", "Llama 1B on text", "LoRA on chats")  # the last on that Llama
+SIDES = ("hometrain", "trainer", "hometrain-compiled", "textbook-compiled")
 ADAPTER_JOBS = ("QLoRA, one card", "LoRA, one card")  # on that Llama and those chats
-TRL_SIDES = ("TRL, padding-free", "TRL, padded")
-ADAPTER_SIDES = ("hometrain", *TRL_SIDES, "Unsloth", "hometrain --compile")
+TRL_SIDES = ("trl-padding-free", "trl-padded")
+# Under each heading, a side of ours is compared with the fastest of some others.
+Peers = dict[str, dict[str, tuple[str, ...]]]
+ADAPTER_PEERS: Peers = {"TRL": dict.fromkeys(SIDES[::2], TRL_SIDES), "Unsloth": dict.fromkeys(SIDES[::2], ("unsloth",))}
+NEXT_ROW: Peers = {"next row": {"hometrain": ("trainer",), "hometrain-compiled": ("textbook-compiled",)}}
 PACKAGES = {  # and what is skipped without each
     "chardet": "nothing, since the data here is ASCII",
     "pytest": "the CUDA tests",
@@ -48,7 +63,6 @@ PACKAGES = {  # and what is skipped without each
     "datasets": "TRL's rows",
     "unsloth": "Unsloth's rows",
 }
-BATCHES, CAPS = (8, 32), (12, 24)
 WHOLE_LLAMA_GB = 20  # weights, gradients and AdamW's state, and a row
 LARGE_GB = 11  # for four layers of the large models
 SHARED_LEAN_GB = 15  # for both stages of the row with --lean on one card
@@ -56,231 +70,162 @@ TESTS_SHARE, CASE_SECONDS = 0.35, 120
 TOY_TESTS = "link or 4_bit_weights or bf16_gradients"
 
 
-def stop(process: "subprocess.Popen[bytes]") -> None:
-    """With all that it started: torchrun gives each worker a session of its own."""
-    family = [process.pid]
-    for pid in family:
-        with suppress(OSError):
-            family += children(pid)
-    for pid in family if process.poll() is None else []:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    process.wait()
-
-
 def missing_packages(args: Any) -> list[str]:
-    """They are looked for, not imported, since Unsloth would patch this process."""
+    """Look for them without importing them, since Unsloth would patch this process."""
     missing = [name for name in PACKAGES if name != "unsloth" and not find_spec(name)]
     look = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('unsloth'))"
     return missing + ["unsloth"] * bool(subprocess.run([args.unsloth_python, "-c", look]).returncode)
 
 
 def install_command(name: str) -> str:
-    if name == "unsloth":  # it pins torch, transformers and TRL, and would replace the versions that are measured
+    if name == "unsloth":  # It pins torch, transformers and TRL, and would replace the versions that are measured.
         return "`pip install unsloth` in an environment of its own, then --unsloth-python with that one's python"
     return f"`{console.command(console.python(), '-m', 'pip', 'install', name)}`"
 
 
-def missing_notes(missing: list[str]) -> list[str]:
-    return [f"{name} is missing, which skips {PACKAGES[name]}; to get it: {install_command(name)}" for name in missing]
-
-
-def packages_for(case: Case) -> list[str]:
-    side, lora = case["side"], "LoRA" in case["job"] or "--lora" in case["side"]
-    if side == "Unsloth":
-        return ["unsloth"]
+def reason_to_skip(case: Case, args: Any, card_gb: float, missing: Collection[str]) -> str:
+    lora = case.lora or "--lora" in case.flags
     needs = {
-        "trl": side in TRL_SIDES,
-        "datasets": side in TRL_SIDES,
+        "trl": case.side in TRL_SIDES,
+        "datasets": case.side in TRL_SIDES,
         "peft": lora,
-        "accelerate": lora or side == "Trainer",
-        "bitsandbytes": case.get("qlora") or "--quantize" in side or "--lean" in side,
+        "accelerate": lora or case.side == "trainer",
+        "bitsandbytes": case.qlora or "--quantize" in case.flags or "--lean" in case.flags,
     }
-    return [name for name, needed in needs.items() if needed]
+    packages = ["unsloth"] if case.side == "unsloth" else filter(needs.get, needs)
+    if lacks := [name for name in packages if name in missing]:
+        return f"it needs {' and '.join(map(install_command, lacks))}"
+    if case.side == "unsloth" and args.device != "cuda":
+        return "it needs a GPU"
+    if case.cap > card_gb + 1:  # A card has a little less than its name says.
+        return "the card is smaller"
+    if case.job == LLAMA and min(card_gb, case.cap or card_gb) < WHOLE_LLAMA_GB:
+        return f"it needs {WHOLE_LLAMA_GB} GB"
+    if "--lean" in case.flags and case.ranks > args.ranks and card_gb < SHARED_LEAN_GB:
+        return f"it needs two cards, or {SHARED_LEAN_GB} GB"
+    if case.job in SHAPES and args.device == "cuda" and (card_gb < LARGE_GB or args.precision != "bf16"):
+        return f"it needs {LARGE_GB} GB and bf16"
+    return ""
 
 
-def run_tests(args: Any, work: Path, deadline: float) -> list[list[str]]:
-    if not find_spec("pytest"):
-        return [["pytest", f"skipped: it needs {install_command('pytest')}"]]
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-vv",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        f"--basetemp={work / 'tests'}",
-    ]
-    command += ["tests/test_cuda.py", *(["-k", TOY_TESTS] if args.device == "cpu" else [])]
-    env = ENV | {"HOMETRAIN_TEST_DEVICE": args.device, "PYTEST_TIMEOUT": "90"}
-    env["HOMETRAIN_TEST_LIST"] = str(work / "tests.txt")
-    with open(work / "tests.log", "w") as log:
-        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log)
-    try:
-        process.wait(deadline - time.monotonic())
-    except subprocess.TimeoutExpired:
-        pass
-    finally:
-        stop(process)
-    output = (work / "tests.log").read_text(errors="replace")
-    if not (work / "tests.txt").exists():
-        return [["pytest", f"failed: {(output.strip().splitlines() or ['it did not start in time'])[-1]}"]]
-    results = dict(map(json.loads, (work / "tests.txt").read_text().splitlines()))  # a later line wins
-    return [[f"`{name}`", result] for name, result in results.items()]
-
-
-def list_cases(args: Any, card_gb: float, missing: Collection[str] = ()) -> list[Case]:
-    """The most telling first. Every side gets the same micro-batches, or their memory could not be compared."""
+def list_cases(args: Any, work: Path, card_gb: float, missing: Collection[str] = ()) -> Results:
+    """List the most telling first. Every side gets the same micro-batches, or their memory could not be compared."""
+    gpu, short = args.device == "cuda", dict[str, Any](warm_up=1, steps=2)
+    usual = Case(ranks=args.ranks, device=args.device, precision=args.precision, seq_len=args.seq_len, warm_up=2)
+    text = replace(usual, data=str(work / "text.txt"), model=str(work / "llama"), steps=8 if gpu else 3)
+    gpt2, llama = replace(text, job=GPT2, model=str(work / "gpt2")), replace(text, job=LLAMA, steps=4 if gpu else 3)
+    chats = replace(text, job=CHATS, data=str(work / "chats.jsonl"), lora=True)
 
     def speed(rows: int) -> list[Case]:
         cases, each = [], math.ceil(rows / args.ranks)
-        for job, most in zip(JOBS, (8 if card_gb > 20 else 2, 4 if card_gb > 40 else 1, 4), strict=True):
+        for job, most in ((gpt2, 8 if card_gb > 20 else 2), (llama, 4 if card_gb > 40 else 1), (chats, 4)):
             micro = max(size for size in range(1, most + 1) if each % size == 0)
-            sizes = {"job": job, "batch": each * args.ranks, "micro": micro, "accumulate": each // micro}
-            cases += [sizes | {"side": side} for side in SIDES]
+            cases += [replace(job, side=side, micro=micro, accumulate=each // micro) for side in SIDES]
         return cases
 
-    def adapters(job: str) -> list[Case]:
-        """On one card, since Unsloth uses only one. They carry all their settings, for Unsloth's process."""
-        sizes = {"ranks": 1, "batch": 16, "micro": 8, "accumulate": 2, "warm_up": 2}
-        sizes |= {"steps": 12 if args.device == "cuda" else 3, "activation_checkpointing": True}
-        return [sizes | {"job": job, "qlora": job == ADAPTER_JOBS[0], "side": side} for side in ADAPTER_SIDES]
+    def large(name: str, flags: str) -> Case:
+        """Two stages take two ranks, which share a lone card over gloo."""
+        flags = flags if gpu else f"{flags.replace('--offload ', '')} --seq-len 16"  # On a CPU the host is the card.
+        case = replace(text, job=name, model=str(work / name), flags=f"{flags} --shares equal", micro=1, **short)
+        case = replace(case, precision="bf16", recompute=True)
+        return replace(case, ranks=2, accumulate=2) if "--pipeline" in flags else case
 
-    rows = dict(zip(JOBS, (16, 16, 96), strict=True))  # for each rank: enough to fill the micro-batch that is planned
-    caps = [{"job": job, "batch": rows[job] * args.ranks, "side": SIDES[0], "cap": cap} for cap in CAPS for job in JOBS]
-    large: list[Case] = [{"job": job, "batch": 4, "side": flags, "row": row} for row, (job, flags) in enumerate(ROWS)]
-    for case in large:  # two stages take two ranks, which share a lone card over gloo
-        case["ranks"] = 2 if "--pipeline" in case["side"] else args.ranks
-    large.sort(key=lambda case: case["ranks"] != args.ranks)  # each change of ranks starts new processes
-    cases: list[Case] = [*adapters(ADAPTER_JOBS[0]), *adapters(ADAPTER_JOBS[1]), *speed(BATCHES[0]), *caps, *large]
-    cases += speed(BATCHES[1])
-    for case in cases:
-        case.setdefault("ranks", args.ranks)
-        if lacks := [name for name in packages_for(case) if name in missing]:
-            case["result"] = {"note": f"skipped: it needs {' and '.join(map(install_command, lacks))}"}
-        elif case["side"] == "Unsloth" and args.device != "cuda":
-            case["result"] = {"note": "skipped: it needs a GPU"}
-        elif case.get("cap", 0) > card_gb + 1:  # a card has a little less than its name says
-            case["result"] = {"note": "skipped: the card is smaller"}
-        elif case["job"] == JOBS[1] and min(card_gb, case.get("cap", card_gb)) < WHOLE_LLAMA_GB:
-            case["result"] = {"note": f"skipped: it needs {WHOLE_LLAMA_GB} GB"}
-        elif "--lean" in case["side"] and case["ranks"] > args.ranks and card_gb < SHARED_LEAN_GB:
-            case["result"] = {"note": f"skipped: it needs two cards, or {SHARED_LEAN_GB} GB"}
-        elif "row" in case and args.device == "cuda" and (card_gb < LARGE_GB or args.precision != "bf16"):
-            case["result"] = {"note": f"skipped: it needs {LARGE_GB} GB and bf16"}
-    return cases
+    one_card = replace(chats, ranks=1, micro=8, accumulate=2, steps=12 if gpu else 3, recompute=True)  # as Unsloth
+    sides = ("hometrain", *TRL_SIDES, "unsloth", "hometrain-compiled")
+    cases = [replace(one_card, job=job, qlora="QLoRA" in job, side=side) for job in ADAPTER_JOBS for side in sides]
+    cases += speed(8)
+    full = ((gpt2, 16), (llama, 16), (chats, 96))  # These rows of a rank fill the micro-batch that is planned.
+    cases += [replace(job, cap=cap, micro=rows, **short) for cap in (12, 24) for job, rows in full]
+    cases += sorted((large(*row) for row in ROWS), key=lambda case: case.ranks != args.ranks)  # It saves a start.
+    cases = [replace(case, out=str(work / f"case-{number}")) for number, case in enumerate(cases + speed(32))]
+    reasons = {case: reason_to_skip(case, args, card_gb, missing) for case in cases}
+    return {case: {"note": f"skipped: {reason}"} if reason else None for case, reason in reasons.items()}
 
 
 def next_group(waiting: list[Case]) -> list[Case]:
-    """The first cases, as far as the same processes can take them."""
-    if waiting[0]["side"] == "Unsloth":
-        return waiting[:1]
-    return list(takewhile(lambda case: case["ranks"] == waiting[0]["ranks"] and case["side"] != "Unsloth", waiting))
+    """Take the first cases, as far as the same processes can run them. Unsloth has a process to itself."""
+    return [*takewhile(lambda case: case.ranks == waiting[0].ranks and case.side != "unsloth", waiting)] or waiting[:1]
 
 
-def start_group(args: Any, first: Case, work: Path, folder: Path, log: Any) -> "subprocess.Popen[bytes]":
-    if first["side"] != "Unsloth":
-        command = torchrun(first["ranks"], ROOT / "bench" / "gpu_cases.py", work, folder)
-        return subprocess.Popen(command, env=ENV, stdout=log, stderr=log)
-    card = ENV.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    env = ENV | {"CUDA_VISIBLE_DEVICES": card, "UNSLOTH_DISABLE_STATISTICS": "1"}
-    command = [args.unsloth_python, str(ROOT / "bench" / "gpu_unsloth.py"), str(work), str(folder)]
-    return subprocess.Popen(command, cwd=work, env=env, stdout=log, stderr=log)  # it writes a cache where it runs
+def start(args: Any, group: list[Case], folder: Path) -> Background:
+    listed, first = write_json(folder / "cases.json", [asdict(case) for case in group]), group[0]
+    if first.side != "unsloth":
+        backend = "--backend gloo" if args.backend == "gloo" else ""
+        return Background(torchrun(first.ranks, ROOT / "bench" / "ours.py", listed, backend), folder / "log")
+    env = {
+        "CUDA_VISIBLE_DEVICES": ENV.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
+        "UNSLOTH_DISABLE_STATISTICS": "1",
+    }
+    command = [args.unsloth_python, *words(ROOT / "bench" / "peers.py", listed, "--unsloth")]
+    return Background(command, folder / "log", env, cwd=folder.parent)  # It writes a cache where it runs.
 
 
-def run_cases(args: Any, cases: list[Case], work: Path, deadline: float) -> None:
-    """One process group takes all that it can, since starting one is slow. After a failure, another takes the rest."""
-    while (waiting := [case for case in cases if "result" not in case]) and time.monotonic() < deadline:
-        waiting, folder = next_group(waiting), Path(tempfile.mkdtemp(dir=work))
-        (folder / "cases.json").write_text(json.dumps({"settings": vars(args), "cases": waiting}, default=str))
-        with open(folder / "log", "w") as log:
-            process = start_group(args, waiting[0], work, folder, log)
-        try:
-            for number, case in enumerate(waiting):
-                path, limit = folder / f"{number}.json", min(deadline, time.monotonic() + CASE_SECONDS)
-                while not path.exists() and process.poll() is None and time.monotonic() < limit:
+def run_cases(args: Any, results: Results, work: Path, deadline: float, only_qlora: bool = False) -> None:
+    """Run the cases that have no result yet. After a failure, new processes take the rest."""
+    while time.monotonic() < deadline:
+        waiting = [case for case, result in results.items() if result is None and (case.qlora or not only_qlora)]
+        if not waiting:
+            return
+        with start(args, group := next_group(waiting), Path(tempfile.mkdtemp(dir=work))) as workers:
+            for case in group:
+                path, limit = Path(case.out, "result.json"), min(deadline, time.monotonic() + CASE_SECONDS)
+                while not path.exists() and workers.running and time.monotonic() < limit:
                     time.sleep(0.1)
                 if not path.exists() and time.monotonic() >= deadline:
+                    shutil.rmtree(case.out, ignore_errors=True)  # It may get another turn.
                     return
-                case["result"] = read_json(path) if path.exists() else {"note": f"failed: {cause(folder, process)}"}
-                print(f"{case['job']}, batch {case['batch']}, {case['side']}: {case['result']}", flush=True)
-                if "note" in case["result"]:
+                results[case] = result = read_json(path) if path.exists() else {"note": f"failed: {cause(workers)}"}
+                print(f"{case.job}, batch {case.batch}, {case.side}: {result}", flush=True)
+                if "note" in result:
                     break
-        finally:
-            stop(process)
 
 
-def cause(folder: Path, process: "subprocess.Popen[bytes]") -> str:
-    said = re.findall(r"^error: (.*)", (folder / "log").read_text(errors="replace"), re.MULTILINE)
-    return said[0][:300] if said else "it crashed" if process.poll() is not None else f"it took over {CASE_SECONDS} s"
+def cause(workers: Background) -> str:
+    said = re.findall(r"(?m)^error: (.*)", workers.log.read_text(errors="replace"))
+    return said[0][:300] if said else f"it took over {CASE_SECONDS} s" if workers.running else "it crashed"
 
 
-def adapter_table(cases: list[Case]) -> str:
+def run_tests(args: Any, work: Path, seconds: float) -> list[list[str]]:
+    if not find_spec("pytest"):
+        return [["pytest", f"skipped: it needs {install_command('pytest')}"]]
+    command = python("-m pytest -vv --tb=short -p no:cacheprovider tests/test_cuda.py --basetemp", work / "pytest")
+    command += ["-k", TOY_TESTS] if args.device == "cpu" else []
+    listed = Path(tempfile.mkdtemp(dir=work), "tests.jsonl")
+    env = {"HOMETRAIN_TEST_DEVICE": args.device, "PYTEST_TIMEOUT": "90", "HOMETRAIN_TEST_LIST": str(listed)}
+    with Background(command, listed.with_name("log"), env, ROOT) as tests, suppress(subprocess.TimeoutExpired):
+        tests.process.wait(seconds)
+    if not listed.exists():
+        said = tests.log.read_text(errors="replace").strip().splitlines()
+        return [["pytest", f"failed: {said[-1] if said else 'it did not start in time'}"]]
+    return [[f"`{name}`", result] for name, result in dict(read_lines(listed)).items()]  # A later line wins.
+
+
+def speed_table(results: Results, jobs: tuple[str, ...], peers: Peers) -> str:
+    rows, found = [], {case: result or {} for case, result in results.items() if case.job in jobs and not case.cap}
+    for case in sorted(found, key=lambda case: (jobs.index(case.job), case.batch)):
+        result, cells = found[case], [found[case].get("note", "not reached")]
+        if "speed" in result:
+            first_loss = f"{result['losses'][0]:.4f}" if result["losses"] else ""
+            cells = [f"{result['speed']:,.0f}", f"{result['peak']:,.0f}", first_loss]
+            for rivals in (each.get(case.side, ()) for each in peers.values()):
+                same = [found[x] for x in found if (x.job, x.batch) == (case.job, case.batch) and x.side in rivals]
+                peer = max(same, key=lambda each: each.get("speed", 0), default={})
+                cells += [f"{result[key] / peer[key]:.2f}" if key in peer else "" for key in ("speed", "peak")]
+        rows.append([case.job, case.batch, case.side, *cells])
+    ratios = [f"{what} / {name}" for name in peers for what in ("speed", "memory")]
+    return markdown(["job", "batch", "side", "targets/s", "peak MiB", "first loss", *ratios], rows)
+
+
+def plan_table(results: Results, cases: list[Case]) -> str:
     rows = []
-    for job in ADAPTER_JOBS:
-        found = {case["side"]: case.get("result", {}) for case in cases if case["job"] == job}
-        trl = max((found.get(side, {}) for side in TRL_SIDES), key=lambda result: result.get("speed", 0))
-        for side, result in found.items():
-            if "speed" not in result:
-                rows.append([job, side, result.get("note", "not reached"), *6 * [""]])
-                continue
-            peers = (trl, found.get("Unsloth", {})) if side.startswith("hometrain") else ({}, {})
-            pairs = [(peer, key) for peer in peers for key in ("speed", "peak")]
-            ratios = [f"{result[key] / peer[key]:.2f}" if key in peer else "" for peer, key in pairs]
-            figures = f"{result['speed']:,.0f}", f"{result['peak']:,.0f}", f"{result['first_loss']:.4f}"
-            rows.append([job, side, *figures, *ratios])
-    against = [f"{what} / {peer}" for peer in ("TRL", "Unsloth") for what in ("speed", "memory")]
-    return markdown(["job", "side", "targets/s", "peak MiB", "first loss", *against], rows)
-
-
-def speed_table(cases: list[Case]) -> str:
-    cases = [case for case in cases if case["job"] in JOBS]
-    found = {(case["job"], case["batch"], case["side"]): case.get("result", {}) for case in cases if "micro" in case}
-    rows = []
-    for (job, batch, side), result in sorted(found.items(), key=lambda item: (JOBS.index(item[0][0]), item[0][1])):
-        if "speed" not in result:
-            rows.append([job, batch, side, result.get("note", "not reached"), "", "", ""])
-            continue
-        peer = found[job, batch, SIDES[SIDES.index(side) + 1]] if side.startswith("hometrain") else {}
-        ratios = [f"{result[key] / peer[key]:.2f}" if key in peer else "" for key in ("speed", "peak")]
-        rows.append([job, batch, side, f"{result['speed']:,.0f}", f"{result['peak']:,.0f}", *ratios])
-    return markdown(["job", "batch", "side", "targets/s", "peak MiB", "speed / next row", "memory / next row"], rows)
-
-
-def plan_table(cases: list[Case]) -> str:
-    rows = []
-    for case in (case for case in cases if "cap" in case):
-        result = case.get("result", {})
-        cells = [result.get("note", "not reached"), "", "", "", ""]
-        if "peak" in result:
-            sizes = (f"{result[key]:,.0f}" for key in ("rows", "planned", "peak", "reserved"))
-            cells = [*sizes, f"{result['planned'] / result['peak'] - 1:+.0%}"]
-        rows.append([case["job"], case["cap"], *cells])
-    return markdown(["job", "cap, GB", "rows chosen", "planned MiB", "peak MiB", "reserved MiB", "error"], rows)
-
-
-def large_table(cases: list[Case]) -> str:
-    rows = []
-    for case in (case for case in cases if "row" in case):
-        result = case.get("result", {})
-        cells = [result.get("note", "not reached"), "", ""]
-        if "peak" in result:
-            planned, peak = result["planned"], result["peak"]
-            cells = [f"{planned:,.0f}", f"{peak:,.0f}", f"{planned / peak - 1:+.0%}"]
-        rows.append([case["job"], f"`{case['side']}`", *cells])
-    return markdown(["model", "flags", "planned MiB", "peak MiB", "error"], rows)
-
-
-def describe(args: Any) -> list[str]:
-    cards = [torch.cuda.get_device_properties(card) for card in range(args.ranks if args.device == "cuda" else 0)]
-    lines = [f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.1f} GiB" for card in cards]
-    lines = lines or [f"{args.ranks} CPU ranks at toy size: this shows that the script runs, and measures nothing"]
-    lines += [f"{machine()}, CUDA {torch.version.cuda}", f"{args.precision}, over {args.backend}"]
-    for name in ("peft", "accelerate", "bitsandbytes", "trl", "flash_attn"):
-        with suppress(PackageNotFoundError):
-            lines[-2] += f", {name} {version(name)}"
-    return lines
+    for case in cases:
+        result = results[case] or {}
+        cells = [result.get("note", "not reached")]
+        if "plan" in result:
+            _, planned, peak, _ = result["plan"]
+            cells = [*(f"{figure:,.0f}" for figure in result["plan"]), f"{planned / peak - 1:+.0%}"]
+        rows.append([case.job, f"`{f'--memory-gb {case.cap}' if case.cap else case.flags}`", *cells])
+    return markdown(["job", "flags", "rows chosen", "planned MiB", "peak MiB", "reserved MiB", "error"], rows)
 
 
 def parse() -> Any:
@@ -303,51 +248,56 @@ def parse() -> Any:
 
 def main() -> None:
     began, args = time.monotonic(), parse()
-    seconds, notes, card_gb = 60 * args.minutes - 20, [], 24.0  # 20 s for starting and for cleaning up
-    args.report.write_text("")  # a report that cannot be written is better found now
+    seconds = 60 * args.minutes - 20  # Starting and cleaning up take 20 s.
+    args.report.write_text("")  # A report that cannot be written is better found now.
     missing = missing_packages(args)
-    notes += missing_notes(missing)
-    for note in notes:
-        print(note, flush=True)
-    if args.device == "cuda":
-        card_gb = min(torch.cuda.get_device_properties(card).total_memory for card in range(args.ranks)) / 2**30
-    if args.device == "cuda" and args.ranks > 1:
+    notes = [f"{name} is missing, which skips {PACKAGES[name]}; to get it: {install_command(name)}" for name in missing]
+    print(*notes, sep="\n", flush=True)
+    cards = [torch.cuda.get_device_properties(card) for card in range(args.ranks if args.device == "cuda" else 0)]
+    if len(cards) > 1:
         try:
             variables, args.backend = link.find_working([sys.executable, link.__file__], args.ranks, 30)
             ENV.update(variables)
             notes += [f"{name}={value} was needed" for name, value in variables.items()]
         except UserError as error:
             notes.append(f"failed: {error}")
-    cases = list_cases(args, card_gb, missing)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        ENV.update(BENCH_DEVICE=args.device, HOMETRAIN_CACHE=f"{folder}/cache")
-        qlora = [case for case in cases if case.get("qlora")]
-        run_cases(args, qlora, Path(folder), began + (1 - TESTS_SHARE) * seconds)
+        work, ENV["HOMETRAIN_CACHE"] = Path(folder), f"{folder}/cache"
+        results = list_cases(args, work, min((card.total_memory / 2**30 for card in cards), default=24), missing)
+        try:  # Another process draws the weights, so that this one holds no memory on a card that is measured.
+            run(python(ROOT / "bench" / "inputs.py", work, args.device, args.seq_len))
+        except SystemExit as failure:  # The CUDA tests can run without them.
+            print(failure)
+            results = dict.fromkeys(results, {"note": "failed: the models and the data could not be made"})
+        run_cases(args, results, work, began + (1 - TESTS_SHARE) * seconds, only_qlora=True)
         print("running the CUDA tests", flush=True)
-        tests = run_tests(args, Path(folder), time.monotonic() + TESTS_SHARE * seconds)
-        run_cases(args, cases, Path(folder), began + seconds)
-        logs = [path.read_bytes() for path in (Path(folder, "tests.log"), *Path(folder).glob("*/log"))]
-        args.report.with_suffix(".log").write_bytes(b"\n".join(logs))
+        tests = run_tests(args, work, TESTS_SHARE * seconds)
+        run_cases(args, results, work, began + seconds)
+        args.report.with_suffix(".log").write_bytes(b"\n".join(path.read_bytes() for path in work.glob("*/log")))
+    facts = [f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.1f} GiB" for card in cards]
+    facts = facts or [f"{args.ranks} CPU ranks at toy size: this shows that the script runs, and measures nothing"]
+    facts += [f"{machine()}, CUDA {torch.version.cuda}", f"{args.precision}, over {args.backend}", *notes]
     parts = [
         "# hometrain on this machine",
-        "\n".join(f"- {line}" for line in [*describe(args), *notes, f"{time.monotonic() - began:.0f} s in all"]),
+        "\n".join(f"- {line}" for line in [*facts, f"{time.monotonic() - began:.0f} s in all"]),
         "## QLoRA and LoRA beside TRL and Unsloth",
         "A random Llama 1B on the same chats, with activation checkpointing, one run a side. The ratios are to TRL's "
         "faster side. The goals: QLoRA at 1.5 times TRL's speed, and level with Unsloth.",
-        adapter_table(cases),
+        speed_table(results, ADAPTER_JOBS, ADAPTER_PEERS),
         "## CUDA tests",
         markdown(["test", "result"], tests),
         "## Speed and memory",
         "Random weights, one run a side. The goals: 1.3 times Trainer's speed at 0.6 of its memory, and with "
         "`--compile` the textbook loop's speed.",
-        speed_table(cases),
+        speed_table(results, JOBS, NEXT_ROW),
         "## The memory plan",
-        "The goal is an error within 10%. NCCL's buffers are in neither the plan nor the peak here.",
-        plan_table(cases),
+        "The goal is an error within 10%, on the rank where it is largest. NCCL's buffers are in neither the plan nor "
+        "the peak here.",
+        plan_table(results, [case for case in results if case.cap]),
         "## Large models",
         "Their published shapes with four layers, and `--activation-checkpointing`. The goal is the same. "
         "`--pipeline 2` runs on two ranks, which share the card over gloo if there is only one.",
-        large_table(cases),
+        plan_table(results, [case for case in results if case.job in SHAPES]),
     ]
     report = "\n\n".join(parts) + "\n"
     args.report.write_text(report, encoding="utf-8")

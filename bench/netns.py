@@ -3,12 +3,11 @@
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from common import ROOT, words
+from common import ROOT, python
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2", "10.77.0.3")  # they exist only inside the namespaces
 
@@ -24,7 +23,7 @@ class Cable:
     def launch(self, pc: int, nnodes: object, *flags: object) -> list[str]:
         """The command that starts one rank on that PC."""
         where = f"--nnodes {nnodes} --node-rank {pc} --nproc-per-node 1 --master-addr {ADDRESSES[0]}"
-        return [*self.on(pc), "env", "OMP_NUM_THREADS=1", sys.executable, *words(ROOT / "launch.py", where, *flags)]
+        return [*self.on(pc), "env", "OMP_NUM_THREADS=1", *python(ROOT / "launch.py", where, *flags)]
 
     def run(self, pc: int, command: str) -> str:
         return subprocess.run([*self.on(pc), *command.split()], check=True, capture_output=True, text=True).stdout
@@ -34,10 +33,6 @@ class Cable:
         limit = f"rate {rate} burst 64kb" if rate else "rate 30gbit burst 4mb"
         for pc in range(len(self.names) - 1):
             self.run(pc, f"tc qdisc replace dev wire{pc} root handle 1: tbf {limit} limit 8mb")
-
-    def plug(self, pc: int, plugged: bool) -> None:
-        """At the switch, so that the PC keeps its address and routes."""
-        self.run(-1, f"ip link set port{pc} {'up' if plugged else 'down'}")
 
     def sent(self) -> int:
         """Bytes, both ways together, as the interface counted them."""

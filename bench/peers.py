@@ -1,63 +1,149 @@
-"""What hometrain is measured against, for bench/speed.py and bench/gpu.py. TRL's settings are in bench/sft.py.
+"""What hometrain is measured against, each at its best: Trainer, TRL, Unsloth and a textbook DDP loop.
 
-All get SDPA, TF32, fused AdamW and tokens prepared beforehand.
+    python bench/peers.py CASES.json       as one rank of the first case in that file
+
+All get SDPA, TF32, fused AdamW and tokens prepared beforehand, and none imports anything of hometrain's.
+TRL and Unsloth have the conversations of hometrain's steps. `trl` takes them one at a time, with no padding and no
+mask. `trl-padding-free` joins a micro-batch into one row, as packing does, and `trl-padded` sorts them by length and
+pads. `trl-plain-loss` is `trl` with the model's own loss in place of TRL's fused one, which is written for GPUs.
 """
 
-import argparse
 import json
-import math
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import sft
+if "--unsloth" in sys.argv:  # Its patches reach only what is imported after it.
+    from unsloth import FastLanguageModel
+
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from common import DPO_BETA, DPO_LR, LORA_RANK, Case, Result, read_json, read_lines
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
-CUDA = torch.cuda.is_available() and os.environ.get("BENCH_DEVICE") != "cpu"
-TRL_SIDES = ("trl", "trl-plain-loss", "trl-padding-free", "trl-padded")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 class Meter(transformers.TrainerCallback):
-    def __init__(self, out: Path, warm_up: int, steps: int) -> None:
-        self.out, self.targets, self.timed = out, 0, (warm_up, steps)
-        self.rank, self.first_loss = os.environ.get("RANK", "0"), math.nan
-        out.mkdir(exist_ok=True)
+    """The time and the number of targets so far, at the start of the first step and at the end of each."""
+
+    def __init__(self, case: Case) -> None:
+        self.case, self.targets, self.timed = case, 0, (case.warm_up, case.steps)
         self.marks: list[tuple[float, int]] = []
+        Path(case.out).mkdir(parents=True, exist_ok=True)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        if self.marks and self.rank == "0":  # for common.Suspended to follow
-            with open(self.out / "metrics.jsonl", "a") as log:
+        if self.marks and os.environ.get("RANK", "0") == "0":  # A run that takes turns is followed by its log.
+            with open(Path(self.case.out, "metrics.jsonl"), "a") as log:
                 print(json.dumps({"step": len(self.marks), "loss": None}), file=log)
-        if CUDA and len(self.marks) in self.timed:
+        if self.case.device == "cuda" and len(self.marks) in self.timed:
             torch.cuda.synchronize()
         self.marks.append((time.perf_counter(), self.targets))
 
     def count(self, batch: dict[str, Any]) -> None:
         if not self.marks:
             self.on_step_end()
-        self.targets = self.targets + (batch["labels"][:, 1:] != -100).sum()  # stays on the device
+        self.targets = self.targets + (batch["labels"][:, 1:] != -100).sum()  # The sum stays on the device.
 
-    def report(self) -> dict[str, float]:
-        status = Path("/proc/self/status").read_text()
-        peak = torch.cuda.max_memory_allocated() if CUDA else 1024 * int(status.split("VmHWM:")[1].split()[0])
+    def speed(self) -> float:
         (start, before), (end, after) = (self.marks[step] for step in self.timed)
-        result = {"tokens_per_s": int(after - before) / (end - start), "peak_mb": peak / 2**20}
-        result["first_loss"] = self.first_loss
-        (self.out / f"rank-{self.rank}.json").write_text(json.dumps(result))
-        return result
+        return int(after - before) / (end - start)
+
+
+def counted(base: Any, meter: Meter) -> Any:
+    class Counted(base):
+        def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+            meter.count(inputs)
+            return super().training_step(model, inputs, *more, **options)
+
+    return Counted
+
+
+def in_order(base: Any) -> Any:
+    class InOrder(base):
+        def _get_train_sampler(self, *_: Any) -> Any:
+            return SequentialSampler(self.train_dataset)
+
+    return InOrder
+
+
+def device_of(case: Case) -> torch.device:
+    return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if case.device == "cuda" else "cpu")
+
+
+def load(case: Case) -> Any:
+    """Load without prepare_model_for_kbit_training, whose fp32 copies of the embedding and head only cost memory."""
+    dtype = DTYPES[case.precision] if case.lora else torch.float32
+    options: dict[str, Any] = {"dtype": dtype, "use_cache": False}
+    if case.side.startswith("trl"):
+        options["device_map"] = {"": device_of(case)}
+        if case.device == "cuda" and case.precision == "bf16" and find_spec("flash_attn"):
+            options["attn_implementation"] = "flash_attention_2"
+    if case.qlora:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(case.model, **options)
+    if case.lora:
+        import peft
+
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(
+            task_type="CAUSAL_LM", r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear"
+        )
+        model = peft.get_peft_model(model, lora)
+    for p in model.parameters() if case.device == "cpu" else ():
+        p.data = p.data.clone()  # This takes the weights off the mapped file, as hometrain does.
+    return model
+
+
+def load_with_unsloth(case: Case) -> tuple[Any, Any]:
+    """Its 4 bits are NF4 with double quantization. A row's last token is only a target, so it has one more."""
+    model, tokenizer = FastLanguageModel.from_pretrained(
+        case.model, max_seq_length=case.seq_len + 1, dtype=DTYPES[case.precision], load_in_4bit=case.qlora
+    )
+    adapters = {"r": LORA_RANK, "lora_alpha": 2 * LORA_RANK, "target_modules": LINEAR}
+    return FastLanguageModel.get_peft_model(model, **adapters, use_gradient_checkpointing="unsloth"), tokenizer
+
+
+def settings(case: Case) -> dict[str, Any]:
+    """Give the training arguments that Trainer and TRL's trainers share."""
+    return {
+        "output_dir": case.out,
+        "per_device_train_batch_size": case.micro,
+        "gradient_accumulation_steps": case.accumulate,
+        "max_steps": case.steps,
+        "gradient_checkpointing": case.recompute,
+        "learning_rate": 5e-5,
+        "weight_decay": 0.1,
+        "optim": "adamw_torch_fused",
+        "bf16": case.precision == "bf16",
+        "fp16": case.precision == "fp16",
+        "use_cpu": case.device == "cpu",
+        "ddp_backend": "gloo" if case.device == "cpu" and "RANK" in os.environ else None,
+        "ddp_find_unused_parameters": False,
+        "ddp_broadcast_buffers": False,
+        "logging_nan_inf_filter": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
 
 
 def pad(batch: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-    """To the longest, as the stock collators do. Rows of one length need no mask."""
+    """Pad to the longest row, as the stock collators do. Rows of one length need no mask."""
     width = max(len(row["input_ids"]) for row in batch)
     fill = {"input_ids": 0, "labels": -100}
     out = {k: torch.tensor([row[k] + [v] * (width - len(row[k])) for row in batch]) for k, v in fill.items()}
@@ -65,49 +151,24 @@ def pad(batch: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
     return out | ({"attention_mask": (torch.arange(width) < lengths[:, None]).long()} if lengths.min() < width else {})
 
 
-def trainer(args: Any, model: Any, rows: list[dict[str, Any]], meter: Meter) -> None:
-    class Counted(transformers.Trainer):
-        def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
-            meter.count(inputs)
-            return super().training_step(model, inputs, *more, **options)
-
-    settings = transformers.TrainingArguments(
-        output_dir=str(args.out),
-        per_device_train_batch_size=args.micro,
-        gradient_accumulation_steps=args.accumulate,
-        max_steps=args.steps,
-        learning_rate=5e-5,
-        weight_decay=0.1,
-        optim="adamw_torch_fused",
-        bf16=args.precision == "bf16",
-        fp16=args.precision == "fp16",
-        use_cpu=not CUDA,
-        ddp_backend="nccl" if CUDA else "gloo",
-        ddp_find_unused_parameters=False,
-        ddp_broadcast_buffers=False,
-        torch_compile=args.compile,
-        train_sampling_strategy="sequential" if args.side == "grouped" else "random",  # grouped beforehand
-        logging_nan_inf_filter=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    Counted(model, settings, data_collator=pad, train_dataset=rows, callbacks=[meter]).train()
+def trainer(case: Case, rows: list[Any], meter: Meter) -> Result:
+    order = "sequential" if case.side == "trainer-grouped" else "random"  # Those rows were grouped beforehand.
+    model, arguments = load(case), transformers.TrainingArguments(**settings(case), train_sampling_strategy=order)
+    counted(transformers.Trainer, meter)(model, arguments, pad, rows, callbacks=[meter]).train()
+    return {"speed": meter.speed(), "losses": []}
 
 
 def mean_loss(logits: torch.Tensor, labels: torch.Tensor, **ignored: Any) -> torch.Tensor:
     return F.cross_entropy(logits.float().flatten(0, 1), F.pad(labels[:, 1:], (0, 1), value=-100).flatten())
 
 
-def textbook(args: Any, model: Any, rows: Any, meter: Meter) -> None:
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if CUDA else torch.device("cpu")
-    if CUDA:
-        torch.cuda.set_device(device)
+def textbook(case: Case, rows: Any, meter: Meter) -> Result:
+    model, device, cuda = load(case), device_of(case), case.device == "cuda"
     if not dist.is_initialized():
-        dist.init_process_group("nccl" if CUDA else "gloo")
-    if args.compile:  # by region, as torchtitan does: the same kernels, for a tenth of the time to compile
-        plain = model.get_base_model() if hasattr(model, "peft_config") else model
-        varies = len({len(row["input_ids"]) for row in rows}) > 1  # or it would compile again while it is timed
+        dist.init_process_group("nccl" if cuda else "gloo")
+    if case.side.endswith("-compiled"):  # By region, as torchtitan does, it compiles in a tenth of the time.
+        plain = model.get_base_model() if case.lora else model
+        varies = len({len(row["input_ids"]) for row in rows}) > 1  # Otherwise it compiles again while it is timed.
         plain.loss_function = torch.compile(mean_loss, dynamic=varies)
         for block in plain.modules():
             if isinstance(block, transformers.GradientCheckpointingLayer):
@@ -115,64 +176,126 @@ def textbook(args: Any, model: Any, rows: Any, meter: Meter) -> None:
     ddp = DistributedDataParallel(model.to(device).train())
     trained = [p for p in ddp.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=5e-5, weight_decay=0.1, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    dtype = torch.float16 if args.precision == "fp16" else torch.bfloat16
+    scaler = torch.amp.GradScaler(device.type, enabled=case.precision == "fp16")
+    dtype = torch.float16 if case.precision == "fp16" else torch.bfloat16
     sampler: DistributedSampler[Any] = DistributedSampler(rows)
 
     def batches() -> Iterator[dict[str, torch.Tensor]]:
         for epoch in count():
             sampler.set_epoch(epoch)
-            yield from DataLoader(rows, args.micro, sampler=sampler, collate_fn=pad, pin_memory=CUDA, drop_last=True)
+            yield from DataLoader(rows, case.micro, sampler=sampler, collate_fn=pad, pin_memory=cuda, drop_last=True)
 
     stream = batches()
-    for _ in range(args.steps):
-        for left in reversed(range(args.accumulate)):
-            padded = next(stream)  # on the right, so it needs no mask
+    for _ in range(case.steps):
+        for left in reversed(range(case.accumulate)):
+            padded = next(stream)  # The padding is on the right, so it needs no mask.
             batch = {name: padded[name].to(device, non_blocking=True) for name in ("input_ids", "labels")}
             meter.count(batch)
             with ddp.no_sync() if left else nullcontext():
-                with torch.autocast(device.type, dtype, enabled=args.precision != "fp32"):
-                    loss = ddp(**batch).loss / args.accumulate
+                with torch.autocast(device.type, dtype, enabled=case.precision != "fp32"):
+                    loss = ddp(**batch).loss / case.accumulate
                 scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        loss.item()  # for the log that any loop keeps
+        loss.item()  # Any loop reads it for its log.
         meter.on_step_end()
+    return {"speed": meter.speed(), "losses": []}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("side", choices=["trainer", "grouped", "textbook", *TRL_SIDES])
-    for name in ("model", "rows", "out"):
-        parser.add_argument(f"--{name}", type=Path, required=True)
-    for name in ("micro", "accumulate", "steps", "warm-up"):
-        parser.add_argument(f"--{name}", type=int, required=True)
-    parser.add_argument("--precision", required=True)
-    for name in ("compile", "qlora", "activation-checkpointing"):
-        parser.add_argument(f"--{name}", action="store_true")
-    args = parser.parse_args()
-    args.batch = int(os.environ["WORLD_SIZE"]) * args.micro * args.accumulate
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(os.environ["LOCAL_WORLD_SIZE"])))
-    if CUDA:
+def our_steps(rows: list[Any], batch: int, seed: int = 0) -> list[list[Any]]:
+    """Divide the rows into the steps of hometrain's first epoch."""
+    order = np.random.RandomState([seed, 0]).permutation(len(rows))
+    return [[rows[i] for i in order[start : start + batch]] for start in range(0, len(rows) - batch + 1, batch)]
+
+
+def in_micro_batches(case: Case, rows: list[Any], flat: bool) -> list[Any]:
+    """Arrange each step's conversations in the micro-batches that cost TRL the least.
+
+    Padding is least when like lengths go together. A flat row's mask grows with its square, so those are evened out.
+    """
+    arranged, parts = [], case.batch // case.micro
+    for step in our_steps(rows, case.batch)[: case.steps]:
+        step.sort(key=lambda row: len(row["input_ids"]))
+        arranged += [row for part in range(parts) for row in step[part::parts]] if flat else step
+    return arranged
+
+
+def sft(case: Case, rows: list[Any], meter: Meter) -> Result:
+    """Train with TRL's SFTTrainer, whose default loss is its leanest, since it never holds all the logits."""
+    import datasets
+    import trl
+
+    flat, kind = case.side in ("trl-padding-free", "unsloth"), in_order(counted(trl.SFTTrainer, meter))
+    model, tokenizer = load_with_unsloth(case) if case.side == "unsloth" else (load(case), None)
+    if case.side == "trl-plain-loss":  # Without Triton, the fused loss scores prompts too, and every logit twice.
+        kind.compute_loss = transformers.Trainer.compute_loss
+    own = {"padding_free": flat, "max_length": None, "logging_first_step": True, "logging_steps": case.steps + 1}
+    tuner = kind(
+        model=model,
+        # The rows are ready, and Unsloth's preparation would swap in a collator that pads.
+        args=trl.SFTConfig(**settings(case), **own, dataset_kwargs={"skip_prepare_dataset": True}),
+        train_dataset=datasets.Dataset.from_list(in_micro_batches(case, rows, flat)),
+        processing_class=tokenizer or transformers.AutoTokenizer.from_pretrained(case.model),
+        callbacks=[meter],
+    )
+    tuner.train()
+    return {"speed": meter.speed(), "losses": [float(tuner.state.log_history[0]["loss"])]}
+
+
+def dpo(case: Case) -> Result:
+    """Train with TRL's DPOTrainer. The speed is in pairs a CPU second, and counts the scoring by the reference."""
+    import datasets
+    import trl
+
+    seconds = []
+
+    class Timed(trl.DPOTrainer):
+        def _precompute_ref_logps(self, *given: Any, **named: Any) -> Any:
+            began = time.process_time()
+            scored = super()._precompute_ref_logps(*given, **named)
+            seconds.append(time.process_time() - began)
+            return scored
+
+    own: Any = {"beta": DPO_BETA, "max_length": case.seq_len + 1, "precompute_ref_log_probs": True, "logging_steps": 1}
+    own |= {"learning_rate": DPO_LR, "lr_scheduler_type": "constant", "adam_beta2": 0.95}
+    pairs = [pair for step in our_steps(read_lines(Path(case.data)), case.batch) for pair in step]
+    tuner = in_order(Timed)(
+        load(case),
+        args=trl.DPOConfig(**settings(case) | own),
+        train_dataset=datasets.Dataset.from_list(pairs),
+        processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(case.model),
+    )
+    began = time.process_time()
+    tuner.train()
+    speed = len(pairs) / (sum(seconds) + time.process_time() - began)
+    return {"speed": speed, "losses": [float(row["loss"]) for row in tuner.state.log_history if "loss" in row]}
+
+
+def measure(case: Case) -> Result:
+    """Run one rank of a case. The result is that of all its ranks."""
+    if case.side in ("trl", "trl-plain-loss"):
+        case = replace(case, micro=1, accumulate=case.micro * case.accumulate)
+    if case.device == "cuda":
+        torch.cuda.set_device(device_of(case))
         torch.set_float32_matmul_precision("high")
-    if args.side in TRL_SIDES:
-        model = sft.adapted_model(args, torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if CUDA else "cpu"))
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_cache=False)
-    for p in model.parameters():
-        p.data = p.data.clone()  # off the mapped file, as hometrain does
-    meter, rows = Meter(args.out, args.warm_up, args.steps), json.loads(args.rows.read_text())
-    if args.side in TRL_SIDES:
-        sft.train(args, model, rows, meter, flat=args.side == "trl-padding-free")
-    else:
-        (textbook if args.side == "textbook" else trainer)(args, model, rows, meter)
-    meter.report()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    loop = {"trainer": trainer, "textbook": textbook, "trl": sft, "unsloth": sft}[case.side.split("-")[0]]
+    mine = dpo(case) if case.dpo else loop(case, read_json(Path(f"{case.data}.rows")), Meter(case))
+    resident = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    mine["peak"] = (torch.cuda.max_memory_allocated() if case.device == "cuda" else resident) / 2**20
+    every = [mine] * case.ranks
+    if case.ranks > 1:
+        dist.all_gather_object(every, mine)
+    return mine | {"speed": sum(rank["speed"] for rank in every), "peak": max(rank["peak"] for rank in every)}
 
 
 if __name__ == "__main__":
-    main()
+    first = Case(**read_json(Path(sys.argv[1]))[0])
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // first.ranks))
+    result = measure(first)
+    if os.environ.get("RANK", "0") == "0":
+        first.report(result)
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -33,7 +33,6 @@ ROWS = [  # the largest that common cards must hold, with --activation-checkpoin
     ("Llama-3-8B", f"{QLORA} --seq-len 8192"),
     ("Qwen3-4B", "--lean --pipeline 2 --seq-len 1024"),
 ]
-ONE_CARD = {"Llama-3-8B": 8, "Qwen3-14B": 12, "Qwen3-32B": 24}  # the GB on which each fits only with memory savers
 STREAMED = [  # these fit in 32 GB of host memory only with some of their blocks streamed
     ("Llama-3-70B", "24,12", "--lora 8 --quantize 4bit --seq-len 1024"),
     ("Llama-3-70B", "24", "--lora 8 --quantize 4bit --seq-len 1024"),

@@ -1,262 +1,308 @@
-"""Tokens a second and peak memory: hometrain against Hugging Face Trainer, TRL and a textbook DDP loop.
+"""Speed and peak memory on CPUs: hometrain beside its peers, beside another checkout, and with unequal ranks."""
 
-    python bench/speed.py                          GPT-2 124M on 2 CPU ranks, or on every GPU
-    python bench/speed.py --random                 the same with random weights: needs no network
-    python bench/speed.py --chat alpaca.json       SmolLM2-135M-Instruct on conversations
-    python bench/speed.py --chat alpaca.json --lora    or --qlora: on one rank, against TRL (pip install trl)
-    python bench/speed.py --interleave             for a noisy CPU: against Trainer, a second at a time (21 GB)
-
-The sides run in turn, with the same weights, text, batch and precision, and no dropout. The side `sharded` is
-hometrain with --shard optimizer, and `release` is the checkout that --release names.
-
-Every side of TRL's has the conversations of hometrain's step. `trl` takes them one at a time, with no padding and no
-mask. `trl-padding-free` joins a micro-batch into one row, as packing does. `trl-padded` sorts them by length and pads.
-`trl-plain-loss` is `trl` with the model's own loss in place of TRL's fused one, which is written for GPUs.
-"""
-
-import argparse
-import json
 import math
+import os
 import shutil
 import sys
-import tempfile
-from contextlib import ExitStack, closing
-from importlib.metadata import version
-from importlib.util import find_spec
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from itertools import count, islice
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import inputs
 import torch
 import transformers
 from common import (
-    ENV,
     NO_SAVES,
     ROOT,
+    TRAIN,
+    Background,
+    Case,
+    Options,
+    Result,
     Suspended,
-    common_precision,
-    machine,
+    T,
+    measured,
     metrics,
     one_step_each,
+    python,
+    ratio,
     read_json,
     run,
     table,
-    timed_speed,
     torchrun,
-    with_range,
     words,
+    write_json,
 )
-from peers import TRL_SIDES
-from sft import RANK
+from peers import our_steps
+from safetensors.torch import load_file
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-sys.path.insert(0, str(ROOT))
+TRL = "hometrain trl-padding-free trl-plain-loss"
+# Each job has its sizes, its usual sides and its rounds. The first step makes the optimizer's state, so memory still
+# grows in the second.
+JOBS = {
+    "gpt2": (Case(data="text", micro=2, warm_up=2), "hometrain trainer", 5),
+    "textbook": (Case(data="text", ranks=2, micro=2, steps=4, warm_up=2), "hometrain textbook", 3),
+    "chats": (Case(data="alpaca", ranks=2), "hometrain trainer trainer-grouped", 3),
+    "lora": (Case(data="alpaca", micro=4, warm_up=1, lora=True), TRL, 3),
+    "qlora": (Case(data="alpaca", micro=4, warm_up=1, lora=True, qlora=True), TRL, 3),
+    "dpo": (Case(data="pairs", micro=1, accumulate=4, steps=2, seq_len=512, lora=True, dpo=True), "hometrain trl", 2),
+    "prompt-8": (Case(data="prompt"), "hometrain trainer", 2),
+    "prompt-32": (Case(data="prompt", accumulate=4, steps=1, flags="--micro-batch-size 32"), "hometrain trainer", 1),
+}
+OURS = ("hometrain", "hometrain-compiled", "release")
+PEERS = ("trainer", "trainer-grouped", "textbook", "textbook-compiled")
+PEERS_FOR_LORA = ("trl", "trl-plain-loss", "trl-padding-free", "trl-padded")
+RELEASE = {
+    "text": "",
+    "chats": "--data CHATS",
+    "lora": "--data CHATS --lora 8",
+    "qlora": "--data CHATS --lora 8 --quantize 4bit",
+    "dpo": "--data PAIRS --lora 8 --dpo 0.1",
+    "lean": "--lean",
+    "muon": "--optimizer muon",
+    "shard-optimizer": "--shard optimizer",
+    "shard-model": "--shard model",
+    "pipeline": "--pipeline 2",
+    "local-steps": "--local-steps 2",
+}
+ROUNDING = 1e-4  # the most that a loss or a weight may differ between checkouts
+SMALL = "--from-scratch --tokenizer char --seq-len 128 --val-fraction 0 --device cpu --max-steps 9999"
+BALANCED = {  # Each has its flags, the steps of a turn and its rounds.
+    "ddp": ("--layers 2 --heads 2 --width 128 --batch-size 128 --micro-batch-size 4", 3, 9),
+    "pipeline": ("--layers 16 --heads 4 --width 256 --batch-size 32 --micro-batch-size 2 --pipeline 2", 2, 3),
+}
 
-import corpus  # noqa: E402
-from reading.fields import Chat  # noqa: E402
-from reading.sources import find  # noqa: E402
-from tokenizing.chat import ChatEncoder  # noqa: E402
-from tokenizing.tokenizer import from_json, train_tokenizer  # noqa: E402
 
-SEQ_LEN = 1024
-OURS = {"hometrain": "", "sharded": "--shard optimizer", "release": ""}
-Result = tuple[float, float, float]  # targets a second, a rank's peak MiB, and the first step's loss
+def with_system_prompt(options: Options, tokenizer: Any) -> list[Any]:
+    """Give each of ShareGPT's chats the same 200 tokens first. Neighbours are much alike, so they are spread out."""
+    system = {"role": "system", "content": tokenizer.decode(tokenizer.encode(inputs.demo_text()[:5000])[:200])}
+    chats = [inputs.messages(chat["conversations"]) for chat in read_json(options.file("dummy_conversation.json"))]
+    return [{"messages": [system, *chat]} for start in range(31) for chat in chats[start::31]]
 
 
-def text_job(args: Any, work: Path) -> tuple[Path, list[dict[str, Any]]]:
-    data = args.data or work / "text.txt"
-    if not args.data:
-        data.write_text(corpus.demo_text() * (20 if args.device == "cuda" else 1), encoding="utf-8")
-    quiet = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    if args.random:
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**quiet))
-        tokenizer = from_json(train_tokenizer("bpe:4000", [corpus.Corpus(find([str(data)])[0])]))
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained("gpt2", **quiet)
-        tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
-    model.save_pretrained(work / "model")
-    tokenizer.save_pretrained(work / "model")
-    ids = tokenizer.encode(data.read_text(encoding="utf-8"))
-    rows = [ids[i : i + SEQ_LEN] for i in range(0, len(ids) - SEQ_LEN, SEQ_LEN)]
-    return data, [{"input_ids": row, "labels": row} for row in rows]
+def write_grouped(path: Path, case: Case, rows: list[inputs.Row]) -> None:
+    """Take steps from Trainer's grouping of the whole file, evenly from the shortest to the longest.
 
-
-def chat_job(args: Any, work: Path, batch: int) -> tuple[Path, list[dict[str, Any]]]:
-    """hometrain and Trainer get one epoch of the file's first conversations, so both see the same ones.
-
-    Grouping so few would be unfair to grouping. That side gets steps from Trainer's own grouping of the
-    whole file, spread evenly from the shortest to the longest.
+    Grouping only the few rows that are timed would be unfair to grouping.
     """
-    name = args.chat_model
-    transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).save_pretrained(work / "model")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    tokenizer.save_pretrained(work / "model")
-    encoder, rows = ChatEncoder(tokenizer, SEQ_LEN), []
-    for _, chat in corpus.Corpus(find([str(args.chat)])[0]).documents():
-        assert isinstance(chat, Chat)
-        ids, is_target, _ = encoder.encode(chat)
-        rows.append({"input_ids": ids.tolist(), "labels": (ids * is_target - 100 * ~is_target).tolist()})
     lengths = [len(row["input_ids"]) for row in rows]
-    order = list(LengthGroupedSampler(args.micro * args.accumulate, lengths=lengths, generator=torch.manual_seed(0)))
-    steps = [order[i : i + batch] for i in range(0, len(order) - batch + 1, batch)]
+    order = list(LengthGroupedSampler(case.micro * case.accumulate, lengths=lengths, generator=torch.manual_seed(0)))
+    steps = [order[i : i + case.batch] for i in range(0, len(order) - case.batch + 1, case.batch)]
     steps.sort(key=lambda step: sum(lengths[i] for i in step))
-    chosen = [steps[int((k + 0.5) * len(steps) / args.steps)] for k in range(args.steps)]
-    (work / "grouped.json").write_text(json.dumps([rows[i] for step in chosen for i in step]))
-    (work / "chats.json").write_text(json.dumps(read_json(args.chat)[: args.steps * batch]))
-    return work / "chats.json", rows[: args.steps * batch]
+    chosen = [steps[int((k + 0.5) * len(steps) / case.steps)] for k in range(case.steps)]
+    write_json(path, [rows[i] for step in chosen for i in step])
 
 
-def command(args: Any, work: Path, side: str, data: Path) -> list[str]:
-    """All but its --out."""
-    common = "--model", work / "model", f"--precision {args.precision}", "--compile" if args.compile else ""
-    recompute = "--activation-checkpointing" if args.activation_checkpointing else ""
-    if side not in OURS:
-        rows = work / ("grouped.json" if side == "grouped" else "rows.json")
-        micro = 1 if side in ("trl", "trl-plain-loss") else args.trl_micro if side in TRL_SIDES else args.micro
-        sizes = f"--micro {micro} --accumulate {args.batch // args.ranks // micro}"
-        sizes += f" --steps {args.steps} --warm-up {args.warm_up} {recompute} {'--qlora' if args.qlora else ''}"
-        return torchrun(args.ranks, ROOT / "bench" / "peers.py", side, *common, "--rows", rows, sizes)
-    adapters = words(f"--lora {RANK}" if args.lora else "", "--quantize 4bit" if args.qlora else "", recompute)
-    where = f"--nproc-per-node {args.ranks} --device {args.device} --timeout 3600"
-    sizes = f"--seq-len {SEQ_LEN} --batch-size {args.batch} --micro-batch-size {args.micro} --max-steps {args.steps}"
-    flags = words(*common, where, sizes, NO_SAVES, "--val-fraction 0 --data", data, *adapters, OURS[side], args.flags)
-    return [sys.executable, str((args.release if side == "release" else ROOT) / "launch.py"), *flags]
+def with_inputs(options: Options, case: Case, folder: Path) -> Case:
+    """Write the model and the data. Conversations and pairs make exactly one epoch, so every side sees the same."""
+    source = inputs.model(options, "gpt2" if case.data == "text" else inputs.SMOL)
+    # TRL encodes the pairs itself, and AutoTokenizer may apply its class's rules in place of tokenizer.json's.
+    tokenizer = (transformers.PreTrainedTokenizerFast if case.dpo else transformers.AutoTokenizer).from_pretrained(
+        source
+    )
+    model, path, size = inputs.copy_model(source, folder / "model", tokenizer), folder / "data.jsonl", case.batch
+    if case.data == "text":
+        path = inputs.write_text(folder / "data.txt", inputs.demo_text(), tokenizer, case.seq_len)
+    elif case.data == "pairs":
+        inputs.write_lines(path, islice(whole_pairs(options, tokenizer, case.seq_len), case.steps * size))
+        # TRL also scores what a template writes after the last end token, which a model never does, so that goes.
+        trimmed = "{% endset %}{{ all if add_generation_prompt else all | trim }}"
+        (model / "chat_template.jinja").write_text("{% set all %}" + tokenizer.chat_template + trimmed)
+    else:
+        is_alpaca = case.data == "alpaca"
+        chats = read_json(options.file("alpaca_en_demo.json")) if is_alpaca else with_system_prompt(options, tokenizer)
+        every = inputs.chat_rows(inputs.write_lines(path, chats), tokenizer, case.seq_len)
+        write_grouped(folder / "grouped.rows", case, every)
+        inputs.write_chats(path, chats[: case.steps * size], tokenizer, case.seq_len)
+    return replace(case, model=str(model), data=str(path))
 
 
-def result(args: Any, side: str, out: Path) -> Result:
-    if side not in OURS:
-        ranks = [read_json(out / f"rank-{rank}.json") for rank in range(args.ranks)]
-        speed, peak = sum(rank["tokens_per_s"] for rank in ranks), max(rank["peak_mb"] for rank in ranks)
-        return speed, peak, ranks[0]["first_loss"]
-    peak = max(read_json(out / "summary.json")["peak_memory_mb"])
-    return timed_speed(out, args.warm_up), peak, metrics(out)[0]["loss"]
+def whole_pairs(options: Options, tokenizer: Any, seq_len: int) -> Iterator[Any]:
+    """Yield, in TRL's layout, the pairs that are not cut short."""
+    for row in read_json(options.file("dpo_en_demo.json")):
+        prompt, chosen, rejected = map(inputs.messages, (row["conversations"], [row["chosen"]], [row["rejected"]]))
+        texts = (tokenizer.apply_chat_template(prompt + answer, tokenize=False) for answer in (chosen, rejected))
+        if all(len(tokenizer.encode(text)) <= seq_len for text in texts):
+            yield {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
-def whole_runs(args: Any, commands: dict[str, list[str]], work: Path) -> dict[str, list[Result]]:
-    results: dict[str, list[Result]] = {side: [] for side in commands}
-    for _ in range(args.rounds):
-        for side, runs in results.items():
-            run([*commands[side], "--out", str(work / side)])
-            runs.append(result(args, side, work / side))
-            shutil.rmtree(work / side)
-            print(f"{side}: {runs[-1][0]:.1f} tokens/s, {runs[-1][1]:.0f} MiB", flush=True)
-    return results
+def command(options: Options, case: Case) -> list[str]:
+    if case.side in OURS and not case.dpo:
+        launcher = options.other("launch.py") if case.side == "release" else ROOT / "launch.py"
+        return [*python(launcher, f"--nproc-per-node {case.ranks} --timeout 3600"), *case.our_flags()]
+    if case.side == "trainer-grouped":
+        case = replace(case, data=str(Path(case.data).with_name("grouped")))
+    script = ROOT / "bench" / ("ours.py" if case.side in OURS else "peers.py")
+    arguments = script, write_json(Path(f"{case.out}.json"), [asdict(case)])
+    return python(*arguments) if case.dpo else torchrun(case.ranks, *arguments)
 
 
-def interleaved(args: Any, commands: dict[str, list[str]], work: Path) -> dict[str, list[Result]]:
-    """A round is one step of each side. All sides are in memory at once."""
+def result(case: Case) -> Result:
+    reported = Path(case.out, "result.json")
+    return dict(read_json(reported)) if reported.exists() else measured(Path(case.out), case.warm_up)
+
+
+def in_turns(sides: list[T], rounds: int, once: Callable[[T], Result]) -> list[list[Result]]:
+    """Run each side to its end in every round, and return the results by side."""
+    return [list(runs) for runs in zip(*([once(side) for side in sides] for _ in range(rounds)), strict=True)]
+
+
+def interleaved(options: Options, cases: list[Case], rounds: int) -> list[list[Result]]:
+    """Keep all sides in memory at once. A round is one step of each."""
     with ExitStack() as stack:
-        runs = [stack.enter_context(closing(Suspended(commands[side], work / side))) for side in commands]
-        rounds = []
-        for _ in range(args.rounds):
-            rounds.append(one_step_each(runs))
-            print(", ".join(f"{side}: {took:.1f} s" for side, took in zip(commands, rounds[-1], strict=True)))
+        runs = [stack.enter_context(Suspended(command(options, case), Path(case.out), case.warm_up)) for case in cases]
+        seconds = zip(*(one_step_each(runs) for _ in range(rounds)), strict=True)
         for each in runs:
             each.finish()
-    peaks = [result(args, side, work / side)[1] for side in commands]
-    return {
-        side: [(args.batch * SEQ_LEN / seconds[i], peaks[i], math.nan) for seconds in rounds]
-        for i, side in enumerate(commands)
-    }
+    return [
+        [result(case) | {"speed": case.batch * case.seq_len / took} for took in own]
+        for case, own in zip(cases, seconds, strict=True)
+    ]
 
 
-def settle_lora(args: Any, parser: argparse.ArgumentParser) -> None:
-    """One rank, since TRL's ranks wait for each other in every micro-batch, to gather its metrics."""
-    gpu = args.device == "cuda"
-    args.against = ["trl-padding-free" if gpu else "trl"] if args.against is None else args.against
-    args.ranks, args.micro = args.ranks or 1, args.micro or (8 if gpu else 4)
-    args.steps, args.warm_up = args.steps or (30 if gpu else 3), args.warm_up or (5 if gpu else 1)
-    args.trl_micro = args.trl_micro or args.micro
-    if not args.chat or not set(args.against) <= {*TRL_SIDES, *OURS}:
-        parser.error(f"--lora and --qlora need --chat, and run --against {', '.join(TRL_SIDES)}")
-    if args.compile:
-        parser.error("TRL's sides are not compiled; for hometrain alone, use --flags=--compile")
-    if args.micro * args.accumulate % args.trl_micro:
-        parser.error("--trl-micro must divide --micro times --accumulate")
-    if args.steps <= args.warm_up:
-        parser.error("--steps must be more than --warm-up")
-    if set(args.against) & set(TRL_SIDES) and not find_spec("trl"):
-        parser.error(f"TRL is not installed; install it with: {sys.executable} -m pip install trl")
+def ratios(ours: list[Result], theirs: list[Result]) -> list[str]:
+    return [ratio(*([each[key] for each in runs] for runs in (ours, theirs))) for key in ("speed", "peak")]
 
 
-def parse() -> Any:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, help="a UTF-8 text (default: the demo's)")
-    parser.add_argument("--chat", type=Path, help="a JSON array of Alpaca records")
-    parser.add_argument("--chat-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--lora", action="store_true", help=f"with --chat: rank {RANK} on every linear layer")
-    parser.add_argument("--qlora", action="store_true", help="--lora on NF4 weights, with double quantization")
-    parser.add_argument("--activation-checkpointing", action="store_true", help="with --lora or --qlora, on every side")
-    parser.add_argument("--trl-micro", type=int, help="conversations that TRL joins or pads (default: --micro)")
-    parser.add_argument("--random", action="store_true")
-    parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--interleave", action="store_true")
-    parser.add_argument("--ours", default="hometrain", choices=OURS)
-    parser.add_argument("--release", type=Path, help="a checkout of an earlier release, for --against release")
-    parser.add_argument("--flags", default="", help="more flags for hometrain")
-    parser.add_argument("--against", nargs="*", choices=["trainer", "grouped", "textbook", *TRL_SIDES, *OURS])
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a rank's step")
-    parser.add_argument("--ranks", type=int, help="(default: every GPU, or 2 on a CPU)")
-    for name in ("rounds", "micro", "steps", "warm-up"):
-        parser.add_argument(f"--{name}", type=int)
-    args = parser.parse_args()
-    gpu = args.device == "cuda"
-    if args.interleave and (gpu or args.chat or args.steps or args.warm_up):
-        parser.error("--interleave is for plain text on CPUs, and takes its steps from --rounds")
-    if "release" in (args.ours, *(args.against or ())) and not args.release:
-        parser.error("the side `release` needs --release")
-    args.lora |= args.qlora
-    if args.lora:
-        settle_lora(args, parser)
-    elif args.activation_checkpointing or set(args.against or ()) & set(TRL_SIDES):
-        parser.error("TRL's sides and --activation-checkpointing need --lora or --qlora")
-    args.rounds = args.rounds or (5 if args.interleave else 3)
-    args.ranks = args.ranks or (torch.cuda.device_count() if gpu else 2)
-    roomy = gpu and all(torch.cuda.get_device_properties(i).total_memory > 20 * 2**30 for i in range(args.ranks))
-    args.micro = args.micro or (8 if args.chat or roomy else 2)
-    args.batch = args.ranks * args.micro * args.accumulate
-    args.steps = args.steps or (30 if gpu else 3 if args.chat else 2 + args.rounds if args.interleave else 4)
-    # The first step makes the optimizer's state, so memory is still growing in the second.
-    args.warm_up = args.warm_up or (5 if gpu else 0 if args.chat else 2)
-    args.precision = common_precision(args.ranks) if gpu else "fp32"
-    if args.against is None:
-        args.against = ["trainer"] if args.interleave else ["trainer", "grouped" if args.chat else "textbook"]
-    return args
+def apart(ours: Any, theirs: Any) -> float:
+    """Give the largest difference between two lists of numbers. It is infinite if they cannot be compared."""
+    a, b = (torch.as_tensor(each, dtype=torch.float64) for each in (ours, theirs))
+    return float((a - b).abs().nan_to_num(math.inf).max()) if a.shape == b.shape and len(a) else math.inf
 
 
-def main() -> None:
-    args = parse()
-    ENV["BENCH_DEVICE"] = args.device
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as folder:
-        work = Path(folder)
-        ENV["HOMETRAIN_CACHE"] = str(work / "cache")
-        data, rows = chat_job(args, work, args.batch) if args.chat else text_job(args, work)
-        if args.lora and len(rows) < args.steps * args.batch:
-            sys.exit(f"error: {args.chat} has too few conversations for {args.steps} steps of {args.batch}")
-        (work / "rows.json").write_text(json.dumps(rows))
-        commands = {side: command(args, work, side, data) for side in (args.ours, *args.against)}
-        results = (interleaved if args.interleave else whole_runs)(args, commands, work)
+def against_peers(options: Options) -> None:
+    def once(case: Case) -> Result:
+        shutil.rmtree(case.out, ignore_errors=True)
+        run(command(options, case))
+        return result(case)
 
-    def ratio(side: str, column: int) -> str:
-        ratios = [mine[column] / other[column] for mine, other in zip(results[args.ours], results[side], strict=True)]
-        return "" if side == args.ours else with_range(ratios)
-
-    print(f"\n{torch.cuda.get_device_name() if args.device == 'cuda' else 'CPU'}, {machine()}")
-    print(f"{args.ranks} ranks x {args.accumulate} x {args.micro} rows, {args.precision}, medians of {args.rounds}")
-    table(
-        ["", "targets/s", "peak MiB a rank", "our speed / this", "our memory / this"],
-        [
-            [side, *(f"{median(each[i] for each in runs):.0f}" for i in (0, 1)), ratio(side, 0), ratio(side, 1)]
-            for side, runs in results.items()
-        ],
-    )
-    if args.lora:
-        print("first loss:", ", ".join(f"{side} {runs[0][2]:.5f}" for side, runs in results.items()))
-        print(", ".join(f"{name} {version(name)}" for name in ("trl", "peft", "bitsandbytes") if find_spec(name)))
+    for name, (job, usual, rounds) in options.pick(JOBS).items():
+        sides, rounds, folder = options.sides or usual.split(), options.repeats(rounds), options.work / f"job-{name}"
+        allowed = usual.split() if job.dpo else [*OURS, *PEERS_FOR_LORA] if job.lora else [*OURS, *PEERS]
+        if not set(sides) <= set(allowed):
+            sys.exit(f"error: the sides of {name} are {', '.join(allowed)}")
+        steps = job.warm_up + (rounds if name == "gpt2" else 1 if options.toy else job.steps - job.warm_up)
+        job = with_inputs(options, replace(job, steps=steps, flags=f"{job.flags} {options.flags}"), folder)
+        cases = [replace(job, side=side, out=str(folder / side)) for side in sides]
+        results = interleaved(options, cases, rounds) if name == "gpt2" else in_turns(cases, rounds, once)
+        rows = []
+        for side, runs in zip(sides, results, strict=True):
+            rows.append([side, *(f"{median(each[key] for each in runs):,.2f}" for key in ("speed", "peak"))])
+            if side != sides[0]:  # TRL logs only its first loss in fine-tuning, and the other peers log none.
+                known = runs[0]["losses"]
+                gap = f"{apart(results[0][0]['losses'][: len(known)], known):.0e}" if known else ""
+                rows[-1] += [*ratios(results[0], runs), gap]
+        unit = "pairs a CPU second" if job.dpo else "targets/s"
+        table([name, unit, "peak MiB", "first's speed / this", "first's memory / this", "losses apart"], rows)
+        shutil.rmtree(folder)
 
 
-if __name__ == "__main__":
-    main()
+def weights(folder: Path) -> torch.Tensor:
+    named = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    return torch.cat([named[name].flatten() for name in sorted(named)])
+
+
+def against_release(options: Options) -> None:
+    """Give both checkouts the same command. The status is 1 if any result differs by more than rounding."""
+    work, launchers, rows = options.work, [ROOT / "launch.py", options.other("launch.py")], []
+    sizes = inputs.TOY_LLAMA | ({} if options.toy else {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 256})
+    config = transformers.AutoConfig.for_model("llama", vocab_size=2000, **sizes)
+    model, text = inputs.random_model(work / "model", config, inputs.demo_tokenizer(2000)), inputs.ascii_demo()
+    (work / "text.txt").write_text(text)
+    chats = inputs.chats_cut_from(text, 256, 128)
+    turns = [chat["messages"] for chat in chats]
+    pairs = [{"prompt": a[:1], "chosen": a[1:], "rejected": b[1:]} for a, b in zip(turns, turns[1:], strict=False)]
+    files = {"CHATS": inputs.write_lines(work / "chats.jsonl", chats)}
+    files["PAIRS"] = inputs.write_lines(work / "pairs.jsonl", pairs)
+    shared = words("--model", model, "--data", work / "text.txt", "--seq-len 256 --lr 1e-3 --shares equal --samples 0")
+    shared += words("--max-steps", 4 if options.toy else 12, "--val-fraction 0.02 --overwrite --out", work / "out")
+    for name, own in options.pick(RELEASE).items():
+        flags = [*shared, *(str(files.get(word, word)) for word in words(own, options.flags))]
+
+        def once(launcher: Path, flags: list[str] = flags) -> Result:
+            shutil.rmtree(work / "out", ignore_errors=True)
+            cache = f"HOMETRAIN_CACHE={work / f'cache-{launchers.index(launcher)}'}"  # Each makes its own tokens.
+            run(["env", cache, *python(launcher), *flags])
+            found = measured(work / "out", 1)
+            found["losses"] += [row["val_loss"] for row in metrics(work / "out", "val_loss")]
+            return found | {"weights": weights(work / "out" / "model")}
+
+        now, then = in_turns(launchers, options.repeats(3), once)
+        gaps = [apart(now[0][key], then[0][key]) for key in ("losses", "weights")]
+        verdict = "bit for bit" if not any(gaps) else "to rounding" if max(gaps) <= ROUNDING else "DIFFERENT"
+        rows.append([name, *ratios(now, then), *(f"{gap:.0e}" for gap in gaps), verdict])
+        print(*rows[-1], file=sys.stderr, flush=True)
+    table(["case", "our speed / its", "our memory / its", "losses apart", "weights apart", "result"], rows)
+    if any(row[-1] == "DIFFERENT" for row in rows):
+        sys.exit(1)
+
+
+def repetition(steps: list[list[inputs.Row]]) -> float:
+    """Divide these steps' input tokens by their distinct ones: a prefix that a step's rows share counts once."""
+    whole = shared = 0
+    for step in steps:
+        rows: list[Any] = sorted(row["input_ids"][:-1] for row in step)
+        whole += sum(map(len, rows))
+        shared += sum(len(os.path.commonprefix(pair)) for pair in zip(rows, rows[1:], strict=False))
+    return whole / (whole - shared)
+
+
+def prefixes(options: Options) -> None:
+    def with_categories() -> Path:
+        queries = inputs.banking(options)[:: 50 if options.toy else 1]
+        system = "Answer with one of these categories: " + ", ".join(sorted({category for _, category in queries}))
+        return inputs.write_lines(options.work / "banking.jsonl", [inputs.chat(*query, system) for query in queries])
+
+    files = {"alpaca": "alpaca_en_demo.json", "sharegpt": "dummy_conversation.json", "banking": ""}
+    scripts, steps, lines = [options.other(TRAIN.name), TRAIN], options.repeats(2), []
+    model = inputs.model(options, inputs.SMOL)
+    for name, file in options.pick(files).items():
+        data = options.file(file) if file else with_categories()
+        rows = inputs.chat_rows(data, transformers.AutoTokenizer.from_pretrained(model), Case.seq_len)
+        usual = repetition(our_steps(rows, 8))
+        # So few steps stand for the file only if they share as much as it does.
+        seed = next(n for n in count() if abs(repetition(our_steps(rows, 8, n)[1 : steps + 1]) / usual - 1) < 0.01)
+        flags = f"--batch-size 8 --max-steps {steps + 1} --seed {seed} --seq-len {Case.seq_len} --val-fraction 0"
+        shared = "--model", model, "--data", data, flags, "--device cpu --timeout 3600", NO_SAVES, options.flags
+        with ExitStack() as stack:
+            outs = {options.work / f"{name}-{number}": script for number, script in enumerate(scripts)}
+            runs = [
+                stack.enter_context(Suspended(torchrun(1, outs[out], *shared, "--out", out), out, 1)) for out in outs
+            ]
+            then, now = map(sum, zip(*(one_step_each(runs) for _ in range(steps)), strict=True))
+        lines.append([name, f"{usual:.2f}", f"{then / now:.2f}"])
+    table(["data", "tokens over distinct tokens", "speed-up"], lines)
+
+
+def balance(options: Options) -> None:
+    """Pin two ranks to a core each, and slow the second down."""
+    cores, rows = [str(core) for core in sorted(os.sched_getaffinity(0))[:2]], []
+    pin = ["bash", "-c", 'cores=($0); exec taskset -c "${cores[$LOCAL_RANK]}" "$@"', " ".join(cores)]
+    # Linux may share a core by session, so each busy loop has its own.
+    spin = "import os, time\nos.setsid()\nend = time.time() + 900\nwhile time.time() < end: pass"
+
+    def start(stack: ExitStack, name: str, shares: str) -> Suspended:
+        out, flags = options.work / f"{name}-{shares}", f"{SMALL} {BALANCED[name][0]} --shares {shares} {NO_SAVES}"
+        script = python(TRAIN, flags, "--seq-len 16" * options.toy, options.flags, "--out", out)
+        return stack.enter_context(Suspended([*torchrun(2, "--no-python"), *pin, *script], out))
+
+    def slow_down(stack: ExitStack) -> None:
+        for _ in range(2):
+            stack.enter_context(Background(["taskset", "-c", cores[1], *python("-c"), spin], Path(os.devnull)))
+
+    for name, (_, turn, rounds) in options.pick(BALANCED).items():
+        with ExitStack() as stack:
+            if name == "pipeline":  # It is cut once, at start-up.
+                slow_down(stack)
+            auto, equal = start(stack, name, "auto"), start(stack, name, "equal")
+            if name == "ddp":  # Its shares follow a change in the middle of the run.
+                slow_down(stack)
+                auto.turn(12)
+            speeds = [(auto.turn(turn), equal.turn(2)) for _ in range(options.repeats(rounds))]
+        rows.append([name, ratio(*zip(*speeds, strict=True))])
+    table(["case", "speed with --shares auto / equal"], rows)

@@ -1,14 +1,18 @@
 """What bench/gpu.sh runs, skips and says, with the cards and the packages mocked."""
 
-import json
 import subprocess
 import sys
+import time
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
 from types import SimpleNamespace
 
 import gpu
+import peers
 import pytest
-import sft
-from harness import ROOT
+from common import Case, read_json, write_json
+from harness import ROOT, python
 
 import data
 from errors import UserError
@@ -16,7 +20,12 @@ from reading import decoding
 
 
 def cards(count):
-    return SimpleNamespace(ranks=count, device="cuda", precision="bf16", unsloth_python=sys.executable)
+    facts = {"device": "cuda", "precision": "bf16", "backend": "nccl", "seq_len": 1024}
+    return SimpleNamespace(ranks=count, unsloth_python=sys.executable, **facts)
+
+
+def part(results, first, last):
+    return dict(list(results.items())[first:last])
 
 
 @pytest.fixture
@@ -25,30 +34,33 @@ def no_chardet(monkeypatch):
 
 
 @pytest.fixture
-def started(monkeypatch):
-    """Each process that would start, as its command, its environment and its cases, which succeed at once."""
+def started(monkeypatch, tmp_path):
+    """Give each process that would start on so many cards, with its cases, which succeed at once."""
     found = []
 
-    def popen(command, env, **_):
-        folder = gpu.Path(command[-1])
-        cases = gpu.read_json(folder / "cases.json")["cases"]
-        for number in range(len(cases)):
-            (folder / f"{number}.json").write_text("{}")
+    def background(command, log, env=None, cwd=None):
+        cases = [Case(**each) for each in read_json(log.with_name("cases.json"))]
+        for case in cases:
+            case.report({})
         found.append(SimpleNamespace(command=command, env=env, cases=cases))
+        return nullcontext()
 
-    monkeypatch.setattr(gpu.subprocess, "Popen", popen)
-    monkeypatch.setattr(gpu, "stop", lambda process: None)
-    return found
+    def on(count):
+        gpu.run_cases(cards(count), gpu.list_cases(cards(count), tmp_path, 24), tmp_path, time.monotonic() + 60)
+        return found
+
+    monkeypatch.setattr(gpu, "Background", background)
+    return on
 
 
 def test_the_benchmark_makes_and_reads_its_data_without_chardet(tmp_path):
     script = """
 import pathlib, sys
 sys.modules["chardet"] = None
-import gpu_cases, torch
+import inputs
 from reading import decoding
 work = pathlib.Path(sys.argv[1])
-gpu_cases.write_inputs(work, torch.device("cpu"), 32)
+inputs.write_for_gpu(work, "cpu", 32)
 assert {decoding.detect(work / name, None) for name in ("text.txt", "chats.jsonl")} == {"utf-8"}
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT / "bench", check=True)
@@ -71,8 +83,8 @@ def test_missing_packages_are_named_before_anything_runs_and_in_the_report(monke
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     monkeypatch.setattr(sys, "argv", ["gpu.py", "--device", "cpu", "--report", str(tmp_path / "report.md")])
     monkeypatch.setattr(gpu, "ENV", dict(gpu.ENV))
-    monkeypatch.setattr(gpu, "run_cases", lambda *_: said.append(capsys.readouterr().out))
-    monkeypatch.setattr(gpu, "run_tests", lambda args, work, _: (work / "tests.log").touch() or [])
+    for name in ("run", "run_cases", "run_tests"):
+        monkeypatch.setattr(gpu, name, lambda *_, **__: said.append(capsys.readouterr().out) or [])
     with pytest.raises(SystemExit):
         gpu.main()
     report = (tmp_path / "report.md").read_text()
@@ -83,53 +95,53 @@ def test_missing_packages_are_named_before_anything_runs_and_in_the_report(monke
     assert large.count("pip install bitsandbytes") == len(gpu.ROWS)
 
 
-@pytest.mark.parametrize(("package", "sides"), [("trl", gpu.TRL_SIDES), ("unsloth", ["Unsloth"])])
+@pytest.mark.parametrize(("package", "sides"), [("trl", gpu.TRL_SIDES), ("unsloth", ["unsloth"])])
 def test_a_side_that_is_not_installed_is_skipped_with_its_command(package, sides):
-    cases = gpu.list_cases(cards(2), 24, [package])
-    assert {case["side"] for case in cases if "result" in case and "cap" not in case} == set(sides)
-    assert gpu.adapter_table(cases).count(f"pip install {package}") == 2 * len(sides)
+    results = gpu.list_cases(cards(2), Path(), 24, [package])
+    assert {case.side for case, result in results.items() if result and not case.cap} == set(sides)
+    table = gpu.speed_table(results, gpu.ADAPTER_JOBS, gpu.ADAPTER_PEERS)
+    assert table.count(f"pip install {package}") == 2 * len(sides)
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])
-def test_pipelines_run_on_two_ranks_whatever_the_cards(started, tmp_path, count):
-    gpu.run_cases(cards(count), gpu.list_cases(cards(count), 24), tmp_path, gpu.time.monotonic() + 60)
-    ran = [(case["side"], each.command) for each in started for case in each.cases if "row" in case]
+def test_pipelines_run_on_two_ranks_whatever_the_cards(started, count):
+    ran = [(case.flags, each.command) for each in started(count) for case in each.cases if case.job in gpu.SHAPES]
     assert len(ran) == len(gpu.ROWS)
     for flags, command in ran:
         assert f"--nproc-per-node={2 if '--pipeline' in flags else count}" in command
 
 
 def test_one_small_card_skips_only_the_pipeline_that_it_cannot_hold():
-    skipped = [case["job"] for case in gpu.list_cases(cards(1), 11.7) if "row" in case and "result" in case]
-    assert skipped == ["Qwen3-4B"]
+    results = gpu.list_cases(cards(1), Path(), 11.7)
+    assert [case.job for case, result in results.items() if case.job in gpu.SHAPES and result] == ["Qwen3-4B"]
 
 
-def test_qlora_comes_first_and_unsloth_has_a_process_and_a_card_to_itself(started, tmp_path, monkeypatch):
+def test_qlora_comes_first_and_unsloth_has_a_process_and_a_card_to_itself(started, monkeypatch):
     monkeypatch.setitem(gpu.ENV, "CUDA_VISIBLE_DEVICES", "3,1")
-    gpu.run_cases(cards(2), gpu.list_cases(cards(2), 24), tmp_path, gpu.time.monotonic() + 60)
-    first, unsloth, *_ = started
-    assert "--nproc-per-node=1" in first.command and all(case["qlora"] for case in first.cases + unsloth.cases)
-    assert [case["side"] for case in unsloth.cases] == ["Unsloth"] and unsloth.env["CUDA_VISIBLE_DEVICES"] == "3"
-    assert unsloth.command[1].endswith("gpu_unsloth.py")
+    first, unsloth, *_ = started(2)
+    assert "--nproc-per-node=1" in first.command and all(case.qlora for case in first.cases + unsloth.cases)
+    assert [case.side for case in unsloth.cases] == ["unsloth"] and unsloth.env["CUDA_VISIBLE_DEVICES"] == "3"
+    assert unsloth.command[1].endswith("peers.py") and unsloth.command[-1] == "--unsloth"
 
 
 def test_the_ratios_are_to_trls_faster_side():
-    cases = gpu.list_cases(cards(1), 24)[:4]
-    for case, speed, peak in zip(cases, (6, 2, 4, 5), (1, 8, 4, 2), strict=True):
-        case["result"] = {"speed": speed, "peak": peak, "first_loss": 1}
-    assert gpu.adapter_table(cases).splitlines()[2].endswith("| 1.50 | 0.25 | 1.20 | 0.50 |")
+    results = part(gpu.list_cases(cards(1), Path(), 24), 0, 4)
+    for case, speed, peak in zip(results, (6, 2, 4, 5), (1, 8, 4, 2), strict=True):
+        results[case] = {"speed": speed, "peak": peak, "losses": [1]}
+    table = gpu.speed_table(results, gpu.ADAPTER_JOBS, gpu.ADAPTER_PEERS)
+    assert table.splitlines()[2].endswith("| 1.50 | 0.25 | 1.20 | 0.50 |")
 
 
 @pytest.mark.parametrize("flat", [False, True])
 def test_trl_gets_the_conversations_of_each_of_our_steps(flat):
     rows = [{"input_ids": [0] * length} for length in range(20)]
-    arranged = sft.in_steps(rows, SimpleNamespace(batch=4, micro=2, steps=3), flat)
+    arranged = peers.in_micro_batches(Case(micro=2, accumulate=2, steps=3), rows, flat)
     lengths, order = [len(row["input_ids"]) for row in arranged], data.epoch_order(rows, 0, 0)
     assert [set(lengths[i : i + 4]) for i in (0, 4, 8)] == [set(order[i : i + 4]) for i in (0, 4, 8)]
 
 
-def test_unsloths_script_imports_it_first_and_leaves_a_result(tmp_path):
-    """With a mock of Unsloth and of the training, so this shows nothing about its API."""
+def test_unsloths_process_imports_it_first_and_leaves_a_result(tmp_path):
+    """Unsloth and TRL are mocks, so this shows nothing about their APIs."""
     script = """
 import runpy, sys
 from unittest import mock
@@ -137,16 +149,53 @@ def first(name):
     if name != "FastLanguageModel":
         raise AttributeError(name)
     assert "transformers" not in sys.modules
-    import sft
-    sft.train = lambda args, model, rows, meter, **_: meter.marks.extend((i, 5 * i) for i in range(args.steps + 1))
-    return mock.Mock(from_pretrained=lambda *_, **__: (None, None))
+    return mock.Mock(from_pretrained=lambda *_, **__: ("model", "tokenizer"), get_peft_model=lambda *_, **__: "adapted")
+class SFTTrainer:
+    state = mock.Mock(log_history=[{"loss": 2}])
+    def __init__(self, model, callbacks, **_):
+        assert model == "adapted"
+        self.train = lambda: callbacks[0].marks.extend((i, 5 * i) for i in range(4))
+sys.modules["trl"] = mock.Mock(SFTTrainer=SFTTrainer, __spec__=None)
 sys.modules["unsloth"] = type(sys)("unsloth")
 sys.modules["unsloth"].__getattr__ = first
-runpy.run_path("gpu_unsloth.py", run_name="__main__")
+runpy.run_path("peers.py", run_name="__main__")
 """
-    case = next(case for case in gpu.list_cases(cards(1), 24) if case["side"] == "Unsloth")
-    settings = {"precision": "bf16", "seq_len": 32}
-    (tmp_path / "cases.json").write_text(json.dumps({"settings": settings, "cases": [case]}))
-    (tmp_path / "rows.json").write_text('{"chats.jsonl": []}')
-    subprocess.run([sys.executable, "-c", script, tmp_path, tmp_path], cwd=ROOT / "bench", check=True)
-    assert gpu.read_json(tmp_path / "0.json")["speed"] == 5
+    case = Case(side="unsloth", data=str(tmp_path / "chats"), out=str(tmp_path))
+    write_json(tmp_path / "chats.rows", [])
+    listed = write_json(tmp_path / "cases.json", [asdict(case)])
+    subprocess.run([sys.executable, "-c", script, listed, "--unsloth"], cwd=ROOT / "bench", check=True)
+    assert read_json(tmp_path / "result.json")["speed"] == 5
+
+
+@pytest.mark.slow
+def test_a_failure_and_a_hang_are_noted_and_the_next_case_goes_on(tmp_path, monkeypatch):
+    worker = """
+import json, sys, time
+from common import Case
+for case in (Case(**each) for each in json.load(open(sys.argv[1]))):
+    if case.side == "trainer":
+        sys.exit("error: rank 0 ran out of memory")
+    time.sleep(99 * (case.side == "hometrain-compiled"))
+    case.report({"speed": 2, "peak": 3, "losses": []})
+"""
+    monkeypatch.setitem(gpu.ENV, "PYTHONPATH", str(ROOT / "bench"))
+    monkeypatch.setattr(gpu, "torchrun", lambda ranks, script, listed, _: [*python(), "-c", worker, str(listed)])
+    monkeypatch.setattr(gpu, "CASE_SECONDS", 2)
+    results = part(gpu.list_cases(cards(2), tmp_path, 12), 10, 14)
+    gpu.run_cases(cards(2), results, tmp_path, time.monotonic() + 60)
+    assert [row.split(" | ")[3] for row in gpu.speed_table(results, gpu.JOBS, gpu.NEXT_ROW).splitlines()[2:]] == [
+        *("2", "failed: rank 0 ran out of memory", "failed: it took over 2 s", "2")
+    ]
+    late = part(gpu.list_cases(cards(2), tmp_path / "late", 12), 12, 14)
+    gpu.run_cases(cards(2), late, tmp_path, time.monotonic() + 0.5)
+    assert gpu.speed_table(late, gpu.JOBS, gpu.NEXT_ROW).count("not reached") == 2
+
+
+@pytest.mark.timeout(620)
+@pytest.mark.long
+def test_gpu_sh_at_toy_size(start, tmp_path):
+    env = {"PYTHON": python()[0], "HIDDEN_PACKAGES": ""}
+    start(["bash", str(ROOT / "bench" / "gpu.sh"), "--device", "cpu"], env=env).succeed(600)
+    report = (tmp_path / "gpu-report.md").read_text()
+    assert report.count("| passed |") == 3 and report.count("| trainer |") == report.count("| textbook-compiled |") == 6
+    assert report.count("% |") == 5 + 6 and "failed" not in report and "not reached" not in report

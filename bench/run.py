@@ -1,0 +1,67 @@
+"""Run one benchmark, and print its figures as Markdown. docs/benchmarks.md has their methods.
+
+    python bench/run.py speed chats --data ~/data       one case; without a case, all of them
+    python bench/run.py release --checkout ../v1        results, speed and memory beside another checkout
+    python bench/run.py facts --toy                     tiny models and a few steps, to see that it runs
+
+On a GPU, start with bench/gpu.sh.
+"""
+
+import argparse
+import pkgutil
+import tempfile
+from pathlib import Path
+
+from common import ENV, Options, machine
+
+# Each is imported only when it is run, since some need packages that the others do not.
+BENCHMARKS = {
+    "speed": ("speed:against_peers", "speed and peak memory beside Trainer, TRL and a textbook DDP loop"),
+    "release": ("speed:against_release", "losses, weights, speed and peak memory beside --checkout"),
+    "prefixes": ("speed:prefixes", "the gain from shared prefixes, beside a --checkout that has none"),
+    "balance": ("speed:balance", "--shares auto beside equal shares, with one rank slowed"),
+    "memory": ("large:memory", "the memory plan beside the measured peak"),
+    "largest": ("large:largest", "the largest model that the planner fits on common cards"),
+    "scratch": ("quality:scratch", "--size beside nanoGPT's recipe"),
+    "size-rules": ("quality:size_rules", "the choices of --size beside their neighbours"),
+    "lean": ("quality:lean", "--lean beside AdamW"),
+    "persona": ("quality:persona", "whether --epochs auto teaches a habit and a name"),
+    "classify": ("quality:classify", "exact answers on Banking77"),
+    "facts": ("quality:facts", "whether notes become answers"),
+    "mixing": ("quality:mixing", "a book with and without a share of chats"),
+    "slow-link": ("between_pcs:slow_link", "DDP, compression and local steps on a slow link; needs root"),
+    "outer": ("between_pcs:outer", "the outer optimizer's settings"),
+    "federated": ("between_pcs:federated", "federated training beside each client alone and pooled data"),
+    "faults": ("faults:campaign", "kills and damaged files, under every strategy"),
+}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    listed = "\n".join(f"  {name:12}{purpose}" for name, (_, purpose) in BENCHMARKS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"benchmarks:\n{listed}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("name", choices=BENCHMARKS, metavar="BENCHMARK")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="a wrong one lists them all")
+    parser.add_argument("--data", type=Path, default=Path(), help="the folder of the public data (default: this one)")
+    parser.add_argument("--toy", action="store_true", help="the smallest size, whose figures mean nothing")
+    parser.add_argument("--flags", default="", help="more flags for hometrain, as in --flags='--lora 8'")
+    parser.add_argument("--rounds", type=int, help="turns of each side, or seeds (default: the benchmark's own)")
+    parser.add_argument("--sides", nargs="+", help="for speed: what to run; the first is compared with the others")
+    parser.add_argument("--checkout", type=Path, help="another checkout of hometrain, which is the side `release`")
+    parser.add_argument("--faults", type=int, default=53, help="for faults: how many in each case (default: 53)")
+    parser.add_argument("--seed", type=int, default=0, help="for faults: which ones")
+    return parser
+
+
+def main() -> None:
+    args = vars(make_parser().parse_args())
+    benchmark = pkgutil.resolve_name(BENCHMARKS[args.pop("name")][0])
+    print(machine(), flush=True)
+    with tempfile.TemporaryDirectory() as work:
+        ENV["HOMETRAIN_CACHE"] = f"{work}/cache"
+        benchmark(Options(Path(work), **args))
+
+
+if __name__ == "__main__":
+    main()
