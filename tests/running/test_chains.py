@@ -164,6 +164,13 @@ def test_a_run_links_its_bases_weights_outside_its_exports_and_writes_nothing_in
     assert (held / "model.safetensors").samefile("base/model.safetensors")
 
 
+@pytest.mark.long
+def test_a_dry_run_plans_for_the_linked_base_once_the_original_is_replaced(run):
+    assert ".bases" not in run("--resume s2 --dry-run")
+    run("--resume s1 --max-steps 3")
+    assert "s1/model as the run began from it, in s2/.bases/" in run("--resume s2 --dry-run")
+
+
 def without_hard_links(ranks, folder, flags):
     with mock.patch.object(os, "link", side_effect=OSError(errno.EXDEV, "Invalid cross-device link")):
         in_folder(ranks, folder, flags)

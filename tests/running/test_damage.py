@@ -309,7 +309,9 @@ def test_what_is_private_is_its_owners_alone_and_no_warning_repeats(home, chats,
     for path in home.folder.rglob("*"):  # as the release left them
         path.chmod(0o755)
     home.train("--eval-only")
-    public = {".lock", "run.json", "model", "adapter"}
+    public = {".lock", "run.json", "model", "adapter", ".bases"}
+    (base,) = home.out.glob(".bases/*/model.safetensors")
+    assert base in open_to_others(home.out)  # it is a link, so closing it would close the user's own model
     assert {path.relative_to(home.out).parts[0] for path in open_to_others(home.out)} <= public
     assert not open_to_others(home.folder / "cache") and list(home.folder.glob("cache/*/ids.bin"))
     monkeypatch.setattr("sys.argv", words("compare.py", home.out, "--out", tmp_path / "plot.svg"))
