@@ -11,7 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from config import Config
+from config import Config, ModelSpec
 from control import Ranks
 from data import Batch, Loader, MicroBatch
 from model import LanguageModel
@@ -49,8 +49,8 @@ class Runner:
 
 
 class OtherModel(Protocol):
-    def __call__(self, cfg: Config, config: Any, advice: str, work: Callable[[Runner], None]) -> None:
-        """Load the model that `cfg` names, split as it needs to be, for as long as `work` takes.
+    def __call__(self, spec: ModelSpec, config: Any, advice: str, work: Callable[[Runner], None]) -> None:
+        """Load the model that `spec` names, split as it needs to be, for as long as `work` takes.
 
         `config` is its Hugging Face config, and `advice` is what to tell the user if it does not fit.
         """
@@ -66,6 +66,7 @@ class Objective(Generic[Micro]):
     scores_text = True  # whether the validation loss is the cross-entropy, so that it has a perplexity
     lr_factor = 1.0  # of the default learning rate
     low_enough = 0.0  # --epochs auto cools down once the held-out loss is below this, even if it still falls
+    compiles = True  # whether the planner may choose torch.compile
     logit_copies = 4  # of a chunk of logits, in fp32, that autograd holds within Head.total
 
     def __init__(self, cfg: Config) -> None:
@@ -92,11 +93,15 @@ class Objective(Generic[Micro]):
     def check(self, course: Course) -> None:
         """Refuse what this objective cannot do, and print its own rows of the banner."""
 
-    def profile(self, needs: ModelProfile) -> ModelProfile:
+    def other_models(self, on_card: bool) -> list[tuple[ModelSpec, Any]]:
+        """The models that `before_loading` will run, each with its Hugging Face config, so that --cards plans them."""
+        return []
+
+    def profile(self, profile: ModelProfile) -> ModelProfile:
         """The model's profile with what this objective adds to its memory."""
         own_loss, texts = self.overrides("loss"), 2 if self.reads_pairs else 1
         copies = self.logit_copies if own_loss else 0
-        return replace(needs, texts_in_a_row=texts, logit_copies=copies, fuses_loss=not own_loss)
+        return replace(profile, texts_in_a_row=texts, logit_copies=copies, fuses_loss=not own_loss)
 
     def describe_batch(self, width: str) -> str:
         """A step's rows, in the banner's words."""

@@ -2,7 +2,7 @@
 
 `Plain` answers for plain DDP. A file in techniques/ has a `Technique(Plain)` with the answers that differ, and an
 `apply` for the loop (see strategy.py). Nothing else reads its flags, so a new technique is one file and its flags.
-It is built once, and the Job carries it. Below, `parts` is a rank's memory by name, in bytes.
+The Job carries the one that the planner has chosen. Below, `parts` is a rank's memory by name, in bytes.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from checkpoint import Saved
 from config import Config
 from control import Ranks
-from planning.records import MemoryBudget, ModelProfile, Plan
+from planning.records import MemoryBudget, ModelProfile, RankPlan
 from system.shares import Shares
 
 Offer = tuple[int, str, dict[str, Any]]  # its place among all offers (the lowest is tried first), flags, and values
@@ -28,7 +28,7 @@ def ring(members: int, payload: float) -> float:
 
 class Plain:
     stages = 1  # runs of layers, each on ranks of its own
-    cuts_by_speed = False  # whether the ranks' speeds are measured at start-up, for `cut`
+    cuts_by_speed = False  # whether the ranks' speeds are measured at start-up, to cut a pipeline by them
     whole_model = True  # whether every rank holds all the weights; if not, the ranks compute in lockstep
     whole_state = True  # whether every rank holds all of the optimizer too, and so can write a checkpoint alone
     own_data = False  # whether each worker has its own data and its own folder, and tells the others of neither
@@ -58,13 +58,8 @@ class Plain:
         """The process groups that this technique has made, by their members."""
         return {}
 
-    def update(self, cfg: Config) -> Config:
-        """Take the flags as the start-up has completed them, and return them."""
-        type(self).__init__(self, cfg)  # a subclass may work things out from them there
-        return cfg
-
     @staticmethod
-    def savings(needs: ModelProfile, rooms: list[MemoryBudget]) -> list[Offer]:
+    def savings(profile: ModelProfile, budgets: list[MemoryBudget]) -> list[Offer]:
         """The flags by which this technique could make a model fit."""
         return []
 
@@ -75,7 +70,7 @@ class Plain:
     def check(self, ranks: Ranks) -> None:
         """Refuse what this technique cannot do, before any slow work."""
 
-    def check_model(self, needs: ModelProfile) -> None:
+    def check_model(self, profile: ModelProfile) -> None:
         """Refuse a model whose shapes this technique cannot take."""
 
     def with_defaults(self) -> Config:
@@ -107,38 +102,32 @@ class Plain:
         """The layers of each stage, if the user has chosen them."""
         return []
 
-    def cut(self, needs: ModelProfile, rows: int, rooms: list[MemoryBudget]) -> list[int]:
-        """The layers of each stage, if there are stages."""
-        return []
-
-    def memory(self, needs: ModelProfile, rows: int, room: MemoryBudget, parts: dict[str, float]) -> dict[str, float]:
+    def memory(
+        self, profile: ModelProfile, rows: int, budget: MemoryBudget, parts: dict[str, float]
+    ) -> dict[str, float]:
         """The parts of a rank's memory that this technique changes or adds."""
         return {}
 
-    def host_memory(self, needs: ModelProfile, ranks: int) -> int:
+    def host_memory(self, profile: ModelProfile, ranks: int) -> int:
         """What a rank keeps on the host, beside its GPU."""
         return 0
 
-    def copied_from_host(self, needs: ModelProfile, ranks: int, micro_batches: int) -> float:
+    def copied_from_host(self, profile: ModelProfile, ranks: int, micro_batches: int) -> float:
         """The bytes that cross between a rank's GPU and the host in a step, if the host makes the update."""
         return 0.0
 
-    def saved_state(self, needs: ModelProfile, workers: int) -> int:
+    def saved_state(self, profile: ModelProfile, workers: int) -> int:
         """A checkpoint's bytes, without the weights."""
-        return needs.optimizer_bytes
+        return profile.optimizer_bytes
 
-    def traffic(self, needs: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
+    def traffic(self, profile: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
         """The bytes that the average sender sends in a step, with `micro` rows of that length in a micro-batch."""
-        return ring(ranks.size, needs.trained_bytes * needs.trainable)
+        return ring(ranks.size, profile.trained_bytes * profile.trainable)
 
-    def busy_share(self, micro: int) -> float:
-        """The part of a step in which a rank has work."""
-        return 1.0
-
-    def show(self, plans: list[Plan], shares: Shares) -> None:
+    def show(self, plans: list[RankPlan], shares: Shares) -> None:
         """Print this technique's own rows of the banner."""
 
-    def teams(self, needs: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> list[list[int]]:
+    def teams(self, profile: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> list[list[int]]:
         """The members of each process group that this technique will use, beside the group of all ranks."""
         return []
 
@@ -148,11 +137,11 @@ class Plain:
             self.groups[key] = ranks.subgroup(key, self.cfg)
         return self.groups[key]
 
-    def open_groups(self, needs: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> None:
+    def open_groups(self, profile: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> None:
         """Use every group once before free memory is measured, since NCCL takes its buffers at a group's first use."""
         if dist.get_backend(ranks.gradients) == "nccl":
             dist.all_reduce(torch.zeros(1, device=ranks.device), group=ranks.gradients)
-            for team in self.teams(needs, ranks, workers):
+            for team in self.teams(profile, ranks, workers):
                 group = self.subgroup(ranks, team)
                 if ranks.rank in team:
                     dist.all_reduce(torch.zeros(1, device=ranks.device), group=group)

@@ -36,12 +36,7 @@ from data import Batch, Loader, Steps, StepSampler, a_step_ahead
 from errors import Stopped
 from job import Job
 from model import LanguageModel, build_model
-from planning import cards
-from planning.objective_choice import with_objective
-from planning.own_functions import own_functions
-from planning.prepare import prepare
-from planning.technique_choice import technique_for, with_technique
-from running import run_folder
+from planning.prepare import plan_and_fit
 from running.ddp import CONSTANT_BUFFERS, is_needed, warmed_up
 from running.export import export
 from running.identity import identify
@@ -214,15 +209,7 @@ PLAIN_DDP = Strategy(
 
 
 def train(cfg: Config, ranks: Ranks, strategy: Strategy = PLAIN_DDP) -> None:
-    if cfg.cards:
-        return cards.show(cfg, ranks)
-    technique = technique_for(cfg)
-    with run_folder.claim(cfg, ranks, technique) as saved:
-        own = own_functions(strategy, fit)  # those that you have changed: the planner never splits them away
-        job = prepare(cfg, ranks, saved, technique, own)  # the tokens, the defaults, the memory plan and the banner
-        strategy = with_objective(with_technique(strategy, job), job)
-        if not cfg.dry_run:
-            fit(job, strategy)
+    plan_and_fit(cfg, ranks, strategy, fit)  # the tokens, the defaults, the memory plan and the banner come first
 
 
 def main(strategy: Strategy | list[str] = PLAIN_DDP, argv: list[str] | None = None) -> None:

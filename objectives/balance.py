@@ -53,6 +53,8 @@ class Replay(Loader):
 
 
 class Balance(Objective):
+    compiles = False  # the compiler would take in its hooks
+
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         self.last: dict[str, float] = {}

@@ -24,7 +24,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 import checkpoint
-from config import Config
+from config import Config, ModelSpec
 from control import Ranks
 from data import MicroBatch, rows_of_the_run
 from errors import UserError, import_extra
@@ -79,11 +79,27 @@ class Distillation(Objective[Taught]):
     def digests(self) -> dict[str, str]:
         return {"teacher": self.fingerprint} if self.fingerprint else {}
 
+    def other_models(self, on_card: bool) -> list[tuple[ModelSpec, Any]]:
+        cfg, name = self.cfg, str(self.cfg.teacher)
+        adapter = adapter_settings(name)
+        # Frozen weights in 16 bits or in 4 are what LoRA has. So the teacher gets adapters, which stay at zero.
+        spec = ModelSpec(model=name, lora=adapter.get("r", 1), pin=cfg.pin, trust_remote_code=cfg.trust_remote_code)
+        spec = origin.with_base(spec, f"edit base_model_name_or_path in {name}/adapter_config.json", not cfg.dry_run)
+        config = architecture.configure(spec, architecture.load_config(spec), None)
+        stored = architecture.quantization(config)
+        quantize = "4bit" if stored == "4bit" else cfg.teacher_quantize
+        if not (adapter or stored or quantize or on_card):
+            return [(replace(spec, lora=None), config)]
+        import_extra("peft", "--teacher")
+        if quantize:
+            import_extra("bitsandbytes", "--teacher-quantize")
+        return [(replace(spec, quantize=quantize, lora_targets=("auto",) if adapter else ("attention",)), config)]
+
     def check(self, course: Course) -> None:
         if course.cfg.eval_only:  # the validation loss has no part of the teacher's
             return
         with course.ranks.peers.one_per_pc_first():
-            self.teacher, config = _teachers_flags(course)
+            [(self.teacher, config)] = self.other_models(course.ranks.device.type == "cuda")
             tokenizer = load_tokenizer(self.teacher, advice="give --teacher a model that has its tokenizer")
         name, seq_len = self.teacher.model, course.cfg.seq_len
         if vocabulary_digest(tokenizer) != course.digests["tokenizer"]:
@@ -93,7 +109,7 @@ class Distillation(Objective[Taught]):
             )
         if (context := architecture.context(config) or seq_len) < seq_len:
             raise UserError(f"--seq-len {seq_len} is beyond the context of the teacher {name}; use {context} or less")
-        self.config = config = architecture.configure(self.teacher, config, None)
+        self.config = config
         if (rows := vocabulary.rows_needed(self.teacher, tokenizer, 0)) > config.get_text_config().vocab_size:
             vocabulary.grow(config, rows)  # it is an adapter that has added tokens
         # Models of one family may pad their embeddings to different sizes.
@@ -156,28 +172,7 @@ class Distillation(Objective[Taught]):
         return top, by_class(logits.log_softmax(1), top)
 
 
-def _teachers_flags(course: Course) -> tuple[Config, Any]:
-    """The flags of a run that only evaluates the teacher, and the teacher's Hugging Face config."""
-    cfg, name = course.cfg, str(course.cfg.teacher)
-    shared = ("seq_len", "batch_size", "memory_gb", "timeout", "trust_remote_code", "pin")
-    same = {flag: getattr(cfg, flag) for flag in shared}
-    shares = "equal" if cfg.shares == "equal" else "auto"
-    adapter = adapter_settings(name)
-    # Frozen weights in 16 bits or in 4 are what LoRA has. So the teacher gets adapters, which stay at zero.
-    teacher = Config(model=name, eval_only=True, shares=shares, lora=adapter.get("r", 1), **same)
-    teacher = origin.with_base(teacher, f"edit base_model_name_or_path in {name}/adapter_config.json", not cfg.dry_run)
-    config = architecture.load_config(teacher)
-    stored = architecture.quantization(config)
-    quantize = "4bit" if stored == "4bit" else cfg.teacher_quantize
-    if not (adapter or stored or quantize or course.ranks.device.type == "cuda"):
-        return replace(teacher, lora=None), config
-    import_extra("peft", "--teacher")
-    if quantize:
-        import_extra("bitsandbytes", "--teacher-quantize")
-    return replace(teacher, quantize=quantize, lora_targets=("auto",) if adapter else ("attention",)), config
-
-
-def _fingerprint(teacher: Config, ranks: Ranks) -> str:
+def _fingerprint(teacher: ModelSpec, ranks: Ranks) -> str:
     """A hash of the teacher's files, which one rank on each PC fetches and reads."""
     mine = None
     if ranks.peers.local_rank == 0:

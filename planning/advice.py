@@ -1,8 +1,8 @@
-"""When no way keeps the result and fits: what is in the way, and the nearest command that does fit."""
+"""When no plan keeps the result and fits: what is in the way, and the nearest command that does fit."""
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,11 +10,13 @@ from typing import Any
 
 from config import Config, spelling
 from errors import UserError
-from planning import memory_plan, ways
-from planning.estimate import Team
-from planning.records import ModelProfile
+from planning import search
+from planning.choice import Request
+from planning.model_profile import Profiler
+from planning.peak_memory import disk_bytes
+from planning.records import ModelProfile, Team
+from planning.search import Plan
 from planning.technique_choice import technique_for
-from planning.ways import Way
 from reading import flag_file
 from running import disk_space
 from running.summary import IN_A_CHECKOUT, ROOT
@@ -29,47 +31,64 @@ OF_THE_HARDWARE = ("micro_batch_size", "shard", "offload", "pipeline", "pipeline
 class Advice:
     words: str
     command: str = ""
-    way: Way | None = None  # that the command would take
+    plan: Plan | None = None  # that the command would take
 
 
-def _changes(cfg: Config, needs: ModelProfile, kind: str, scores_a_run: bool) -> Iterator[tuple[Values, ModelProfile]]:
+def _changes(
+    cfg: Config, profile: ModelProfile, kind: str, scores_a_run: bool
+) -> Iterator[tuple[Values, ModelProfile]]:
     """Ever further from the run as it is, each with a rough profile. All but --lean build on the one before."""
     values: Values = {}
     for names in (OF_THE_HARDWARE[:1], OF_THE_HARDWARE[1:]):
-        if given := [name for name in cfg.given(names) if getattr(cfg, name) != "equal"]:
+        typed = {*cfg.given(names), *["shard"] * (cfg.forbids_a_split and "shard" in names)}
+        if given := [name for name in names if name in typed and getattr(cfg, name) != "equal"]:
             values = values | {name: getattr(Config, name) for name in given}
-            yield values, needs
+            yield values, profile
     if kind == "cuda" and cfg.precision == "fp32":
-        halved: Values = {"bytes_per_number": 2, "frozen_bytes": 2, "saved_per_row": needs.saved_per_row // 2}
-        values, needs = values | {"precision": "auto"}, replace(needs, **halved)
-        yield values, needs
+        halved: Values = {"bytes_per_number": 2, "frozen_bytes": 2, "saved_per_row": profile.saved_per_row // 2}
+        values, profile = values | {"precision": "auto"}, replace(profile, **halved)
+        yield values, profile
     if cfg.size and cfg.optimizer == "muon" and not scores_a_run:  # which rules out --shard model and --lean
-        values, needs = values | {"optimizer": "adamw"}, replace(needs, muon=0)
-        yield values, needs
-    if needs.bf16 and kind == "cuda" and not (cfg.lean or cfg.lora or scores_a_run):
+        values, profile = values | {"optimizer": "adamw"}, replace(profile, muon=0)
+        yield values, profile
+    if profile.bf16 and kind == "cuda" and not (cfg.lean or cfg.lora or scores_a_run):
         with suppress(UserError):  # Config knows what combines
-            replace(cfg, **values, lean=True)
-            lean = values | {"lean": True}, replace(needs, trained_bytes=2, saved_once=0)
+            _with(cfg, values | {"lean": True})
+            lean = values | {"lean": True}, replace(profile, trained_bytes=2, saved_once=0)
             yield lean
-            values, needs = lean if cfg.from_scratch else (values, needs)
+            values, profile = lean if cfg.from_scratch else (values, profile)
     if not (cfg.from_scratch or scores_a_run):
         rank, may_change = cfg.lora or 16, cfg.base == cfg.model  # an adapter keeps its rank and its layers
         if not cfg.lora:
             values = values | {"lora": rank} | ({"lean": False} if cfg.lean else {})
-            needs = memory_plan.with_adapters(needs, rank * needs.lora_sides, lora=False)
-            yield values, needs
+            profile = _with_adapters(profile, rank * profile.lora_sides, lora=False)
+            yield values, profile
         if not cfg.quantize:
             values = values | {"quantize": "4bit"}
-            yield values, needs
-        if may_change and {"auto", "all"} & set(cfg.lora_targets) and needs.attention_sides:
+            yield values, profile
+        if may_change and {"auto", "all"} & set(cfg.lora_targets) and profile.attention_sides:
             values = values | {"lora_targets": ("attention",)}
-            needs = memory_plan.with_adapters(needs, rank * needs.attention_sides, lora=True)
-            yield values, needs
+            profile = _with_adapters(profile, rank * profile.attention_sides, lora=True)
+            yield values, profile
         if may_change and rank > 8:
-            values, needs = values | {"lora": 8}, memory_plan.with_adapters(needs, needs.trainable * 8 // rank, True)
-            yield values, needs
-    for length in (n for n in LENGTHS if n * needs.texts_in_a_row < needs.length):
-        yield values | {"seq_len": length}, needs.at_length(length * needs.texts_in_a_row)
+            values, profile = values | {"lora": 8}, _with_adapters(profile, profile.trainable * 8 // rank, True)
+            yield values, profile
+    for length in (n for n in LENGTHS if n * profile.texts_in_a_row < profile.length):
+        yield values | {"seq_len": length}, profile.at_length(length * profile.texts_in_a_row)
+
+
+def _with_adapters(profile: ModelProfile, adapters: int, lora: bool) -> ModelProfile:
+    """A rough profile with so many parameters in adapters. `lora` is whether it has adapters already."""
+    base = profile.parameters - (profile.trainable if lora else 0)
+    table = profile.frozen_embedding if lora else 0 if profile.tied else profile.vocab * profile.width
+    frozen: Values = {"muon": 0, "saved_once": 0, "trained_bytes": 4, "frozen_embedding": table}
+    can_stream = profile.can_stream or not lora
+    return replace(profile, parameters=base + adapters, trainable=adapters, can_stream=can_stream, **frozen)
+
+
+def _with(cfg: Config, values: Values) -> Config:
+    """The Config of another command, which has these flags in place of the user's."""
+    return replace(cfg, **values, typed={name: value for name, value in cfg.typed.items() if name not in values})
 
 
 def _dropped(values: Values) -> list[str]:
@@ -105,66 +124,53 @@ def command(flags: Values) -> str:
     return console.command(*_program(), *flag_file.words_of(flags))
 
 
-def _about_the_host(found: list[Way]) -> str:
-    lacking = min((way.host_shortfall for way in found), default=0)
+def _about_the_host(plans: list[Plan]) -> str:
+    lacking = min((plan.host_shortfall for plan in plans), default=0)
     return f"the cards would hold it with {console.size(lacking)} more of free host memory" if lacking else ""
 
 
-def advise(
-    asked: Config,
-    cfg: Config,
-    needs: ModelProfile,
-    team: Team,
-    profile: Callable[[Config], ModelProfile],
-    allowed: Callable[[Way], bool],
-    resumes: bool = False,
-) -> Advice:
-    """`asked` is the flags as they were typed and `cfg` as they were completed. `profile` measures for other flags."""
+def advise(asked: Config, request: Request, team: Team, profiler: Profiler, resumes: bool = False) -> Advice:
+    """`asked` is the flags as they were typed, from which the new command is written."""
+    cfg = request.technique.cfg
 
-    def candidates(settings: Config, facts: ModelProfile) -> list[Way]:
-        shorter = replace(team, usual_length=min(team.usual_length, facts.length))
-        return list(filter(allowed, ways.fitting_the_devices(technique_for(settings), facts, shorter)))
-
-    host, furthest = _about_the_host(candidates(cfg, needs)), "in any way that keeps the result"
-    found: list[Way] = []
-    for values, facts in _changes(cfg, needs, team.rooms[0].kind, resumes and cfg.eval_only):
+    def plans_with(values: Values, profile: ModelProfile) -> list[Plan]:
         try:
-            found = candidates(replace(cfg, **values), facts)
+            technique = technique_for(_with(cfg, values))
         except UserError:  # these flags do not combine
-            continue
+            return []
+        return [plan for plan in search.all_plans(technique, profile, team) if not request.obstacle(plan)]
+
+    host, furthest = _about_the_host(plans_with({}, request.profile)), "in any way that keeps the result"
+    found: list[Plan] = []
+    for values, profile in _changes(cfg, request.profile, team.budgets[0].kind, resumes and cfg.eval_only):
+        found, furthest = plans_with(values, profile), f"even {in_words(values)}"
         if _best(found) and values.keys() - OF_THE_HARDWARE:
             with suppress(UserError):  # without peft, the rough profile has to do
-                found = candidates(replace(cfg, **values), facts := profile(replace(cfg, **values)))
-        furthest = f"even {in_words(values)}"
-        if way := _best(found):
+                exact = profiler.measure(_with(cfg, values))
+                found = plans_with(values, profile := exact.compiled() if profile.derived.compiled else exact)
+        if plan := _best(found):
             for names in (OF_THE_HARDWARE[1:], OF_THE_HARDWARE[:1]):  # the user's own stay if they can
                 fewer = {name: value for name, value in values.items() if name not in names}
-                with suppress(UserError):
-                    if fewer != values and (kept := _best(candidates(replace(cfg, **fewer), facts))):
-                        values, way = fewer, kept
-            fix = _with_command(asked, values, way, resumes and not cfg.eval_only)
+                if fewer != values and (kept := _best(plans_with(fewer, profile))):
+                    values, plan = fewer, kept
+            fix = _with_command(asked, values, plan, resumes and not cfg.eval_only)
             return replace(fix, words=f"{host}; or {fix.words}") if host else fix
     last = _about_the_host(found) or "try a smaller model" + (", or a larger --memory-gb" if cfg.memory_gb else "")
     return Advice(f"{host}; as it is, it does not fit {furthest}" if host else f"it does not fit {furthest}; {last}")
 
 
-def _best(found: list[Way]) -> Way | None:
-    return min((way for way in found if not way.host_shortfall), key=ways.weight, default=None)
+def _best(plans: list[Plan]) -> Plan | None:
+    return min((plan for plan in plans if not plan.host_shortfall), key=lambda plan: plan.cost, default=None)
 
 
-def _with_command(asked: Config, values: Values, way: Way, resumes: bool) -> Advice:
-    words, cfg = f"it would fit {in_words(values)}", way.technique.cfg
+def _with_command(asked: Config, values: Values, plan: Plan, resumes: bool) -> Advice:
+    words, technique, cfg = f"it would fit {in_words(values)}", plan.technique, plan.technique.cfg
     if values.keys() - OF_THE_HARDWARE:
         words += ", which changes the result"
         values = values | ({"out": f"{cfg.folder}-smaller"} if resumes else {})  # so it is another run
-    if cfg.lora and not cfg.skip_merge and _fills_the_disk(way):
+    on_disk = disk_space.needed(technique, *disk_bytes(technique, plan.loads[0].profile, len(plan.team.workers)))
+    if cfg.lora and not cfg.skip_merge and on_disk > disk_space.free(cfg.folder):
         words, values = f"{words}, and --skip-merge spares the disk", values | {"skip_merge": True}
-        way = replace(way, technique=technique_for(replace(cfg, skip_merge=True)))
+        plan = replace(plan, technique=technique_for(_with(cfg, {"skip_merge": True})))
     flags = {name: value for name, value in (asked.typed_flags | values).items() if name not in _dropped(values)}
-    line = "" if way.technique.own_data else command(flags)  # each client has its own
-    return Advice(words, line, way)
-
-
-def _fills_the_disk(way: Way) -> bool:
-    sizes = memory_plan.disk_bytes(way.technique, way.loads[0].needs, len(way.team.workers))
-    return disk_space.needed(way.technique, *sizes) > disk_space.free(way.technique.cfg.folder)
+    return Advice(words, "" if technique.own_data else command(flags), plan)  # each client has its own command

@@ -12,16 +12,15 @@ from config import Config
 from control import Ranks
 from corpus import Corpus
 from data import steps_per_epoch
+from job import Job
 from modeling import architecture
 from modeling.derived import Derived
-from objective import Objective
 from planning import estimate
-from planning.records import ModelProfile, Plan
+from planning.records import ModelProfile, RankPlan
+from planning.search import Plan
 from reading import folders
 from system.console import command, plural, printable, python, row, say, warn
 from system.hardware import Card
-from system.shares import Shares
-from technique import Plain
 from tokenizing.mixture import MixedRows
 from tokenizing.replies import ReplyEncoder
 from tokenizing.rows import UNEVEN, ChatRows, Rows
@@ -32,6 +31,10 @@ NOT_PROSE_FIX = 'write each conversation as {"messages": [...]}'
 
 def some(names: list[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def millions(parameters: int) -> str:
+    return f"{parameters / 1e9:.3g}B" if parameters >= 1e9 else f"{parameters / 1e6:.2f}M"
 
 
 def show_hardware(cfg: Config, ranks: Ranks, cards: list[Card], precision: str, why: str) -> None:
@@ -141,37 +144,37 @@ def show_rows(tokenizer: Any, rows: Rows, count: int) -> None:
         row(f"row {number + 1}", "".join(f"[[{text}]]" if is_target else text for is_target, text in parts))
 
 
-def show_model(cfg: Config, needs: ModelProfile) -> None:
+def show_model(cfg: Config, profile: ModelProfile) -> None:
     kind = "from scratch" if cfg.from_scratch else "pretrained"
-    lora = f", of which LoRA trains {needs.trainable / 1e6:.2f}M" if cfg.lora else ""
-    row("model", f"{cfg.model}, {kind}, {needs.parameters / 1e6:.2f}M parameters{lora}")
+    lora = f", of which LoRA trains {millions(profile.trainable)}" if cfg.lora else ""
+    row("model", f"{cfg.model}, {kind}, {millions(profile.parameters)} parameters{lora}")
     if cfg.lora:
-        row("adapters", f"rank {cfg.lora}, on {', '.join(needs.adapted)}")
-    if needs.missing_kernels:
-        install = command(python(), "-m", "pip", "install", *needs.missing_kernels)
+        row("adapters", f"rank {cfg.lora}, on {', '.join(profile.adapted)}")
+    if profile.missing_kernels:
+        install = command(python(), "-m", "pip", "install", *profile.missing_kernels)
         row("kernels", f"this hybrid's own layers run in plain PyTorch; for much faster kernels, run: {install}")
     if cfg.lean:
         row("lean", "bf16 with stochastic rounding, and 8-bit moments: the result differs slightly from AdamW's")
 
 
-def show_padding(technique: Plain, needs: ModelProfile, plans: list[Plan], length: float, kind: str) -> None:
+def show_padding(plan: Plan) -> None:
     """What it costs that each conversation needs a line of its own, for an even share of a step."""
-    if needs.pads and needs.some_lengths and not technique.cfg.eval_only:
-        rows = min(math.ceil(technique.cfg.batch_size * technique.stages / len(plans)), len(needs.some_lengths))
-        load = estimate.Load(needs, plans[0].micro_batch_size)
-        count, tokens = estimate.micro_batches(technique, load, rows, length, kind)
-        wasted = max(0.0, 1 - rows * length / (count * tokens))
+    technique, load, profile = plan.technique, plan.loads[0], plan.loads[0].profile
+    if profile.pads and profile.some_lengths:
+        rows = min(math.ceil(technique.cfg.batch_size * technique.stages / len(plan.loads)), len(profile.some_lengths))
+        count, tokens = estimate.micro_batches(technique, load, rows, plan.team.budgets[0].kind)
+        wasted = max(0.0, 1 - rows * profile.usual_length / (count * tokens))
         taken = f"{rows} of them take {count:.1f} micro-batches on average, with {wasted:.0%} padding"
         row("padding", f"this model cannot pack conversations, so {taken}")
 
 
-def show_inputs(plans: list[Plan]) -> None:
-    if moved := [str(rank) for rank, plan in enumerate(plans) if plan.inputs_on_host]:
-        row("inputs", f"the blocks' inputs wait for backward in host memory, to make room on rank {', '.join(moved)}")
-    if moved := [str(rank) for rank, plan in enumerate(plans) if plan.embedding_on_host]:
+def show_savers(plans: list[RankPlan]) -> None:
+    if moved := [str(rank) for rank, plan in enumerate(plans) if plan.savers["inputs_on_host"]]:
+        row("offload", f"activations are offloaded to RAM, to make room on rank {', '.join(moved)}")
+    if moved := [str(rank) for rank, plan in enumerate(plans) if plan.savers["embedding_on_host"]]:
         row("embedding", f"the frozen embedding stays in host memory, to make room on rank {', '.join(moved)}")
-    if sizes := [plan.loss_rows for plan in plans if plan.loss_rows]:
-        row("loss", f"as few as {min(sizes):,} targets go through the head at once, to make room")
+    if sizes := [plan.savers["loss_rows"] for plan in plans if plan.savers["loss_rows"]]:
+        row("loss", f"the logits are computed for {min(sizes):,} tokens at a time, to make room")
 
 
 def show_base(cfg: Config, config: Any, derived: Derived) -> None:
@@ -186,15 +189,8 @@ def show_base(cfg: Config, config: Any, derived: Derived) -> None:
         row("base", f"frozen weights are {weights}; the adapter {merge}")
 
 
-def show_plan(
-    technique: Plain, objective: Objective, needs: ModelProfile, plans: list[Plan], shares: Shares, train: Rows
-) -> None:
-    cfg = technique.cfg
-    show_model(cfg, needs)
-    show_inputs(plans)
-    technique.show(plans, shares)
-    if cfg.eval_only:
-        return
+def show_training(job: Job, plans: list[RankPlan]) -> None:
+    cfg, technique, objective, shares, train = job.cfg, job.technique, job.objective, job.shares, job.train
     rows = shares.rows()
     plans = plans[: len(rows)]  # several ranks may work on one share
     micros = [math.ceil(count / plan.micro_batch_size) for count, plan in zip(rows, plans, strict=True)]
@@ -209,6 +205,6 @@ def show_plan(
     epoch = steps_per_epoch(train, cfg.batch_size)
     length = f"{plural(cfg.max_steps, 'step')} ({cfg.max_steps / epoch:.2f} epochs)"
     if cfg.finds_its_length:
-        length = f"while the held-out loss falls ({plural(epoch, 'step')} an epoch, {cfg.max_steps:,} at most)"
+        length = f"while the held-out loss falls (at most {plural(cfg.max_steps, 'step')}; an epoch has {epoch:,})"
     row("training", f"{length}, {cfg.optimizer}, lr {cfg.lr:.3g}")
     row("out", str(cfg.folder))

@@ -1,19 +1,22 @@
-"""The planner's choice. If the job fits as the flags have it, it runs so, and else in the fastest way that fits."""
+"""The planner, for a run, a teacher and --cards alike.
 
-from collections.abc import Callable, Sequence
+If the job fits as the flags have it, it runs so, and else by the fastest plan that fits. Unlike cards measure a model a
+little differently, and each PC may have flags of its own, so every rank searches by itself and then they agree.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-import torch
-
-from config import Config
 from control import Ranks
-from planning import advice, memory_plan, pace, ways
-from planning.estimate import Team
-from planning.peak_memory import HEADROOM, in_passing
-from planning.records import ModelProfile, Plan, Speeds
-from planning.ways import Way
-from system import hardware, restart
+from planning import devices, estimate, search
+from planning.peak_memory import HEADROOM
+from planning.records import ModelProfile, RankPlan, Team
+from planning.search import Plan
+from system import console, hardware, restart
 from system.console import row, size
+from system.memory import free_host_memory, host_memory_in_use
+from system.restart import Recovery
 from technique import Plain
 
 
@@ -21,134 +24,169 @@ from technique import Plain
 class Request:
     """What is to be planned."""
 
-    asked: Config  # the flags as they were typed
-    technique: Plain  # the one that they name, with the flags completed
-    needs: ModelProfile
-    profile: Callable[[Config], ModelProfile]  # measures the model for other flags
+    technique: Plain  # the one that the flags name
+    profile: ModelProfile
     own: Sequence[str] | None = ()  # the strategy's entries that the script has changed; None if it did not say
-    may_leave_out: bool = True
-    resumes: bool = False
-    limit: int | None = None  # the most that this rank's plan may take beyond its runtime, since it once ran out
-    advises: bool = True  # whether to look for other flags if nothing fits
+    may_leave_out: bool = False  # whether the ranks could start again with fewer cards
+    wants_times: bool = False  # whether to time the plan and its rivals, even if the flags fit as they are
 
-    def obstacle(self, way: Way) -> str:
-        """Why this script cannot take that way, if it cannot."""
-        if way.technique.chosen and self.own is None:
+    def obstacle(self, plan: Plan) -> str:
+        """Why this script cannot take that plan, if it cannot."""
+        if plan.technique.chosen and self.own is None:
             return "this script does not tell prepare() which functions it has changed, so it is not split"
-        clash = [name for name in self.own or () if name in (*way.technique.replaces, *way.technique.assumes)]
-        if way.technique.chosen and clash:
+        clash = [name for name in self.own or () if name in (*plan.technique.replaces, *plan.technique.assumes)]
+        if plan.technique.chosen and clash:
             return f"a split would replace this script's own {', '.join(clash)}, so it is not split"
-        return "these ranks cannot restart, so none is left out" if way.left_out and not self.may_leave_out else ""
+        return "these ranks cannot restart, so none is left out" if plan.left_out and not self.may_leave_out else ""
 
 
 @dataclass(frozen=True)
 class Choice:
-    technique: Plain
-    plans: list[Plan]  # by rank; if nothing fits, those of the flags as they are, with the advice
-    way: Way | None = None  # it is worked out only where a time is needed
-    others: list[Way] = field(default_factory=list)  # that fit too, the fastest first
+    plan: Plan  # if nothing fits, that of the flags as they are
+    ranks: list[RankPlan]  # each as that rank has planned it
+    others: list[Plan] = field(default_factory=list)  # that fit too, the fastest first
     why: str = ""  # the flags as they are would not do
-    passed_over: str = ""  # a better way that this script cannot take, and the reason
-    instead: advice.Advice | None = None  # if nothing fits
+    passed_over: str = ""  # a better plan that this script cannot take, and the reason
+
+    @property
+    def fits(self) -> bool:
+        return all(each.fits for each in self.ranks)
+
+    @property
+    def is_refused(self) -> bool:
+        """A micro-batch size that the user has given is tried even if it does not seem to fit."""
+        return any(not (each.fits or each.forced) for each in self.ranks)
+
+    def for_the_job(self) -> dict[str, Any]:
+        """The fields of Job that follow from the plan, for this rank."""
+        plan, technique, ranks = self.plan, self.plan.technique, self.plan.team.ranks
+        mine, profile = self.ranks[ranks.rank], plan.loads[ranks.rank].profile
+        shares = technique.shares(ranks, plan.team.workers)
+        shares.by_prefix = profile.derived.shares_prefixes
+        return {
+            "technique": technique,
+            "derived": replace(profile.derived, chosen=technique.chosen),
+            "parameters": profile.parameters,
+            "micro_batch_size": mine.micro_batch_size,
+            "micro_batch_tokens": mine.tokens,
+            "planned_memory": mine.total,
+            "layers": mine.layers,
+            "shares": shares,
+            "bytes_per_step": int(estimate.traffic(technique, plan.team, plan.loads[ranks.rank])),
+        }
 
     def show(self) -> None:
-        if self.why and self.way:
+        if self.why:
             fastest = f"the fastest of {len(self.others) + 1} ways that fit" if self.others else "the one way that fits"
-            row("chosen", f"{self.way}: {fastest}, since {self.why}")
-        if self.passed_over:
+            row("chosen", f"{self.plan}: {fastest}, since {self.why}")
+        if self.passed_over and self.fits:
             row("not chosen", self.passed_over)
 
 
-def _why(technique: Plain, plans: list[Plan]) -> str:
-    rank, plan = next((rank, plan) for rank, plan in enumerate(plans) if plan.advice)
-    needed, how = size(HEADROOM * sum(plan.parts.values())), " ".join(technique.flags()) or "plain DDP"
-    return f"{how if plans[1:] else 'without that it'} needs {needed} on rank {rank}, which has {size(plan.budget)}"
-
-
-def choose(request: Request, team: Team, plans: list[Plan], gather: Callable[..., list[dict[str, float]]]) -> Choice:
-    """`plans` are for the flags as they are. All ranks call it, and `gather` makes them take the same way."""
-    technique, needs = request.technique, request.needs
-    fitting = [way for way in ways.fitting_the_devices(technique, needs, team) if not way.host_shortfall]
-    fitting.sort(key=ways.weight)
-    if not any(plan.advice for plan in plans):
-        way = ways.of_plans(technique, needs, team, plans)
-        return Choice(technique, plans, way, [other for other in fitting if other.key != way.key])
-
-    # Unlike cards measure the model a little differently, and each PC may have flags of its own.
-    told = gather({way.key: ways.weight(way) for way in fitting if not request.obstacle(way)})
-    common = [way for way in fitting if all(way.key in each for each in told)]
-    common.sort(key=lambda way: (max(each[way.key] for each in told), way.key))
+def choose(request: Request, flagged: Choice, team: Team) -> Choice:
+    """`flagged` is the plan for the flags as they are, and `team` has true speeds. All ranks call it."""
+    plans = [plan for plan in search.all_plans(request.technique, request.profile, team) if not plan.host_shortfall]
+    plans.sort(key=lambda plan: plan.cost)
+    flagged = replace(flagged, plan=replace(flagged.plan, team=team))
+    if flagged.fits:
+        return replace(flagged, others=[plan for plan in plans if plan.key != flagged.plan.key])
+    told = team.ranks.peers.gather({plan.key: plan.cost for plan in plans if not request.obstacle(plan)})
+    common = [plan for plan in plans if all(plan.key in costs for costs in told)]
+    common.sort(key=lambda plan: (max(costs[plan.key] for costs in told), plan.key))
     passed_over = ""
-    if fitting and (obstacle := request.obstacle(best := fitting[0])):
+    if plans and (obstacle := request.obstacle(best := plans[0])):
         how = "start only the other ranks" if best.left_out else f"give {' '.join(best.technique.chosen)}"
         passed_over = f"{best}, which would {'be faster' if common else 'fit'}: {obstacle}; {how} to take it"
-    if common:
-        return Choice(
-            common[0].technique, common[0].plans(), common[0], common[1:], _why(technique, plans), passed_over
-        )
-    if not request.advises:
-        return Choice(technique, plans)
-    instead = advice.advise(
-        request.asked,
-        technique.cfg,
-        needs,
-        team,
-        request.profile,
-        lambda way: not request.obstacle(way),
-        request.resumes,
-    )
-    words = f"{passed_over}; or {instead.words}" if passed_over else instead.words
-    return Choice(technique, [replace(plan, advice=plan.advice and words) for plan in plans], instead=instead)
+    if not common:
+        return replace(flagged, passed_over=passed_over)
+    rank, short = next((rank, each) for rank, each in enumerate(flagged.ranks) if not each.fits)
+    how = (" ".join(request.technique.flags()) or "plain DDP") if flagged.ranks[1:] else "without that it"
+    why = f"{how} needs {size(HEADROOM * short.total)} on rank {rank}, which has {size(short.budget)}"
+    return Choice(common[0], common[0].of_ranks(), common[1:], why, passed_over)
 
 
-def _measured_team(request: Request, ranks: Ranks, workers: list[list[int]], usual_length: float) -> Team:
-    technique, needs = request.technique, request.needs
-    rooms = memory_plan.budgets(technique, needs, ranks, request.limit)
-    passing = in_passing(technique.cfg, needs)
-    rooms = [replace(room, host=room.host - passing // sum(x.pc == room.pc for x in rooms)) for room in rooms]
-    speeds = [Speeds(*each) for each in ranks.peers.gather(list(vars(pace.measured_speeds(ranks, needs)).values()))]
-    speeds = pace.evened_out(speeds, technique.cfg.shares == "equal")
-    return Team(ranks, list(range(ranks.size)), rooms, speeds, workers, usual_length)
+def for_cards(request: Request, team: Team) -> Choice:
+    """What a run would choose on cards that are not here."""
+    flagged = search.as_flagged(request.technique, request.profile, team)
+    return choose(request, Choice(flagged, flagged.of_ranks()), team)
 
 
-def for_these_ranks(request: Request, ranks: Ranks, workers: list[list[int]], usual_length: float) -> Choice:
+def for_ranks(request: Request, ranks: Ranks, workers: list[list[int]], limit: int | None = None) -> Choice:
     """All ranks call it. It raises LeaveOut on all of them if the run should go on with only some."""
-    technique, needs, gather = request.technique, request.needs, ranks.peers.gather
-    technique.open_groups(needs, ranks, workers)
-    mine = memory_plan.fit(technique, needs, ranks, usual_length, request.limit)
-    plans = [Plan(**each) for each in gather(vars(mine))]
-    if not any(plan.advice for plan in plans) and (not technique.cfg.dry_run or technique.cfg.show_rows):
-        return Choice(technique, plans)
-    has_own_card = ranks.device.type != "cuda" or hardware.local_size() <= torch.cuda.device_count()
-    request = replace(request, may_leave_out=all(gather(ranks.peers.may_restart and has_own_card)))
-    choice = choose(request, _measured_team(request, ranks, workers, usual_length), plans, gather)
-    if not (choice.why and (way := choice.way)):
-        return choice
-    if way.left_out:
-        left_out = ", ".join(map(str, way.left_out))
-        raise restart.LeaveOut(way.team.members, f"leaving out rank {left_out}: the fastest way, since {choice.why}")
-    if way.technique is not technique:
-        way.technique.open_groups(needs, ranks, workers)
-    if way.technique.groups and ranks.device.type == "cuda":  # NCCL has just taken buffers for them
-        team = replace(way.team, rooms=_measured_team(request, ranks, workers, usual_length).rooms)
-        way = ways.arrange(way.technique, needs, team) or way
-    if not way.technique.whole_model:
-        way = _in_step(way, needs, ranks)
-    mine = way.plan(ranks.rank)
-    plans = [Plan(**each) for each in gather(vars(mine))]
-    if not way.technique.whole_model:  # if one rank counts conversations in rows, all do
-        plans = [replace(plan, tokens=min(each.tokens for each in plans)) for plan in plans]
-    shown = replace(ways.of_plans(way.technique, needs, way.team, plans), seconds=way.seconds)
-    return replace(choice, plans=plans, way=shown)
+    technique, profile = request.technique, request.profile
+    technique.open_groups(profile, ranks, workers)
+    team = devices.team_of_ranks(technique, profile, ranks, workers, limit)
+    flagged = Choice(*_agreed(search.as_flagged(technique, profile, team), profile, "cheap"))
+    if flagged.fits and not request.wants_times:
+        return flagged
+    chosen = choose(request, flagged, devices.timed(team, technique.cfg, profile))
+    if not chosen.why:
+        return chosen
+    if (plan := chosen.plan).left_out:
+        left_out = ", ".join(map(str, plan.left_out))
+        raise restart.LeaveOut(plan.team.members, f"leaving out rank {left_out}: the fastest way, since {chosen.why}")
+    if plan.technique is not technique:
+        plan.technique.open_groups(profile, ranks, workers)
+    if plan.technique.groups and ranks.device.type == "cuda":  # NCCL has just taken buffers for them
+        team = replace(plan.team, budgets=devices.budgets(technique.cfg, profile, ranks, limit))
+        plan = search.fastest(plan.technique, profile, team) or plan
+    plan, by_rank = _agreed(plan, profile, "all")
+    return replace(chosen, plan=plan, ranks=[replace(each, fits=True) for each in by_rank])
 
 
-def _in_step(way: Way, needs: ModelProfile, ranks: Ranks) -> Way:
-    """The ranks of a split model need one size of micro-batch and one cut, whatever each has worked out."""
-    rows, layers = min(ranks.peers.gather(way.loads[0].rows)), ranks.peers.gather(way.layers)[0]
-    if (rows, layers) == (way.loads[0].rows, way.layers):
-        return way
+def _agreed(plan: Plan, profile: ModelProfile, savers: search.Savers) -> tuple[Plan, list[RankPlan]]:
+    """The plan with every rank's own word on its part. A split model needs one size of micro-batch and one cut."""
+    technique, ranks = plan.technique, plan.team.ranks
+    gather = ranks.peers.gather
+    if not technique.whole_model:
+        if (rows := min(gather(plan.loads[0].rows))) != plan.loads[0].rows:
+            plan = search.in_lockstep(technique, profile, plan.team, rows, savers)
+        if (layers := gather(plan.layers)[0]) != plan.layers:
+            plan = search.in_lockstep(technique, profile, plan.team, rows, savers, layers)
+    told = [RankPlan(**each) for each in gather(vars(plan.of_rank(ranks.rank)))]
+    if not technique.whole_model:  # if one rank counts conversations in rows, all do
+        told = [replace(own, tokens=min(each.tokens for each in told)) for own in told]
     loads = [
-        replace(load, rows=rows, layers=memory_plan.place(way.team.rooms, rank, layers)[1])
-        for rank, load in enumerate(way.loads)
+        replace(x.saving(**own.savers), rows=own.micro_batch_size) for x, own in zip(plan.loads, told, strict=True)
     ]
-    return ways.in_lockstep(way.technique, needs, way.team, rows, layers) or replace(way, loads=loads, layers=layers)
+    return replace(plan, loads=loads), told
+
+
+def for_a_run(request: Request, ranks: Ranks, workers: list[list[int]]) -> Choice:
+    """The choice within what earlier starts of this command have shown to be too much. All ranks call it."""
+    note, peers = restart.note(), ranks.peers
+    if note.why:
+        row("chosen", note.why)
+    within, is_leaner = (None, False) if note.ran_out is None else _leaner(request, ranks, workers)
+    chosen = within or for_ranks(request, ranks, workers)
+    if note.ran_out is not None:
+        then = "the run goes on with a plan that needs less" if is_leaner else "no plan needs less, so it tries again"
+        console.warn(f"rank {note.ran_out} ran out of memory; {then}")
+    mine, on_host = chosen.ranks[ranks.rank], ranks.device.type == "cpu"
+    needed, free = mine.host - host_memory_in_use(), free_host_memory() // hardware.local_size()
+    if not on_host and needed > free:
+        console.warn(f"rank {ranks.rank} needs {size(needed)} of host memory beside its device; {size(free)} is free")
+    if all(peers.gather(peers.may_restart)):
+        # The runtime is measured afresh at each start, so it cannot be compared with an earlier plan's.
+        planned = [each.total - each.parts["runtime"] for each in chosen.ranks]
+        is_at_its_least = note.ran_out is not None and not is_leaner
+        peers.recovery = Recovery(planned, mine.parts["activations"], on_host, is_at_its_least)
+        peers.recovery.may_stop_compiling = request.profile.derived.compiled and not request.technique.cfg.compile
+    return chosen
+
+
+def _leaner(request: Request, ranks: Ranks, workers: list[list[int]]) -> tuple[Choice | None, bool]:
+    """A choice for after a rank has run out of memory, and whether it saves anything.
+
+    Nobody knows how much was missing. So try to save half of the activations, then ever less, and then nothing.
+    """
+    note = restart.note()
+    me = note.first_number(ranks.rank)
+    budgets = devices.budgets(request.technique.cfg, request.profile, ranks)
+    for less in (1 + note.activations // 2, 1 + note.activations // 8, 1, 0):
+        limit = note.limits.get(str(me))
+        if (chosen := for_ranks(request, ranks, workers, limit and limit - less * (me == note.ran_out))).fits:
+            # The allocator is capped at a plan's budget, and must still have all that is free.
+            by_rank = [replace(each, budget=budget.total) for each, budget in zip(chosen.ranks, budgets, strict=True)]
+            return replace(chosen, ranks=by_rank, why=chosen.why and f"rank {note.ran_out} ran out of memory"), less > 0
+    return None, False

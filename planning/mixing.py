@@ -24,14 +24,14 @@ MOST_PASSES = 4  # beyond about this many, repeats are worth ever less (Muennigh
 KINDS = ("text", "conversations")
 
 
-def load_tokens(cfg: Config, corpus: Corpus, arguments: Sequence[str], tokenizer: Any) -> Tokens:
-    """Each source is cached by itself. Files of one kind, with no weights, are one stream and no mix."""
+def load_tokens(corpus: Corpus, weighted: Sequence[str], tokenizer: Any, seq_len: int) -> Tokens:
+    """`weighted` is the flag's arguments, if they have weights. Else files of one kind are one stream and no mix."""
     groups: dict[tuple[int, bool], list[Source]] = {}
     for source, is_chat in zip(corpus.sources, kinds(corpus), strict=True):
-        groups.setdefault((source.argument if cfg.data_weights else int(is_chat), is_chat), []).append(source)
-    if len(groups) == 1 and not (cfg.data_weights and arguments[1:]):
-        return tokens.load_tokens(corpus, tokenizer, cfg.seq_len)
-    names = arguments if cfg.data_weights else KINDS
+        groups.setdefault((source.argument if weighted else int(is_chat), is_chat), []).append(source)
+    if len(groups) == 1 and not weighted[1:]:
+        return tokens.load_tokens(corpus, tokenizer, seq_len)
+    names = weighted or KINDS
     parts: list[Tokens] = []
     earlier: list[Source] = []
     for number, name in enumerate(names):
@@ -39,7 +39,7 @@ def load_tokens(cfg: Config, corpus: Corpus, arguments: Sequence[str], tokenizer
         if not own:
             raise UserError(f"every file of {name} is named before, or is in --val-data; leave it out, with its weight")
         for sources in own:
-            part = tokens.load_tokens(corpus.of(sources, earlier), tokenizer, cfg.seq_len)
+            part = tokens.load_tokens(corpus.of(sources, earlier), tokenizer, seq_len)
             parts.append(replace(part, info=part.info | {"source": number, "files": [s.name for s in sources]}))
             earlier = earlier + sources
     infos = [part.info for part in parts]

@@ -7,7 +7,7 @@ count what autograd saves for backward. So the plan needs no formula for each mo
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,7 @@ from modeling.probes import Traits
 from objective import Objective
 from optim import parameter_groups
 from optimizers import adaptive_muon
-from planning.records import ModelProfile, Sharing
+from planning.records import ModelProfile, RowProfile, Sharing
 from system import hardware
 
 
@@ -118,7 +118,7 @@ def measure(
     stack, width = parts.blocks(lm), architecture.width(config)
     embedding, head = (getattr(m, "original_module", m) for m in (lm.get_input_embeddings(), wrapped.head))
     groups = parameter_groups(cfg, wrapped)
-    needs = ModelProfile(
+    profile = ModelProfile(
         parameters=sum(p.numel() for p in lm.parameters()),
         trainable=sum(p.numel() for group in groups for p in group["params"]),
         shapes=[(len(p), p.numel() // len(p)) for group in groups for p in group["params"] if p.ndim],
@@ -130,10 +130,12 @@ def measure(
         width=width,
         vocab=config.get_text_config().vocab_size,
         length=length,
+        usual_length=length,
         saved_per_row=max(1, len(stack)) * length * width * 24 * dtype.itemsize,  # a typical block's
         saved_once=0,
         bytes_per_number=dtype.itemsize,
         frozen_bytes=2 if device.type == "cuda" and dtype != torch.float32 else 4,
+        trains=not cfg.eval_only,
         packed=packed,
         stored_bytes=(getattr(config, "dtype", None) or torch.float32).itemsize,
         trained_bytes=2 if cfg.lean else 4,
@@ -146,8 +148,8 @@ def measure(
         derived=derived,
         **matrix_facts(cfg, lm, derived),
     )
-    if needs.pads or lm.config._attn_implementation != "sdpa":  # the probes will find that it cannot share prefixes
-        needs = needs.saving(shares_prefixes=False)
+    if profile.pads or lm.config._attn_implementation != "sdpa":  # the probes will find that it cannot share prefixes
+        profile = replace(profile, derived=replace(derived, shares_prefixes=False))
     device = torch.device("cpu") if cfg.cards else device  # even fakes want the card to exist
     if length < (getattr(config.get_text_config(), "sliding_window", None) or math.inf):
         attention.drop_masks(lm)
@@ -156,38 +158,37 @@ def measure(
     try:
         per_row, once, remade, in_mixer = _kept_and_remade(wrapped, device, dtype, length)
     except Exception:  # a forward that looks at its data cannot run on fakes
-        return needs
+        return profile.compiled() if cfg.compile else profile
     if packed and not sdpa.has_flash(device, dtype):  # the loop's outputs are kept apart, and again joined
-        per_row += needs.layers * length * width * dtype.itemsize
-    needs = replace(needs, saved_per_row=per_row, saved_once=once, remade_per_row=remade, mixer_per_row=in_mixer)
-    return needs.compiled() if cfg.compile else needs
+        per_row += profile.layers * length * width * dtype.itemsize
+    profile = replace(profile, saved_per_row=per_row, saved_once=once, remade_per_row=remade, mixer_per_row=in_mixer)
+    return profile.compiled() if cfg.compile else profile
 
 
-def profiler(
-    objective: Objective,
-    config: Any,
-    device: torch.device,
-    dtype: torch.dtype,
-    longest: int,
-    packed: bool,
-    derived: Derived,
-    sharing: Sharing = ModelProfile.sharing,
-    some_lengths: tuple[int, ...] = (),
-) -> Callable[[Config], ModelProfile]:
-    """Gives the profile for the run's flags, or for those that the advice tries in their place."""
-    precision, seq_len = objective.cfg.precision, objective.cfg.seq_len
+@dataclass(frozen=True)
+class Profiler:
+    """Measures the model on the run's rows: for the run's flags, or for those that the advice tries in their place."""
 
-    def profile(cfg: Config) -> ModelProfile:
+    objective: Objective
+    config: Any  # the model's Hugging Face config
+    device: torch.device
+    dtype: torch.dtype
+    derived: Derived
+    rows: RowProfile
+
+    def measure(self, cfg: Config) -> ModelProfile:
         if cfg.lora:
             import_extra("peft", "--lora")
-        length = longest if cfg.seq_len == seq_len else min(longest, cfg.seq_len * (2 if objective.reads_pairs else 1))
-        numbers = dtype if cfg.precision == precision else torch.bfloat16
-        wanted = replace(derived, shares_prefixes=bool(sharing.step_tokens))
-        needs = measure(cfg, config, device, numbers, length, packed, wanted)
-        needs = replace(needs, some_lengths=tuple(min(length, each) for each in some_lengths))
-        return objective.profile(replace(needs, sharing=sharing if needs.derived.shares_prefixes else Sharing()))
-
-    return profile
+        run, rows = self.objective.cfg, self.rows
+        most = cfg.seq_len * (2 if self.objective.reads_pairs else 1)
+        length = rows.longest if cfg.seq_len == run.seq_len else min(rows.longest, most)
+        dtype = self.dtype if cfg.precision == run.precision else torch.bfloat16
+        wanted = replace(self.derived, shares_prefixes=bool(rows.sharing.step_tokens))
+        found = measure(cfg, self.config, self.device, dtype, length, rows.packed, wanted)
+        some = tuple(min(length, each) for each in rows.some_lengths)
+        sharing = rows.sharing if found.derived.shares_prefixes else Sharing()
+        found = replace(found, usual_length=min(length, rows.usual), some_lengths=some, sharing=sharing)
+        return self.objective.profile(found)
 
 
 def _kept_and_remade(

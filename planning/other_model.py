@@ -8,18 +8,21 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from config import Config
+from config import Config, ModelSpec
 from data import Loader
 from errors import UserError
 from job import Job
 from model import LanguageModel, build_model
 from modeling.derived import Derived
 from objective import Objective, Runner
-from planning import memory_plan, model_profile
+from planning import banner, choice, sharing
+from planning.choice import Request
+from planning.model_profile import Profiler
+from planning.records import Sharing
 from planning.technique_choice import technique_for, with_technique
 from strategy import Strategy
 from system import console, hardware, memory
-from tokenizing.rows import UNEVEN, Rows, longest
+from tokenizing.rows import Rows
 
 
 def runner(strategy: Strategy, job: Job, model: LanguageModel, wrapped: nn.Module) -> Runner:
@@ -34,9 +37,11 @@ def runner(strategy: Strategy, job: Job, model: LanguageModel, wrapped: nn.Modul
     )
 
 
-def use(strategy: Strategy, run: Job, cfg: Config, config: Any, advice: str, work: Callable[[Runner], None]) -> None:
-    """Load the model that `cfg` names for as long as `work` takes. `run` gives the rows. All ranks call it."""
-    job = _planned(run, cfg, config, advice)
+def use(
+    strategy: Strategy, run: Job, spec: ModelSpec, config: Any, advice: str, work: Callable[[Runner], None]
+) -> None:
+    """Load the model that `spec` names for as long as `work` takes. `run` gives the rows. All ranks call it."""
+    job = _planned(run, spec, config, advice)
     work(_loaded(strategy, job))
     for group in job.technique.groups.values():
         dist.destroy_process_group(group)
@@ -54,39 +59,26 @@ def _loaded(strategy: Strategy, job: Job) -> Runner:
     return runner(strategy, job, model, strategy.wrap(job, model))
 
 
-def _planned(run: Job, cfg: Config, config: Any, advice: str) -> Job:
-    ranks = run.ranks
-    derived, packed = Derived(shares_prefixes=run.derived.shares_prefixes), isinstance(run.train, UNEVEN)
-    needs = model_profile.measure(cfg, config, ranks.device, run.dtype, longest(run.train), packed, derived)
-    needs = replace(needs, logit_copies=Objective.logit_copies)
-    rooms = memory_plan.budgets(technique_for(cfg), needs, ranks)
-    choices = [(flags, technique_for(split)) for flags, split in memory_plan.splits(cfg, needs, rooms)]
-    # Unlike cards measure the model a little differently, and all must make the same choice.
-    fitting = ranks.peers.gather(
-        [flags for flags, technique in choices if memory_plan.can_run(technique, needs, rooms)]
-    )
-    flags, technique = next((each for each in choices if all(each[0] in own for own in fitting)), ([], None))
-    if not technique:
-        raise UserError(f"{cfg.model} does not fit in the memory of these ranks, however it is split; {advice}")
-    technique.check(ranks)
-    technique.open_groups(needs, ranks, run.workers)
-    plan = memory_plan.fit(technique, needs, ranks, float(run.train.lengths.mean()))
-    where = f"split as by {' '.join(flags)}" if flags else "whole on each rank"
-    console.row("loading", f"{cfg.model}, {needs.parameters / 1e6:.2f}M parameters, {where}")
-    return replace(
-        run,
-        cfg=technique.cfg,
-        technique=technique,
-        objective=Objective(cfg),
-        derived=replace(needs.derived, **plan.savers()),
-        saved=None,
-        architecture=config,
-        parameters=needs.parameters,
-        micro_batch_size=plan.micro_batch_size,
-        micro_batch_tokens=plan.tokens,
-        layers=plan.layers,
-        shares=technique.shares(ranks, run.workers),
-    )
+def request(run: Config, spec: ModelSpec, config: Any, student: Profiler) -> Request:
+    """The model is planned as --eval-only would plan it, on the student's rows and devices."""
+    hardware_flags = {name: getattr(run, name) for name in ("seq_len", "batch_size", "memory_gb", "cards", "timeout")}
+    shares = "equal" if run.shares == "equal" else "auto"
+    cfg = Config(**vars(ModelSpec.of(vars(spec))) | hardware_flags, shares=shares, eval_only=True)
+    profile = replace(student, objective=Objective(cfg), config=config, derived=Derived()).measure(cfg)
+    return Request(technique_for(cfg), replace(profile, logit_copies=Objective.logit_copies))
+
+
+def _planned(run: Job, spec: ModelSpec, config: Any, advice: str) -> Job:
+    ranks, rows = run.ranks, sharing.measure(run.technique, run.objective, run.train)
+    rows = rows if run.derived.shares_prefixes else replace(rows, sharing=Sharing())
+    student = Profiler(run.objective, run.architecture, ranks.device, run.dtype, run.derived, rows)
+    asked = request(run.cfg, spec, config, student)
+    if not (chosen := choice.for_ranks(asked, ranks, run.workers)).fits:
+        raise UserError(f"{spec.model} does not fit in the memory of these ranks, however it is split; {advice}")
+    how = chosen.plan if chosen.why else "whole on each rank"
+    console.row("loading", f"{spec.model}, {banner.millions(asked.profile.parameters)} parameters, {how}")
+    cfg = asked.technique.cfg
+    return replace(run, **chosen.for_the_job(), cfg=cfg, objective=Objective(cfg), saved=None, architecture=config)
 
 
 def _build(job: Job) -> LanguageModel:

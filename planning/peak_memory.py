@@ -1,4 +1,4 @@
-"""One rank's peak memory, by part: on its device, and on the host beside it."""
+"""One rank's peak memory, by part: on its device, and on the host beside it. And a run's room on the disk."""
 
 import torch
 
@@ -6,7 +6,8 @@ from config import Config
 from loss import rows_at_once
 from modeling import building, four_bits, streaming
 from optimizers import lean
-from planning.records import MemoryBudget, ModelProfile
+from planning.records import Load, MemoryBudget, ModelProfile
+from system.memory import host_memory_in_use
 from technique import Plain
 
 HEADROOM = 1.10  # for the plan's own error, and an allocator's gaps
@@ -15,131 +16,139 @@ BACKWARD, EXPERTS_BACKWARD = 0.5, 1.25  # a block's gradients at their most, aga
 FOUR_BITS = 0.5625  # bytes a weight in the first release's runs, which have a 32-bit scale for every 64
 
 
-def hidden_bytes(cfg: Config, needs: ModelProfile) -> int:
+def hidden_bytes(cfg: Config, profile: ModelProfile) -> int:
     """The size of a number that goes from block to block. Autocast leaves those in the type of the weights."""
-    return needs.frozen_bytes if cfg.lora else needs.trained_bytes
+    return profile.frozen_bytes if cfg.lora else profile.trained_bytes
 
 
-def saved_by_packing(cfg: Config, needs: ModelProfile) -> float:
-    each = four_bits.BYTES if needs.derived.rules > 1 else FOUR_BITS
-    return sum(needs.packable) * (needs.frozen_bytes - each) if cfg.quantize else 0
+def saved_by_packing(cfg: Config, profile: ModelProfile) -> float:
+    each = four_bits.BYTES if profile.derived.rules > 1 else FOUR_BITS
+    return sum(profile.packable) * (profile.frozen_bytes - each) if cfg.quantize else 0
 
 
-def embedding_on_host(needs: ModelProfile, stage: int) -> int:
+def embedding_on_host(profile: ModelProfile, stage: int) -> int:
     """The parameters that this stage leaves in host memory."""
-    return needs.frozen_embedding if needs.derived.embedding_on_host and stage == 0 else 0
+    return profile.frozen_embedding if profile.derived.embedding_on_host and stage == 0 else 0
 
 
-def recomputed_blocks(cfg: Config, needs: ModelProfile, blocks: int) -> int:
-    return blocks if cfg.activation_checkpointing else min(blocks, needs.derived.recomputed)
+def recomputed_blocks(cfg: Config, profile: ModelProfile, blocks: int) -> int:
+    return blocks if cfg.activation_checkpointing else min(blocks, profile.derived.recomputed)
 
 
-def frozen_block(cfg: Config, needs: ModelProfile) -> float:
+def frozen_block(cfg: Config, profile: ModelProfile) -> float:
     """The bytes of one block that streaming moves."""
-    frozen = needs.parameters - needs.outside - needs.trainable
-    return (needs.frozen_bytes * frozen - saved_by_packing(cfg, needs)) / needs.layers
+    frozen = profile.parameters - profile.outside - profile.trainable
+    return (profile.frozen_bytes * frozen - saved_by_packing(cfg, profile)) / profile.layers
 
 
-def blocks_held(technique: Plain, needs: ModelProfile, stage: int, layers: int) -> int:
+def blocks_held(technique: Plain, load: Load) -> int:
     """A stage holds a micro-batch for itself and for each stage after it."""
-    return (technique.stages - stage) * (layers or needs.layers)
+    return (technique.stages - load.stage) * load.blocks
 
 
-def memory(
-    technique: Plain, needs: ModelProfile, rows: int, room: MemoryBudget, stage: int = 0, layers: int = 0
-) -> dict[str, int]:
-    """A rank's peak by part, with micro-batches of `rows`. A pipeline's rank has `layers` of the blocks."""
-    cfg, head = technique.cfg, needs.vocab * needs.width
-    first, last, portion = stage == 0, stage == technique.stages - 1, (layers or needs.layers) / needs.layers
-    outside = needs.outside if first and last else needs.embedding if first else head if last else 0
-    outside -= embedding_on_host(needs, stage)
-    held = outside + portion * (needs.parameters - needs.outside)
-    trainable = portion * needs.trainable if cfg.lora else held
-    weights = needs.trained_bytes * trainable + (held - trainable) * needs.frozen_bytes
-    widened = 40 * min(needs.largest, lean.CHUNK.get(room.kind, lean.CHUNK["cuda"]))
+def memory(technique: Plain, load: Load, budget: MemoryBudget) -> dict[str, int]:
+    """A rank's peak on its device, by part."""
+    cfg, profile, stage = technique.cfg, load.profile, load.stage
+    head = profile.vocab * profile.width
+    first, last, portion = stage == 0, stage == technique.stages - 1, load.blocks / profile.layers
+    outside = profile.outside if first and last else profile.embedding if first else head if last else 0
+    outside -= embedding_on_host(profile, stage)
+    held = outside + portion * (profile.parameters - profile.outside)
+    trainable = portion * profile.trainable if cfg.lora else held
+    weights = profile.trained_bytes * trainable + (held - trainable) * profile.frozen_bytes
+    widened = 40 * min(profile.largest, lean.CHUNK.get(budget.kind, lean.CHUNK["cuda"]))
     parts = {
-        "weights": weights - portion * saved_by_packing(cfg, needs),
-        "gradients": needs.trained_bytes * trainable,
-        "optimizer": lean.BYTES * trainable + widened if cfg.lean else 8 * trainable - portion * needs.saved_by_muon,
-        "activations": activations(technique, needs, rows, room, stage, layers),
-        "runtime": room.base,
+        "weights": weights - portion * saved_by_packing(cfg, profile),
+        "gradients": profile.trained_bytes * trainable,
+        "optimizer": lean.BYTES * trainable + widened if cfg.lean else 8 * trainable - portion * profile.saved_by_muon,
+        "activations": activations(technique, load, budget),
+        "runtime": budget.base,
     }
-    if needs.derived.streamed:
-        parts["weights"] -= max(0, needs.derived.streamed - streaming.AT_ONCE) * frozen_block(cfg, needs)
-    if cfg.eval_only:
+    if profile.derived.streamed:
+        parts["weights"] -= max(0, profile.derived.streamed - streaming.AT_ONCE) * frozen_block(cfg, profile)
+    if not profile.trains:
         parts |= {"gradients": 0, "optimizer": 0}
-    if room.kind == "cpu" and technique.keeps_freed_memory:
+    if budget.kind == "cpu" and technique.keeps_freed_memory:
         parts["activations"] *= HEAP_GAPS
-    parts |= technique.memory(needs, rows, room, parts)
+    parts |= technique.memory(profile, load.rows, budget, parts)
     return {name: int(count) for name, count in parts.items()}
 
 
-def activations(technique: Plain, needs: ModelProfile, rows: int, room: MemoryBudget, stage: int, layers: int) -> float:
+def activations(technique: Plain, load: Load, budget: MemoryBudget) -> float:
     """The most that a step adds: while it computes the loss, or later in backward."""
-    cfg, head, hidden = technique.cfg, needs.vocab * needs.width, hidden_bytes(technique.cfg, needs)
-    first, last, tokens = stage == 0, stage == technique.stages - 1, rows * needs.length
-    block = (rows * needs.saved_per_row + (needs.saved_once if technique.keeps_weight_copies else 0)) / needs.layers
-    unpacked = needs.unpacked * needs.frozen_bytes if cfg.quantize else 0
-    logits = logit_bytes(cfg, needs, tokens, torch.device(room.kind)) if last else 0
-    evaluation = block + unpacked + rows * needs.mixer_per_row
-    evaluation += _plain_logit_bytes(needs, tokens, torch.device(room.kind)) if last else 0
-    if cfg.eval_only:
+    cfg, profile, rows, stage = technique.cfg, load.profile, load.rows, load.stage
+    head, hidden = profile.vocab * profile.width, hidden_bytes(cfg, profile)
+    first, last, tokens = stage == 0, stage == technique.stages - 1, rows * profile.length
+    block = (
+        rows * profile.saved_per_row + (profile.saved_once if technique.keeps_weight_copies else 0)
+    ) / profile.layers
+    unpacked = profile.unpacked * profile.frozen_bytes if cfg.quantize else 0
+    logits = logit_bytes(profile, tokens, torch.device(budget.kind)) if last else 0
+    evaluation = block + unpacked + rows * profile.mixer_per_row
+    evaluation += _plain_logit_bytes(profile, tokens, torch.device(budget.kind)) if last else 0
+    if not profile.trains:
         return evaluation
-    saved = blocks_held(technique, needs, stage, layers) * block
-    in_block = block * (EXPERTS_BACKWARD if needs.expert_matrices else BACKWARD) + unpacked + rows * needs.mixer_per_row
-    if again := (technique.stages - stage) * recomputed_blocks(cfg, needs, layers or needs.layers):
-        inputs = 1 if needs.derived.inputs_on_host else again
-        saved = (blocks_held(technique, needs, stage, layers) - again) * block + inputs * tokens * needs.width * hidden
-        in_block += block + 1.5 * rows * needs.remade_per_row / needs.layers
-    # For a few trainable rows, peft makes a copy of the whole table, and so the gradient of all of it.
-    table_gradient = 2 * hidden * head if needs.derived.token_rows else 0 if cfg.lora else needs.trained_bytes * head
-    head_copy = 4 * head if hidden > needs.bytes_per_number else 2 * head if hidden == 2 and needs.vocab % 8 else 0
-    scoring = (
-        table_gradient + logits if cfg.lora else max(logits, table_gradient + later_logits(cfg, needs, tokens, room))
+    saved = blocks_held(technique, load) * block
+    in_block = (
+        block * (EXPERTS_BACKWARD if profile.expert_matrices else BACKWARD) + unpacked + rows * profile.mixer_per_row
     )
-    in_loss = scoring + head_copy + 8 * tokens * needs.width if last else 0
+    if again := (technique.stages - stage) * recomputed_blocks(cfg, profile, load.blocks):
+        inputs = 1 if profile.derived.inputs_on_host else again
+        saved = (blocks_held(technique, load) - again) * block + inputs * tokens * profile.width * hidden
+        in_block += block + 1.5 * rows * profile.remade_per_row / profile.layers
+    # For a few trainable rows, peft makes a copy of the whole table, and so the gradient of all of it.
+    table_gradient = (
+        2 * hidden * head if profile.derived.token_rows else 0 if cfg.lora else profile.trained_bytes * head
+    )
+    head_copy = 4 * head if hidden > profile.bytes_per_number else 2 * head if hidden == 2 and profile.vocab % 8 else 0
+    scoring = (
+        table_gradient + logits if cfg.lora else max(logits, table_gradient + later_logits(profile, tokens, budget))
+    )
+    in_loss = scoring + head_copy + 8 * tokens * profile.width if last else 0
     # Backward ends with the embedding's gradient, which a tied head's still waits for.
     tables = [table_gradient for holds_one in (first, last) if holds_one]
     return max(saved + in_loss, saved + max(tables, default=0) + in_block, sum(tables), evaluation)
 
 
-def logit_bytes(cfg: Config, needs: ModelProfile, tokens: int, device: torch.device) -> int:
-    if cfg.compile and needs.fuses_loss and not cfg.eval_only:
-        rows = rows_at_once(device, needs.vocab, True, needs.derived.loss_rows)
-        return min(tokens, rows) * needs.vocab * needs.bytes_per_number
-    return _plain_logit_bytes(needs, tokens, device)
+def logit_bytes(profile: ModelProfile, tokens: int, device: torch.device) -> int:
+    if profile.derived.compiled and profile.fuses_loss and profile.trains:
+        rows = rows_at_once(device, profile.vocab, True, profile.derived.loss_rows)
+        return min(tokens, rows) * profile.vocab * profile.bytes_per_number
+    return _plain_logit_bytes(profile, tokens, device)
 
 
-def _plain_logit_bytes(needs: ModelProfile, tokens: int, device: torch.device) -> int:
+def _plain_logit_bytes(profile: ModelProfile, tokens: int, device: torch.device) -> int:
     """What a chunk takes in the loss that is not compiled, which an evaluation uses even under --compile."""
-    each = 10 if needs.bytes_per_number == 2 else 4 if device.type == "cpu" else 8  # with the copies that softmax makes
+    each = (
+        10 if profile.bytes_per_number == 2 else 4 if device.type == "cpu" else 8
+    )  # with the copies that softmax makes
     return (
-        min(tokens, rows_at_once(device, needs.vocab, most=needs.derived.loss_rows))
-        * needs.vocab
-        * (each + 4 * needs.logit_copies)
+        min(tokens, rows_at_once(device, profile.vocab, most=profile.derived.loss_rows))
+        * profile.vocab
+        * (each + 4 * profile.logit_copies)
     )
 
 
-def later_logits(cfg: Config, needs: ModelProfile, tokens: int, room: MemoryBudget) -> int:
+def later_logits(profile: ModelProfile, tokens: int, budget: MemoryBudget) -> int:
     """The head's gradient exists from the first chunk's end. Beside it are the logits' room, and a second chunk."""
-    device, row = torch.device(room.kind), needs.vocab * needs.bytes_per_number
-    if cfg.compile and needs.fuses_loss:
-        return logit_bytes(cfg, needs, tokens, device)
-    first = min(tokens, rows_at_once(device, needs.vocab, most=needs.derived.loss_rows))
+    device, row = torch.device(budget.kind), profile.vocab * profile.bytes_per_number
+    if profile.derived.compiled and profile.fuses_loss:
+        return logit_bytes(profile, tokens, device)
+    first = min(tokens, rows_at_once(device, profile.vocab, most=profile.derived.loss_rows))
     second = min(first, tokens - first)
-    return (first - second) * row + logit_bytes(cfg, needs, second, device)
+    return (first - second) * row + logit_bytes(profile, second, device)
 
 
-def kept_on_host(technique: Plain, needs: ModelProfile, rows: int, ranks: int, stage: int = 0, layers: int = 0) -> int:
+def kept_on_host(technique: Plain, load: Load, budget: MemoryBudget) -> int:
     """What a rank keeps in host memory all through training, beside its GPU."""
-    cfg = technique.cfg
-    numbers, inputs = rows * needs.length * needs.width, 0
-    if needs.derived.inputs_on_host:
-        inputs = pinned(numbers * hidden_bytes(cfg, needs)) * blocks_held(technique, needs, stage, layers)
+    cfg, profile, stage = technique.cfg, load.profile, load.stage
+    numbers, inputs = load.rows * profile.length * profile.width, 0
+    if profile.derived.inputs_on_host:
+        inputs = pinned(numbers * hidden_bytes(cfg, profile)) * blocks_held(technique, load)
         inputs += 3 * pinned(4 * numbers) * (stage == technique.stages - 1)  # what the last norm saves, in fp32
-    table = needs.frozen_bytes * embedding_on_host(needs, stage)
-    blocks = needs.derived.streamed * int(frozen_block(cfg, needs)) if needs.derived.streamed else 0
-    return technique.host_memory(needs, ranks) + table + blocks + inputs
+    table = profile.frozen_bytes * embedding_on_host(profile, stage)
+    blocks = profile.derived.streamed * int(frozen_block(cfg, profile)) if profile.derived.streamed else 0
+    return technique.host_memory(profile, budget.ranks) + table + blocks + inputs
 
 
 def pinned(count: float) -> int:
@@ -147,6 +156,29 @@ def pinned(count: float) -> int:
     return 1 << max(0, int(count) - 1).bit_length()
 
 
-def in_passing(cfg: Config, needs: ModelProfile) -> int:
+def in_passing(cfg: Config, profile: ModelProfile) -> int:
     """What the host needs for a moment, while a tensor is loaded, saved or merged."""
-    return 3 * needs.largest * (needs.stored_bytes if cfg.lora and needs.parameters > building.MERGE_IN_FP32 else 4)
+    return (
+        3 * profile.largest * (profile.stored_bytes if cfg.lora and profile.parameters > building.MERGE_IN_FP32 else 4)
+    )
+
+
+def host_peak(technique: Plain, load: Load, budget: MemoryBudget, exports: bool) -> int:
+    """A rank's peak in host memory. `exports` is whether it writes the run's model."""
+    cfg, profile = technique.cfg, load.profile
+    passing = in_passing(cfg, profile) if exports else 4 * profile.largest
+    if budget.kind == "cpu":
+        parts = memory(technique, load, budget)
+        return sum(parts.values()) + max(0, passing - parts["activations"])
+    drawn = 4 * profile.parameters if cfg.from_scratch and technique.whole_model else 0  # new weights begin on the host
+    return host_memory_in_use() + max(drawn, passing) + kept_on_host(technique, load, budget)
+
+
+def disk_bytes(technique: Plain, profile: ModelProfile, workers: int) -> tuple[int, int]:
+    """The size of one checkpoint, and that of the exported model."""
+    cfg = technique.cfg
+    small_files = 2**17 + 100 * profile.vocab  # mostly the tokenizer
+    each = 2 if cfg.lora and profile.parameters > building.MERGE_IN_FP32 else 4
+    state = technique.saved_state(profile, workers)
+    exported = 4 * profile.trainable if cfg.skip_merge else min(each, profile.trained_bytes) * profile.parameters
+    return profile.trained_bytes * profile.trainable + state + 2**17, exported + small_files

@@ -1,12 +1,16 @@
-"""The records that the memory plan works with. Techniques and objectives read them too."""
+"""The records that the planner works with. Techniques and objectives read them too."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
+from control import Ranks
 from modeling.derived import Derived
 from optimizers import lean
 
-SAVERS = ("inputs_on_host", "embedding_on_host", "loss_rows", "recomputed", "streamed")  # in Plan and Derived
+SAVERS = ("inputs_on_host", "embedding_on_host", "loss_rows", "recomputed", "streamed")  # fields of Derived
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,17 @@ class Sharing:
 
 
 @dataclass(frozen=True)
+class RowProfile:
+    """What the planner knows of the rows. Lengths are in tokens."""
+
+    longest: int
+    usual: float
+    packed: bool = False  # they are conversations, most of them shorter than the longest
+    some_lengths: tuple[int, ...] = ()  # of the run's first conversations
+    sharing: Sharing = Sharing()
+
+
+@dataclass(frozen=True)
 class ModelProfile:
     """What a model is made of and what its backward keeps, for rows of the longest length."""
 
@@ -42,11 +57,13 @@ class ModelProfile:
     layers: int
     width: int
     vocab: int
-    length: int
+    length: int  # of the longest row
+    usual_length: float
     saved_per_row: int  # bytes
     saved_once: int  # bytes that do not grow with the rows: autocast's 16-bit copies of the weights
     bytes_per_number: int  # of the arithmetic
     frozen_bytes: int  # of one frozen weight, under LoRA
+    trains: bool = True  # a teacher, or a model that is only scored, has no backward and no optimizer
     packed: bool = False  # the rows are conversations, most of them shorter
     stored_bytes: int = 4  # of one weight in the model's files
     trained_bytes: int = 4  # of one weight that trains, and of its gradient
@@ -74,6 +91,10 @@ class ModelProfile:
     derived: Derived = Derived()  # how the model is built, with the memory savers that the plan has chosen
 
     @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float16 if self.bytes_per_number == 2 else torch.float32
+
+    @property
     def embedding(self) -> int:
         return self.outside if self.tied else self.outside - self.vocab * self.width
 
@@ -90,18 +111,15 @@ class ModelProfile:
     def largest(self) -> int:
         return max((self.vocab * self.width, *self.packable, *self.others))
 
-    def saving(self, **savers: Any) -> "ModelProfile":
-        """The same model with these memory savers of Derived turned on."""
-        return replace(self, derived=replace(self.derived, **savers))
-
     def compiled(self) -> "ModelProfile":
         """The same under torch.compile, which may keep the cheap activations that recompute.py computes again."""
-        return replace(self, saved_per_row=self.saved_per_row + self.remade_per_row, remade_per_row=0)
+        saved = self.saved_per_row + self.remade_per_row
+        return replace(self, saved_per_row=saved, remade_per_row=0, derived=replace(self.derived, compiled=True))
 
     def at_length(self, length: int) -> "ModelProfile":
         by_row = ("saved_per_row", "remade_per_row", "mixer_per_row")
         scaled: dict[str, Any] = {name: getattr(self, name) * length // self.length for name in by_row}
-        return replace(self, length=length, some_lengths=(), **scaled)
+        return replace(self, length=length, usual_length=min(self.usual_length, length), some_lengths=(), **scaled)
 
 
 @dataclass(frozen=True)
@@ -109,11 +127,10 @@ class MemoryBudget:
     """One rank's memory, in bytes."""
 
     kind: str  # of device
-    budget: int
+    total: int  # that it may use of the device's
     base: int  # taken before the model comes
     host: int  # its part of what is free on the PC
     ranks: int  # how many there are in all
-    speed: float = 1.0  # against the other ranks'
     pc: int = 0  # ranks with the same number share their host memory
 
 
@@ -131,23 +148,57 @@ class Speeds:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What one rank will do with its memory."""
+class Team:
+    """The ranks that would take part in a plan."""
+
+    ranks: Ranks
+    members: list[int]  # their numbers among all the ranks that were started
+    budgets: list[MemoryBudget]
+    speeds: list[Speeds]
+    workers: list[list[int]]
+
+    def only(self, members: Sequence[int], shares_memory: bool = False) -> "Team":
+        """Some ranks of one PC, which then have its host memory to themselves."""
+        more, size = len(self.members) / len(members), len(members)
+        budgets = [replace(self.budgets[n], ranks=size, host=int(more * self.budgets[n].host)) for n in members]
+        budgets = [replace(each, total=int(more * each.total)) if shares_memory else each for each in budgets]
+        speeds, workers = [self.speeds[n] for n in members], [[n] for n in range(size)]
+        return Team(replace(self.ranks, size=size), list(members), budgets, speeds, workers)
+
+
+@dataclass(frozen=True)
+class Load:
+    """What one rank holds and computes."""
+
+    profile: ModelProfile  # with the rank's memory savers
+    rows: int  # of a micro-batch
+    stage: int = 0
+    layers: int = 0  # of its stage; 0 is all of them
+    fullness: float = 0.0  # above 1, the search has found that it does not fit
+
+    @property
+    def blocks(self) -> int:
+        return self.layers or self.profile.layers
+
+    def saving(self, **savers: Any) -> "Load":
+        """The same with these memory savers of Derived."""
+        return replace(self, profile=replace(self.profile, derived=replace(self.profile.derived, **savers)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankPlan:
+    """One rank's part of a plan, in the plain numbers that it tells the other ranks."""
 
     micro_batch_size: int
-    chosen: bool  # by the plan, not by the user
-    parts: dict[str, int]  # bytes
-    budget: int
-    advice: str | None  # if it does not fit
-    host: int  # bytes of host memory
+    tokens: int  # of a micro-batch, where conversations fill it by tokens
+    savers: dict[str, Any]  # derived.py describes them
     layers: list[int]  # of each pipeline stage
-    tokens: int = 0  # of a micro-batch, where conversations fill it by tokens
-    # The memory savers, which derived.py describes.
-    inputs_on_host: bool = False
-    embedding_on_host: bool = False
-    loss_rows: int = 0
-    recomputed: int = 0
-    streamed: int = 0
+    parts: dict[str, int]  # of its memory, in bytes
+    host: int  # bytes of host memory
+    budget: int
+    fits: bool
+    forced: bool  # whether the user has given the micro-batch size
 
-    def savers(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in SAVERS}
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())

@@ -2,14 +2,13 @@
 
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
 from checkpoint import Saved
 from config import Config, path_flags, spelling
 from control import Ranks
 from errors import UserError
 from objective import Objective
-from reading import run_flags
+from reading import command_line, run_flags
 from reading.sources import RUN_MARKER
 from running import identity
 from running.score import OF_THE_LOSS, holds_out_alike, names_the_runs_files
@@ -55,8 +54,7 @@ def flags_of_the_run(technique: Plain, objective: Objective, saved: Saved | None
             raise UserError(f"the run in {cfg.folder} has {spelling(name)} {identity.shown(old[name])}; drop that flag")
     if cfg.val_fraction is not None:
         taken.pop("val_data", None)
-    flags: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in taken.items()}
-    whole = replace(cfg, **flags)
+    whole = replace(cfg, **command_line.frozen(taken))
     if not cfg.data and saved.state["origin"].get("data") and not names_the_runs_files(whole, saved):
         raise UserError(
             f"{identity.shown([*whole.data, *whole.val_data])} has changed since the run in {cfg.folder} read it; "
@@ -65,11 +63,11 @@ def flags_of_the_run(technique: Plain, objective: Objective, saved: Saved | None
     return whole
 
 
-def rows_to_score(technique: Plain, ranks: Ranks, saved: Saved | None, encoded: list[Tokens]) -> tuple[Rows, Rows]:
+def rows_to_score(
+    technique: Plain, ranks: Ranks, saved: Saved | None, encoded: list[Tokens], seq_len: int, fraction: float | None
+) -> tuple[Rows, Rows]:
     """The rows to score: all of the file, but only its held-out part if asked, or if the run trained on the rest."""
-    cfg = technique.cfg
-    old, fraction = saved.state["settings"] if saved else {}, cfg.val_fraction
-    holds_out = bool(fraction)
+    cfg, old, holds_out = technique.cfg, saved.state["settings"] if saved else {}, bool(fraction)
     # A federated run keeps no hash of its data, and only client 0 knows the names.
     same_files = ranks.peers.from_rank_0(lambda: saved and not old["val_data"] and names_the_runs_files(cfg, saved))
     if saved and fraction is None and not cfg.val_data and not old["val_data"] and holds_out_alike(technique, old):
@@ -78,12 +76,12 @@ def rows_to_score(technique: Plain, ranks: Ranks, saved: Saved | None, encoded: 
         holds_out, fraction = trained_on_it and old["val_fraction"] != 0, old["val_fraction"]
     if holds_out:
         console.row("scoring", "only the part that is held out from training; --val-fraction 0 scores all of it")
-        train, val = split_rows(replace(cfg, val_fraction=fraction), encoded[0], None, technique.secret_data)
+        train, val = split_rows(encoded[0], None, seq_len, fraction, cfg.data_weights, technique.secret_data)
     else:
-        train = val = all_rows(encoded[-1], cfg.seq_len)
+        train = val = all_rows(encoded[-1], seq_len)
     if not val.targets.sum():
         raise UserError("there is nothing to score; give a longer file, or --val-fraction 0")
     if encoded[-1].info.get("truncated"):
         fix = "drop the privacy flags" if not encoded[-1].info["chat"] else "raise it"
-        console.warn(f"what lies beyond --seq-len {cfg.seq_len} in a document is not scored; {fix} to score all")
+        console.warn(f"what lies beyond --seq-len {seq_len} in a document is not scored; {fix} to score all")
     return train, val

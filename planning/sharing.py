@@ -1,18 +1,19 @@
-"""Whether a run computes shared prefixes once, and what that saves. tokenizing/prefixes.py says how."""
+"""What the planner needs to know of the rows: their lengths, and the prefixes that they share (see prefixes.py)."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from config import Config
 from control import Ranks
 from data import epoch_order
 from objective import Objective
-from planning.records import Plan, Sharing
+from planning.records import RankPlan, RowProfile, Sharing
 from system import console
 from system.shares import Shares
 from technique import Plain
 from tokenizing.prefixes import WORTH_IT, Overlaps
-from tokenizing.rows import UNEVEN, Rows
+from tokenizing.rows import UNEVEN, Rows, longest
 
 SAMPLE_ROWS = 512
 # A script's own version of one of these may count on finding every row whole in a micro-batch.
@@ -24,20 +25,26 @@ def _first_rows(rows: Rows, cfg: Config) -> list[int]:
     return list(epoch_order(rows, cfg.seed, 0).tolist()[: max(SAMPLE_ROWS, cfg.batch_size)])
 
 
-def first_lengths(rows: Rows, cfg: Config) -> tuple[int, ...]:
-    return tuple(rows.lengths[_first_rows(rows, cfg)].tolist()) if isinstance(rows, UNEVEN) else ()
-
-
 def _first_steps(rows: Rows, cfg: Config) -> list[Overlaps]:
     order = _first_rows(rows, cfg)
     return [Overlaps(rows, order[at : at + cfg.batch_size]) for at in range(0, len(order), cfg.batch_size)]
 
 
-def measure(technique: Plain, objective: Objective, rows: Rows) -> Sharing:
-    """What the steps' rows have in common, or nothing if they are to be computed whole."""
+def measure(technique: Plain, objective: Objective, train: Rows | None, val: Rows | None = None) -> RowProfile:
+    """Without rows, they are taken to have the full length."""
     cfg = technique.cfg
-    # Dropout draws a mask for each row, and privacy needs each row's own gradient.
-    if cfg.dropout or technique.secret_data or not objective.lets_rows_share or not isinstance(rows, UNEVEN):
+    if train is None or technique.secret_data:  # the plan goes to every rank, so it must say nothing of the documents
+        full = cfg.seq_len * (2 if objective.reads_pairs else 1)
+        return RowProfile(full, full)
+    most, packed = max(longest(rows) for rows in (train, val) if rows is not None), isinstance(train, UNEVEN)
+    some = tuple(train.lengths[_first_rows(train, cfg)].tolist()) if packed else ()
+    return RowProfile(most, float(train.lengths.mean()), packed, some, shared(cfg, objective, train))
+
+
+def shared(cfg: Config, objective: Objective, rows: Rows) -> Sharing:
+    """What the steps' rows have in common, or nothing if they are to be computed whole."""
+    # Dropout draws a mask for each row.
+    if cfg.dropout or not objective.lets_rows_share or not isinstance(rows, UNEVEN):
         return Sharing()
     steps = _first_steps(rows, cfg)
     whole, alone = sum(sum(step.whole) for step in steps), sum(sum(step.alone) for step in steps)
@@ -49,15 +56,15 @@ def measure(technique: Plain, objective: Objective, rows: Rows) -> Sharing:
     return Sharing(1 - alone / whole, common / max(1, later_rows) / usual, math.ceil(largest))
 
 
-def for_this_script(found: Sharing, own: Sequence[str] | None, ranks: Ranks) -> Sharing:
+def for_this_script(found: RowProfile, own: Sequence[str] | None, ranks: Ranks) -> RowProfile:
     """`own` is from own_functions, and None if the script does not say. All ranks call it."""
     changed = [name for name in own or () if name in _READ_MICRO_BATCHES]
-    if found.step_tokens and changed:
+    if found.sharing.step_tokens and changed:
         console.row("prefixes", f"are computed for every row, since this script has its own {', '.join(changed)}")
-    return found if all(ranks.peers.gather(own is not None and not changed)) else Sharing()
+    return found if all(ranks.peers.gather(own is not None and not changed)) else replace(found, sharing=Sharing())
 
 
-def show(cfg: Config, rows: Rows, shares: Shares, plans: Sequence[Plan]) -> None:
+def show(cfg: Config, rows: Rows, shares: Shares, plans: Sequence[RankPlan]) -> None:
     """The saving that is left once the first steps are divided into shares and micro-batches."""
     steps, computed = _first_steps(rows, cfg), 0
     for step in steps:

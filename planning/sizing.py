@@ -1,25 +1,25 @@
 """--from-scratch --size 10M: from one number and the text, every flag of a new model that the user has not given.
 
-The start-up asks three times, as it learns more: before the text is read, with the tokenizer, and with the rows.
+The start-up asks three times, as it learns more: before the text is read, with the tokenizer, and with the rows. Each
+answer goes into `flags`, unless that flag is set already.
 bench/from_scratch.py tries each rule against its neighbours.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 import optim
 from checkpoint import Saved
-from config import SIZED, Config
+from config import SIZED, Config, ModelSpec
 from corpus import Corpus
 from errors import UserError
 from modeling import architecture, building
 from modeling.derived import Derived
 from planning import mixing
-from reading import flag_file
+from reading import command_line, flag_file
 from running import identity
 from system import console
 from tokenizing import tokens
@@ -34,16 +34,15 @@ MOST_A_TOKEN = 10  # parameters for each token of the text, beyond which more ar
 # The run on which the batch and the rate were tuned first. The rules scale them from here.
 TUNED_TOKENS, TUNED_BATCH, TUNED_WIDTH, TUNED_LR = 1_536_000, 1536, 128, 1.2e-2
 MUON_BETA2 = 0.97
+Flags = dict[str, Any]  # those that have a value so far, by their names in Config
 
 
-def _filled(cfg: Config, **values: Any) -> Config:
-    """With those of the values whose flags are still open. They then count as typed."""
-    taken = {name: value for name, value in values.items() if name not in cfg.typed_flags}
-    return replace(cfg, typed=cfg.typed | taken, **taken)
+def _fill(flags: Flags, **values: Any) -> None:
+    flags |= values | flags
 
 
-def _has_a_length(cfg: Config) -> bool:
-    return bool(cfg.epochs or cfg.max_steps)
+def _has_a_length(flags: Flags) -> bool:
+    return bool(flags.get("epochs") or flags.get("max_steps"))
 
 
 def _usual_width(parameters: float) -> float:
@@ -65,18 +64,20 @@ def _tokenizer(cfg: Config, size: int, corpora: list[Corpus]) -> str:
     return f"bpe:{vocabulary}"
 
 
-def before_reading(cfg: Config, corpora: list[Corpus], saved: Saved | None, from_rank_0: Callable[..., str]) -> Config:
+def before_reading(
+    cfg: Config, flags: Flags, corpora: list[Corpus], saved: Saved | None, from_rank_0: Callable[..., str]
+) -> None:
     """The tokenizer and the length of a row. A run that goes on keeps all that it began with."""
     if not cfg.size:
-        return cfg
+        return
     if saved and (old := identity.saved_settings(saved))["size"]:
-        names = [*SIZED, *([] if _has_a_length(cfg) else ["max_steps", "epochs"])]
-        return _filled(cfg, **{name: tuple(old[name]) if name == "betas" else old[name] for name in names})
+        names = [*SIZED, *([] if _has_a_length(flags) else ["max_steps", "epochs"])]
+        return _fill(flags, **command_line.frozen({name: old[name] for name in names}))
     size, data = cfg.size, corpora[0]
     seq_len = min(1024, max(64, 2 ** round(math.log2(_usual_width(size)))))
     has_chats = data.of(data.sources).has_conversations() or any(mixing.kinds(data))
-    return _filled(
-        cfg,
+    _fill(
+        flags,
         # Another PC may have the same text in another encoding, and so in more bytes.
         tokenizer=cfg.tokenizer or from_rank_0(lambda: _tokenizer(cfg, size, corpora)),
         seq_len=1024 if has_chats else seq_len,  # a conversation would be cut off
@@ -87,40 +88,42 @@ def before_reading(cfg: Config, corpora: list[Corpus], saved: Saved | None, from
     )
 
 
-def with_shape(cfg: Config, original: Any, tokenizer: Any) -> Config:
+def choose_shape(flags: Flags, original: Any, tokenizer: Any) -> None:
     """The depth and the width, and an MLP that takes up the parameters that are left."""
-    if not cfg.size:
-        return cfg
-    size, vocabulary = cfg.size, len(tokenizer)
+    if not (spec := ModelSpec.of(flags)).size:
+        return
+    size, vocabulary = spec.size, len(tokenizer)
     head_size = 16 if size < 2_000_000 else 32 if size < 8_000_000 else 64
-    step = math.lcm(head_size, 2 * (cfg.heads or 1))
+    step = math.lcm(head_size, 2 * (spec.heads or 1))
 
     def for_the_blocks(width: int) -> int:
         return size - 2 * vocabulary * width
 
     def misfit(width: int) -> float:
-        return abs(math.log(for_the_blocks(width) / (12 * width**2 * (cfg.layers or max(2, width / ASPECT)))))
+        return abs(math.log(for_the_blocks(width) / (12 * width**2 * (spec.layers or max(2, width / ASPECT)))))
 
-    widths = [cfg.width] if cfg.width else range(2 * step if not cfg.heads else step, 8192, step)
+    widths = [spec.width] if spec.width else range(2 * step if not spec.heads else step, 8192, step)
     if not (widths := [width for width in widths if for_the_blocks(width) >= 10 * width**2]):
         raise UserError(
             f"--size {size:,} leaves no room for a layer beside the embedding of {vocabulary:,} tokens; "
-            f"raise it, or {'lower --width' if cfg.width else 'give a smaller --tokenizer'}"
+            f"raise it, or {'lower --width' if spec.width else 'give a smaller --tokenizer'}"
         )
     width = min(widths, key=misfit)
     layers = max(1, round(for_the_blocks(width) / (12 * width**2)))
     # Rotary positions need heads of an even size.
     heads = next((count for count in range(width // head_size, 1, -1) if width % (2 * count) == 0), 1)
-    cfg = _filled(cfg, width=width, layers=layers, heads=heads)
-    return cfg if cfg.mlp_width else _filled(cfg, mlp_width=_mlp_width(cfg, original, tokenizer, size, width))
+    _fill(flags, width=width, layers=layers, heads=heads)
+    if not spec.mlp_width:
+        flags["mlp_width"] = _mlp_width(flags, original, tokenizer, size, width)
 
 
-def _mlp_width(cfg: Config, original: Any, tokenizer: Any, size: int, width: int) -> int:
+def _mlp_width(flags: Flags, original: Any, tokenizer: Any, size: int, width: int) -> int:
     """By counting, since --model may name any architecture."""
 
     def parameters(mlp_width: int) -> int:
-        config = architecture.configure(replace(cfg, mlp_width=mlp_width), original, tokenizer)
-        return sum(p.numel() for p in building.meta_model(cfg, config, torch.float32, Derived()).parameters())
+        spec = ModelSpec.of(flags | {"mlp_width": mlp_width})
+        config = architecture.configure(spec, original, tokenizer)
+        return sum(p.numel() for p in building.meta_model(spec, config, torch.float32, Derived()).parameters())
 
     narrow, wide = parameters(width), parameters(2 * width)
     if narrow > size:
@@ -130,30 +133,33 @@ def _mlp_width(cfg: Config, original: Any, tokenizer: Any, size: int, width: int
     return multiple * max(1, int(fitting / multiple))
 
 
-def with_training(cfg: Config, train: Rows) -> Config:
+def choose_training(cfg: Config, flags: Flags, train: Rows) -> None:
     """The run's length, the batch and the optimizer's settings."""
     if not cfg.size:
-        return cfg
+        return
     an_epoch, a_row = int(train.lengths.sum()), float(train.lengths.mean())
     epochs = min(MOST_EPOCHS, max(1, round(TOKENS_A_PARAMETER * cfg.size / an_epoch)))
-    if not _has_a_length(cfg):
-        cfg = _filled(cfg, epochs=epochs)
-    budget = an_epoch * (epochs if isinstance(cfg.epochs, str) else cfg.epochs or 0)
+    if not _has_a_length(flags):
+        flags["epochs"] = epochs
+    budget = an_epoch * (epochs if flags.get("epochs") == "auto" else flags.get("epochs") or 0)
     # The best batch grows with the run's tokens to the power of 0.6, and so with its steps to the power of 1.5.
     growth = ((budget or an_epoch * epochs) / TUNED_TOKENS) ** 0.6
     if not budget:
-        growth = min(growth, (cfg.max_steps * TUNED_BATCH / TUNED_TOKENS) ** 1.5)
-    cfg = _filled(cfg, batch_size=max(2, round(min(len(train), min(2**19, TUNED_BATCH * growth) / a_row))))
-    steps = math.ceil(budget / a_row / cfg.batch_size) if budget else cfg.max_steps
+        growth = min(growth, (flags["max_steps"] * TUNED_BATCH / TUNED_TOKENS) ** 1.5)
+    batch: int = flags.setdefault(
+        "batch_size", max(2, round(min(len(train), min(2**19, TUNED_BATCH * growth) / a_row)))
+    )
+    steps = math.ceil(budget / a_row / batch) if budget else flags["max_steps"]
     # Each further pass over the same text invites more learning by heart, and weight decay works against that.
-    passes = min(MOST_EPOCHS, max(1, steps * cfg.batch_size / len(train)))
-    cfg = _filled(cfg, warmup_steps=steps // 40, weight_decay=round(0.1 + 0.375 * math.log2(passes), 2))
-    width = cfg.width or TUNED_WIDTH
-    lr = TUNED_LR * (TUNED_WIDTH / width) ** 0.75 if cfg.optimizer == "muon" else optim.default_lr(cfg, width)
-    if cfg.optimizer == "muon":
+    passes = min(MOST_EPOCHS, max(1, steps * batch / len(train)))
+    _fill(flags, warmup_steps=steps // 40, weight_decay=round(0.1 + 0.375 * math.log2(passes), 2))
+    if flags["optimizer"] == "muon":
+        lr = TUNED_LR * (TUNED_WIDTH / flags["width"]) ** 0.75
         # A short run cannot afford a long memory of its gradients.
-        cfg = _filled(cfg, momentum=round(min(0.95, max(0.7, 1 - 7 / steps**0.5)), 2), muon_beta2=MUON_BETA2)
-    return _filled(cfg, lr=float(f"{lr:.2g}"))
+        _fill(flags, momentum=round(min(0.95, max(0.7, 1 - 7 / steps**0.5)), 2), muon_beta2=MUON_BETA2)
+    else:
+        lr = optim.default_lr(cfg, flags["width"])
+    _fill(flags, lr=float(f"{lr:.2g}"))
 
 
 def show(cfg: Config, epochs: float | str | None, train: Rows) -> None:

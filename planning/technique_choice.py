@@ -25,13 +25,14 @@ def with_technique(strategy: Strategy, job: Job, announce: bool = True) -> Strat
     """The strategy with the entries that the job's technique replaces."""
     if announce and (replaced := job.technique.replaces):  # so that a change to one of them is not lost in silence
         console.row("replaces", f"the strategy's {', '.join(replaced)}, with the technique's own")
-    return _file(job.cfg.technique).apply(strategy, job) if job.cfg.technique else strategy
+    name = job.technique.cfg.technique  # the planner may have chosen it, and then job.cfg does not say
+    return _file(name).apply(strategy, job) if name else strategy
 
 
-def offers(needs: ModelProfile, rooms: list[MemoryBudget]) -> list[Offer]:
+def offers(profile: ModelProfile, budgets: list[MemoryBudget]) -> list[Offer]:
     """What all the techniques could do to make a model fit, the best first."""
     found: list[Offer] = []
     for name in technique_flags().values():
         with suppress(ModuleNotFoundError):  # techniques/ may have been deleted
-            found += _file(name).Technique.savings(needs, rooms)
+            found += _file(name).Technique.savings(profile, budgets)
     return sorted(found, key=lambda offer: offer[0])

@@ -27,15 +27,17 @@ from techniques.timing import Spans, waited
 
 
 class Technique(Plain):
-    def memory(self, needs: ModelProfile, rows: int, room: MemoryBudget, parts: dict[str, float]) -> dict[str, float]:
+    def memory(
+        self, profile: ModelProfile, rows: int, budget: MemoryBudget, parts: dict[str, float]
+    ) -> dict[str, float]:
         """PowerSGD's error buffers, or the 16-bit copies."""
-        return {"compression": (4 if self.cfg.compress == "powersgd" else 2) * needs.trainable}
+        return {"compression": (4 if self.cfg.compress == "powersgd" else 2) * profile.trainable}
 
-    def traffic(self, needs: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
+    def traffic(self, profile: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
         if self.cfg.compress != "powersgd":
-            return ring(ranks.size, 2 * needs.trainable)
+            return ring(ranks.size, 2 * profile.trainable)
         # A matrix is sent as two thin ones, where that at least halves it.
-        thin = [((n + m) * min(n, m, self.cfg.powersgd_rank), n * m) for n, m in needs.shapes]
+        thin = [((n + m) * min(n, m, self.cfg.powersgd_rank), n * m) for n, m in profile.shapes]
         return ring(ranks.size, 4 * sum(small if 2 * small < whole else whole for small, whole in thin))
 
 

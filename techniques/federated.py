@@ -77,15 +77,17 @@ class Technique(local_steps.Technique):
     def rows_asked(self) -> int | None:
         return self.inner.rows_asked()
 
-    def memory(self, needs: ModelProfile, rows: int, room: MemoryBudget, parts: dict[str, float]) -> dict[str, float]:
-        alone = replace(room, ranks=1)  # a client may be a single rank
-        return super().memory(needs, rows, room, parts) | self.inner.memory(needs, rows, alone, parts)
+    def memory(
+        self, profile: ModelProfile, rows: int, budget: MemoryBudget, parts: dict[str, float]
+    ) -> dict[str, float]:
+        alone = replace(budget, ranks=1)  # a client may be a single rank
+        return super().memory(profile, rows, budget, parts) | self.inner.memory(profile, rows, alone, parts)
 
-    def host_memory(self, needs: ModelProfile, ranks: int) -> int:
-        return super().host_memory(needs, ranks) + self.inner.host_memory(needs, 1)
+    def host_memory(self, profile: ModelProfile, ranks: int) -> int:
+        return super().host_memory(profile, ranks) + self.inner.host_memory(profile, 1)
 
-    def saved_state(self, needs: ModelProfile, workers: int) -> int:
-        return 4 * needs.trainable + needs.optimizer_bytes + local_steps.carried(self.cfg, needs)
+    def saved_state(self, profile: ModelProfile, workers: int) -> int:
+        return 4 * profile.trainable + profile.optimizer_bytes + local_steps.carried(self.cfg, profile)
 
 
 def for_other_clients(saved: Saved) -> Saved:

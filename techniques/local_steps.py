@@ -50,37 +50,39 @@ class Technique(Plain):
         momentum = usual if self.cfg.outer_momentum is None else self.cfg.outer_momentum
         return replace(self.cfg, outer_lr=self.cfg.outer_lr or OUTER_LR, outer_momentum=momentum)
 
-    def teams(self, needs: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> list[list[int]]:
+    def teams(self, profile: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> list[list[int]]:
         return [*workers, [team[0] for team in workers]]
 
-    def memory(self, needs: ModelProfile, rows: int, room: MemoryBudget, parts: dict[str, float]) -> dict[str, float]:
+    def memory(
+        self, profile: ModelProfile, rows: int, budget: MemoryBudget, parts: dict[str, float]
+    ) -> dict[str, float]:
         """On a card: a slice in bf16, and what checking it takes."""
-        return {"local steps": round_state(self.cfg, needs) if room.kind == "cpu" else 7 * ROUND_SLICE}
+        return {"local steps": round_state(self.cfg, profile) if budget.kind == "cpu" else 7 * ROUND_SLICE}
 
-    def host_memory(self, needs: ModelProfile, ranks: int) -> int:
-        return round_state(self.cfg, needs)
+    def host_memory(self, profile: ModelProfile, ranks: int) -> int:
+        return round_state(self.cfg, profile)
 
-    def saved_state(self, needs: ModelProfile, workers: int) -> int:
-        each = needs.optimizer_bytes + carried(self.cfg, needs)
-        return 4 * needs.trainable + (workers if launcher.one_pc() else 2) * each  # else its own, twice
+    def saved_state(self, profile: ModelProfile, workers: int) -> int:
+        each = profile.optimizer_bytes + carried(self.cfg, profile)
+        return 4 * profile.trainable + (workers if launcher.one_pc() else 2) * each  # else its own, twice
 
-    def traffic(self, needs: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
+    def traffic(self, profile: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
         steps = self.cfg.max_steps or self.cfg.local_steps or 1  # --cards may not know the run's length
         rounds = math.ceil(steps / (self.cfg.local_steps or 1))
-        each_round = ring(workers, 2 * needs.trainable)
+        each_round = ring(workers, 2 * profile.trainable)
         if self.cfg.outer_bits < 16:
-            each_round = (workers - 1) * sum(packed_bytes(n * m, self.cfg.outer_bits) for n, m in needs.shapes)
+            each_round = (workers - 1) * sum(packed_bytes(n * m, self.cfg.outer_bits) for n, m in profile.shapes)
         return each_round * rounds / steps
 
 
-def carried(cfg: Config, needs: ModelProfile) -> int:
+def carried(cfg: Config, profile: ModelProfile) -> int:
     """What a worker carries from round to round, beside its optimizer."""
-    return 4 * needs.trainable * (cfg.outer_bits < 16)
+    return 4 * profile.trainable * (cfg.outer_bits < 16)
 
 
-def round_state(cfg: Config, needs: ModelProfile) -> int:
+def round_state(cfg: Config, profile: ModelProfile) -> int:
     """On the host: the shared weights, the outer momentum, the round's change and its first optimizer state."""
-    return 10 * needs.trainable + needs.optimizer_bytes + carried(cfg, needs) if cfg.local_steps else 0
+    return 10 * profile.trainable + profile.optimizer_bytes + carried(cfg, profile) if cfg.local_steps else 0
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:

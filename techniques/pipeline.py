@@ -24,8 +24,8 @@ from data import Batch, Loader, MicroBatch, collate
 from errors import UserError
 from job import Job
 from modeling import host_embedding, lora, speedups, streaming
-from planning.peak_memory import HEADROOM, hidden_bytes, memory
-from planning.records import MemoryBudget, ModelProfile, Plan
+from planning.peak_memory import hidden_bytes
+from planning.records import MemoryBudget, ModelProfile, RankPlan
 from strategy import NamedTensors, Outcome, Strategy
 from system import hardware
 from system.console import plural, row
@@ -48,8 +48,8 @@ class Technique(split.Technique):
         self.cuts_by_speed = not cfg.pipeline_layers and cfg.shares != "equal"
 
     @staticmethod
-    def savings(needs: ModelProfile, rooms: list[MemoryBudget]) -> list[Offer]:
-        counts = [count for count in range(min(len(rooms), needs.layers), 1, -1) if len(rooms) % count == 0]
+    def savings(profile: ModelProfile, budgets: list[MemoryBudget]) -> list[Offer]:
+        counts = [count for count in range(min(len(budgets), profile.layers), 1, -1) if len(budgets) % count == 0]
         return [(2, f"--pipeline {count}", {"pipeline": count}) for count in counts]
 
     def flags(self) -> list[str]:
@@ -65,8 +65,8 @@ class Technique(split.Technique):
                 "change it or --nproc-per-node"
             )
 
-    def check_model(self, needs: ModelProfile) -> None:
-        check_stages(self.cfg, needs.layers)
+    def check_model(self, profile: ModelProfile) -> None:
+        check_stages(self.cfg, profile.layers)
 
     def shares(self, ranks: Ranks, workers: list[list[int]]) -> Shares:
         return Shares(self.cfg.shares, ranks.size // self.stages, self.cfg.batch_size)
@@ -76,15 +76,15 @@ class Technique(split.Technique):
         replicas = ranks.size // self.stages
         return [[stage * replicas + replica for stage in stages] for replica in range(replicas)]
 
-    def teams(self, needs: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> list[list[int]]:
+    def teams(self, profile: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> list[list[int]]:
         chains = self.chains(ranks, range(self.stages))
         copies = [list(team) for team in zip(*chains, strict=True)] if chains[1:] else []
-        tied = self.chains(ranks, (0, self.stages - 1)) if needs.tied and not self.cfg.lora else []
+        tied = self.chains(ranks, (0, self.stages - 1)) if profile.tied and not self.cfg.lora else []
         return [*chains, *copies, *tied]
 
-    def open_groups(self, needs: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> None:
+    def open_groups(self, profile: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> None:
         """NCCL also takes buffers for each pair of neighbours, and again when their sends are batched."""
-        super().open_groups(needs, ranks, workers)
+        super().open_groups(profile, ranks, workers)
         if dist.get_backend(ranks.gradients) != "nccl":
             return
         chain = next(team for team in self.chains(ranks, range(self.stages)) if ranks.rank in team)
@@ -101,42 +101,21 @@ class Technique(split.Technique):
     def most_rows(self, ranks: Ranks) -> int:
         return self.cfg.batch_size // (ranks.size * MICRO_BATCHES_A_STAGE)
 
-    def cut(self, needs: ModelProfile, rows: int, rooms: list[MemoryBudget]) -> list[int]:
-        """One at a time, each layer goes to the stage that has room for it and would be done soonest."""
-        cfg, stages, replicas = self.cfg, self.stages, len(rooms) // self.stages
-        if cfg.pipeline_layers:
-            return list(cfg.pipeline_layers)
-        # Work is in multiplications a token. An embedding has none, but moving a weight costs about 32 tokens' worth.
-        block = needs.linear / needs.layers + needs.width * needs.length
-        ends = [0.0] * stages
-        ends[0], ends[-1] = needs.embedding * min(1, 32 / (rows * needs.length)), needs.vocab * needs.width
-        layers = [1] * stages
-
-        def with_one_more(stage: int) -> tuple[float, float]:
-            count, own = layers[stage] + 1, rooms[stage * replicas :][:replicas]
-            fullness = max(HEADROOM * sum(memory(self, needs, rows, r, stage, count).values()) / r.budget for r in own)
-            return max(1, fullness), (ends[stage] + count * block) / sum(r.speed for r in own)
-
-        while sum(layers) < needs.layers:
-            layers[min(range(stages), key=with_one_more)] += 1
-        return layers
-
-    def memory(self, needs: ModelProfile, rows: int, room: MemoryBudget, parts: dict[str, float]) -> dict[str, float]:
+    def memory(
+        self, profile: ModelProfile, rows: int, budget: MemoryBudget, parts: dict[str, float]
+    ) -> dict[str, float]:
         """A step's hidden states and their gradients."""
-        rows = math.ceil(self.cfg.batch_size * self.stages / room.ranks)
-        return {"messages": 2 * hidden_bytes(self.cfg, needs) * rows * needs.length * needs.width}
+        rows = math.ceil(self.cfg.batch_size * self.stages / budget.ranks)
+        return {"messages": 2 * hidden_bytes(self.cfg, profile) * rows * profile.length * profile.width}
 
-    def traffic(self, needs: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
+    def traffic(self, profile: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
         cfg, replicas = self.cfg, ranks.size // self.stages
-        hidden = 2 * (self.stages - 1) * cfg.batch_size * length * needs.width * hidden_bytes(cfg, needs)
-        tied = needs.trained_bytes * needs.vocab * needs.width if needs.tied and not cfg.lora else 0
-        gradients = needs.trained_bytes * needs.trainable + tied
+        hidden = 2 * (self.stages - 1) * cfg.batch_size * length * profile.width * hidden_bytes(cfg, profile)
+        tied = profile.trained_bytes * profile.vocab * profile.width if profile.tied and not cfg.lora else 0
+        gradients = profile.trained_bytes * profile.trainable + tied
         return hidden / ranks.size + (2 * tied + ring(replicas, gradients)) / self.stages
 
-    def busy_share(self, micro: int) -> float:
-        return self.cfg.batch_size / (self.cfg.batch_size + (self.stages - 1) * micro)
-
-    def show(self, plans: list[Plan], shares: Shares) -> None:
+    def show(self, plans: list[RankPlan], shares: Shares) -> None:
         layers = " + ".join(map(str, plans[0].layers))
         row("pipeline", f"layers by stage {layers}; {plural(len(shares.weights), 'replica')}")
 

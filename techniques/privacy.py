@@ -56,13 +56,15 @@ class Technique(Plain):
     def rows_asked(self) -> int | None:
         return self.cfg.micro_batch_size if self.cfg.lora else None
 
-    def memory(self, needs: ModelProfile, rows: int, room: MemoryBudget, parts: dict[str, float]) -> dict[str, float]:
-        noise = {"noise": self.host_memory(needs, room.ranks)} if room.kind == "cpu" else {}
-        return {"per example": 4 * rows * needs.trainable, **noise}
+    def memory(
+        self, profile: ModelProfile, rows: int, budget: MemoryBudget, parts: dict[str, float]
+    ) -> dict[str, float]:
+        noise = {"noise": self.host_memory(profile, budget.ranks)} if budget.kind == "cpu" else {}
+        return {"per example": 4 * rows * profile.trainable, **noise}
 
-    def host_memory(self, needs: ModelProfile, ranks: int) -> int:
+    def host_memory(self, profile: ModelProfile, ranks: int) -> int:
         """This rank's part of a step's noise."""
-        return 4 * needs.trainable // ranks
+        return 4 * profile.trainable // ranks
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:

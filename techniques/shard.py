@@ -54,11 +54,11 @@ class Technique(Plain):
                 )
 
     @staticmethod
-    def savings(needs: ModelProfile, rooms: list[MemoryBudget]) -> list[Offer]:
+    def savings(profile: ModelProfile, budgets: list[MemoryBudget]) -> list[Offer]:
         offers: list[Offer] = []
-        if len(rooms) > 1:
+        if len(budgets) > 1:
             offers += [(1, "--shard optimizer", {"shard": "optimizer"}), (3, "--shard model", {"shard": "model"})]
-        if rooms[0].kind == "cuda":
+        if budgets[0].kind == "cuda":
             offers.append((4, "--shard model --offload", {"shard": "model", "offload": True}))
         return offers
 
@@ -74,59 +74,65 @@ class Technique(Plain):
         setting = "equal" if not self.whole_model and self.cfg.shares == "auto" else self.cfg.shares
         return Shares(setting, ranks.size, self.cfg.batch_size)
 
-    def memory(self, needs: ModelProfile, rows: int, room: MemoryBudget, parts: dict[str, float]) -> dict[str, float]:
+    def memory(
+        self, profile: ModelProfile, rows: int, budget: MemoryBudget, parts: dict[str, float]
+    ) -> dict[str, float]:
         if self.whole_model:  # it deals out whole tensors
-            largest = needs.optimizer_bytes / needs.trainable * max(n * m for n, m in needs.shapes)
-            return {"optimizer": min(parts["optimizer"], max(parts["optimizer"] / room.ranks, largest))}
-        on_device = 0 if self.cfg.offload and room.kind != "cpu" else 1 / room.ranks
+            largest = profile.optimizer_bytes / profile.trainable * max(n * m for n, m in profile.shapes)
+            return {"optimizer": min(parts["optimizer"], max(parts["optimizer"] / budget.ranks, largest))}
+        on_device = 0 if self.cfg.offload and budget.kind != "cpu" else 1 / budget.ranks
         # The embedding and the head stay gathered, beside a block and the next; each passes through a buffer.
-        block = (needs.parameters - needs.outside) / needs.layers
-        packed = needs.frozen_bytes * block - saved_by_packing(self.cfg, needs) / needs.layers
+        block = (profile.parameters - profile.outside) / profile.layers
+        packed = profile.frozen_bytes * block - saved_by_packing(self.cfg, profile) / profile.layers
         gathered = (
-            2 * (needs.frozen_bytes * needs.outside + 2 * packed) if self.cfg.lora else 8 * (needs.outside + 2 * block)
+            2 * (profile.frozen_bytes * profile.outside + 2 * packed)
+            if self.cfg.lora
+            else 8 * (profile.outside + 2 * block)
         )
-        if self.cfg.lora and room.ranks == 1:  # no next block and no buffer, but for a tensor on its way from the host
-            arriving = 0 if on_device else max(0, needs.frozen_bytes * needs.largest - parts["activations"])
-            gathered = needs.frozen_bytes * needs.outside + packed + arriving
+        if (
+            self.cfg.lora and budget.ranks == 1
+        ):  # no next block and no buffer, but for a tensor on its way from the host
+            arriving = 0 if on_device else max(0, profile.frozen_bytes * profile.largest - parts["activations"])
+            gathered = profile.frozen_bytes * profile.outside + packed + arriving
         return {name: on_device * parts[name] for name in ("weights", "gradients", "optimizer")} | {
             "gathered": gathered
         }
 
-    def host_memory(self, needs: ModelProfile, ranks: int) -> int:
-        return offloaded(self.cfg, needs, ranks)
+    def host_memory(self, profile: ModelProfile, ranks: int) -> int:
+        return offloaded(self.cfg, profile, ranks)
 
-    def copied_from_host(self, needs: ModelProfile, ranks: int, micro_batches: int) -> float:
+    def copied_from_host(self, profile: ModelProfile, ranks: int, micro_batches: int) -> float:
         """For each micro-batch, a rank's slices go to the card twice, and their gradients come back."""
-        frozen = needs.frozen_bytes * (needs.parameters - needs.trainable) - saved_by_packing(self.cfg, needs)
-        each = 2 * frozen + 3 * needs.trained_bytes * needs.trainable
+        frozen = profile.frozen_bytes * (profile.parameters - profile.trainable) - saved_by_packing(self.cfg, profile)
+        each = 2 * frozen + 3 * profile.trained_bytes * profile.trainable
         return micro_batches * each / ranks if self.cfg.offload else 0.0
 
-    def traffic(self, needs: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
-        gradients = 4 * needs.trainable
+    def traffic(self, profile: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
+        gradients = 4 * profile.trainable
         if self.whole_model:
-            return ring(ranks.size, 1.5 * needs.trained_bytes * needs.trainable)  # the updated weights follow
+            return ring(ranks.size, 1.5 * profile.trained_bytes * profile.trainable)  # the updated weights follow
         # For each micro-batch: the weights, the blocks again for backward, and the gradients.
-        gathered = 2 * (needs.parameters - needs.outside) * needs.bytes_per_number + 4 * needs.outside
-        gathered -= int(2 * saved_by_packing(self.cfg, needs))
+        gathered = 2 * (profile.parameters - profile.outside) * profile.bytes_per_number + 4 * profile.outside
+        gathered -= int(2 * saved_by_packing(self.cfg, profile))
         if not self.cfg.cards and dist.get_backend(ranks.gradients) == "gloo":
             gradients *= 2  # its reduce-scatter is an all-reduce
         return math.ceil(self.cfg.batch_size / ranks.size / micro) * ring(ranks.size, gathered + gradients) / 2
 
 
-def offloaded(cfg: Config, needs: ModelProfile, ranks: int) -> int:
+def offloaded(cfg: Config, profile: ModelProfile, ranks: int) -> int:
     """Weights and gradients are pinned, and the optimizer's state is not."""
     if not cfg.offload:
         return 0
-    trained = [needs.trained_bytes * n * m for n, m in needs.shapes] * 2
-    frozen = [needs.frozen_bytes * n for n in needs.others + (() if cfg.quantize else needs.packable)]
-    frozen += [n // part for n in needs.packable for part in (2, four_bits.BLOCK) if cfg.quantize]
+    trained = [profile.trained_bytes * n * m for n, m in profile.shapes] * 2
+    frozen = [profile.frozen_bytes * n for n in profile.others + (() if cfg.quantize else profile.packable)]
+    frozen += [n // part for n in profile.packable for part in (2, four_bits.BLOCK) if cfg.quantize]
     if cfg.lora:  # an adapter's shapes may be unknown, and rounding up adds a half on average
-        return sum(pinned(count / ranks) for count in frozen) + 20 * needs.trainable // ranks
-    return sum(pinned(count / ranks) for count in trained) + needs.optimizer_bytes // ranks
+        return sum(pinned(count / ranks) for count in frozen) + 20 * profile.trainable // ranks
+    return sum(pinned(count / ranks) for count in trained) + profile.optimizer_bytes // ranks
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:
-    return (shard_model if job.cfg.shard == "model" else shard_optimizer)(plain, job)
+    return (shard_model if job.technique.cfg.shard == "model" else shard_optimizer)(plain, job)
 
 
 def shard_optimizer(plain: Strategy, job: Job) -> Strategy:
@@ -211,7 +217,7 @@ class Sharded:
         self.fsdp: Any = models.LanguageModel(lm, source.traits)
         speedups.equip(self.fsdp, cfg, device, job.dtype, job.derived)
         options: dict[str, Any] = {"mesh": DeviceMesh.from_group(self.ranks.gradients, device.type)}
-        if cfg.offload:
+        if job.technique.cfg.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=memory.can_pin_much(device))
         # Gathered in 16 bits, or backward would keep autocast's copy of every block's weights on every rank.
         mixed = {

@@ -30,7 +30,7 @@ def train(ranks, flags, **entries):
 
 def saving(**savers):
     """Have the plan choose these memory savers, which it would not for a model that fits."""
-    return mock.patch("planning.memory_plan.with_savers", lambda technique, needs, *_: needs.saving(**savers))
+    return mock.patch("planning.search.with_savers", lambda technique, team, rank, load, *_: load.saving(**savers))
 
 
 def call(ranks, module, name, arguments):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 from torch.utils.data import Dataset
 
-from config import Config
 from errors import UserError
 from tokenizing.mixture import MixedRows
 from tokenizing.pairs import PAIR
@@ -117,33 +116,45 @@ def mixed(tokens: Tokens, parts: Sequence[Rows], weights: Sequence[float] = ()) 
     return rows
 
 
-def split_rows(cfg: Config, tokens: Tokens, val_tokens: Tokens | None, secret: bool) -> tuple[Rows, Rows]:
-    """Training rows and validation rows, which share no token. `secret` is the technique's secret_data."""
+def split_rows(
+    tokens: Tokens,
+    val_tokens: Tokens | None,
+    seq_len: int,
+    fraction: float | None = None,
+    weights: Sequence[float] = (),
+    secret: bool = False,
+) -> tuple[Rows, Rows]:
+    """Training rows and validation rows, which share no token.
+
+    `fraction` and `weights` are --val-fraction and --data-weights, and `secret` is the technique's secret_data.
+    """
     if tokens.parts:  # each holds out a part of its own
-        trains, vals = zip(*(split_rows(cfg, part, val_tokens, secret) for part in tokens.parts), strict=True)
-        return mixed(tokens, trains, cfg.data_weights), vals[0] if val_tokens else mixed(tokens, vals)
+        trains, vals = zip(
+            *(split_rows(part, val_tokens, seq_len, fraction, (), secret) for part in tokens.parts), strict=True
+        )
+        return mixed(tokens, trains, weights), vals[0] if val_tokens else mixed(tokens, vals)
     total = len(tokens.ids)
-    held = min(VAL_FRACTION * total, VAL_TOKENS) if cfg.val_fraction is None else cfg.val_fraction * total
+    held = min(VAL_FRACTION * total, VAL_TOKENS) if fraction is None else fraction * total
     train: Rows
     val: Rows
     if len(tokens.chats):
-        chosen = held_out(cfg, tokens.chats, held, secret) & (held > 0 and val_tokens is None)
+        chosen = held_out(fraction, tokens.chats, held, secret) & (held > 0 and val_tokens is None)
         train, val = chat_rows(tokens, tokens.chats[~chosen]), chat_rows(tokens, tokens.chats[chosen])
     else:
         cut = total - (max(2, round(held)) if held and val_tokens is None else 0)
-        train, val = (text_rows(tokens, cfg.seq_len, part) for part in (slice(max(cut, 0)), slice(cut, None)))
+        train, val = (text_rows(tokens, seq_len, part) for part in (slice(max(cut, 0)), slice(cut, None)))
     if val_tokens is not None:
-        val = all_rows(val_tokens, cfg.seq_len)
+        val = all_rows(val_tokens, seq_len)
     if not len(train):
         what = f" of {tokens.info['files'][0]}" if "files" in tokens.info else ""
         raise UserError(f"no data{what} is left to train on after holding some out; add more, or use --val-fraction 0")
     return train, val
 
 
-def held_out(cfg: Config, chats: np.ndarray, tokens: float, secret: bool) -> np.ndarray:
+def held_out(fraction: float | None, chats: np.ndarray, tokens: float, secret: bool) -> np.ndarray:
     """Which rows are for validation. A hash of the content decides, so that copies fall on one side."""
     if secret:  # each by itself: one document more must not move another between the sides
-        return chats["hash"] / 2**64 < (cfg.val_fraction or VAL_FRACTION)
+        return chats["hash"] / 2**64 < (fraction or VAL_FRACTION)
     ordered = np.sort(chats, order=["hash", "start"])
     last = min(int(np.searchsorted(np.cumsum(ordered["size"]), tokens)), len(chats) - 1)
     return chats["hash"] <= ordered["hash"][last]

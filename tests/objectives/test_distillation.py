@@ -14,12 +14,13 @@ import torch
 import torch.nn.functional as F
 from harness import TRAIN, Refused, assert_follows, assert_identical, column, python, words
 from test_four_bits import rounded
+from test_simulated_card import cards  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from worker import saving, train
 
 import train_ddp
-from planning import memory_plan
+from planning import search
 from techniques import pipeline, split
 
 pytestmark = pytest.mark.slow
@@ -102,11 +103,17 @@ def test_the_validation_loss_stays_the_cross_entropy(taught, pool, short, model,
     assert column(out, "val_loss")[0] == column(plain, "val_loss")[0] and column(out, "loss") != column(plain, "loss")
 
 
-def too_large_unless(flag, ranks, flags, cache):
-    def can_run(technique, *_):
-        return bool(flag) and flag in technique.cfg.exclusive_flags and not technique.whole_model
+def teacher_fits(rule):
+    """Have the teacher fit under the techniques that `rule` allows, and under no other."""
 
-    with mock.patch.object(memory_plan, "can_run", can_run):
+    def fullness(technique, team, rank, load, real=search.fullness):
+        return real(technique, team, rank, load) if load.profile.trains or rule(technique) else 2.0
+
+    return mock.patch.object(search, "fullness", fullness)
+
+
+def too_large_unless(flag, ranks, flags, cache):
+    with teacher_fits(lambda technique: flag in technique.cfg.exclusive_flags and not technique.whole_model):
         in_cache(ranks, flags, cache)
 
 
@@ -222,13 +229,30 @@ def with_a_slow_disk(ranks, flags, cache):
 
 
 def fitting_on_rank_0_alone(ranks, flags, cache):
-    with mock.patch.object(memory_plan, "can_run", lambda technique, *_: not ranks.rank or technique.stages > 1):
+    with teacher_fits(lambda technique: not ranks.rank or technique.stages > 1):
         in_cache(ranks, flags, cache)
 
 
 @pytest.mark.parametrize("function", [with_a_slow_disk, fitting_on_rank_0_alone])
 def test_unlike_ranks_load_the_teacher_together(taught, pool, function):
     assert len(column(taught(2, "out", function=function), "loss")) == 3 and "--pipeline 2" in pool(2).output
+
+
+def with_no_room_for_the_teachers_blocks(ranks, flags, cache):
+    def fullness(technique, team, rank, load, real=search.fullness):
+        return real(technique, team, rank, load) if load.profile.trains or load.profile.derived.streamed else 2.0
+
+    with mock.patch.object(search, "fullness", fullness), mock.patch("planning.devices.timed", lambda team, *_: team):
+        in_cache(ranks, flags, cache)
+
+
+def test_a_teacher_that_is_too_large_for_the_card_is_streamed(cards, short, model, tmp_path):  # noqa: F811
+    teacher = model("llama", seed=1, num_hidden_layers=4)
+    flags = words(*short(model("llama")), "--device cuda --precision fp32 --teacher", teacher, "--out")
+    cards(1).call(in_cache, [*flags, str(tmp_path / "whole")], tmp_path / "cache")
+    cards(1).call(with_no_room_for_the_teachers_blocks, [*flags, str(tmp_path / "streamed")], tmp_path / "other")
+    assert "parameters, streaming 3 blocks" in cards(1).output
+    assert_identical(tmp_path / "streamed", tmp_path / "whole")
 
 
 def most_rows_of_logits(ranks, flags):

@@ -1,6 +1,7 @@
 """--cards: plans for cards that are not here."""
 
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from harness import TRAIN, Refused, python, words
 import config
 from modeling import architecture
 from modeling.derived import Derived
-from planning import cards, memory_plan, model_profile, peak_memory
+from planning import cards, devices, model_profile, search
 from planning.technique_choice import technique_for
 
 pytest.importorskip("peft")
@@ -43,18 +44,21 @@ QLORA = "--lora 16 --quantize 4bit"
 @pytest.mark.long(but_every=7)
 def test_large_models_fit_small_cards(tmp_path, name, host, flags):
     cfg = config.parse(words("--model", shapes.write_config(name, tmp_path), flags, "--activation-checkpointing"))
-    cfg, _, needs = cards.facts(cfg)
-    left = host * 2**30 - peak_memory.in_passing(cfg, needs)
-    assert memory_plan.can_run(technique_for(cfg), needs, cards.rooms_for(cfg.cards, left))
-    smaller = cards.rooms_for(tuple(card / (4 if cfg.offload else 3) for card in cfg.cards), left)
-    assert not memory_plan.can_run(technique_for(cfg), needs, smaller)
+    cfg, _, _, profiler = cards.resolved(cfg)
+    whole = profiler.measure(cfg)
+
+    def planned(sizes=cfg.cards, host=host, profile=whole):
+        """With no saver that costs time."""
+        team = devices.team_of_cards(replace(cfg, cards=sizes), profile, host * 2**30)
+        plan = search.as_flagged(technique_for(cfg), profile, team)
+        return plan if plan.fits_the_devices and not plan.host_shortfall else None
+
+    assert planned() and planned(profile=whole.at_length(128))
+    assert not planned(tuple(card / (4 if cfg.offload else 3) for card in cfg.cards))
     if host > 32:
-        assert not memory_plan.can_run(technique_for(cfg), needs, cards.rooms_for(cfg.cards, 32 * 2**30))
+        assert not planned(host=32)
     if name == "Llama-3-8B":
-        for sizes, moves in ((cfg.cards, True), ((24,), False)):
-            placed = memory_plan.with_savers(technique_for(cfg), needs, 1, cards.rooms_for(sizes, left), [0])
-            assert (placed.derived != needs.derived) == moves
-    assert memory_plan.can_run(technique_for(cfg), needs.at_length(128), cards.rooms_for(cfg.cards, left))
+        assert planned().loads[0].profile.derived != whole.derived == planned((24,)).loads[0].profile.derived
 
 
 def test_its_advice_and_its_longest_length_hold(pool, tmp_path):
@@ -90,6 +94,7 @@ def plan_for(pool, folder, flags):
     return pool(1).output
 
 
+@pytest.mark.long
 def test_a_plan_says_the_least_memory_that_would_do_and_that_is_true(pool, tmp_path):
     folder, flags = shapes.write_config("Llama-3-8B", tmp_path), f"{QLORA} --shard none --cards"
     roomy = plan_for(pool, folder, f"{flags} 3090")
@@ -97,7 +102,7 @@ def test_a_plan_says_the_least_memory_that_would_do_and_that_is_true(pool, tmp_p
     assert streamed < held < 8 < float(re.search(r"rank 0 +([\d.]+) GiB", roomy)[1])
 
     def with_free(gib):
-        return plan_for(pool, folder, f"--micro-batch-size 1 {flags} {(gib + cards.CONTEXT) / cards.USABLE}")
+        return plan_for(pool, folder, f"--micro-batch-size 1 {flags} {(gib + devices.CONTEXT) / devices.USABLE}")
 
     assert "streaming" not in with_free(held + 0.01) and "streaming" in with_free(held - 0.1)
     assert "too large" not in with_free(streamed + 0.01) and "too large" in with_free(streamed - 0.1)

@@ -31,6 +31,7 @@ from planning.records import Speeds
 from system import launcher
 
 LAYERS = 6
+RELEASED = ROOT / "tests" / "release3" / "train_ddp.py.txt"
 ALIKE = Speeds(products=1e9, memory=1e10, bus=1e10, link=1e9)
 
 
@@ -49,9 +50,9 @@ def with_budget(ranks, flags, megabytes, link=1e9, changed=()):
         return outcome
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch("planning.memory_plan.memory_in_use", lambda device: 0))
-        stack.enter_context(mock.patch.dict("planning.memory_plan.LIBRARIES", cpu=0, cuda=0))
-        stack.enter_context(mock.patch("planning.pace.measured_speeds", lambda *_: replace(ALIKE, link=link)))
+        stack.enter_context(mock.patch("planning.devices.memory_in_use", lambda device: 0))
+        stack.enter_context(mock.patch.dict("planning.devices.LIBRARIES", cpu=0, cuda=0))
+        stack.enter_context(mock.patch("planning.devices.measured_speeds", lambda *_: replace(ALIKE, link=link)))
         strategy = replace(train_ddp.PLAIN_DDP, after_step=after_step, **own)
         train_ddp.train(config.parse([*flags, "--memory-gb", budgets]), ranks, strategy)
     return seen
@@ -194,7 +195,7 @@ def test_a_command_is_written_as_it_was_read(typed, monkeypatch):
     monkeypatch.delenv(launcher.OWN_FLAGS)
     launcher.note_own_flags(["--nnodes", "2", "--seed", "1", "--node_rank=1"])
     cfg = config.parse(shlex.split(typed))
-    bash, script, *pasted = shlex.split(advice.command(cfg))
+    bash, script, *pasted = shlex.split(advice.command(cfg.typed_flags))
     assert (bash, script[-9:], pasted[:3]) == ("bash", "launch.sh", ["--nnodes", "2", "--node_rank=1"])
     again = config.parse(pasted[3:])
     assert again == cfg and list(map(str, again.cards)) == list(map(str, cfg.cards))
@@ -218,7 +219,7 @@ from unittest import mock
 
 from planning.records import Speeds
 
-with mock.patch("planning.pace.measured_speeds", return_value=Speeds(1e11, 1e10, 1e10, link=1e8)):
+with mock.patch("planning.devices.measured_speeds", return_value=Speeds(1e11, 1e10, 1e10, link=1e8)):
     runpy.run_module("mine", run_name="__main__", alter_sys=True)
 """
 
@@ -226,7 +227,7 @@ with mock.patch("planning.pace.measured_speeds", return_value=Speeds(1e11, 1e10,
 @pytest.mark.long
 def test_a_script_that_does_not_name_its_changes_is_not_split_behind_its_back(start, job, large, tmp_path):
     copy = copy_of_the_checkout(tmp_path / "copy", "techniques")
-    (copy / "mine.py").write_text((ROOT / "train_ddp.py").read_text().replace("technique, own)", "technique)"))
+    (copy / "mine.py").write_text(RELEASED.read_text().replace("technique, own)", "technique)"))
     (copy / "slow_link.py").write_text(OVER_A_SLOW_LINK)
     output = start(torchrun(2, copy / "slow_link.py", *job, *large, "--dry-run --memory-gb 13.5")).succeed()
     assert "so it is not split; give --pipeline 2" in row(output, "too large") and not row(output, "chosen")

@@ -14,8 +14,8 @@ from test_choosing import row
 import config
 from control import Ranks
 from errors import UserError
-from planning import cards, estimate
-from planning.estimate import Load
+from planning import cards, devices, estimate
+from planning.records import Load
 from planning.technique_choice import technique_for
 
 pytest.importorskip("peft")
@@ -58,9 +58,9 @@ def speed(text):
 )
 def test_the_estimate_is_within_a_factor_of_1_5_of_published_measurements(shape, name, flags, measured):
     batch = f"--seq-len 2048 --activation-checkpointing --batch-size {2 * (flags.count(',') + 1)}"
-    cfg, _, needs = cards.facts(config.parse(words("--model", shape(name), flags, batch)))
-    team = cards.team_for(cfg, needs, 128 * 2**30)
-    seconds = estimate.step_seconds(technique_for(cfg), team, [Load(needs, 2)] * len(cfg.cards))
+    cfg, _, _, profiler = cards.resolved(config.parse(words("--model", shape(name), flags, batch)))
+    team = devices.team_of_cards(cfg, profile := profiler.measure(cfg), 128 * 2**30)
+    seconds = estimate.step_seconds(technique_for(cfg), team, [Load(profile, 2)] * len(cfg.cards))
     print(f"estimated {cfg.batch_size * 2048 / seconds:.0f}, measured {measured}")
     assert 1 / 1.5 < cfg.batch_size * 2048 / seconds / measured < 1.5
 
@@ -132,9 +132,11 @@ def test_a_refusal_knows_that_lora_can_stream(ask, shape):
     assert QLORA.replace("8", "16") in row(ask(shape("Qwen3-32B"), "--cards 12"), "too large")
 
 
-def test_it_takes_local_steps_names_a_teacher_and_refuses_wrong_shares(ask, model):
+def test_it_takes_local_steps_plans_a_teacher_and_refuses_wrong_shares(ask, model, shape):
     assert speed(row(ask(model("llama"), "--cards 3090,3060 --local-steps 10"), "duration")) > 0
-    assert row(ask(model("llama"), "--cards 3060 --teacher large"), "left out").startswith("large")
+    teacher = shape("Llama-3-8B", num_hidden_layers=8)
+    for card, outcome in ((24, "fits: the whole model"), (3.5, "fits: streaming"), (1, "does not fit")):
+        assert outcome in row(ask(model("llama"), "--cards", card, "--teacher", teacher), "first")
     with pytest.raises(UserError, match="--shares"):
         ask(model("llama"), "--cards 3090,3060 --shares 1,2,3")
 

@@ -56,7 +56,7 @@ def graphs(ranks, flags, broken_on=None):
 )
 def test_a_card_compiles_where_that_pays(cards, flags, tmp_path, more, compiles):  # noqa: F811
     assert (cards(1).call(graphs, words(*flags, more, "--out", tmp_path))[0] > 2) == compiles
-    assert summary(tmp_path)["settings"]["compile"] == compiles == ("compile    torch.compile" in cards(1).output)
+    assert summary(tmp_path)["settings"]["compiled"] == compiles == ("compile    torch.compile" in cards(1).output)
     assert "--compile" not in (tmp_path / "flags.txt").read_text()  # so that other cards choose afresh
 
 
@@ -67,7 +67,7 @@ def test_what_cannot_be_compiled_is_not(cards, flags, model, tmp_path):  # noqa:
 
 def test_a_cpu_never_compiles_unasked(pool, flags, tmp_path):
     pool(1).call(graphs, words(*flags, LONG, "--device cpu --out", tmp_path))
-    assert not summary(tmp_path)["settings"]["compile"]
+    assert not summary(tmp_path)["settings"]["compiled"]
 
 
 def test_if_one_rank_has_no_compiler_none_compiles_and_the_run_says_so(cards, flags, tmp_path):  # noqa: F811
@@ -145,12 +145,13 @@ def graphs_if_start_up_were_free(ranks, flags):
         return graphs(ranks, flags)
 
 
+@pytest.mark.long
 def test_qlora_of_a_qwen_3_5_trains_pauses_resumes_and_exports_on_it(cards, pool, flags, tmp_path):  # noqa: F811
     base = tiny.save_with_tower("qwen3_5", tmp_path / "base")
     command = words(*flags, "--model", base, "--lora 4 --quantize 4bit --max-steps 6 --out")
     for pause in ("--stop-after 3", ""):
         (count,) = cards(1).call(graphs_if_start_up_were_free, words(*command, tmp_path / "card", pause))
-        assert 2 < count < 16 and summary(tmp_path / "card")["settings"]["compile"]
+        assert 2 < count < 16 and summary(tmp_path / "card")["settings"]["compiled"]
     exact = pool(1).train(tmp_path / "cpu", *command[:-1], "--device cpu")
     assert column(tmp_path / "card", "loss") == pytest.approx(column(exact, "loss"), rel=0.005)
     torch.testing.assert_close(weights(tmp_path / "card"), weights(exact), rtol=0, atol=0.1)

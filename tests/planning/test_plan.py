@@ -16,6 +16,8 @@ from model import build_model
 from modeling import architecture
 from modeling.derived import Derived
 from planning.model_profile import measure
+from planning.prepare import prepare
+from planning.technique_choice import technique_for
 
 
 def bytes_kept_for_backward(model, rows, length):
@@ -57,7 +59,7 @@ def test_dry_run_prints_the_plan_and_writes_nothing(pool, job, large, tmp_path):
 
 def as_a_new_process(ranks, flags):
     """The plan counts what the process already holds, and a pool's grows from test to test."""
-    with mock.patch("planning.memory_plan.memory_in_use", lambda device: 2**29):
+    with mock.patch("planning.devices.memory_in_use", lambda device: 2**29):
         train(ranks, flags)
 
 
@@ -79,7 +81,7 @@ def test_the_flags_it_names_make_the_model_fit(pool, job, large, tmp_path):
 
 def chosen_size(ranks, flags, budgets):
     cfg = train_ddp.config.parse([*flags, "--dry-run", "--memory-gb", str(budgets[ranks.rank])])
-    job = train_ddp.prepare(cfg, ranks, None, train_ddp.technique_for(cfg))
+    job = prepare(cfg, ranks, None, technique_for(cfg))
     return job.micro_batch_size, job.planned_memory / 2**30
 
 

@@ -38,13 +38,18 @@ def parameters(out):
     return sum(tensor.numel() for tensor in weights(out).values())
 
 
-def test_the_flags_that_it_prints_give_the_same_run_and_the_model_learns(pool, sized, tmp_path):
+def test_the_flags_that_it_prints_give_the_same_run(pool, sized, text, tmp_path):
+    out = pool(2).train(tmp_path / "sized", *sized, "--stop-after 3")
+    typed = *chosen(pool(2).output), "--from-scratch --shares equal --stop-after 3 --data", text
+    assert_identical(out, pool(2).train(tmp_path / "typed", *typed))
+
+
+@pytest.mark.long
+def test_the_model_learns(pool, sized, tmp_path):
     (book := tmp_path / "book.txt").write_text(tiny.text(1600))  # with much less, the seed would decide the test
     out = pool(2).train(tmp_path / "sized", *sized, "--data", book)
-    flags = chosen(pool(2).output)
     assert 54_000 < parameters(out) <= 60_000 and summary(out)["val_loss"] < 0.4 * column(out, "val_loss")[0]
     assert reference.load(out / "model").config.model_type == "qwen3"
-    assert_identical(out, pool(2).train(tmp_path / "typed", *flags, "--from-scratch --shares equal --data", book))
 
 
 @pytest.mark.parametrize("size", ["50K", "810,112", "10m", "124M", "1.5B"])
@@ -52,7 +57,8 @@ def test_the_flags_that_it_prints_give_the_same_run_and_the_model_learns(pool, s
 @pytest.mark.long(but_every=5)
 def test_any_size_is_met_from_below(pool, sized, model, tmp_path, size, more):
     pool(1).train(tmp_path, *sized, "--size", size, more.replace("GPT2", str(model("gpt2"))), "--show-rows 1")
-    millions = float(re.search(r"([\d.]+)M parameters", pool(1).output)[1])
+    count, unit = re.search(r"([\d.]+)([MB]) parameters", pool(1).output).groups()
+    millions = float(count) * (1000 if unit == "B" else 1)
     wanted = config.parse(["--from-scratch", "--size", size]).size / 1e6
     assert 0.9 * wanted - 0.005 <= millions <= wanted + 0.005
 

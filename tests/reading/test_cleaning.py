@@ -16,7 +16,7 @@ import config
 import corpus
 from errors import UserError
 from objective import Objective
-from planning import mixing, prepare
+from planning import mixing, resolve
 from reading import aozora, archives, change_check, contacts, decoding
 from reading.sources import find
 from technique import Plain
@@ -168,7 +168,7 @@ def test_a_mix_reads_no_file_again_for_every_later_source(tmp_path):
     cfg = config.Config(data=tuple(paths), data_weights=(1.0,) * 12, clean=("duplicates",), seq_len=8)
     whole = corpus.Corpus(find(paths)[0], mixes=True, clean=cfg.clean)
     with mock.patch.object(decoding, "text_blocks", wraps=decoding.text_blocks) as opened:
-        parts = mixing.load_tokens(cfg, whole, paths, tiny.tokenizer()).parts
+        parts = mixing.load_tokens(whole, paths if cfg.data_weights else (), tiny.tokenizer(), cfg.seq_len).parts
     assert [part.info["documents"] for part in parts] == [2] + [1] * 11
     assert max(Counter(call.args[0] for call in opened.call_args_list).values()) <= 4
 
@@ -236,8 +236,8 @@ def test_in_a_mix_the_first_source_keeps_a_repeated_document(tmp_path):
             saved(tmp_path / name, json.dumps(texts)) for name, texts in (("a.json", first), ("b.json", ["x", "y"]))
         ]
         cfg = config.parse(["--data", *map(str, files), *["--data-weights", "1", "1", "--clean", "duplicates"]])
-        (whole,), _ = prepare.find_corpora(Plain(cfg), Objective(cfg))
-        mix = mixing.load_tokens(cfg, whole, cfg.data, tiny.tokenizer())
+        (whole,), _ = resolve.find_corpora(Plain(cfg), Objective(cfg))
+        mix = mixing.load_tokens(whole, cfg.data if cfg.data_weights else (), tiny.tokenizer(), cfg.seq_len)
         return [part.info["documents"] for part in mix.parts]
 
     assert (documents(["x", "z"]), documents(["w", "z"])) == ([2, 1], [2, 2])

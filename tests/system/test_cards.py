@@ -7,7 +7,6 @@ from dataclasses import replace
 from importlib.util import find_spec
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -29,13 +28,13 @@ from model import LanguageModel, build_model
 from modeling import architecture, attention, sdpa, speedups
 from modeling.derived import Derived
 from modeling.probes import Traits
-from planning import memory_plan, pace
+from planning import devices, estimate, peak_memory, search
 from planning.model_profile import measure
+from planning.records import Load, MemoryBudget, Speeds, Team
 from planning.technique_choice import technique_for
 from running import stop_thread
 from system import hardware, memory
 from techniques import local_steps, privacy, shard, sums
-from tokenizing.rows import TextRows
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 QWEN_1_5B = {"vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
@@ -58,7 +57,7 @@ def test_a_rounds_change_crosses_the_card_in_slices_that_the_plan_counts(pool, j
     cfg = Config(from_scratch=True, local_steps=2)
     needs = measure(cfg, transformers.GPT2Config(n_layer=1), CPU, torch.float32, 8, packed=False, derived=Derived())
     assert (
-        memory_plan.memory(technique_for(cfg), needs, 1, memory_plan.MemoryBudget("cuda", 0, 0, 0, 2))["local steps"]
+        peak_memory.memory(technique_for(cfg), Load(needs, 1), MemoryBudget("cuda", 0, 0, 0, 2))["local steps"]
         == 7 * local_steps.ROUND_SLICE
     )
 
@@ -138,7 +137,7 @@ def test_a_step_that_hangs_later_is_not_silent(capsys, monkeypatch):
 
 
 def over_a_link_of(ranks, flags, speed):
-    with mock.patch("planning.pace.operations_per_second", lambda *_: 1e9):
+    with mock.patch("planning.devices.products_a_second", lambda *_: 1e9):
         train(replace(ranks, link_speed=speed), flags)
 
 
@@ -241,11 +240,9 @@ def test_the_host_plan_has_the_lora_merge():
     cfg = Config(lora=16, quantize="4bit")
     llama = transformers.LlamaConfig(num_hidden_layers=12, dtype="bfloat16")
     needs = measure(cfg, llama, CPU, torch.float32, 8, packed=False, derived=Derived())
-    with mock.patch.object(memory_plan, "host_memory_in_use", lambda: 0):
-        host = [
-            memory_plan.host_memory(technique_for(cfg), needs, mock.Mock(rank=r, size=2, device=GPU), {"weights": 7})
-            for r in (0, 1)
-        ]
+    with mock.patch.object(peak_memory, "host_memory_in_use", lambda: 0):
+        budget = MemoryBudget("cuda", 0, 0, 0, 2)
+        host = [peak_memory.host_peak(technique_for(cfg), Load(needs, 1), budget, exports) for exports in (True, False)]
     table = llama.vocab_size * llama.hidden_size  # three in 16 bits for the merge, and one in 32 while loading
     assert host == [3 * 2 * table, 4 * table] and needs.parameters > 2e9
 
@@ -305,21 +302,16 @@ def test_the_manuals_example_fits_by_the_plan():
         packed=False,
         derived=Derived(),
     )
-    rooms = [
-        memory_plan.MemoryBudget("cuda", int((gb - 0.6) * 2**30), 2**29, 0, 2) for gb in (24, 12)
-    ]  # less the driver's part
-    layers = technique_for(cfg).cut(needs, 1, rooms)
-    assert layers == list(map(int, stated))
-    for rank, room in enumerate(rooms):
-        assert (
-            memory_plan.HEADROOM * sum(memory_plan.demand(technique_for(cfg), needs, 1, rooms, rank, layers).values())
-            <= room.budget
-        )
+    budgets = [MemoryBudget("cuda", int((gb - 0.6) * 2**30), 2**29, 0, 2) for gb in (24, 12)]  # less the driver's part
+    alike = [Speeds(*devices.USUAL_RATES["cuda"], 1e10, 1e10)] * 2
+    team = Team(devices.imagined_ranks(2), [0, 1], budgets, alike, [[0], [1]])
+    plan = search.in_lockstep(technique_for(cfg), needs, team, 1, "none")
+    assert plan.layers == list(map(int, stated)) and plan.fits_the_devices
 
 
 def test_what_a_script_already_holds_on_the_card_counts_in_its_budget(monkeypatch):
     """Of the card's 24 GiB, other programs have 4, and torch has 2 in a cache that it can give back."""
-    ranks = mock.Mock(rank=0, size=1, device=GPU, peers=mock.Mock(gather=lambda value=None: [value]))
+    ranks = mock.Mock(rank=0, size=1, device=GPU, link_speed=0, peers=mock.Mock(gather=lambda value=None: [value]))
     cfg = Config(from_scratch=True, seq_len=1024, batch_size=64)
     needs = measure(cfg, transformers.GPT2Config(), CPU, torch.float32, 1024, packed=False, derived=Derived())
 
@@ -332,13 +324,14 @@ def test_what_a_script_already_holds_on_the_card_counts_in_its_budget(monkeypatc
             "mem_get_info": lambda device: (20 * 2**30 - sum(reserved.values()), 24 * 2**30),
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
-        return memory_plan.fit(technique_for(replace(cfg, **flags)), needs, ranks, 1024)
+        technique = technique_for(replace(cfg, **flags))
+        return search.as_flagged(technique, needs, devices.team_of_ranks(technique, needs, ranks, [[0]])).of_rank(0)
 
     empty, shared = (planned(held, micro_batch_size=1) for held in (0, 12))
     assert empty.budget == shared.budget == 20 * 2**30
     assert sum(shared.parts.values()) - sum(empty.parts.values()) == 12 * 2**30
     assert planned(12).micro_batch_size < planned(0).micro_batch_size
-    assert planned(12, memory_gb=12).advice and not planned(0, memory_gb=12).advice
+    assert not planned(12, memory_gb=12).fits and planned(0, memory_gb=12).fits
 
 
 def equipped(cfg, lm, traits, device, dtype=torch.float32):
@@ -397,8 +390,8 @@ def test_torch_2_11_refuses_to_shard_4_bits_and_is_not_advised_to(monkeypatch):
     needs = measure(cfg, transformers.GPT2Config(n_layer=2), CPU, torch.float32, 8, packed=False, derived=Derived())
 
     def advised():
-        rooms = 2 * [memory_plan.MemoryBudget("cuda", 1, 0, 0, 2)]
-        return {split.shard for _, split in memory_plan.splits(cfg, needs, rooms)}
+        team = devices.team_of_cards(cards := replace(cfg, cards=(24, 24)), needs, 2**36)
+        return {plan.technique.cfg.shard for plan in search.all_plans(technique_for(cards), needs, team)}
 
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.12.0"))
     assert "model" in advised()
@@ -414,15 +407,14 @@ def test_the_time_of_a_mixture_counts_the_loop_over_its_experts_on_a_geforce(car
     needs = measure(
         cfg, transformers.MixtralConfig(vocab_size=99, **sizes), CPU, torch.float32, 8, packed=False, derived=Derived()
     )
-    job = mock.Mock(cfg=cfg, technique=technique_for(cfg), dtype=torch.bfloat16, micro_batch_size=1)
-    job.ranks, job.shares = mock.Mock(device=GPU, peers=mock.Mock(gather=lambda x: [x])), mock.Mock(weights=[1])
-    job.train = TextRows(np.arange(9), 8)
-    monkeypatch.setattr(pace, "operations_per_second", lambda *_: 1e13)
+    monkeypatch.setattr(devices, "products_a_second", lambda *_: 1e13)
+    monkeypatch.setattr(devices, "_copied_a_second", lambda *_: 1e11)
     seconds = []
     for card in ((8, 6), (9, 0)):
         cards(card)
-        seconds.append(pace.step_seconds(job, needs))
-    assert seconds[0] - seconds[1] == pytest.approx(3 * 2 * 2 * 64 * pace.LAUNCH_SECONDS)
+        speeds = devices.measured_speeds(mock.Mock(device=GPU), replace(needs, bf16=True))
+        seconds.append(estimate.micro_seconds(technique_for(cfg), Load(needs, 1), speeds, 8))
+    assert seconds[0] - seconds[1] == pytest.approx(3 * 2 * 2 * 64 * devices.LAUNCH_SECONDS)
 
 
 def test_the_requirements_stop_at_the_newest_torch_that_the_readme_says_was_tested():

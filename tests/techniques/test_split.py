@@ -41,9 +41,9 @@ from errors import UserError
 from modeling.derived import Derived
 from modeling.loading import Pretrained
 from modeling.parts import blocks
-from planning import memory_plan
+from planning import devices, search
 from planning.model_profile import measure
-from planning.records import Speeds
+from planning.records import MemoryBudget, Speeds, Team
 from planning.technique_choice import technique_for
 from techniques import split, stages
 
@@ -332,20 +332,19 @@ def test_the_cut_counts_the_head_and_each_cards_memory():
     gpt2 = transformers.GPT2Config()
     needs = measure(cfg, gpt2, torch.device("cpu"), torch.float32, 128, packed=False, derived=Derived())
 
-    def cut(*gigabytes):
-        return technique_for(cfg).cut(
-            needs, 2, [memory_plan.MemoryBudget("cuda", int(gb * 2**30), 0, 0, 2) for gb in gigabytes]
-        )
+    def cut(*gigabytes, speeds=(1, 1)):
+        budgets = [MemoryBudget("cuda", int(gb * 2**30), 0, 0, 2) for gb in gigabytes]
+        rates = [Speeds(*(speed * rate for rate in devices.USUAL_RATES["cuda"]), 1e10, 1e10) for speed in speeds]
+        team = Team(devices.imagined_ranks(2), [0, 1], budgets, rates, [[0], [1]])
+        return search.in_lockstep(technique_for(cfg), needs, team, 2, "none").layers
 
-    assert cut(24, 24) == [8, 4]  # the head is five blocks' work, and the embedding most of one
+    assert cut(24, 24) == [8, 4]  # the head is some four blocks' work
     assert cut(1.5, 24)[0] < 6
-    assert technique_for(cfg).cut(
-        needs, 2, [memory_plan.MemoryBudget("cuda", 2**35, 0, 0, 2, speed) for speed in (1 / 3, 1)]
-    ) == [4, 8]
+    assert cut(32, 32, speeds=(1 / 3, 1)) == [4, 8]
 
 
 def at_speeds(ranks, flags, speeds):
-    with mock.patch("planning.pace.sustained_speed", return_value=speeds[ranks.rank]):
+    with mock.patch("planning.devices.products_a_second", return_value=speeds[ranks.rank]):
         train(ranks, flags)
 
 
@@ -358,7 +357,7 @@ def test_the_cut_follows_the_measured_speeds(pool, job, large, tmp_path, speeds,
 
 def over_a_slow_link(ranks, flags):
     """Which split is the fastest must not depend on this machine's load."""
-    with mock.patch("planning.pace.measured_speeds", return_value=Speeds(1e11, 1e10, 1e10, link=1e8)):
+    with mock.patch("planning.devices.measured_speeds", return_value=Speeds(1e11, 1e10, 1e10, link=1e8)):
         train(ranks, flags)
 
 

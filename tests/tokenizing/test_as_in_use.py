@@ -149,7 +149,7 @@ def test_a_conversations_rows_count_once_and_are_held_out_together(tmp_path):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     coder = published.chatty(template("opens_thought"))
     found = tokens.load_tokens(corpus.Corpus(find([str(tmp_path)])[0]), coder, 999)
-    sides = rows.split_rows(Config(val_fraction=0.2, seq_len=999), found, None, False)
+    sides = rows.split_rows(found, None, 999, 0.2)
     train, val = (
         {n for i in range(len(side)) for n in re.findall(r"(\d+) \d", coder.decode(side[i][0]))} for side in sides
     )

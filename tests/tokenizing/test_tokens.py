@@ -164,14 +164,14 @@ def test_truncated_and_empty_conversations_are_counted(tmp_path):
 
 def test_copies_of_a_conversation_are_never_on_both_sides(chats, tmp_path):
     found = tokens.load_tokens(written(tmp_path / "a.jsonl", 3 * chats.read_text()), tiny.tokenizer(), 128)
-    train, val = split_rows(Config(seq_len=128, val_fraction=0.2), found, None, False)
+    train, val = split_rows(found, None, 128, 0.2)
     seen = [{rows[i][0].tobytes() for i in range(len(rows))} for rows in (train, val)]
     assert len(train) + len(val) == 120 and 12 < len(val) < 36 and not seen[0] & seen[1]
 
 
 def test_held_out_text_is_the_end_and_is_capped():
     stream = tokens.Tokens(np.arange(10**6), np.empty(0), np.empty(0), {"chat": False})
-    train, val = split_rows(Config(seq_len=64), stream, None, False)
+    train, val = split_rows(stream, None, 64)
     assert len(val.stream) == 32_768 and train.stream[-1] + 1 == val.stream[0]
 
 

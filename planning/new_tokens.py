@@ -1,0 +1,105 @@
+"""Tokens that the model has yet to learn: a larger embedding for new ones, and the rows of it that LoRA trains."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from checkpoint import Saved
+from config import ModelSpec
+from control import Ranks
+from errors import UserError
+from modeling import vocabulary
+from modeling.derived import Derived
+from planning.banner import some
+from system import console, hub
+from technique import Plain
+from tokenizing.tokenizer import load_tokenizer
+from tokenizing.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class NewTokens:
+    """All ranks make the same calls."""
+
+    technique: Plain
+    spec: ModelSpec
+    config: Any  # the model's Hugging Face config
+    tokenizer: Any
+    encoded: list[Tokens]
+    ranks: Ranks
+
+    @property
+    def hides_data(self) -> bool:
+        """Whether the model's shape must say nothing about the data."""
+        return self.technique.own_data or self.technique.secret_data
+
+    @property
+    def chooses_rows(self) -> bool:
+        goes_on = self.spec.base != self.spec.model  # from an adapter, which keeps the rows that it has
+        return bool(self.spec.lora) and not (self.technique.secret_data or self.technique.cfg.eval_only or goes_on)
+
+    def make_room(self, saved: Saved | None) -> Derived:
+        """Grow the embedding in `config`, and choose the rows that LoRA trains. A run keeps what it began with."""
+        spec, had = self.spec, self.config.get_text_config().vocab_size
+        derived = Derived.of_a_run(saved.state["settings"] if saved else {})
+        largest = max(item.info["largest_id"] for item in self.encoded)
+        rows = (
+            derived.vocabulary
+            if saved
+            else vocabulary.rows_needed(spec, self.tokenizer, 0 if self.hides_data else largest)
+        )
+        rows = rows if rows > had else 0
+        if largest >= (rows or had):
+            raise UserError(
+                f"the data has tokens that {spec.model} lacks; in a new run, name their tokenizer with --tokenizer"
+            )
+        if rows:
+            vocabulary.grow(self.config, rows)
+            console.row("tokens", f"the embedding grows from {had:,} to {rows:,} rows")
+        derived = replace(derived, vocabulary=rows, recomputes=self.technique.recomputes)
+        if self.chooses_rows and not saved:
+            added = {*range(had, rows), *self.tokenizer.convert_tokens_to_ids(list(spec.add_tokens))}
+            derived = replace(derived, token_rows=tuple(sorted(added)))
+            derived = derived if self.awaits_weights() else self.with_untrained_rows(derived)
+        self.show(derived)
+        if spec.tokenizer and not spec.from_scratch:
+            self.warn_if_renumbered()
+        return derived
+
+    def awaits_weights(self) -> bool:
+        """Only the weights show which tokens are untrained, and they are not downloaded until a plan has been found."""
+        base, revision = self.spec.base, self.spec.revision(self.spec.base)
+        ask = self.ranks.peers.from_rank_0
+        return self.chooses_rows and not ask(lambda: vocabulary.is_at_hand(base, revision, self.config))
+
+    def with_untrained_rows(self, derived: Derived) -> Derived:
+        """With the rows of the special tokens that the run uses and the model was never trained on."""
+
+        def look() -> list[int]:
+            # Without the data, the template's tokens count.
+            parts = [None] if self.hides_data else [part.ids for part in self.encoded[0].parts or self.encoded[:1]]
+            used = {token for ids in parts for token in vocabulary.special_in(self.tokenizer, ids)}
+            known = set(derived.token_rows)
+            return sorted(known | vocabulary.untrained(self.spec, self.config, used - known))
+
+        return replace(derived, token_rows=tuple(self.ranks.peers.from_rank_0(look)))
+
+    def show(self, derived: Derived) -> None:
+        if names := [repr(self.tokenizer.convert_ids_to_tokens(number)) for number in derived.token_rows]:
+            console.row("tokens", f"LoRA also trains the rows of {some(names, 6)}, which the model has not learnt")
+
+    def warn_if_renumbered(self) -> None:
+        spec = self.spec
+        if Path(spec.tokenizer or "") == Path(spec.base):
+            return
+        try:
+            own = load_tokenizer(replace(spec, tokenizer=None)).get_vocab()
+        except hub.Unreachable:
+            raise
+        except UserError:  # the model comes without one
+            return
+        theirs = self.tokenizer.get_vocab()
+        if sum(theirs.get(token) != number for token, number in own.items()) > len(own) / 10:
+            console.warn(
+                f"{spec.tokenizer} numbers its tokens differently from {spec.model}, which must learn them all anew"
+            )

@@ -1,0 +1,234 @@
+"""From the flags as they were typed to the Config of the run, which never changes afterwards.
+
+Many defaults depend on the model, the tokenizer or the rows, so this reads those, though no weights. The values
+collect in `flags`, beside those that the user has set, and become a Config at the very end.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import optim
+from checkpoint import Saved
+from config import Config, ModelSpec
+from control import Ranks
+from corpus import Corpus
+from data import steps_per_epoch
+from errors import UserError
+from modeling import architecture
+from modeling.derived import Derived
+from objective import Objective
+from planning import banner, corpora, mixing, scoring, sizing
+from planning.new_tokens import NewTokens
+from planning.sizing import Flags
+from reading.fields import Chat
+from reading.sources import RUN_MARKER, find
+from running import length, score
+from system import console
+from technique import Plain
+from tokenizing import prompting, rules_1, rules_2, template, tokens
+from tokenizing.dialect import Dialect
+from tokenizing.rows import Rows, split_rows
+from tokenizing.thoughts import Thoughts, has_reasoning
+from tokenizing.tokenizer import add_tokens, from_json, load_tokenizer
+
+DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 12, 0.02, 1e-4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolved:
+    """The Config, and what had to be read for it. Job describes the fields that it shares."""
+
+    cfg: Config
+    architecture: Any
+    derived: Derived
+    new_tokens: NewTokens
+    tokenizer: Any
+    trained_tokenizer: str | None
+    reading: dict[str, Any]
+    corpora: list[Corpus]  # the training data, and the validation data if it has files of its own
+    encoded: list[tokens.Tokens]  # of each corpus
+    train: Rows
+    val: Rows
+
+
+def resolve(technique: Plain, objective: Objective, ranks: Ranks, saved: Saved | None, places: Flags) -> Resolved:
+    """`technique.cfg` has the flags as typed, and `places` says where their models are now. All ranks call it."""
+    asked, peers = technique.cfg, ranks.peers
+    flags = {name: getattr(asked, name) for name in asked.typed_flags} | places
+    if (
+        saved
+        and asked.lora
+        and not asked.given(["lora_targets"])
+        and saved.state["settings"]["lora_targets"] == ["all"]
+    ):
+        flags["lora_targets"] = ("all",)  # that was the default when the run began
+    if not (asked.data or asked.val_data):
+        flags.setdefault("val_fraction", DEMO_VAL_FRACTION)
+    reading = peers.from_rank_0(lambda: _rules_of_reading(asked, saved))
+    found, skipped = find_corpora(technique, objective, reading["version"])
+    sizing.before_reading(asked, flags, found, saved, peers.from_rank_0)
+    with peers.one_per_pc_first():
+        original = _read_the_models_config(flags, is_demo=not asked.data)
+
+    spec = ModelSpec.of(flags)
+    trained = peers.from_rank_0(lambda: _trained_tokenizer(spec, found, saved)) if spec.trains_tokenizer else None
+    with peers.one_per_pc_first():
+        tokenizer = from_json(trained) if trained else load_tokenizer(spec, version=reading["version"])
+        add_tokens(tokenizer, spec.add_tokens)
+        if name := asked.chat_template:
+            template.choose(tokenizer, name, spec.trust_remote_code, spec.revision(name))
+        if reading.get("thinking") or (not saved and _needs_thinking(technique, found[0], tokenizer)):
+            reading["thinking"] = True  # a checkpoint keeps this
+            prompting.switch_thinking_on(tokenizer)
+        encoded = _encode(technique, found, tokenizer, spec.seq_len, saved, reading)
+        if reading["version"] < tokens.VERSION and ranks.rank == 0:
+            rules_2.warn_if_wrong(spec, found[0], tokenizer)
+        sizing.choose_shape(flags, original, tokenizer)
+        config = architecture.configure(ModelSpec.of(flags), original, tokenizer)
+    new_tokens = NewTokens(technique, ModelSpec.of(flags), config, tokenizer, encoded, ranks)
+    derived = new_tokens.make_room(saved)
+
+    fraction, secret = flags.get("val_fraction"), technique.secret_data
+    if asked.eval_only:
+        train, val = scoring.rows_to_score(technique, ranks, saved, encoded, spec.seq_len, fraction)
+    else:
+        own_val = encoded[1] if asked.val_data else None
+        train, val = split_rows(encoded[0], own_val, spec.seq_len, fraction, asked.data_weights, secret)
+    sizing.choose_training(asked, flags, train)
+    epochs, batch_size = flags.get("epochs"), flags.get("batch_size", asked.batch_size)
+    epoch = max(peers.gather(steps_per_epoch(train, batch_size)))  # of the largest client, if there are clients
+    _choose_schedule(asked, flags, epoch, optim.default_lr(asked, architecture.width(config)) * objective.lr_factor)
+    cfg = replace(technique.with_defaults(), **flags)
+
+    if (cfg.early_stop or cfg.finds_its_length) and not len(val):
+        flag = "--early-stop" if cfg.early_stop else "--epochs auto"
+        raise UserError(f"{flag} needs a validation loss; give --val-data, or a --val-fraction above 0")
+    banner.show_data(found, skipped, encoded, tokenizer, train, val)
+    mixing.show(train, val, cfg)
+    sizing.show(cfg, epochs, train)
+    _prepare_for_use(cfg, technique, tokenizer, encoded[0])
+    return Resolved(
+        cfg=cfg,
+        architecture=config,
+        derived=derived,
+        new_tokens=new_tokens,
+        tokenizer=tokenizer,
+        trained_tokenizer=trained,
+        reading=reading,
+        corpora=found,
+        encoded=encoded,
+        train=train,
+        val=val,
+    )
+
+
+def without_data(asked: Config) -> tuple[Config, Any]:
+    """For --cards alone: the Config as far as the model decides it, and the model's Hugging Face config."""
+    flags = asked.typed_flags
+    original = _read_the_models_config(flags, is_demo=False)
+    return replace(asked, **flags), architecture.configure(ModelSpec.of(flags), original, None)
+
+
+def _read_the_models_config(flags: Flags, is_demo: bool) -> Any:
+    """It decides the length of a row. A model whose files are in 4 bits is trained as if --quantize had been given."""
+    spec = ModelSpec.of(flags)
+    config = architecture.load_config(spec)
+    context = architecture.context(config)
+    if context and spec.seq_len > context and not spec.from_scratch:
+        raise UserError(f"--seq-len {spec.seq_len} is beyond the context of {spec.model}; use {context} or less")
+    flags.setdefault("seq_len", min(context or 1024, DEMO_SEQ_LEN if is_demo else 1024))
+    if architecture.quantization(config) == "4bit" and not spec.from_scratch:
+        flags["quantize"] = "4bit"
+    return config
+
+
+def _choose_schedule(asked: Config, flags: Flags, epoch: int, usual_lr: float) -> None:
+    """The run's length in steps, its learning rates and its evaluations. `epoch` is in steps."""
+    steps: int
+    if (epochs := flags.get("epochs")) == "auto":  # the run ends by itself, and chooses its own evaluations
+        steps = flags.setdefault("max_steps", max(length.MOST_EPOCHS * epoch, length.MOST_STEPS))
+        warmup, eval_every = min(100, max(5, epoch // 10), steps // 10), steps
+    else:
+        by_epochs = math.ceil(round((epochs or 1) * epoch, 6))
+        steps = flags.setdefault("max_steps", max(1, by_epochs if asked.data or epochs else DEMO_STEPS))
+        warmup, eval_every = min(100, steps // 10), max(50, steps // 10) if asked.data else math.ceil(steps / 2)
+        flags["epochs"] = None
+    flags.setdefault("min_lr", flags.setdefault("lr", max(usual_lr, 0 if asked.data else DEMO_LR)) / 10)
+    flags.setdefault("warmup_steps", warmup)
+    flags.setdefault("eval_every", eval_every)
+
+
+def find_corpora(
+    technique: Plain, objective: Objective, version: int = tokens.VERSION
+) -> tuple[list[Corpus], list[str]]:
+    """The training corpus, the validation corpus if there is one, and the files passed over."""
+    find_sources, kind_of_corpus = (rules_2.find, rules_2.SecondCorpus) if version < tokens.VERSION else (find, Corpus)
+    twice: list[str] = []
+    reads = technique.secret_data, technique.own_data, objective.reads_pairs
+    found = corpora.find(technique.cfg, *reads, twice, find_sources, kind_of_corpus)
+    if twice:
+        names = banner.some(list(dict.fromkeys(twice)), 3)
+        console.warn(f"a file counts once, however often it is named: {names}; --data-weights repeats a source")
+    return found
+
+
+def _rules_of_reading(cfg: Config, saved: Saved | None) -> dict[str, Any]:
+    """The version of the rules for tokens. A run keeps what it began with. Version 1 needs its first day too."""
+    if saved and cfg.eval_only and not score.names_the_runs_files(cfg, saved):
+        saved = None  # a score of other text should compare with any other run's
+    if not saved or saved.state["reading"] != {"version": 1}:
+        return dict(saved.state["reading"]) if saved else {"version": tokens.VERSION}
+    oldest = min(path.stat().st_mtime for path in (cfg.folder / RUN_MARKER, Path(saved.path)) if path.exists())
+    return {"version": 1, "began": date.fromtimestamp(oldest).isoformat()}
+
+
+def _trained_tokenizer(spec: ModelSpec, found: list[Corpus], saved: Saved | None) -> str:
+    """A run keeps the tokenizer that it began with, even if another library version would train another."""
+    if saved and saved.state["settings"]["tokenizer"] == spec.tokenizer:
+        return str(saved.state["tokenizer"])
+    return tokens.trained_tokenizer(str(spec.tokenizer), found)
+
+
+def _needs_thinking(technique: Plain, data: Corpus, tokenizer: Any) -> bool:
+    """Whether the data has reasoning that the template would leave out. Private data may not decide that."""
+    if technique.secret_data or technique.own_data or not tokenizer.chat_template:
+        return False
+    if not Thoughts(Dialect(tokenizer)).off_by_default:
+        return False
+    chats = (chat for _, chat in data.of(data.sources).documents() if isinstance(chat, Chat))
+    return any(has_reasoning(m) for chat in chats for side in (chat, chat.rejected) if side for m in side.messages)
+
+
+def _encode(
+    technique: Plain, found: list[Corpus], tokenizer: Any, seq_len: int, saved: Saved | None, reading: dict[str, Any]
+) -> list[tokens.Tokens]:
+    cfg, apart = technique.cfg, technique.secret_data
+    if not saved or reading["version"] != 1:
+        return [
+            mixing.load_tokens(item, names if cfg.data_weights else (), tokenizer, seq_len)
+            if item.mixes
+            else tokens.load_tokens(item, tokenizer, seq_len, apart)
+            for item, names in zip(found, (cfg.data, cfg.val_data), strict=False)
+        ]
+    console.row(
+        "reading", "the first release began this run, so it goes on with the tokens and targets that it had then"
+    )
+    began, digests = date.fromisoformat(reading["began"]), saved.state["identity"]
+    return [
+        rules_1.load_tokens(item, tokenizer, seq_len, apart, digests.get(name), began)
+        for item, name in zip(found, ("data", "validation data"), strict=False)
+    ]
+
+
+def _prepare_for_use(cfg: Config, technique: Plain, tokenizer: Any, data: tokens.Tokens) -> None:
+    """The tokenizer is saved with the model, so it may say nothing about private data."""
+    if not data.info["chat"]:
+        return
+    banner.show_missing_markers(cfg, tokenizer)
+    infos = [] if technique.secret_data or technique.own_data else [part.info for part in data.parts or [data]]
+    notes = {note for info in infos for note in info.get("template", ())}
+    reasons = any(info.get("has_reasoning") for info in infos)
+    prompting.prepare_for_use(tokenizer, data.info.get("end_ids", ()), notes, reasons)
