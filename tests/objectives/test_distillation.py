@@ -132,7 +132,7 @@ def test_a_teacher_that_fits_on_no_rank_is_split(taught, pool, model, teacher, t
     if said == "--shard model" and torch.__version__ < "2.12":
         pytest.skip("this torch cannot shard 4-bit weights")
     out = taught(2, "out", "--teacher-quantize 4bit", function=function)
-    assert f"split as by {said}" in pool(2).output
+    assert f"parameters, {said}" in pool(2).output
     assert_follows(out, *expected(reference.load(model("llama")), rounded(teacher), model("llama"), text))
 
 

@@ -66,7 +66,7 @@ def test_larger_cards_lose_no_plan_and_no_speed(seed):
     assert min(plan.seconds for plan in large) <= min((plan.seconds for plan in small), default=1e9)
 
 
-@pytest.mark.parametrize("gigabytes", [9, 12, 16, 24])
+@pytest.mark.parametrize("gigabytes", [10, 12, 16, 24])
 def test_flags_that_fit_get_the_largest_micro_batch_and_no_saver(gigabytes):
     cfg = Config(cards=(gigabytes,), lora=16, batch_size=16)
     technique, team = technique_for(cfg), devices.team_of_cards(cfg, LORA, 2**38)

@@ -38,9 +38,9 @@ def parameters(out):
     return sum(tensor.numel() for tensor in weights(out).values())
 
 
-def test_the_flags_that_it_prints_give_the_same_run(pool, sized, text, tmp_path):
+def test_the_flags_that_it_prints_give_the_same_run(pool, sized, book, tmp_path):
     out = pool(2).train(tmp_path / "sized", *sized, "--stop-after 3")
-    typed = *chosen(pool(2).output), "--from-scratch --shares equal --stop-after 3 --data", text
+    typed = *chosen(pool(2).output), "--from-scratch --shares equal --stop-after 3 --data", book
     assert_identical(out, pool(2).train(tmp_path / "typed", *typed))
 
 

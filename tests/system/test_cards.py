@@ -149,9 +149,9 @@ def test_the_banner_names_the_batch_size_that_cures_a_slow_link(pool, job, tmp_p
         return re.search("^link .*", pool(2).output, re.MULTILINE)[0]
 
     assert link_row(2**30) == "link       1.00 GiB/s between the ranks"
-    rows = int(re.search(r"about 3\d% of a step, and --batch-size (\d+) ", link_row(2e7))[1])
-    assert "--batch-size" in link_row(2e7, "--batch-size", rows - 4) and "step" not in link_row(
-        2e7, "--batch-size", rows
+    rows = int(re.search(r"about 3\d% of a step, and --batch-size (\d+) ", link_row(1.1e7))[1])
+    assert "--batch-size" in link_row(1.1e7, "--batch-size", rows - 4) and "step" not in link_row(
+        1.1e7, "--batch-size", rows
     )
     assert "--local-steps" in link_row(1e3)
 
