@@ -36,7 +36,7 @@ class Ranks:
     link_speed: float = 0.0  # bytes a second that each rank sends in an all-reduce, where that was measured
 
     def subgroup(self, members: Sequence[int], cfg: Config) -> dist.ProcessGroup:
-        """For some ranks' gradients. Every rank must make every group, in the same order, even those it is not in."""
+        """Make a group for some ranks' gradients. Every rank must make every group, in the same order."""
         group: dist.ProcessGroup = dist.new_group(list(members), cfg.collective_timeout)
         return group
 

@@ -127,7 +127,7 @@ def claim_port(own: argparse.Namespace) -> int:
 
 
 def open_store(own: argparse.Namespace, port: int, seconds: float) -> Any:
-    """On the one address that leads to the other PCs. If --master-addr is not that, the first of them shows it."""
+    """Open the ranks' store, on only the address that leads to the other PCs."""
     if own.nnodes > 1:
         address = network.address_towards(own.master_addr)
         given = address and address == network.resolved(own.master_addr) and not address.startswith("127.")
@@ -160,7 +160,7 @@ def wait_for_pc_0(address: str, port: int, seconds: float) -> None:
 
 
 def run_torchrun(arguments: list[str], folder: Path) -> tuple[BaseException | None, int]:
-    """What torchrun raised, and the signal that stopped the run, if any.
+    """Run torchrun. Returns what it raised, and the signal that stopped the run, if any.
 
     It runs in a thread, where it leaves signals to us. It would kill the workers 30 s after one; we
     leave a file that they watch for, and they take as long as their save needs.
@@ -262,7 +262,7 @@ def launch(argv: list[str]) -> int:
 
 
 def plan_here(flags: list[str]) -> int:
-    """A plan for --cards is one process's work, and a rank of its own would import torch a second time."""
+    """Plan for --cards in this process, since a rank of its own would import torch a second time."""
     sys.argv = [str(HERE / "train_ddp.py"), *flags]
     runpy.run_path(sys.argv[0], run_name="__main__")
     return 0

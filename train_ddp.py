@@ -27,11 +27,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import checkpoint
-import config
-import control
 import optim
-from config import Config
-from control import Peers, Ranks
+from config import Config, parse
+from control import Peers, Ranks, errors_end_all_ranks, flag_errors_printed_once, ranks_may_restart
 from data import Batch, Loader, Steps, StepSampler, a_step_ahead
 from errors import Stopped
 from job import Job
@@ -51,10 +49,10 @@ def start(argv: list[str], strategy: Strategy) -> None:
     # torchrun tells each copy who it is: RANK among all, LOCAL_RANK on this PC (and so its GPU).
     rank, local_rank = int(os.environ.get("RANK", "0")), int(os.environ.get("LOCAL_RANK", "0"))
     size = int(os.environ.get("WORLD_SIZE", "1"))
-    with control.flag_errors_printed_once():
-        cfg = config.parse(argv)
+    with flag_errors_printed_once():
+        cfg = parse(argv)
     peers = Peers(rank, local_rank, size, cfg.timeout)
-    with control.errors_end_all_ranks(peers), control.ranks_may_restart(peers):
+    with errors_end_all_ranks(peers), ranks_may_restart(peers):
         train(cfg, connect(cfg, peers), strategy)  # it plans the run, and calls `fit`
     dist.destroy_process_group()
 
@@ -219,7 +217,7 @@ def main(strategy: Strategy | list[str] = PLAIN_DDP, argv: list[str] | None = No
     if argv is None or "RANK" in os.environ:
         return start(sys.argv[1:] if argv is None else argv, strategy)
     with notebook.lone_rank() as peers:
-        cfg = config.parse(argv)
+        cfg = parse(argv)
         train(cfg, connect(cfg, peers), strategy)
 
 

@@ -228,7 +228,7 @@ class _Scores:
             )
 
     def add(self, scores: dict[str, Tensor], ranks: Ranks) -> None:
-        """All ranks call it with the same scores, and one on each PC writes them."""
+        """Store new scores. All ranks call it with the same, and one on each PC writes them."""
         content = save(scores)
         part = self.folder / f"{hashlib.sha256(content).hexdigest()}.safetensors"
         if self.writes:

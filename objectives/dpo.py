@@ -38,7 +38,7 @@ class Pairs(MicroBatch):
     reference: Tensor  # (pairs, 2)
 
     def log_probs(self, losses: Tensor) -> Tensor:
-        """(pairs, 2), from each target's loss. By a mask, since a GPU's index_add sums in another order each time."""
+        """Each answer's log-probability, as (pairs, 2). A mask adds them, since a GPU's index_add is not repeatable."""
         mask = self.answer == torch.arange(self.reference.numel(), device=losses.device)[:, None]
         return -(mask * losses).sum(1).view(-1, 2)
 

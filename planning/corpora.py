@@ -73,7 +73,7 @@ def check_early(cfg: Config) -> None:
 
 
 def _versions_of_the_run(cfg: Config) -> set[Any]:
-    """Of the rules by which the checkpoints in --out have read their data. None stands for one that does not say."""
+    """The versions of the token rules in the checkpoints of --out. None stands for one that does not say."""
     states = () if cfg.overwrite and not cfg.eval_only else cfg.folder.glob("checkpoints/*/state.json")
     try:
         return {json.loads(path.read_bytes())["reading"]["version"] for path in states}
@@ -92,13 +92,13 @@ class _Enough(Exception):
 
 
 def _is_quick(source: Source) -> bool:
-    """Other kinds need a library that is slow to import or to run, or the network."""
+    """Whether a file can be read without a library that is slow to import or to run, and without the network."""
     packed = source.member or source.name.lower().endswith(".gz")
     return source.kind in ("text", "json", "table") and source.size <= MOST_BYTES / (16 if packed else 1)
 
 
 class _Start(Corpus):
-    """Stops with an exception, so that what holds only for the whole, such as having no text, is not said of a part."""
+    """Reads only the start of the data. It stops by an exception, which skips the checks of the whole."""
 
     def read(self, source: Source, advance: Callable[[int], None]) -> Iterator[tuple[str, Document]]:
         if not _is_quick(source):

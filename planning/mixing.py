@@ -25,7 +25,7 @@ KINDS = ("text", "conversations")
 
 
 def load_tokens(corpus: Corpus, weighted: Sequence[str], tokenizer: Any, seq_len: int) -> Tokens:
-    """`weighted` is the flag's arguments, if they have weights. Else files of one kind are one stream and no mix."""
+    """Tokenize each source by itself. `weighted` is the flag's arguments, if --data-weights makes them sources."""
     groups: dict[tuple[int, bool], list[Source]] = {}
     for source, is_chat in zip(corpus.sources, kinds(corpus), strict=True):
         groups.setdefault((source.argument if weighted else int(is_chat), is_chat), []).append(source)

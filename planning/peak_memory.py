@@ -118,7 +118,7 @@ def logit_bytes(profile: ModelProfile, tokens: int, device: torch.device) -> int
 
 
 def _plain_logit_bytes(profile: ModelProfile, tokens: int, device: torch.device) -> int:
-    """What a chunk takes in the loss that is not compiled, which an evaluation uses even under --compile."""
+    """The bytes of a chunk of logits in the uncompiled loss, which an evaluation uses even under --compile."""
     each = (
         10 if profile.bytes_per_number == 2 else 4 if device.type == "cpu" else 8
     )  # with the copies that softmax makes
@@ -130,7 +130,7 @@ def _plain_logit_bytes(profile: ModelProfile, tokens: int, device: torch.device)
 
 
 def later_logits(profile: ModelProfile, tokens: int, budget: MemoryBudget) -> int:
-    """The head's gradient exists from the first chunk's end. Beside it are the logits' room, and a second chunk."""
+    """The bytes of the logits while the head's gradient is held too, which is from the second chunk on."""
     device, row = torch.device(budget.kind), profile.vocab * profile.bytes_per_number
     if profile.derived.compiled and profile.fuses_loss:
         return logit_bytes(profile, tokens, device)
@@ -152,7 +152,7 @@ def kept_on_host(technique: Plain, load: Load, budget: MemoryBudget) -> int:
 
 
 def pinned(count: float) -> int:
-    """torch rounds a block of pinned memory up to a power of two."""
+    """The bytes that a block of pinned memory really takes: torch rounds it up to a power of two."""
     return 1 << max(0, int(count) - 1).bit_length()
 
 

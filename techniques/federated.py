@@ -58,7 +58,7 @@ class Technique(local_steps.Technique):
                 )
 
     def with_defaults(self) -> Config:
-        """Any client may go at any time, so no round is left unsaved."""
+        """Save after every round, since any client may leave at any time."""
         return replace(super().with_defaults(), save_every=self.cfg.save_every or self.cfg.local_steps)
 
     def for_other_ranks(self, saved: Saved) -> Saved:
@@ -144,7 +144,7 @@ class Client(Worker):
         return ((key, value) for key, value in super().state(model, optimizer) if not key.startswith("optimizer/"))
 
     def save(self, job: Job, facts: dict[str, Any], tensors: NamedTensors) -> None:
-        """Save, with all who ever took part, if known: a private client with no ledger must be a new one."""
+        """Save with the list of all clients so far, which tells a new client from one that has lost its ledger."""
         earlier = job.saved.state.get("clients") if job.saved else self.names
         self.plain.save(job, facts | {"clients": earlier and sorted({*earlier, *self.names})}, tensors)
 

@@ -36,7 +36,7 @@ History = tuple[tuple[float, float, int], ...]
 
 @lru_cache(64)
 def epsilon(history: History, delta: float) -> float:
-    """An upper bound, from Opacus's PRV accountant. Where that would fill the memory, from its looser RDP one."""
+    """An upper bound on epsilon, from Opacus's PRV accountant, or its looser RDP one where PRV needs too much RAM."""
     if not history:
         return 0.0
     accountants = import_extra("opacus.accountants", "private training")
@@ -61,7 +61,7 @@ def extended(history: History, noise: float, rate: float, steps: int) -> History
 
 
 def least_noise(history: History, rate: float, steps: int, delta: float, budget: float) -> float:
-    """For `steps` more steps within the budget, to a thousandth. inf if no noise is enough."""
+    """The least noise multiplier that keeps `steps` more steps within the budget, to 0.001; inf if none does."""
 
     def enough(noise: float) -> bool:
         return epsilon(extended(history, noise, rate, steps), delta) <= budget
@@ -86,7 +86,7 @@ def damaged(path: Path) -> UserError:
 
 
 def load(path: Path) -> dict[str, Any]:
-    """In today's format, but for the number."""
+    """Read a ledger of any format. The result has today's keys, but keeps the file's format number."""
     try:
         found = checksums.unsealed(path.read_bytes())
         if checksums.KEY not in found and found["format"] != 1:
@@ -108,7 +108,7 @@ def read(path: Path) -> tuple[History, str]:
 
 
 def spent_in(paths: list[Path]) -> History:
-    """By all these ledgers, oldest first. Each repeats those before it, so that deleting one forgets nothing."""
+    """The steps that these ledgers record, oldest first. Each repeats the earlier ones, in case one is deleted."""
     spent: History = ()
     for found in map(load, paths):
         spent = max(spent, found["earlier"], key=len) + found["history"]
@@ -116,7 +116,7 @@ def spent_in(paths: list[Path]) -> History:
 
 
 def check_against_reports(path: Path, history: History) -> None:
-    """Format 1 has no checksum. But a ledger only grows, so it cannot come to less than the run has reported."""
+    """Refuse a ledger that shows less epsilon than its run has reported. Format 1 has no checksum to tell that."""
     rows = (*report.read_metrics(path.parent), read_json(path.with_name("summary.json")))
     most = max((row for row in rows if row.get("epsilon") and row.get("delta")), key=itemgetter("epsilon"), default={})
     if most and epsilon(history, most["delta"]) < most["epsilon"] - SLACK:

@@ -56,7 +56,7 @@ class Technique(Plain):
     def memory(
         self, profile: ModelProfile, rows: int, budget: MemoryBudget, parts: dict[str, float]
     ) -> dict[str, float]:
-        """On a card: a slice in bf16, and what checking it takes."""
+        """A card holds only one slice of the round's change in bf16, and the temporaries that check it."""
         return {"local steps": round_state(self.cfg, profile) if budget.kind == "cpu" else 7 * ROUND_SLICE}
 
     def host_memory(self, profile: ModelProfile, ranks: int) -> int:
@@ -76,12 +76,12 @@ class Technique(Plain):
 
 
 def carried(cfg: Config, profile: ModelProfile) -> int:
-    """What a worker carries from round to round, beside its optimizer."""
+    """The bytes of quantization error that a worker carries from round to round."""
     return 4 * profile.trainable * (cfg.outer_bits < 16)
 
 
 def round_state(cfg: Config, profile: ModelProfile) -> int:
-    """On the host: the shared weights, the outer momentum, the round's change and its first optimizer state."""
+    """The host memory for the shared weights, the outer momentum, the round's change and an optimizer state."""
     return 10 * profile.trainable + profile.optimizer_bytes + carried(cfg, profile) if cfg.local_steps else 0
 
 
@@ -100,7 +100,7 @@ def as_a_worker_sees(job: Job) -> Job:
 
 
 class Round(NamedTuple):
-    """What a rank reports of a round: first of its whole worker, then of itself."""
+    """A rank's report at the end of a round: first the figures of its whole worker, then its own."""
 
     weight: float = 0  # of its change in the average
     targets: float = 0
@@ -231,7 +231,7 @@ class Worker:
         )
 
     def meet(self, mine: Round) -> list[Round]:
-        """The round's one control message, by rank. If anyone was stopped, all go back to the round's start."""
+        """Exchange every rank's report of the round. If any was stopped, all go back to the round's start."""
         try:
             with self.all.peers.steady.waiting():  # a save would hold the round's start, which is whole
                 self.all.peers.gather()  # the slowest worker may be more than --timeout behind
@@ -297,7 +297,7 @@ class Worker:
         return True
 
     def carry(self, name: str, weight: float, sent: Tensor | None) -> None:
-        """Keep what the rounding left unsent. Call it before the parameter takes the shared weights' step."""
+        """Keep the quantization error for the next round. Call it before the shared weights' step is applied."""
         if weight and sent is not None:
             change = self.shared[name] - self.params[name].cpu()
             self.carried[f"unsent/{name}"] = change - sent.view_as(change) / weight

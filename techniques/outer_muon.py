@@ -24,7 +24,7 @@ class OuterMuon(torch.optim.SGD):
 
 
 def evened(step: Tensor) -> Tensor:
-    """In fp64, and not by torch's iteration in bf16: every PC works it out, and all must agree."""
+    """Orthogonalize the step. That is done in fp64, and not in bf16 as torch does, so that all PCs get the same."""
     if len(step) < step.shape[1]:
         return evened(step.T).T
     exact = step.double()

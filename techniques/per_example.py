@@ -67,7 +67,7 @@ class Clipper:
             return self.gradients(micro)[0], [p.grad_sample.float() for p in self.params]
 
     def hooks_are_right(self) -> bool:
-        """They are not if a model folds its examples into one dimension, or lets them meet."""
+        """Check the hooks against plain autograd. They fail if a model reshapes its batch, or mixes its examples."""
         ids = probes.some_ids(self.model.lm, torch.device("cpu"))[0].numpy()
         rows: list[Row] = [(tokens, np.ones(len(ids) - 1, dtype=bool)) for tokens in (ids, ids[::-1])]
         try:
@@ -81,7 +81,7 @@ class Clipper:
         return not probes.differ(flat[0].to(self.dtype), flat[1].to(self.dtype))
 
     def add(self, micro: MicroBatch) -> Tensor:
-        """An example's gradient is that of its mean loss. Returns the summed loss."""
+        """Add each example's clipped gradient, which is that of its mean loss. Returns the summed loss."""
         loss, grads = self.by_example(micro)
         lines, width = micro.inputs.shape
         targets = (micro.where // width == torch.arange(lines, device=self.device)[:, None]).sum(1)

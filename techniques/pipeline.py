@@ -104,7 +104,7 @@ class Technique(split.Technique):
     def memory(
         self, profile: ModelProfile, rows: int, budget: MemoryBudget, parts: dict[str, float]
     ) -> dict[str, float]:
-        """A step's hidden states and their gradients."""
+        """The memory for the hidden states that a step sends between stages, and for their gradients."""
         rows = math.ceil(self.cfg.batch_size * self.stages / budget.ranks)
         return {"messages": 2 * hidden_bytes(self.cfg, profile) * rows * profile.length * profile.width}
 
@@ -146,7 +146,7 @@ def apply(plain: Strategy, job: Job) -> Strategy:
 
 
 class Call(nn.Module):
-    """torch's stage wants a module."""
+    """Wraps a function as a module, which is what torch's PipelineStage takes."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -207,7 +207,7 @@ class Pipeline:
             return vars(stages.survey(self.job.cfg.model, lm, self.job.layers))
 
     def held_by(self, number: int, source: split.Source) -> set[Tensor]:
-        """A stage's parameters: those that the survey found, and the adapters on them."""
+        """A stage's parameters, with the adapters on them."""
         held: set[Tensor] = {source.originals[name] for name in self.cut.weights[number]}
         adapted = [module for module in source.lm.modules() if hasattr(module, "adapter_layer_names")]
         own = [module for module in adapted if not held.isdisjoint(module.parameters())]

@@ -72,7 +72,7 @@ def apply(plain: Strategy, job: Job) -> Strategy:
 
 
 def secret_generator(seed: bytes | None = None) -> np.random.Generator:
-    """numpy's, since torch's CPU generator keeps only 32 bits of a seed."""
+    """A generator for the noise and the sampling. It is numpy's, since torch's keeps only 32 bits of a seed."""
     return np.random.default_rng(int.from_bytes(seed or secrets.token_bytes(SEED_BYTES), "little"))
 
 
@@ -94,14 +94,14 @@ class PoissonSampler(StepSampler):
 
 class OnePerLine(Loader):
     def arrange(self, rows: Rows, numbers: Sequence[int]) -> Iterator[list[list[Row]]]:
-        """Never packed: a line's gradient has to be one document's."""
+        """Give each document a line of its own, since gradients are clipped line by line."""
         numbers = sorted(numbers, key=lambda number: -rows.lengths[number])
         for start in range(0, len(numbers), self.micro_batch_size):
             yield [[rows[number]] for number in numbers[start : start + self.micro_batch_size]]
 
 
 class Private:
-    """Under --federated, `job` is one client's, and its ranks are the whole world."""
+    """The strategy's functions for DP-SGD. Under --federated, `job` is one client's, with only its ranks."""
 
     def __init__(self, plain: Strategy, job: Job) -> None:
         cfg, ranks, documents = job.cfg, job.ranks, len(job.train)
@@ -141,7 +141,7 @@ class Private:
         )
 
     def wrap(self, job: Job, model: LanguageModel) -> nn.Module:
-        """No DDP: it would add the gradients up before they are clipped."""
+        """Leave the model unwrapped, since DDP would add the gradients up before they are clipped."""
         self.clipper = Clipper(job, model)
         job.ranks.start_alike(model)
         return model

@@ -53,7 +53,7 @@ class Masked(InBf16):
         self.link.all_reduce(words)
 
     def add_up(self, change: Change) -> Sums:
-        """The sum of the clients' largest numbers bounds the sum. It is masked too, since it tells of their data."""
+        """Add the changes up in fixed point. The scale comes from the clients' largest numbers, under masks too."""
         bounds = torch.zeros(len(self.sizes), dtype=torch.int64)
         for number, own in enumerate(change()):
             bounds[number] = (own.abs().max().double().clamp(max=LARGEST) / TICK).ceil()
@@ -70,6 +70,6 @@ class Masked(InBf16):
 
 
 def halves(words: Tensor) -> Tensor:
-    """A negative low half has borrowed from the high one."""
+    """Split 32-bit words into their signed 16-bit halves. A negative low half has borrowed from the high one."""
     low = words.short().int()
     return torch.stack([low, (words - low) >> 16], 1).flatten().float()

@@ -120,7 +120,7 @@ class Technique(Plain):
 
 
 def offloaded(cfg: Config, profile: ModelProfile, ranks: int) -> int:
-    """Weights and gradients are pinned, and the optimizer's state is not."""
+    """The host memory that --offload takes. Weights and gradients are pinned, and the optimizer's state is not."""
     if not cfg.offload:
         return 0
     trained = [profile.trained_bytes * n * m for n, m in profile.shapes] * 2
@@ -142,7 +142,7 @@ def shard_optimizer(plain: Strategy, job: Job) -> Strategy:
         whole = plain.optimizer(cfg, model)
 
         def own_part(groups: list[dict[str, Any]], **defaults: Any) -> Any:
-            """Whatever optimizer that is, with the other ranks' parameters taken out."""
+            """The strategy's optimizer, with the other ranks' parameters taken out."""
             for group, own in zip(whole.param_groups, groups, strict=True):
                 for p in set(group["params"]) - set(own["params"]):
                     whole.state.pop(p, None)
@@ -282,7 +282,7 @@ class Sharded:
         return loss
 
     def agree(self, ranks: Ranks, mine: Outcome) -> Outcome:
-        """An estimate: backward gathers the weights again, and sends as much again in gradients."""
+        """Count FSDP's communication as waiting. Only the forward's is timed, and backward's is estimated from it."""
         return self.plain.agree(ranks, waited(mine, 3 * self.gathering.take()))
 
     def val_loss(self, job: Job, model: nn.Module, loader: Loader) -> float:

@@ -57,7 +57,7 @@ class Source:
         self.traits = probes.Traits(**self.ranks.peers.from_rank_0(lambda: vars(self.examine(job.cfg))))
 
     def draw(self) -> Any:
-        """The same numbers as one process draws, but in a mapped file, which the kernel can drop from memory."""
+        """Initialize new weights as one process would, but in a mapped file that the kernel can drop from memory."""
         blank = building.meta_model(self.cfg, self.config, torch.float32, self.derived)
         count = sum(p.numel() for _, p in blank.named_parameters(remove_duplicate=False))  # ties come afterwards
         with tempfile.NamedTemporaryFile(dir=self.cfg.folder) as file:
@@ -90,7 +90,7 @@ class Source:
         return traits
 
     def tensors(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        """These tensors of the whole model, on every rank."""
+        """Yield these tensors of the whole model, on every rank."""
         expected, source = named_tensors(self.lm), named_tensors(self.whole) if self.whole else {}
         if base := self.base:
             for name, blank in zip(names, map(expected.__getitem__, names), strict=True):
@@ -158,7 +158,7 @@ def share_overflow(model: nn.Module, scaler: torch.amp.GradScaler, ranks: Ranks)
 
 @torch.no_grad()
 def val_loss(job: Job, model: nn.Module, micros: Iterator[MicroBatch], loss: Callable[[MicroBatch], Any]) -> float:
-    """In lockstep: a rank needs the others for every forward, so one that has no rows left runs on empty ones."""
+    """The validation loss of a split model. Every forward needs all ranks, so one with no rows runs empty ones."""
     model.eval()
     total = 0.0
     try:
@@ -171,7 +171,7 @@ def val_loss(job: Job, model: nn.Module, micros: Iterator[MicroBatch], loss: Cal
 
 
 def collect(pieces: Iterable[tuple[str, Tensor]], ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors on rank 0, one at a time. Pieces of the same name are joined, in the order of their ranks.
+    """Send the tensors to rank 0, one at a time. Pieces of the same name are joined, in the order of their ranks.
 
     The other ranks get nothing, and have sent all of their pieces when this returns.
     """
@@ -194,7 +194,7 @@ def _receive(mine: dict[str, Tensor], ranks: Ranks) -> Iterator[tuple[str, Tenso
 
 
 def _turns(mine: dict[str, Tensor], ranks: Ranks) -> Iterator[tuple[str, dict[int, tuple[list[int], str]]]]:
-    """Each tensor's name, with the shape and type of its piece on each rank that has one, when its turn has come."""
+    """Yield each tensor's name as it is due to be sent, with the shape and type of its piece on each rank."""
     index = ranks.peers.gather({name: checkpoint.outline(piece) for name, piece in mine.items()})
     before: set[int] = set()
     for name in dict.fromkeys(chain(*index)):

@@ -22,7 +22,7 @@ from modeling.parts import blocks, placeholder
 
 @dataclass(frozen=True)
 class Cut:
-    """What the survey showed. JSON, since only rank 0 has made it."""
+    """Where a model can be cut, and what each stage needs. Rank 0 finds it out, and sends it as JSON."""
 
     weights: list[list[str]]  # the names that each stage holds; a tied weight is in several
     extras: int | None  # how many more values a block returns with the hidden state, if it returns a tuple
@@ -90,7 +90,7 @@ def survey(name: str, lm: Any, layers: list[int]) -> Cut:
 
 
 def cut_and_compare(lm: Any, layers: list[int]) -> Cut:
-    """Each stage's output, and the gradient of every vector, must be those of the whole model."""
+    """Check that the stages give the whole model's output, and the same gradient for every vector parameter."""
     ids, stack, params = probes.some_ids(lm, torch.device("cpu")), blocks(lm), dict(lm.named_parameters())
     vectors = [p for p in params.values() if p.ndim <= 1] or [min(params.values(), key=Tensor.numel)]
 

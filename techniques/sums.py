@@ -45,7 +45,7 @@ class Link:
             part.copy_(hardware.when_ready(self.passed_on(on_card)))
 
     def all_gather(self, flat: Tensor) -> Tensor:
-        """A row for each worker."""
+        """Gather this tensor from all workers, as one row for each."""
         rows, length = flat.new_empty(self.workers, len(flat)), ROUND_SLICE // self.workers
         for part, parts in zip(flat.split(length), rows.split(length, 1), strict=True):
             on_card = part.to(self.own.device).repeat(self.workers, 1)
@@ -61,7 +61,7 @@ class Link:
 
 
 class InBf16:
-    """fp16 would lose the small ones."""
+    """Adds the workers' changes up in bf16, since fp16 would round the small ones to zero."""
 
     def __init__(self, link: Link, sizes: list[int]) -> None:
         self.link, self.sizes = link, sizes
@@ -76,7 +76,7 @@ class InBf16:
 
 
 class InFewBits(InBf16):
-    """Levels on different scales cannot be added on the way, so each worker gets all the others' and adds them."""
+    """Adds up quantized changes. Their scales differ, so they are all-gathered and each worker adds them."""
 
     def __init__(self, link: Link, sizes: list[int], bits: int) -> None:
         super().__init__(link, sizes)
@@ -102,7 +102,7 @@ def packed_bytes(size: int, bits: int) -> int:
 
 
 def pack(values: Tensor, bits: int) -> Tensor:
-    """For each block, a bf16 scale and then its numbers as the nearest of 2**bits evenly spaced levels."""
+    """Quantize by blocks: a bf16 scale, and then each number as the nearest of 2**bits evenly spaced levels."""
     blocks, top = F.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK), 2**bits - 1
     real = (blocks != 0).float()  # padding, or rows of an embedding that no token used
     spread = (blocks.square().sum(1, keepdim=True) / real.sum(1, keepdim=True).clamp(min=1)).sqrt()

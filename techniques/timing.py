@@ -29,6 +29,6 @@ class Spans:
 
 
 def waited(mine: Outcome, seconds: float) -> Outcome:
-    """Book as waiting what the stopwatch took for computing."""
+    """Move these seconds of the outcome from computing to waiting."""
     seconds = min(seconds, mine.computing[0])
     return replace(mine, computing=[mine.computing[0] - seconds], waiting=[mine.waiting[0] + seconds])

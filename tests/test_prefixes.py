@@ -193,7 +193,7 @@ def test_a_card_shares_too_and_keeps_to_its_kernel(cards, pool, model, alike, tm
 
 def counted(ranks, name, flags):
     """bench/counts.py brings functions of its own, which only watch."""
-    with mock.patch("train_ddp.own_functions", lambda *_: []):
+    with mock.patch("planning.prepare.own_functions", lambda *_: []):
         return getattr(counts, name)(ranks, flags)
 
 

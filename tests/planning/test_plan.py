@@ -10,7 +10,7 @@ from harness import Refused, assert_identical, words
 from worker import train
 
 import train_ddp
-from config import Config
+from config import Config, parse
 from data import collate
 from model import build_model
 from modeling import architecture
@@ -80,7 +80,7 @@ def test_the_flags_it_names_make_the_model_fit(pool, job, large, tmp_path):
 
 
 def chosen_size(ranks, flags, budgets):
-    cfg = train_ddp.config.parse([*flags, "--dry-run", "--memory-gb", str(budgets[ranks.rank])])
+    cfg = parse([*flags, "--dry-run", "--memory-gb", str(budgets[ranks.rank])])
     job = prepare(cfg, ranks, None, technique_for(cfg))
     return job.micro_batch_size, job.planned_memory / 2**30
 

@@ -17,10 +17,11 @@ from worker import train
 
 import config
 import optim
-import train_ddp
 from model import LanguageModel
 from modeling.building import load
 from modeling.derived import Derived
+from planning.prepare import prepare
+from planning.technique_choice import technique_for
 from system import checksums, hardware
 from techniques import ledger, per_example, privacy
 
@@ -199,7 +200,7 @@ def test_randomness_has_256_bits_from_the_system():
 
 def held_out(ranks, flags):
     cfg = config.parse([*flags, "--dry-run"])
-    job = train_ddp.prepare(cfg, ranks, None, train_ddp.technique_for(cfg))
+    job = prepare(cfg, ranks, None, technique_for(cfg))
     return [job.val[number][0].tolist() for number in range(len(job.val))]
 
 
