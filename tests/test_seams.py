@@ -22,14 +22,17 @@ from technique import Plain
 
 
 def techniques_built(ranks, flags):
+    """How many objects there are, how often they are initialized, and whether the loop's has the Job's own Config."""
+    jobs = []
     with mock.patch.object(Plain, "__init__", autospec=True, side_effect=Plain.__init__) as built:
-        train(ranks, flags)
-    return len({id(call.args[0]) for call in built.call_args_list})
+        train(ranks, flags, before_loading=jobs.append)
+    objects = {id(call.args[0]) for call in built.call_args_list}
+    return len(objects), built.call_count, jobs[0].technique.cfg is jobs[0].objective.cfg is jobs[0].cfg
 
 
 @pytest.mark.parametrize("way", ["", "--pipeline 2", "--local-steps 2"])
-def test_the_technique_is_built_once(pool, job, tmp_path, way):
-    assert pool(2).call(techniques_built, words(*job, way, "--max-steps 2 --out", tmp_path)) == [1, 1]
+def test_a_technique_is_built_for_the_typed_flags_and_for_the_resolved_ones_and_never_changes(pool, job, tmp_path, way):
+    assert pool(2).call(techniques_built, words(*job, way, "--max-steps 2 --out", tmp_path)) == [[2, 2, True]] * 2
 
 
 def test_a_config_holds_nothing_that_the_start_up_works_out():
