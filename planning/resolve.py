@@ -147,15 +147,15 @@ def _read_the_models_config(flags: Flags, is_demo: bool) -> Any:
 
 def _choose_schedule(asked: Config, flags: Flags, epoch: int, usual_lr: float) -> None:
     """The run's length in steps, its learning rates and its evaluations. `epoch` is in steps."""
-    steps: int
     if (epochs := flags.get("epochs")) == "auto":  # the run ends by itself, and chooses its own evaluations
-        steps = flags.setdefault("max_steps", max(length.MOST_EPOCHS * epoch, length.MOST_STEPS))
+        steps = flags.get("max_steps") or max(length.MOST_EPOCHS * epoch, length.MOST_STEPS)
         warmup, eval_every = min(100, max(5, epoch // 10), steps // 10), steps
     else:
         by_epochs = math.ceil(round((epochs or 1) * epoch, 6))
-        steps = flags.setdefault("max_steps", max(1, by_epochs if asked.data or epochs else DEMO_STEPS))
+        steps = flags.get("max_steps") or max(1, by_epochs if asked.data or epochs else DEMO_STEPS)
         warmup, eval_every = min(100, steps // 10), max(50, steps // 10) if asked.data else math.ceil(steps / 2)
         flags["epochs"] = None
+    flags["max_steps"] = steps
     flags.setdefault("min_lr", flags.setdefault("lr", max(usual_lr, 0 if asked.data else DEMO_LR)) / 10)
     flags.setdefault("warmup_steps", warmup)
     flags.setdefault("eval_every", eval_every)
