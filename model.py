@@ -23,16 +23,11 @@ def build_model(
 ) -> "LanguageModel":
     """`config` is the model's Hugging Face config, and `dtype` is the precision of the arithmetic."""
     if folder := building.plain_folder(cfg, config, derived):
-        with building.one_weight_at_a_time(device):
-            lm = AutoModelForCausalLM.from_pretrained(
-                folder,
-                config=config,
-                dtype=torch.float32,  # whatever the file has, because small updates would round away in 16 bits
-                use_kernels=False,  # or it would download kernels from the Hub and run them
-                **architecture.options(cfg, config),
-            )
-        lm = building.finish(cfg, lm, device)
-    else:  # random weights, LoRA, 4 bits, or blocks that are streamed from RAM
+        options = architecture.options(cfg, config) | {"use_kernels": False}  # or it would fetch kernels from the Hub
+        # The weights are fp32 whatever the file has, because small updates would round away in 16 bits.
+        lm = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32, **options)
+        lm = building.to_device(cfg, lm, device)
+    else:  # a large model, random weights, LoRA, 4 bits, or blocks that are streamed from RAM
         lm = building.load(cfg, config, device, dtype, derived, onto=device)
     traits = probes.examine(cfg.model, lm, device, derived.shares_prefixes)  # which shortcuts are safe for it
     model = LanguageModel(lm, traits)

@@ -12,14 +12,11 @@ from optimizers.muon import MuonWithAdamW
 
 
 def make_optimizer(cfg: Config, model: Any) -> torch.optim.Optimizer:
-    return for_groups(cfg, parameter_groups(cfg, model), cfg.lean and model.traits.compiled)
-
-
-def for_groups(cfg: Config, groups: list[dict[str, Any]], compiled: bool = False) -> torch.optim.Optimizer:
+    groups = parameter_groups(cfg, model)
     if cfg.optimizer == "adamw" and not cfg.lean:  # `fused` updates all the weights in one kernel
         return torch.optim.AdamW(groups, lr=cfg.lr, betas=cfg.betas, fused=True)
     if cfg.lean:
-        return LeanAdamW(groups, cfg.lr, cfg.betas, cfg.seed, compiled)
+        return LeanAdamW(groups, cfg.lr, cfg.betas, cfg.seed, model.traits.compiled)
     return MuonWithAdamW(groups, cfg.lr, cfg.betas, cfg.momentum, cfg.muon_beta2)
 
 

@@ -1,65 +1,43 @@
 """The weights that a run starts from: pretrained or random, in 4 bits or streamed, and with or without adapters."""
 
 import copy
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-import transformers
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from config import ModelSpec
-from modeling import architecture, built_in, files, four_bits, host_embedding, lora, parts, streaming
+from modeling import architecture, built_in, four_bits, host_embedding, lora, parts, streaming
 from modeling.derived import Derived
 from modeling.loading import Pretrained
 from system import memory
 
+WHOLE_IN_RAM = 2e8  # parameters; a larger model is read a tensor at a time, straight onto its device
 MERGE_IN_FP32 = 2e9  # parameters; a larger base for LoRA is merged in its own 16 bits, to spare the disk
 
 
 def plain_folder(spec: ModelSpec, config: Any, derived: Derived) -> Path | None:
-    """Download the model and give its folder, if all of it trains and one file has its weights just as it needs them.
+    """Download the model and give its folder, if it is small, all of it trains, and one file has just its weights.
 
-    from_pretrained can load such a model. It cannot pack or stream one, and fills in missing weights at random.
+    from_pretrained suits such a model. It holds all weights in RAM at once, and fills in missing ones at random.
     """
     changed = spec.from_scratch or spec.lora or spec.quantize or spec.lean
     if changed or spec.trust_remote_code or architecture.has_tower(config) or architecture.quantization(config):
         return None
     base = Pretrained(spec, config, torch.float32, derived)  # it says what is wrong with the files, if anything
+    if sum(p.numel() for p in base.name_of) > WHOLE_IN_RAM:
+        return None
     return base.files.folder_with({name: list(p.shape) for p, name in base.name_of.items()})
 
 
-@contextmanager
-def one_weight_at_a_time(device: torch.device) -> Iterator[None]:
-    """Make from_pretrained move each weight to the device as soon as it is read, so that RAM never holds them all.
-
-    Its own `device_map` needs accelerate, maps the file into memory, and reads ahead without a limit.
-    """
-
-    def move(module: nn.Module, name: str, p: nn.Parameter) -> None:
-        if not p.is_meta:
-            # A weight may still be in safetensors' own buffer, which is not aligned as a CPU's kernels want it.
-            p.data = p.data.to(device, copy=p.is_cpu and not p.untyped_storage().resizable())
-
-    with (
-        register_module_parameter_registration_hook(move),
-        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-        mock.patch.object(transformers.modeling_utils, "safe_open", lambda path, *_, **__: files.opened(path)),
-        mock.patch.object(transformers.utils.logging, "_tqdm_active", False),
-    ):
-        yield
-
-
-def finish(spec: ModelSpec, lm: Any, device: torch.device) -> Any:
+def to_device(spec: ModelSpec, lm: Any, device: torch.device) -> Any:
     """Bring a model from from_pretrained to the state in which `load` leaves one."""
+    for p in lm.parameters():
+        p.data = p.data.to(device, copy=True)  # even on a CPU, or the weight would still be mapped from its file
+    parts.move_buffers(lm, device)
     torch.manual_seed(spec.seed)  # for the layers that a script may add
     _fuse_gelu(lm)
-    parts.move_buffers(lm, device)
     memory.give_back_host_memory()
     return lm
 

@@ -84,10 +84,6 @@ def show(asked: Config, here: Ranks) -> None:
     if chosen.fits:
         chosen.show()
         plan_report.show_layout(chosen.plan)
-    if plan := instead.plan if instead else chosen.plan:
-        sizes, width = " + ".join(str(load.rows) for load in plan.loads), f"{plan.technique.cfg.seq_len:,} tokens"
-        row("batch", f"{profiler.objective.describe_batch(width)}; micro-batches of up to {sizes}")
-        banner.show_padding(plan)
 
     def on_host(by_rank: list[RankPlan]) -> str:
         needed = sum(own.host + PROCESS - memory.host_memory_in_use() for own in by_rank)
@@ -95,5 +91,9 @@ def show(asked: Config, here: Ranks) -> None:
         return size(needed) + (more if needed > host - SYSTEM else "")
 
     plan_report.show(chosen, instead, rows, on_host)
+    if plan := instead.plan if instead else chosen.plan:
+        sizes, width = " + ".join(str(load.rows) for load in plan.loads), f"{plan.technique.cfg.seq_len:,} tokens"
+        row("batch", f"{profiler.objective.describe_batch(width)}; micro-batches of up to {sizes}")
+        banner.show_padding(plan)
     length = longest_fitting(technique, profile, team, architecture.context(config) or 2**17)
     row("longest", f"--seq-len {length} fits with your flags" if length else "no --seq-len fits with your flags")

@@ -18,7 +18,7 @@ AS_SHIPPED = {
     "build": "cddfb2a6a9e1",
     "batches": "47d81dd17f42",
     "wrap": "62b9a05e5cdb",
-    "optimizer": "b6f56cd27422",
+    "optimizer": "c26a4261b204",
     "gradients": "338ea0fb884b",
     "clip": "b9bc05ef5223",
     "val_loss": "7bd6b86da8d9",

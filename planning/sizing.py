@@ -146,9 +146,8 @@ def choose_training(cfg: Config, flags: Flags, train: Rows) -> None:
     growth = ((budget or an_epoch * epochs) / TUNED_TOKENS) ** 0.6
     if not budget:
         growth = min(growth, (flags["max_steps"] * TUNED_BATCH / TUNED_TOKENS) ** 1.5)
-    batch: int = flags.setdefault(
-        "batch_size", max(2, round(min(len(train), min(2**19, TUNED_BATCH * growth) / a_row)))
-    )
+    _fill(flags, batch_size=max(2, round(min(len(train), min(2**19, TUNED_BATCH * growth) / a_row))))
+    batch = flags["batch_size"]
     steps = math.ceil(budget / a_row / batch) if budget else flags["max_steps"]
     # Each further pass over the same text invites more learning by heart, and weight decay works against that.
     passes = min(MOST_EPOCHS, max(1, steps * batch / len(train)))

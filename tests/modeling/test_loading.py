@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from config import ModelSpec
@@ -42,6 +43,7 @@ def as_published(tensors):
 def test_both_loaders_give_the_same_model(model, tmp_path, capfd, family, change):
     folder = rewritten(model(family), tmp_path / "base", change)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, 7]}))
+    transformers.logging.disable_progress_bar()  # as prepare does, except on a terminal
     plain, by_our_reader = built(folder)
     after_plain = torch.get_rng_state()
     assert not by_our_reader and capfd.readouterr() == ("", "")
@@ -56,33 +58,9 @@ def test_both_loaders_give_the_same_model(model, tmp_path, capfd, family, change
     assert plain.generation_config.eos_token_id == ours.generation_config.eos_token_id == [0, 7]
 
 
-def test_each_weight_moves_before_the_next_is_read(model):
-    events, opened = [], building.files.opened
-
-    class Slice:
-        def __init__(self, inner):
-            self.inner = inner
-
-        def __getattr__(self, name):
-            return getattr(self.inner, name)
-
-        def __getitem__(self, index):
-            events.append("read")
-            return self.inner[index]
-
-    def noting(path):
-        file = opened(path)
-        return mock.MagicMock(wraps=file, get_slice=lambda key: Slice(file.get_slice(key)))
-
-    class Moves(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function is torch.Tensor.to and args[1:] and args[1] is CPU:
-                events.append("move")
-            return function(*args, **kwargs or {})
-
-    with mock.patch.object(building.files, "opened", noting), Moves():
-        count = len(list(built(model("llama"))[0].parameters()))
-    assert events[: 2 * count] == ["read", "move"] * count
+def test_a_large_model_is_never_held_whole_by_from_pretrained(model, monkeypatch):
+    monkeypatch.setattr(building, "WHOLE_IN_RAM", 1000)
+    assert built(model("llama"))[1]
 
 
 def test_what_from_pretrained_would_fill_in_at_random_is_grown_or_refused(model, tmp_path):

@@ -34,6 +34,11 @@ def chosen(output):
     return shlex.split(re.search(r"as if by (.*); give any", output)[1])
 
 
+def optimizer_for(cfg, groups):
+    with mock.patch.object(optim, "parameter_groups", return_value=groups):
+        return optim.make_optimizer(cfg, None)
+
+
 def parameters(out):
     return sum(tensor.numel() for tensor in weights(out).values())
 
@@ -171,7 +176,7 @@ def test_the_linear_schedule_and_muons_momentum():
     )
     assert [optim.lr_at(step, cfg) for step in range(1, 7)] == pytest.approx([0.5, 1, 0.8, 0.6, 0.4, 0.2])
     p = torch.nn.Parameter(torch.eye(2))
-    optimizer, p.grad = optim.for_groups(cfg, [{"params": [p], "muon": True}]), torch.eye(2)
+    optimizer, p.grad = optimizer_for(cfg, [{"params": [p], "muon": True}]), torch.eye(2)
     optimizer.step()
     optimizer.step()
     assert math.isclose(optimizer.state[p]["momentum_buffer"][0, 0], 0.75)
@@ -181,7 +186,7 @@ def test_the_adaptive_muon_is_torchs_between_its_two_scalings():
     torch.manual_seed(0)
     p = torch.nn.Parameter(torch.randn(24, 8))
     cfg = config.Config(optimizer="muon", lr=0.1, momentum=0.8, muon_beta2=0.9)
-    optimizer = optim.for_groups(cfg, [{"params": [p], "muon": True, "weight_decay": 0.5}])
+    optimizer = optimizer_for(cfg, [{"params": [p], "muon": True, "weight_decay": 0.5}])
     sizes, mean, squares, rows = 1e-4 + torch.rand(24, 8) ** 3 * torch.rand(24, 1), 0, 0, 0
     slow, drift = 0, torch.randn(24, 8)
     for step in range(200):  # the slow momentum takes long to matter, and remembers a drift that has ended
@@ -210,5 +215,5 @@ def test_the_plan_counts_what_the_optimizer_keeps(pool, sized, tmp_path, optimiz
 def test_the_adaptive_muon_leaves_a_matrix_with_no_gradient_alone():
     p = torch.nn.Parameter(torch.eye(3))
     cfg, p.grad = config.Config(optimizer="muon", lr=0.1, muon_beta2=0.9), torch.zeros(3, 3)
-    optim.for_groups(cfg, [{"params": [p], "muon": True, "weight_decay": 0.0}]).step()
+    optimizer_for(cfg, [{"params": [p], "muon": True, "weight_decay": 0.0}]).step()
     assert torch.equal(p, torch.eye(3))
