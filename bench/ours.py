@@ -20,7 +20,7 @@ from common import Case, Result, measured, read_json, summary, words
 import config
 import control
 import train_ddp
-from planning.memory_plan import LIBRARIES
+from planning.devices import LIBRARIES
 from planning.objective_choice import with_objective
 from system import checksums, memory
 

@@ -56,7 +56,7 @@ def _fetch_small_files(name: str, revision: str | None) -> None:
     They come before the weights, so a start that finds the weights needs no network.
     """
     for file in hub.listing(name, revision) if revision and not files.are_at_hand(name, revision=revision) else ():
-        if "/" not in file and not base_files.matches(Path(file), [".*", *base_files.WEIGHTS]):
+        if "/" not in file and base_files.matches(Path(file), base_files.SMALL_FILES):
             hub.fetch_optional(name, file, revision)
 
 

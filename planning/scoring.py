@@ -35,8 +35,8 @@ def flags_of_the_run(technique: Plain, objective: Objective, saved: Saved | None
         objective.check_without_a_run()
         if Path(cfg.model, RUN_MARKER).exists() and not Path(cfg.model, "config.json").exists():
             raise UserError(f"{cfg.model} is a run's folder; give it as --out, or name a model inside it")
-        if cfg.out and cfg.model == Config.model and not technique.own_data:
-            console.warn(f"there is no run in {cfg.folder}, so this scores {cfg.model}")
+        if cfg.out and "model" not in cfg.typed_flags:
+            raise UserError(f"there is no run in {cfg.folder}; check --out, or name the model to score with --model")
         return cfg
     old, given, unset = saved.state["settings"], identity.settings(cfg), identity.settings(Config())
     if not cfg.data and not holds_out_alike(technique, old):

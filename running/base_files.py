@@ -1,7 +1,7 @@
 """What a run keeps of the local models that it is made from, since they may move, change or go on training.
 
 It has hard links to their weights in .bases/, for good. These take no room while the original exists, and a run never
-rewrites a file of an export in place. The other files, such as the licence, are copied, and end up in model/.
+rewrites a file of an export in place. Small files, such as the licence, are copied, and end up in model/.
 """
 
 import json
@@ -24,18 +24,31 @@ from running import integrity, origin
 from running.origin import Reference
 from system import checksums, console, storage
 
-WEIGHTS = [
-    *(f"*.{end}" for end in "safetensors bin pt pth ckpt h5 msgpack ot onnx onnx_data gguf tflite npz".split()),  # noqa: SIM905
-    *("*.index.json", "adapter_config.json", "hf_quant_config.json"),
-]
 BASES_CARD = "README-base.md"
 TRAINED_TOKENIZER = ".trained-tokenizer"  # it is made of pieces of the text, so a private run refuses it
 _COPIES = ".base-files"  # in a run, while it trains
 _ALWAYS_THERE = ("config.json", "tokenizer_config.json")  # one of them, in a model or a tokenizer
-TEMPLATES = ["chat_template*"]
+# A base's folder may hold anything, such as the user's data. Only files with these names belong to the model.
+TEMPLATES = ["chat_template.jinja", "chat_template.json"]
 TOKENIZER = [
     *TEMPLATES,
-    *("*token*", "vocab*", "merges.txt", "*.model", "*.model.v*", "*.spm", "tekken.json", "emoji.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenization_*.py"),
+    *(
+        "vocab.json",
+        "vocab.txt",
+        "merges.txt",
+        "tekken.json",
+        "emoji.json",
+        "*.model",
+        "*.model.v*",
+        "*.spm",
+        "*.tiktoken",
+    ),
+]
+SMALL_FILES = [
+    *TOKENIZER,
+    *("config.json", "generation_config.json", "params.json", "*processor_config.json", "README.md", "README-base*.md"),
+    *("*LICEN[SC]E*", "[Ll]icen[sc]e", "[Ll]icen[sc]e.*", "NOTICE*", "Notice*", "COPYING*", "*USE_POLICY*", "*.py"),
 ]
 
 
@@ -50,17 +63,19 @@ def _cached(name: str, file: str, revision: str | None) -> str | None:
 
 
 def listed(name: str, revision: str | None = None) -> list[Path]:
-    """The files at the top of a model's folder that are neither weights nor hidden."""
+    """A model's own small files: its settings, tokenizer, card and licence, and its code if it runs any."""
     folder = Path(name)
     if not folder.is_dir():
         with suppress(Exception):  # without the hub, what is in the cache has to do: an export must not fail
-            snapshot_download(name, revision=revision, ignore_patterns=["*/*", *WEIGHTS])
+            snapshot_download(name, revision=revision, allow_patterns=SMALL_FILES, ignore_patterns="*/*")
         with suppress(Exception):  # a mirror may serve files and no listing, and the card has the licence
             cached_file(name, "README.md", revision=revision)
         if not (found := next(filter(None, (_cached(name, file, revision) for file in _ALWAYS_THERE)), None)):
             return []
         folder = Path(found).parent
-    return [file for file in folder.iterdir() if file.is_file() and not matches(file, [".*", *WEIGHTS])]
+    own = [file for file in folder.iterdir() if file.is_file() and matches(file, SMALL_FILES)]
+    has_code = any(b'"auto_map"' in file.read_bytes() for file in own if file.name.endswith("config.json"))
+    return [file for file in own if has_code or file.suffix != ".py"]
 
 
 @contextmanager

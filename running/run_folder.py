@@ -46,6 +46,8 @@ def claim(cfg: Config, ranks: Ranks, technique: Plain) -> Iterator[Saved | None]
         if (ranks.rank == 0 or leads_a_client) and not cfg.dry_run:
             stack.enter_context(locked(cfg.folder))
             stack.enter_context(peers.at_the_end(lambda: leave_no_trace(cfg.folder, absent)))
+            if cfg.folder in absent:
+                private.close([cfg.folder])  # its samples and its model repeat the data
             refuse_foreign_files(cfg)
             if technique.secret_data or (cfg.folder / LEDGER).exists():
                 stack.enter_context(kept_private(cfg.folder))

@@ -444,3 +444,23 @@ def test_a_model_on_the_hub_stays_at_the_revision_that_the_run_began_with(start,
         assert_identical(tmp_path / name, tmp_path / "local")
     assert json.loads((tmp_path / "paused/adapter/adapter_config.json").read_text())["revision"] == first
     assert "base_model: someone/tiny" in (tmp_path / "paused/model/README.md").read_text()
+
+
+def test_only_the_models_own_files_go_from_the_base_into_what_is_uploaded(pool, job, model, tmp_path):
+    base = shutil.copytree(model("gpt2"), tmp_path / "base")
+    own = {"LICENSE.txt", "USE_POLICY.md", "preprocessor_config.json"}
+    others = {
+        "patients.jsonl",
+        "patients.json",
+        "notes.md",
+        "hf_token.txt",
+        "vocabulary.csv",
+        "train.py",
+        "licences.csv",
+    }
+    for name in own | others:
+        (base / name).write_text("{}")
+    out = pool(1).train(tmp_path / "out", *job, "--model", base, "--lora 2 --max-steps 1")
+    assert {path.name for path in (out / "model").iterdir()} >= own
+    assert not {path.name for path in out.rglob("*")} & others
+    assert out.stat().st_mode & 0o777 == 0o700

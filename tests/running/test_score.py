@@ -156,3 +156,9 @@ def test_compare_reads_an_unfinished_run_of_the_release_and_refuses_in_one_line(
         (line,) = ended.stderr.splitlines()
         assert ended.returncode == 1 and line.startswith("error:") and cause in line
     assert (tmp_path / "mine.svg").read_text() == "mine"
+
+
+def test_a_mistyped_run_is_an_error_and_not_a_score_of_the_default_model(pool, text, tmp_path):
+    with pytest.raises(Refused, match="there is no run in .*typo; check --out"):
+        pool(1).train(tmp_path / "typo", "--eval-only --val-data", text)
+    assert not (tmp_path / "typo").exists()
