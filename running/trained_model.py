@@ -110,7 +110,7 @@ def _from_folder(spec: ModelSpec, derived: Derived, tokenizer: Any, device: str)
     config = transformers.AutoConfig.from_pretrained(
         spec.base, trust_remote_code=spec.trust_remote_code, revision=revision
     )
-    options = architecture.options(spec, config) | {"revision": revision or "main"}
+    options = architecture.options(spec, config) | {"revision": revision or "main", "use_kernels": False}
     lm = architecture.auto_class(spec, config, derived).from_pretrained(spec.base, **options)
     if spec.base != spec.model:
         if (rows := vocabulary.rows_needed(spec, tokenizer, 0)) > config.get_text_config().vocab_size:
