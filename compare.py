@@ -20,7 +20,7 @@ import config
 from errors import UserError, first_line
 from reading.sources import SCORES
 from reading.upgrade import newest_state, upgrade
-from running import plot, report
+from run_files import metrics_log, plot
 from system import checksums, console, private, storage
 from system.console import printable
 
@@ -50,14 +50,14 @@ def read_summary(path: Path) -> dict[str, Any]:
         raise damaged(path) from None
 
 
-def read_scores(path: Path) -> list[report.Row]:
+def read_scores(path: Path) -> list[metrics_log.Row]:
     try:
         return [checksums.unsealed(line) for line in path.read_bytes().splitlines()] if path.exists() else []
     except ValueError:
         raise damaged(path, "delete it and score again") from None
 
 
-def _title(titles: dict[str, str], score: report.Row, kind: str, name: str) -> str:
+def _title(titles: dict[str, str], score: metrics_log.Row, kind: str, name: str) -> str:
     """A title for a scored file or model: the same for the same content, and numbered where two share a name."""
     content = score.get("fingerprints", {}).get(kind) or name
     if content not in titles:
@@ -66,7 +66,7 @@ def _title(titles: dict[str, str], score: report.Row, kind: str, name: str) -> s
     return titles[content]
 
 
-def bits_per_byte(scores: list[report.Row], titles: dict[str, str] | None = None) -> dict[str, str]:
+def bits_per_byte(scores: list[metrics_log.Row], titles: dict[str, str] | None = None) -> dict[str, str]:
     """A column for each file that --eval-only has scored. `titles` has those of other runs' columns."""
     titles = {} if titles is None else titles
     found = {
@@ -79,9 +79,9 @@ def bits_per_byte(scores: list[report.Row], titles: dict[str, str] | None = None
 def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
     """The result of a run, or else of each model that --eval-only has scored into this folder."""
     folder = Path(name).expanduser()
-    state, rows = newest_state(folder), list(report.read_metrics(folder))
-    if state.get("metrics") and report.as_at(state["metrics"], folder / report.METRICS) is None:
-        raise damaged(folder / report.METRICS)
+    state, rows = newest_state(folder), list(metrics_log.read_metrics(folder))
+    if state.get("metrics") and metrics_log.as_at(state["metrics"], folder / metrics_log.METRICS) is None:
+        raise damaged(folder / metrics_log.METRICS)
     summary, scores = read_summary(folder / "summary.json"), read_scores(folder / SCORES)
     if scores and not (rows or state):
         models: dict[str, str] = {}
@@ -94,7 +94,7 @@ def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
     steps = max([summary.get("steps", 0), state.get("step", 0), *(row["step"] for row in rows)])
     summary = summary if summary.get("steps") == steps else {}  # else it is of an earlier pause
     settings = (upgrade(summary) if "settings" in summary else state).get("settings", {})
-    training, validation = report.curve(rows, "loss"), report.curve(rows, "val_loss")
+    training, validation = metrics_log.curve(rows, "loss"), metrics_log.curve(rows, "val_loss")
     latest = next((row for row in reversed(rows) if "tokens" in row), {}) | summary
     lowest = min(validation, key=lambda point: point[1], default=(None, None))
     planned = None if settings.get("epochs") == "auto" else settings.get("max_steps")

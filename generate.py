@@ -39,9 +39,9 @@ def make_parser() -> config.Parser:
 
 def load(args: Any) -> tuple[Any, Any]:
     """The model that args.run names, ready to answer, and its tokenizer."""
-    from running import newest, trained_model
+    from run_files import stored_run, trained_model
 
-    run = trained_model.load(newest.find(args.run), args.device, args.trust_remote_code)["run"]
+    run = trained_model.load(stored_run.find(args.run), args.device, args.trust_remote_code)["run"]
     return run.lm, run.tokenizer
 
 
@@ -51,7 +51,7 @@ def main() -> None:
     if not folder.name.startswith("step-") and not any((folder / name).exists() for name in SIGNS_OF_A_MODEL):
         raise UserError(f"there is no model in {args.run}; a run writes model/ when it finishes or is stopped")
 
-    from running import talking
+    from run_files import talking
 
     talking.converse(args)
 

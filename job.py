@@ -10,7 +10,7 @@ from config import Config
 from control import Ranks
 from modeling.derived import Derived
 from objective import Course, Objective
-from running.origin import Origin
+from run_files.origin import Origin
 from system.shares import Shares
 from technique import Plain
 from tokenizing.rows import Rows

@@ -34,7 +34,7 @@ class Plain:
     own_data = False  # whether each worker has its own data and its own folder, and tells the others of neither
     secret_data = False  # whether each document is a row by itself, and nothing that is planned may depend on them
     all_reduces_each_step = True
-    waits_unlocked = False  # whether its after_step waits for other PCs only inside `with steady.waiting()`
+    waits_unlocked = False  # whether its after_step waits for other PCs only inside `with state_lock.waiting()`
     whole_steps = True  # whether all ranks compute one batch together in each step, as some objectives need
     fills_by_tokens = True  # whether conversations go in few, full micro-batches
     keeps_weight_copies = True  # whether backward keeps autocast's 16-bit copies of the weights

@@ -13,7 +13,7 @@ from converting import servers
 from errors import first_line
 from reading.fields import Chat, Message
 from reading.sources import SAMPLES
-from running import report
+from run_files import metrics_log
 from system import console
 from tokenizing.dialect import Dialect
 from tokenizing.prompting import prompt_for
@@ -25,7 +25,7 @@ ROW, FEWEST_TOKENS, MOST_ROWS = 512, 32, 8  # for the loss
 
 def samples(model: Path) -> dict[str, str]:
     """The prompts that the run answered as it trained, each with how the held-out data goes on."""
-    rows = (row for row in report.read_rows(model.resolve().parent / SAMPLES) if isinstance(row, dict))
+    rows = (row for row in metrics_log.read_rows(model.resolve().parent / SAMPLES) if isinstance(row, dict))
     return {str(row["prompt"]): str(row.get("expected") or "") for row in rows if row.get("prompt")}
 
 

@@ -30,7 +30,8 @@ from converting.places import Places, locate, locate_adapter, locate_in_place_of
 from converting.source import Unsupported
 from errors import UserError, first_line
 from reading.sources import SAMPLES
-from running import export, integrity, newest, origin
+from run_files import exports, origin, stored_run
+from running import export
 from system import console, storage
 from system.console import command
 from tokenizing.template import opening
@@ -203,10 +204,10 @@ def _write_modelfile(path: Path, text: str) -> None:
 @contextmanager
 def newest_step(run: Path, as_adapter: bool, base_model: str | None) -> Iterator[Places]:
     """What to convert. If the run's checkpoint is ahead of its export, that is exported for as long as it takes."""
-    if not (saved := newest.newer_checkpoint(run)):
+    if not (saved := stored_run.newer_checkpoint(run)):
         places = locate_adapter(run) if as_adapter else locate(run)
-        integrity.model(places.model)
-        if steps := integrity.behind_its_run(places.model):
+        exports.check(places.model)
+        if steps := exports.behind_its_run(places.model):
             console.warn(f"{places.model} is of step {steps[0]}; for step {steps[1]}, name the run's own folder")
         yield places
         return

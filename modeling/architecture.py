@@ -1,8 +1,6 @@
 """A model's Hugging Face config: loaded, checked, and resized for --from-scratch. No weights are loaded here."""
 
 import copy
-import hashlib
-import json
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -10,14 +8,13 @@ from unittest import mock
 
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
-from transformers.utils import cached_file
 
 from config import ModelSpec
 from errors import UserError, first_line
 from modeling import built_in
 from modeling.derived import Derived
 from reading.contradictions import BUILT_IN
-from system import checksums, hub
+from system import hub
 
 UNPACKED = ("fp8", "mxfp4")  # the ways of quantizing that transformers can undo as it reads
 MLP_WIDTH = ("intermediate_size", "n_inner", "ffn_dim")  # its names in the families' configs
@@ -195,17 +192,3 @@ def _resize_mlp(spec: ModelSpec, text: Any) -> None:
         raise UserError(f"the MLP of a {text.model_type} model has no setting for its width; drop {flag} or --model")
     for name in names:
         setattr(text, name, spec.mlp_width)
-
-
-def fingerprint(spec: ModelSpec) -> str:
-    """Identifies --model by its files, so that a moved folder or another name for it is the same model."""
-    if spec.model == BUILT_IN:
-        return hashlib.sha256(BUILT_IN.encode()).hexdigest()
-    file = Path(cached_file(spec.base, "config.json", revision=spec.revision(spec.base)) or "")
-    settings = json.loads(file.read_text(encoding="utf-8"))
-    facts = [{k: v for k, v in settings.items() if k not in ("transformers_version", "_name_or_path")}]
-    weights = sorted(file.parent.glob("model*.safetensors")) or sorted(file.parent.glob("pytorch_model*.bin"))
-    if spec.base != spec.model:
-        weights += sorted(Path(spec.model).glob("adapter_model.*"))
-    digests = [] if spec.from_scratch else [checksums.remembered_sha256(path) for path in weights]
-    return hashlib.sha256(json.dumps(facts + digests, sort_keys=True).encode()).hexdigest()

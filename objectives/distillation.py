@@ -32,7 +32,7 @@ from modeling import architecture, files, fingerprint, vocabulary
 from modeling.head import Head
 from objective import Course, Objective, OtherModel, Runner
 from reading.adapters import adapter_settings
-from running import integrity, origin
+from run_files import exports, origin
 from system import console, storage
 from system.checksums import sha256
 from tokenizing import cache
@@ -176,7 +176,7 @@ def _fingerprint(teacher: ModelSpec, ranks: Ranks) -> str:
     """A hash of the teacher's files, which one rank on each PC fetches and reads."""
     mine = None
     if ranks.peers.local_rank == 0:
-        integrity.model(Path(teacher.model))
+        exports.check(Path(teacher.model))
         advice = "fetch them again, or choose another --teacher"
         files.fetch_weights(teacher.base, None, advice, teacher.revision(teacher.base))
         names = dict.fromkeys((teacher.model, teacher.base))

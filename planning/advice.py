@@ -18,7 +18,7 @@ from planning.records import ModelProfile, Team
 from planning.search import Plan
 from planning.technique_choice import technique_for
 from reading import flag_file
-from running import disk_space
+from running import run_folder
 from running.summary import IN_A_CHECKOUT, ROOT
 from system import console, launcher
 
@@ -168,8 +168,8 @@ def _with_command(asked: Config, values: Values, plan: Plan, resumes: bool) -> A
     if values.keys() - OF_THE_HARDWARE:
         words += ", which changes the result"
         values = values | ({"out": f"{cfg.folder}-smaller"} if resumes else {})  # so it is another run
-    on_disk = disk_space.needed(technique, *disk_bytes(technique, plan.loads[0].profile, len(plan.team.workers)))
-    if cfg.lora and not cfg.skip_merge and on_disk > disk_space.free(cfg.folder):
+    on_disk = run_folder.disk_needed(technique, *disk_bytes(technique, plan.loads[0].profile, len(plan.team.workers)))
+    if cfg.lora and not cfg.skip_merge and on_disk > run_folder.disk_free(cfg.folder):
         words, values = f"{words}, and --skip-merge spares the disk", values | {"skip_merge": True}
         plan = replace(plan, technique=technique_for(_with(cfg, {"skip_merge": True})))
     flags = {name: value for name, value in (asked.typed_flags | values).items() if name not in _dropped(values)}

@@ -15,8 +15,9 @@ from modeling import files, fingerprint
 from reading.adapters import adapter_settings
 from reading.contradictions import BUILT_IN
 from reading.run_flags import CLIENT, OF_A_COMMAND
-from running import base_files, identity, integrity, origin, run_folder
-from running.origin import Origin, Reference
+from run_files import base_files, exports, origin
+from run_files.origin import Origin, Reference
+from running import identity, run_folder
 from running.summary import training_command
 from system import console, hub
 from technique import Plain
@@ -82,7 +83,7 @@ def _places(cfg: Config, saved: Saved | None) -> dict[str, Any]:
         spec = replace(spec, base_model=origin.search(wanted, origin.places(wanted, spec.base), reads))
     spec = origin.with_base(spec, reads=reads)
     if spec.base != spec.model:
-        integrity.model(Path(spec.base))
+        exports.check(Path(spec.base))
     now["base_model"] = spec.base_model
     return {flag: place for flag, place in now.items() if place != getattr(cfg, flag)}
 
@@ -112,7 +113,7 @@ def _place(cfg: Config, flag: str, named: str, began: dict[str, Reference]) -> s
 
 
 def _warn_if_behind_its_run(folder: Path) -> None:
-    if steps := integrity.behind_its_run(folder):
+    if steps := exports.behind_its_run(folder):
         console.warn(
             f"{folder} is of step {steps[0]}, and its run has gone on to step {steps[1]} without writing it again; "
             f"to use that step, first run: {training_command('--resume', folder.parent, '--stop-after', steps[1])}"

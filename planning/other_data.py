@@ -7,7 +7,8 @@ from config import SIZED
 from errors import UserError
 from job import Job
 from reading import flag_file
-from running import export, identity, integrity
+from run_files import exports
+from running import export, identity
 from running.summary import training_command
 from system import console, storage
 
@@ -33,7 +34,7 @@ def _way_on(job: Job) -> str:
     assert job.saved
     run, state = job.cfg.folder.absolute(), job.saved.state
     start = run / ("adapter" if state["settings"]["lora"] else "model")
-    if not storage.ours(start) or integrity.behind_its_run(start):  # it was killed before it could export
+    if not storage.ours(start) or exports.behind_its_run(start):  # it was killed before it could export
         try:
             export.export_checkpoint(Path(job.saved.path), run, False, None, job.cfg.trust_remote_code)
         except UserError:

@@ -14,7 +14,7 @@ from planning.choice import Choice
 from planning.peak_memory import HEADROOM, disk_bytes
 from planning.records import RankPlan
 from planning.search import Plan
-from running import disk_space
+from running import run_folder
 from system import console, launcher
 from system.console import plural, row, size
 from tokenizing.rows import Rows
@@ -103,9 +103,9 @@ def _show_least(plan: Plan) -> None:
 def _show_disk(plan: Plan) -> None:
     technique, profile = plan.technique, plan.loads[0].profile
     one, whole = disk_bytes(technique, profile, len(plan.team.workers))
-    needed, free = disk_space.needed(technique, one, whole), disk_space.free(technique.cfg.folder)
+    needed, free = run_folder.disk_needed(technique, one, whole), run_folder.disk_free(technique.cfg.folder)
     row("disk", f"{size(needed)} of {size(free)} free: a checkpoint is {size(one)}, the model {size(whole)}")
-    if lacking := disk_space.shortfall(technique, one, whole, 4 * profile.trainable):
+    if lacking := run_folder.disk_shortfall(technique, one, whole, 4 * profile.trainable):
         row("no room", lacking)
 
 

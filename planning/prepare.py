@@ -24,8 +24,8 @@ from planning.peak_memory import disk_bytes
 from planning.records import RankPlan
 from planning.resolve import Resolved, resolve
 from planning.technique_choice import technique_for, with_technique
-from running import best, disk_space, length, prompts, run_folder
-from running.base_files import TRAINED_TOKENIZER
+from run_files.base_files import TRAINED_TOKENIZER
+from running import best, length, run_folder, samples
 from strategy import Strategy
 from system import console, cpu_products, hardware, launcher, memory
 from technique import Plain
@@ -130,7 +130,7 @@ def _check_start(
     if cfg.quantize or cfg.lean:
         import_extra("bitsandbytes", "--lean" if cfg.lean else "--quantize")
     if cfg.prompts and ranks.rank == 0:
-        prompts.typed_lines(cfg)
+        samples.read_prompts(cfg)
     if cfg.tensorboard and ranks.rank == 0:
         import_extra("tensorboard", "--tensorboard")
     technique.shares(ranks, workers)  # to refuse those that are for other ranks
@@ -212,7 +212,7 @@ def _ready_to_load(asked: Config, job: Job, chosen: Choice, run: Resolved) -> Jo
     ranks, technique, profile = job.ranks, job.technique, chosen.plan.loads[0].profile
     memory.cap_memory(ranks.device, chosen.ranks[ranks.rank].budget)
     if ranks.rank == 0 and job.cfg.last_step > job.course.done:
-        disk_space.check(technique, *disk_bytes(technique, profile, len(job.workers)), 4 * profile.trainable)
+        run_folder.check_disk(technique, *disk_bytes(technique, profile, len(job.workers)), 4 * profile.trainable)
     made_from = inputs.origin_of(technique, ranks, run.corpora)
     job = replace(job, origin=made_from, flags=inputs.flags_to_record(asked, job.cfg, made_from))
     if job.saved and not asked.eval_only:

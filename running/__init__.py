@@ -1,1 +1,1 @@
-"""What happens around the steps, and what a run leaves."""
+"""What happens around the steps: resuming, logging, evaluating and saving."""

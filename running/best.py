@@ -17,9 +17,10 @@ import checkpoint
 from errors import UserError
 from job import Job
 from model import LanguageModel
-from running import base_files, export, report
+from run_files import base_files, metrics_log
+from run_files.exports import BEST, best_exports, has_whole_weights
+from running import export
 from running.export import Export
-from running.integrity import BEST, best_exports, has_whole_weights
 from strategy import NamedTensors, Strategy
 from system import console, launcher, storage
 from technique import Plain
@@ -150,7 +151,7 @@ class Best:
 
     def recall(self, now: int) -> tuple[list[Evaluation], list[Evaluation], list[int]]:
         """The evaluations so far, the gains among those whose weights still exist, and the checkpoints' steps."""
-        evaluations = report.evaluations(self.folder)
+        evaluations = metrics_log.evaluations(self.folder)
         at_hand = (0, now, exported_step(self.folder))
         usable = [item for item in evaluations if item[0] in at_hand or place(self.folder, item[0]).exists()]
         while (found := gains(usable)) and found[-1][0] not in at_hand and not is_whole(self.folder, *found[-1]):

@@ -13,11 +13,11 @@ import checkpoint
 from config import ModelSpec
 from job import Job
 from model import LanguageModel
-from modeling import building
+from modeling import building, weight_files
 from modeling.loading import Pretrained, placeholder_model
-from running import base_files, merge, model_card, newest, origin, weight_files
-from running.integrity import LAST, Exports
-from running.newest import Trained
+from run_files import base_files, merge, model_card, origin, stored_run
+from run_files.exports import LAST, Exports
+from run_files.stored_run import Trained
 from system import console, memory, storage
 from tokenizing import published
 
@@ -68,9 +68,9 @@ def export_checkpoint(
     saved: Path, into: Path, merges: bool = True, base_model: str | None = None, trust_remote_code: bool = False
 ) -> None:
     """Write what the run would have written at that checkpoint, without running it. A kill leaves model/ behind."""
-    stored = newest.of_checkpoint(saved, saved.parent.parent)
-    spec = newest.with_runs_base(stored, stored.spec(trust_remote_code), base_model)
-    trained = newest.as_trained(stored, spec)
+    stored = stored_run.of_checkpoint(saved, saved.parent.parent)
+    spec = stored_run.with_runs_base(stored, stored.spec(trust_remote_code), base_model)
+    trained = stored_run.as_trained(stored, spec)
     how = spec, trained.architecture, torch.bfloat16 if spec.lean else torch.float32, trained.derived
     lm = placeholder_model(*how) if spec.from_scratch else building.adapt_placeholders(spec, Pretrained(*how))
     parameters = sum(p.numel() for p in lm.parameters())
@@ -160,7 +160,7 @@ def _name_for_peft(base: origin.Reference, named: str) -> str:
 def _write_text_settings(trained: Trained, generation: Any, path: Path) -> None:
     """Write the tokenizer with the run's template, and the tokens that end a reply."""
     if trained.end_ids:  # generation should stop where the training turns did
-        ends = {*newest.end_ids(generation), *trained.end_ids, trained.tokenizer.eos_token_id}
+        ends = {*stored_run.end_ids(generation), *trained.end_ids, trained.tokenizer.eos_token_id}
         generation.eos_token_id = sorted(ends - {None})
     generation.to_json_file(path / "generation_config.json")
     published.save(trained.tokenizer, path)

@@ -5,7 +5,7 @@ through the stages or the shards exactly as a training step's would.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,15 @@ from errors import Stopped
 from job import Job
 from model import LanguageModel
 from modeling.head import Head
-from running.prompts import Prompt
 from system import hardware
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str  # as people read it, without the chat template
+    ids: list[int]  # as the model reads it
+    limit: int  # the most tokens that the answer may have
+    expected: str | None = None  # how the data goes on
 
 
 class Decoder:

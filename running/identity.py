@@ -9,7 +9,7 @@ from control import Ranks
 from errors import UserError
 from job import Job
 from modeling import fingerprint
-from running import origin
+from run_files import origin
 from system import console, storage
 from system.arguments import Resume
 from technique import Plain

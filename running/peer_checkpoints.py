@@ -19,7 +19,8 @@ from errors import UserError
 from job import Job
 from reading.sources import RUN_FILES, RUN_FOLDERS, RUN_MARKER
 from reading.upgrade import upgrade
-from running import best, report
+from run_files import metrics_log
+from running import best
 from system import console, launcher, storage
 from technique import Plain
 
@@ -104,10 +105,10 @@ def furthest(technique: Plain, ranks: Ranks, saved: Saved | None, own: str | Non
 def fetch(cfg: Config, ranks: Ranks, source: int, path: Path) -> Saved | None:
     """Send the source rank's log, best weights and checkpoint to rank 0, which stores them."""
     mine, first = ranks.rank == source, ranks.rank == 0
-    rows = ranks.peers.gather(list(report.read_metrics(cfg.folder)) if mine else None)[source]
+    rows = ranks.peers.gather(list(metrics_log.read_metrics(cfg.folder)) if mine else None)[source]
     if first:
         mark(cfg.folder)
-        report.add_rows(cfg.folder, rows)
+        metrics_log.add_rows(cfg.folder, rows)
     bests = [each for each in cfg.folder.glob(f"{best.STORE}/step-*") if mine and is_whole(each)]
     for number in range(ranks.peers.gather(len(bests))[source]):
         facts, stream = sent(ranks, source, bests[number] if mine else path)
@@ -118,7 +119,7 @@ def fetch(cfg: Config, ranks: Ranks, source: int, path: Path) -> Saved | None:
     facts, stream = sent(ranks, source, path)
     with checkpoint.transfer(stream) as tensors:
         if first:
-            checkpoint.write(cfg.folder, facts | {"metrics": report.back_up(cfg.folder)}, tensors)
+            checkpoint.write(cfg.folder, facts | {"metrics": metrics_log.back_up(cfg.folder)}, tensors)
     saved = checkpoint.newest_whole(cfg.folder) if first else None
     return saved and Saved(saved.path, upgrade(saved.state))
 

@@ -17,25 +17,13 @@ from errors import Diverged, Stopped
 from job import Job
 from model import LanguageModel
 from reading import run_flags
-from running import (
-    base_files,
-    best,
-    identity,
-    length,
-    origin,
-    page,
-    peer_checkpoints,
-    report,
-    run_folder,
-    summary,
-    talking,
-)
-from running.integrity import LAST
+from run_files import base_files, metrics_log, origin, page, talking
+from run_files.exports import LAST
+from running import best, identity, length, peer_checkpoints, run_folder, summary
 from running.resume import Position
 from running.samples import Samples
-from running.saving import Saver, lock_own_folder
+from running.saving import Saver, StopThread, lock_own_folder
 from running.score import Score
-from running.stop_thread import StopThread
 from running.summary import Tally
 from strategy import Outcome, Strategy
 from system import console, hardware, launcher, restart
@@ -66,7 +54,7 @@ class Run:
     skips: int = 0  # steps skipped in a row
     val_loss: float | None = None
     evaluated: int = -1  # the step of val_loss
-    metrics: report.Metrics | None = None
+    metrics: metrics_log.Metrics | None = None
     logs: int = 0
     hinted: bool = False
     since_log: Tally = field(default_factory=Tally)
@@ -120,8 +108,8 @@ class Run:
         """Make the folder ready and open the log. Returns the step of the last evaluation on record."""
         run_folder.make_ready(self.cfg, self.step, self.job.run_id)
         sources = getattr(self.job.val, "names", ())
-        self.metrics = report.Metrics(self.cfg.folder, self.step, self.cfg.tensorboard, sources)
-        known = report.evaluations(self.cfg.folder)
+        self.metrics = metrics_log.Metrics(self.cfg.folder, self.step, self.cfg.tensorboard, sources)
+        known = metrics_log.evaluations(self.cfg.folder)
         step, self.val_loss = known[-1] if known else (-1, None)
         return step
 
@@ -164,7 +152,7 @@ class Run:
         """Around the update and its entry in the log. In between, the weights are ahead of the step's number."""
         # A technique that waits for other PCs between its steps must not do so with the lock.
         locks = self.technique.all_reduces_each_step or self.technique.waits_unlocked
-        return self.peers.steady.changing() if locks else nullcontext()
+        return self.peers.state_lock.changing() if locks else nullcontext()
 
     def outcome(self, batch: Batch, loss: torch.Tensor, norm: torch.Tensor) -> Outcome:
         """This rank's view of the step. Reading the two numbers is the step's one wait for the GPU."""
@@ -227,11 +215,11 @@ class Run:
             status = page.Status(state, self.step, steps, self.seconds_left())
             page.write(self.cfg.folder, status, identity.settings(self.cfg), console.warnings, self.metrics.sources)
 
-    def record(self, row: report.Row) -> None:
+    def record(self, row: metrics_log.Row) -> None:
         if self.metrics:
             self.metrics.add(row)
         elif self.saver.outlives_a_pc:
-            self.saver.rows.append(report.for_json(row))
+            self.saver.rows.append(metrics_log.for_json(row))
 
     def hint_if_waiting(self) -> None:
         settled = self.overall.steps >= 10 and self.overall.seconds >= SETTLED_SECONDS
@@ -317,7 +305,7 @@ class Run:
         }
         if self.metrics:
             self.metrics.flush()
-            facts["metrics"] = report.back_up(self.cfg.folder)
+            facts["metrics"] = metrics_log.back_up(self.cfg.folder)
         return facts
 
     def save_alone(self) -> None:

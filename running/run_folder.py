@@ -1,9 +1,10 @@
-"""--out: one run at a time, and deleting nothing but a run's own files."""
+"""--out: one run at a time, room on its disk, and deleting nothing but a run's own files."""
 
 import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -20,15 +21,16 @@ from reading import run_flags
 from reading.adapters import adapter_settings
 from reading.sources import FLAGS, REPORT, RUN_FILES, RUN_FOLDERS, RUN_MARKER, SAMPLES
 from reading.upgrade import upgrade
-from running import base_files, best, disk_space, export, identity, integrity, origin, peer_checkpoints, report
-from running.integrity import BEST, LAST
+from run_files import base_files, exports, metrics_log, origin
+from run_files.exports import BEST, LAST
+from running import best, export, identity, peer_checkpoints
 from system import checksums, console, launcher, peers, private, restart, storage
 from technique import Plain
 from tokenizing import cache
 
 LEDGER = "privacy.json"
 PRIVATE = (
-    *(*RUN_FILES, SAMPLES, REPORT, FLAGS, run_flags.RECORD, report.COPY),
+    *(*RUN_FILES, SAMPLES, REPORT, FLAGS, run_flags.RECORD, metrics_log.COPY),
     *("privacy*.json", "checkpoints", "tensorboard", best.STORE),
 )
 
@@ -53,7 +55,7 @@ def claim(cfg: Config, ranks: Ranks, technique: Plain) -> Iterator[Saved | None]
                 stack.enter_context(kept_private(cfg.folder))
         if ranks.peers.local_rank == 0:
             for used in {cfg.model, cfg.tokenizer or cfg.model}:
-                integrity.model(Path(used))
+                exports.check(Path(used))
         saved = find_checkpoint(cfg) if ranks.rank == 0 and not overwrites(cfg) else None
         if not (launcher.one_pc() or technique.own_data):
             saved = peer_checkpoints.furthest(technique, ranks, saved, begun(cfg, saved), overwrites(cfg))
@@ -66,7 +68,7 @@ def locked(folder: Path) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--out {folder} is a file; name a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    disk_space.check_writable(folder)
+    check_writable(folder)
     try:
         with FileLock(folder / ".lock", timeout=2):  # the kernel drops it when its process dies
             yield
@@ -99,14 +101,16 @@ def overwrites(cfg: Config) -> bool:
     if restart.note().first_step is not None:  # an earlier start of this command has deleted it
         return False
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    return cfg.overwrite and not (restarted and read_json(cfg.folder / RUN_MARKER).get("begun_by") == os.getppid())
+    return cfg.overwrite and not (
+        restarted and checksums.read_record(cfg.folder / RUN_MARKER).get("begun_by") == os.getppid()
+    )
 
 
 def begun(cfg: Config, saved: Saved | None) -> str | None:
     """The id of the run that this folder goes on with. Before its first checkpoint, another PC may already have one."""
     if saved:
         return str(saved.state["run"])
-    return None if overwrites(cfg) else read_json(cfg.folder / RUN_MARKER).get("run") or None
+    return None if overwrites(cfg) else checksums.read_record(cfg.folder / RUN_MARKER).get("run") or None
 
 
 def refuse_to_replace_inputs(cfg: Config, moved: dict[str, Any]) -> None:
@@ -144,14 +148,13 @@ def refuse_foreign_files(cfg: Config) -> None:
         raise UserError(f"{folder / taken[0]} was not written by a run, which would replace it; choose another --out")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return checksums.read_record(path)
-
-
 def find_checkpoint(cfg: Config) -> Saved | None:
     if saved := checkpoint.newest_whole(cfg.folder):
         return Saved(saved.path, upgrade(saved.state))
-    if read_json(cfg.folder / "summary.json").get("steps") or (cfg.folder / "model" / storage.WRITTEN).exists():
+    if (
+        checksums.read_record(cfg.folder / "summary.json").get("steps")
+        or (cfg.folder / "model" / storage.WRITTEN).exists()
+    ):
         model = console.quoted(cfg.folder / "model")
         if cfg.eval_only:
             raise UserError(f"{cfg.folder} has no checkpoint; give --model {model} and no --out")
@@ -185,7 +188,7 @@ def mark(folder: Path, run_id: str) -> None:
 def _delete_the_run(folder: Path) -> None:
     best.remove_exports(folder)
     shutil.rmtree(folder / best.STORE, ignore_errors=True)
-    for name in (*RUN_FILES, report.COPY):
+    for name in (*RUN_FILES, metrics_log.COPY):
         (folder / name).unlink(missing_ok=True)
     for path in LAST.folders(folder):
         export.remove(path)
@@ -208,8 +211,60 @@ def make_ready(cfg: Config, step: int, run_id: str = "") -> None:
         _delete_the_run(folder)
         mark(folder, run_id)
     checkpoint.set_aside_after(folder, step)
-    report.restore(folder, read_json(folder / "checkpoints" / f"step-{step}" / "state.json").get("metrics"))
-    if (folder / "summary.json").exists() and not read_json(folder / "summary.json"):
+    metrics_log.restore(
+        folder, checksums.read_record(folder / "checkpoints" / f"step-{step}" / "state.json").get("metrics")
+    )
+    if (folder / "summary.json").exists() and not checksums.read_record(folder / "summary.json"):
         console.warn(f"{folder / 'summary.json'} is damaged, and will be written again")
     for path in folder.glob("checkpoints/.step-*.partial"):
         shutil.rmtree(path)
+
+
+def disk_needed(technique: Plain, checkpoint_bytes: int, model_bytes: int, weight_bytes: int = 0) -> int:
+    """The bytes that the run may yet write. A new checkpoint or model is written before the old one goes."""
+    cfg = technique.cfg
+    held = [*checkpoint.listed(cfg.folder)[: checkpoint.KEEP], *cfg.folder.glob("checkpoints/.*.partial")]
+    reusable = sum(file.stat().st_size for path in held for file in path.glob("*"))
+    weight_bytes = weight_bytes or checkpoint_bytes // 3  # as with AdamW
+    for_the_best = best.disk_needed(technique, weight_bytes, model_bytes)
+    return max(0, (checkpoint.KEEP + 1) * checkpoint_bytes + model_bytes - reusable) + for_the_best
+
+
+def disk_free(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+
+
+def check_writable(*folders: Path) -> None:
+    for path in filter(os.path.lexists, folders):
+        try:
+            tempfile.TemporaryFile(dir=path).close()
+        except OSError as error:
+            raise UserError(
+                f"cannot write in {path} ({error.strerror}); make it a folder that you may write in, "
+                "or choose another --out"
+            ) from None
+
+
+def disk_shortfall(technique: Plain, checkpoint_bytes: int, model_bytes: int, weight_bytes: int = 0) -> str:
+    """What to tell the user if the disk is too small, and else nothing."""
+    cfg = technique.cfg
+    wanted, left = disk_needed(technique, checkpoint_bytes, model_bytes, weight_bytes), disk_free(cfg.folder)
+    if wanted <= left:
+        return ""
+    fix = "free some space, or choose another --out"
+    if cfg.lora and not cfg.skip_merge:
+        unmerged = disk_needed(technique, checkpoint_bytes, weight_bytes, weight_bytes)
+        fix += f"; with --skip-merge they need {console.size(unmerged)}"
+    return (
+        f"the disk of {cfg.folder} has {console.size(left)} free, and the checkpoints and the model need "
+        f"{console.size(wanted)}; {fix}"
+    )
+
+
+def check_disk(technique: Plain, checkpoint_bytes: int, model_bytes: int, weight_bytes: int = 0) -> None:
+    cfg = technique.cfg
+    if lacking := disk_shortfall(technique, checkpoint_bytes, model_bytes, weight_bytes):
+        raise UserError(lacking)
+    # Or the first save would find out, and the steps before it would be lost. Old checkpoints get emptied, too.
+    stored = [*checkpoint.listed(cfg.folder), *cfg.folder.glob(f"{best.STORE}/step-*")]
+    check_writable(*(cfg.folder / name for name in (*RUN_FOLDERS, best.STORE)), *stored)

@@ -17,9 +17,10 @@ from errors import UserError
 from job import Job
 from model import LanguageModel
 from reading.sources import RUN_MARKER, SCORES, find
-from running import identity, integrity, origin, report, resume, run_folder, summary
+from run_files import exports, metrics_log, origin
+from running import identity, resume, run_folder, summary
 from running.samples import Samples
-from running.stop_thread import StopThread
+from running.saving import StopThread
 from strategy import Strategy
 from system import checksums, console
 from technique import Plain
@@ -155,7 +156,7 @@ class Score:
             rows = console.plural(len(job.val), "pair" if job.objective.reads_pairs else "row")
             details = summary.details(facts, len(job.val))
             return console.say(f"{cfg.folder} at step {self.step}: loss {loss:.4f}{details}, over {rows}")
-        if job.saved and (best := integrity.best_exports(cfg.folder)):
+        if job.saved and (best := exports.best_exports(cfg.folder)):
             path = console.quoted(best[0])
             console.row("hint", f"this is the run's last step; for its best, give --model {path} and no --out")
         numbers = {"loss": loss, "perplexity": score["perplexity"], "bits per byte": score["bits_per_byte"]}
@@ -201,7 +202,9 @@ class Score:
         if job.train is job.val:  # a whole file
             row = {"model": cfg.model, "step": self.step, "data": list(cfg.val_data or cfg.data)}
             row |= {"seq_len": cfg.seq_len, "loss": self.val_loss, **score, "fingerprints": _fingerprints(job)}
-            report.write_rows(cfg.folder / SCORES, [*report.read_rows(cfg.folder / SCORES), checksums.sealed(row)])
+            metrics_log.write_rows(
+                cfg.folder / SCORES, [*metrics_log.read_rows(cfg.folder / SCORES), checksums.sealed(row)]
+            )
 
 
 def _is_not_the_optimizers(key: str) -> bool:

@@ -17,10 +17,10 @@ from config import Config
 from data import Loader
 from job import Job
 from model import LanguageModel
+from run_files.metrics_log import SOURCE, Row
 from running.best import Best
 from running.identity import settings
 from running.length import Length
-from running.report import SOURCE, Row
 from strategy import Strategy
 from system import checksums, console, hardware, memory, storage
 from tokenizing.mixture import MixedRows

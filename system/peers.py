@@ -23,7 +23,7 @@ import torch.distributed as dist
 from errors import LOST_CONTACT, RESUME, SILENT, Cause, first_line
 from system import console, launcher, network, restart
 from system.launcher import Mark
-from system.steady import Steady
+from system.state_lock import StateLock
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 BEAT = 0.25  # seconds
@@ -69,7 +69,7 @@ class Peers:
         self.side_line = cast(Any, self.store).clone()  # a connection is busy for as long as torch waits on it
         self.heard = dict.fromkeys(range(size), time.monotonic())
         self.failing = threading.Lock()
-        self.steady = Steady()
+        self.state_lock = StateLock()
         self.last_resort: Callable[[], None] | None = None  # saves the run without the others
         self.doors: dict[int, tuple[str, int] | None] = {}
         if self.node and (address := network.address_towards(os.environ.get("MASTER_ADDR", ""))):
@@ -220,7 +220,7 @@ class Peers:
 
         If `instead` is given, the others are told that, and neither the message nor its cause.
         """
-        self.steady.give_up()
+        self.state_lock.give_up()
         self.failing.acquire()  # never released: a second failing thread waits here for the exit
         first, prints = (message, cause), self.local_rank == 0
 
@@ -273,7 +273,7 @@ class Peers:
         with launcher.saving(self.local_rank):
             time.sleep(4 * BEAT if self.local_rank else 0)  # the PC's first rank saves, if it can
             try:
-                if self.steady.hold_for_good():
+                if self.state_lock.hold_for_good():
                     save()
             except Exception as error:  # only this thread can end the process now
                 console.warn(f"this PC could not save ({first_line(error)})")

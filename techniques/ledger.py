@@ -21,8 +21,8 @@ from typing import Any
 
 from config import Config
 from errors import UserError, import_extra
-from running import report
-from running.run_folder import LEDGER, earlier_ledgers, read_json
+from run_files import metrics_log
+from running.run_folder import LEDGER, earlier_ledgers
 from system import checksums, console, storage
 
 FORMAT = 2
@@ -117,7 +117,7 @@ def spent_in(paths: list[Path]) -> History:
 
 def check_against_reports(path: Path, history: History) -> None:
     """Refuse a ledger that shows less epsilon than its run has reported. Format 1 has no checksum to tell that."""
-    rows = (*report.read_metrics(path.parent), read_json(path.with_name("summary.json")))
+    rows = (*metrics_log.read_metrics(path.parent), checksums.read_record(path.with_name("summary.json")))
     most = max((row for row in rows if row.get("epsilon") and row.get("delta")), key=itemgetter("epsilon"), default={})
     if most and epsilon(history, most["delta"]) < most["epsilon"] - SLACK:
         raise UserError(

@@ -233,7 +233,7 @@ class Worker:
     def meet(self, mine: Round) -> list[Round]:
         """Exchange every rank's report of the round. If any was stopped, all go back to the round's start."""
         try:
-            with self.all.peers.steady.waiting():  # a save would hold the round's start, which is whole
+            with self.all.peers.state_lock.waiting():  # a save would hold the round's start, which is whole
                 self.all.peers.gather()  # the slowest worker may be more than --timeout behind
                 return [Round(*values) for values in zip(*self.all.exchange(mine), strict=True)]
         except Stopped:
@@ -244,7 +244,7 @@ class Worker:
         self.steps.append(outcome)
         if outcome.step % (self.cfg.local_steps or 1) and outcome.step < self.cfg.max_steps:
             return None
-        with self.all.peers.steady.changing():
+        with self.all.peers.state_lock.changing():
             return self.end_round(outcome)
 
     def end_round(self, outcome: Outcome) -> Outcome | None:
@@ -283,7 +283,7 @@ class Worker:
             for name, p in self.params.items() if self.link.leads and weight else ():
                 yield (self.shared[name] - p.cpu()).mul_(weight).flatten()
 
-        with self.all.peers.steady.waiting():
+        with self.all.peers.state_lock.waiting():
             sums = self.sum.add_up(change)
         if sums is None:
             return False
@@ -334,12 +334,12 @@ class Worker:
     def save_own_state(self) -> None:
         """Save this worker's own state before the checkpoint, or a kill could leave one that it has no state for."""
         if self.own_files and self.step > self.saved_step:
-            steady = self.all.peers.steady
-            with steady.holding():
+            state_lock = self.all.peers.state_lock
+            with state_lock.holding():
                 if self.link.leads:
                     self.own_files.write(self.step, self.own_state())
                 self.saved_step = self.step
-            if not steady.for_good:  # else a PC is lost, and each saves alone
+            if not state_lock.for_good:  # else a PC is lost, and each saves alone
                 self.all.peers.gather()
 
     def load_state(self, model: nn.Module, optimizer: torch.optim.Optimizer, tensors: NamedTensors) -> None:

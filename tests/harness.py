@@ -28,6 +28,7 @@ FOLDERS = [
     "converting",
     "planning",
     "running",
+    "run_files",
     "modeling",
     "optimizers",
     "tokenizing",

@@ -17,7 +17,8 @@ from test_four_bits import rounded
 
 import generate
 from errors import UserError
-from running import newest, placement, trained_model
+from modeling import placement
+from run_files import stored_run, trained_model
 from system import checksums
 
 peft = pytest.importorskip("peft")
@@ -214,7 +215,7 @@ def test_each_side_of_a_comparison_has_its_own_conversation_and_tokens(trained, 
 
 def test_a_lora_base_is_loaded_once_and_never_says_an_added_token(trained, chats):
     run = trained("llama", "--data", chats, "--lora 4 --add-tokens <dog>", "")
-    base, tuned = trained_model.load(newest.find(run, True), "cpu", False, True).values()
+    base, tuned = trained_model.load(stored_run.find(run, True), "cpu", False, True).values()
     assert base.lm is tuned.lm
     eager = {"input_ids": torch.tensor([[5]]), "max_new_tokens": 1, "sequence_bias": [[[333], 99.0]]}
     with base.turn():

@@ -22,7 +22,7 @@ import launch
 from errors import UserError
 from reading import decoding, records
 from reading.sources import find
-from running import talking
+from run_files import talking
 from system import console, limits
 from tokenizing import cache, tokens
 

@@ -17,7 +17,7 @@ from corpus import Corpus
 from errors import UserError
 from planning import corpora
 from planning.objective_choice import objective_for
-from running import newest
+from run_files import stored_run
 
 pytestmark = pytest.mark.timeout(180)
 LINE = '{"text": "the cat sees a dog"}\n'
@@ -62,7 +62,7 @@ def test_no_command_imports_torch_for_help_or_a_mistake(files):
         (
             command,
             "generate nowhere",
-            "error: " + re.escape(str(pytest.raises(UserError, newest.find, "nowhere").value)),
+            "error: " + re.escape(str(pytest.raises(UserError, stored_run.find, "nowhere").value)),
         ),
         (command, "compare --help", "usage"),
         (command, "compare nowhere", "error: there is no run in nowhere"),

@@ -17,7 +17,7 @@ from data import collate
 from errors import Cause, Diverged, Stopped, UserError
 from modeling.derived import Derived
 from system.failures import diagnose
-from system.steady import Steady
+from system.state_lock import StateLock
 from technique import Plain
 
 
@@ -50,28 +50,28 @@ def test_a_save_that_ignores_the_state_keeps_no_rank_waiting(pool, job, tmp_path
     assert "finished at step 2" in pool(2).output and not checkpoint.listed(tmp_path)
 
 
-def can_save(steady):
+def can_save(state_lock):
     """Whether a thread that saves in an emergency would get the lock now."""
     found = []
-    thread = threading.Thread(target=lambda: found.append(steady.hold_for_good()), daemon=True)
+    thread = threading.Thread(target=lambda: found.append(state_lock.hold_for_good()), daemon=True)
     thread.start()
     thread.join(1)
     return found == [True]
 
 
 def test_an_emergency_save_waits_for_a_change_but_not_for_its_waits():
-    with (steady := Steady()).changing():
-        assert not can_save(steady)
-    with pytest.raises(ConnectionError), (steady := Steady()).changing(), steady.waiting():
+    with (state_lock := StateLock()).changing():
+        assert not can_save(state_lock)
+    with pytest.raises(ConnectionError), (state_lock := StateLock()).changing(), state_lock.waiting():
         raise ConnectionError
-    assert can_save(steady)
+    assert can_save(state_lock)
 
 
 @pytest.mark.parametrize(("error", "whole"), [(RuntimeError, False), (Stopped, True)])
 def test_a_change_that_fails_is_never_saved(error, whole):
-    with pytest.raises(error), (steady := Steady()).changing():
+    with pytest.raises(error), (state_lock := StateLock()).changing():
         raise error
-    assert can_save(steady) == whole
+    assert can_save(state_lock) == whole
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def locked_in_after_step(ranks, flags):
     locked = []
 
     def after_step(outcome):
-        locked.append(ranks.peers.steady.is_mine)
+        locked.append(ranks.peers.state_lock.is_mine)
         return outcome
 
     for each_step in (True, False):

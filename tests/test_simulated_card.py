@@ -155,7 +155,7 @@ def train_and_look(ranks, flags):
         on_card.extend(is_on_card(p) for p in in_blocks if p.is_contiguous())  # a placeholder is one number, expanded
         return train_ddp.PLAIN_DDP.optimizer(cfg, model)
 
-    with mock.patch("running.prompts.ANSWER_TOKENS", 3):  # each later token of a sample takes the second's way
+    with mock.patch("running.samples.ANSWER_TOKENS", 3):  # each later token of a sample takes the second's way
         train(ranks, flags, optimizer=optimizer)
     nccl = sorted({name for backend, name in record.collectives if backend == "nccl"})
     seen = {"blocks on card": sorted(set(on_card)), "nccl": nccl, "max_q": record.max_q, "graphs": len(record.graphs)}

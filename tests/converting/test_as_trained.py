@@ -127,7 +127,7 @@ def test_in_generate(taught, monkeypatch, capsys):
         flags = [word for m in history if m["role"] == "system" for word in ("--system", m["content"])]
         monkeypatch.setattr(sys, "argv", ["generate.py", *words(run, "--temperature 0 --device cpu"), *flags])
         typed = [m["content"] for m in history if m["role"] == "user"]
-        monkeypatch.setattr("running.talking.typed_lines", typed.copy)
+        monkeypatch.setattr("run_files.talking.typed_lines", typed.copy)
         generate.main()
         said = capsys.readouterr()
         assert said.out.splitlines() == [m["content"] for m in [*history, reply] if m["role"] == "assistant"]

@@ -33,7 +33,7 @@ def ask(capsys, monkeypatch):
 
     def get(*flags, disk=500):
         monkeypatch.setattr("system.memory.free_host_memory", lambda: 0)
-        monkeypatch.setattr("running.disk_space.free", lambda folder: disk * 2**30)
+        monkeypatch.setattr("running.run_folder.disk_free", lambda folder: disk * 2**30)
         cards.show(config.parse(words("--model", *flags)), Ranks(0, 1, torch.device("cpu"), None, None, None))
         return capsys.readouterr().out
 

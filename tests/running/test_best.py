@@ -19,7 +19,7 @@ import train_ddp
 from config import Config
 from errors import UserError
 from planning.technique_choice import technique_for
-from running import disk_space
+from running import run_folder
 from running.best import MOST
 from running.run import Run
 from system import storage
@@ -274,5 +274,5 @@ def test_privacy_allows_a_choice_only_by_data_that_it_does_not_protect(pool, job
 )
 def test_the_disk_check_counts_it(tmp_path, changes, more):
     cfg = Config(**{"out": str(tmp_path), "max_steps": 10, "eval_every": 1} | changes)
-    without = disk_space.needed(technique_for(replace(cfg, val_fraction=0)), 300, 1000, 100)
-    assert (without, disk_space.needed(technique_for(cfg), 300, 1000, 100)) == (1900, 1900 + more)
+    without = run_folder.disk_needed(technique_for(replace(cfg, val_fraction=0)), 300, 1000, 100)
+    assert (without, run_folder.disk_needed(technique_for(cfg), 300, 1000, 100)) == (1900, 1900 + more)

@@ -27,7 +27,7 @@ import config
 import to_gguf
 import train_ddp
 from errors import UserError
-from running import base_files
+from run_files import base_files
 from system import checksums
 
 peft = pytest.importorskip("peft")

@@ -23,7 +23,7 @@ import config
 import generate
 import to_gguf
 from errors import UserError
-from running import integrity
+from run_files import exports
 from system import checksums, storage
 from techniques import ledger
 from tokenizing import cache
@@ -145,7 +145,7 @@ def test_those_who_read_a_model_check_it_first(home, capsys):
     home.keep()
     for path, how in damaged_in_turn(home, files(home.out / "best"), "readers"):
         try:
-            integrity.model(home.out / "best")
+            exports.check(home.out / "best")
         except UserError as error:
             assert_names(error, path)
         else:  # a setting may have been edited on purpose, and the hidden files are not loaded

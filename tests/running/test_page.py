@@ -17,8 +17,9 @@ import pytest
 from harness import ROOT, summary
 
 from config import Config
-from running import identity, page, plot
-from running.page import Status
+from run_files import page, plot
+from run_files.page import Status
+from running import identity
 
 TRAINING, FINISHED = Status("training", 30, 120, 600.0), Status("finished", 120, 120, 0.0)
 MARKUP = "</title></bdi><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">&amp;<!--"

@@ -32,7 +32,7 @@ from planning import devices, estimate, peak_memory, search
 from planning.model_profile import measure
 from planning.records import Load, MemoryBudget, Speeds, Team
 from planning.technique_choice import technique_for
-from running import stop_thread
+from running import saving
 from system import hardware, memory
 from techniques import local_steps, privacy, shard, sums
 
@@ -110,12 +110,12 @@ def test_plain_torchrun_tests_the_link(start, job, tmp_path, fault, said):
 
 
 def test_a_step_that_hangs_later_is_not_silent(capsys, monkeypatch):
-    monkeypatch.setattr(stop_thread, "BEAT", 0.01)
+    monkeypatch.setattr(saving, "BEAT", 0.01)
     peers = mock.Mock(timeout=0.1, stop=threading.Event(), longest_silence=lambda: 0)
-    guard = stop_thread.StopThread(mock.Mock(peers=peers, device=CPU), None)
+    guard = saving.StopThread(mock.Mock(peers=peers, device=CPU), None)
     guard.closed.set()  # its thread would look at moments that we cannot choose
     clock = mock.Mock(monotonic=mock.Mock(return_value=1.0))
-    monkeypatch.setattr(stop_thread, "time", clock)
+    monkeypatch.setattr(saving, "time", clock)
 
     def step(seconds):
         with guard:
@@ -129,7 +129,7 @@ def test_a_step_that_hangs_later_is_not_silent(capsys, monkeypatch):
     step(0.5)
     assert not capsys.readouterr().out
     peers.longest_silence = lambda: 0
-    watched = stop_thread.StopThread(mock.Mock(peers=peers, device=CPU), None)
+    watched = saving.StopThread(mock.Mock(peers=peers, device=CPU), None)
     with watched:
         clock.monotonic.return_value += 0.5
         wait_until(lambda: "if the GPUs' link hangs" in capsys.readouterr().out, 30)

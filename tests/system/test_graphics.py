@@ -21,8 +21,7 @@ import launch
 import optim
 from config import Config
 from errors import UserError
-from modeling import sdpa
-from running import placement
+from modeling import placement, sdpa
 from system import graphics, hardware
 
 pytestmark = pytest.mark.timeout(180)

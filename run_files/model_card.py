@@ -12,9 +12,9 @@ from huggingface_hub.repocard import metadata_load
 from config import Config, flags_that_are
 from reading import flag_file, run_flags
 from reading.upgrade import record_of
-from running import base_files, report
-from running.newest import Trained
-from running.origin import Origin
+from run_files import base_files, metrics_log
+from run_files.origin import Origin
+from run_files.stored_run import Trained
 from system import console
 from system.arguments import Resume
 
@@ -30,7 +30,7 @@ def write(aside: Path, name: str, trained: Trained, step: int) -> None:
     run, origin, files = trained.run, trained.origin, base_files.of(trained.spec, trained.run, "base")
     settings = record_of(run).get("settings") or trained.settings  # this command may have trained nothing
     private = bool(settings.get("epsilon") or settings.get("noise_multiplier"))
-    losses = {} if private else dict(report.evaluations(run))
+    losses = {} if private else dict(metrics_log.evaluations(run))
     title, is_adapter = run.resolve().name, name.endswith("adapter")
     licence = _licence(files)
     header = _metadata(title, origin, is_adapter, licence, None if settings.get("dpo") else losses.get(step))

@@ -9,7 +9,7 @@ from errors import Stopped
 POLL = 0.25  # seconds
 
 
-class Steady:
+class StateLock:
     """A lock on the training state. The main thread takes it for each change, and a saving thread for good."""
 
     def __init__(self) -> None:

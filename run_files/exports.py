@@ -52,7 +52,7 @@ def has_whole_weights(folder: Path) -> bool:
     return all(map(storage.is_editable, storage.changed(folder)))
 
 
-def model(folder: Path) -> None:
+def check(folder: Path) -> None:
     """Check a model's folder before it is loaded. Only one that a run wrote has sums."""
     for name, what in storage.changed(folder).items() if (folder / storage.SUMS).exists() else ():
         if storage.is_editable(name):

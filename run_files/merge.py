@@ -16,9 +16,9 @@ from errors import UserError
 from modeling import architecture, fingerprint, lora, parts
 from modeling.building import MERGE_IN_FP32
 from modeling.loading import Pretrained
-from running import origin
-from running.newest import Trained
-from running.weight_files import Weights
+from modeling.weight_files import Weights
+from run_files import origin
+from run_files.stored_run import Trained
 
 
 @contextmanager

@@ -16,9 +16,9 @@ from modeling.derived import Derived
 from reading import run_flags, sources
 from reading.adapters import adapter_settings
 from reading.upgrade import record_of, upgrade
-from running import integrity, origin
-from running.integrity import BEST, LAST
-from running.origin import Origin
+from run_files import exports, origin
+from run_files.exports import BEST, LAST
+from run_files.origin import Origin
 from system import console, hub, storage
 from tokenizing import prompting, template
 from tokenizing.chat import ChatEncoder
@@ -90,7 +90,7 @@ def find(name: str | Path, compare: bool = False) -> Stored:
     is_merged = stored.settings["lora"] and not adapter_settings(str(folder))
     if is_merged and (compare or in_four_bits) and _has_model(adapter):
         stored = replace(stored, folder=adapter, merged=folder)
-    integrity.model(stored.folder)
+    exports.check(stored.folder)
     return stored
 
 

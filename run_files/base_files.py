@@ -20,8 +20,8 @@ from transformers.utils import cached_file
 from config import ModelSpec
 from modeling import fingerprint
 from reading.adapters import adapter_settings
-from running import integrity, origin
-from running.origin import Reference
+from run_files import exports, origin
+from run_files.origin import Reference
 from system import checksums, console, storage
 
 BASES_CARD = "README-base.md"
@@ -139,7 +139,7 @@ def keep_for_older_runs(export: Path) -> None:
         return
     notes = every[0].with_name(origin.superseded(export, fingerprint.of(str(export)) or "").name)
     if notes not in every:
-        if not (storage.changed(export) and integrity.has_whole_weights(export)):
+        if not (storage.changed(export) and exports.has_whole_weights(export)):
             return
         notes = every[0]  # only its settings have been edited, which can be undone
     if not (kept := origin.superseded(export, notes.name[-12:])).exists():

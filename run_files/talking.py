@@ -11,8 +11,8 @@ import transformers
 from errors import UserError, first_line
 from modeling import architecture
 from reading.fields import Chat
-from running import newest, trained_model
-from running.trained_model import Speaker
+from run_files import stored_run, trained_model
+from run_files.trained_model import Speaker
 from system import console, hardware
 from tokenizing.dialect import Dialect
 from tokenizing.endings import any_of
@@ -78,7 +78,7 @@ class _ChatStreamer(Streamer):
 
     def __init__(self, speaker: Speaker, thoughts: Thoughts, prompt: str) -> None:
         super().__init__(speaker.tokenizer, skip_prompt=True)  # special tokens stay, since some end the reasoning
-        ends = newest.end_ids(speaker.lm.generation_config)
+        ends = stored_run.end_ids(speaker.lm.generation_config)
         added = speaker.tokenizer.added_tokens_decoder.items()
         self.markers = any_of(token.content for number, token in added if token.special or number in ends)
         self.thoughts, self.is_open = thoughts, thoughts.is_open(prompt)
@@ -126,7 +126,7 @@ def converse(args: Any) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     hardware.count_cards(args.device)  # it may refuse, and it must come before any library starts ROCm
-    stored = newest.find(args.run, args.compare)
+    stored = stored_run.find(args.run, args.compare)
     speakers = trained_model.load(stored, args.device, args.trust_remote_code, args.compare, args.base_model)
     torch.seed() if args.seed is None else torch.manual_seed(args.seed)
     conversations = {name: [{"role": "system", "content": args.system}] if args.system else [] for name in speakers}

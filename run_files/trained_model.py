@@ -12,11 +12,11 @@ import transformers
 import checkpoint
 from config import ModelSpec
 from errors import UserError, first_line, import_extra
-from modeling import architecture, building, lora, vocabulary
+from modeling import architecture, building, lora, placement, vocabulary
 from modeling.derived import Derived
 from modeling.loading import Pretrained
-from running import integrity, newest, placement
-from running.newest import Stored
+from run_files import exports, stored_run
+from run_files.stored_run import Stored
 from system import checksums, console, hardware, hub, packages
 from tokenizing.tokenizer import load_tokenizer
 
@@ -60,14 +60,14 @@ def _speakers(
         for extra in ("peft", "bitsandbytes") if packs else ():
             import_extra(extra, "a run in 4 bits")
         if is_adapter:
-            own = newest.with_adapters_base(stored, replace(own, base_model=base_model))
+            own = stored_run.with_adapters_base(stored, replace(own, base_model=base_model))
         elif stored.is_checkpoint or compare:
-            began = newest.with_runs_base(stored, began, base_model)
+            began = stored_run.with_runs_base(stored, began, base_model)
     except UserError as error:
         if compare or base_model or not stored.merged:
             raise
         console.aside(f"warning: using the merged {stored.merged}, which is not in 4 bits, because {error}")
-        integrity.model(stored.merged)
+        exports.check(stored.merged)
         return _speakers(replace(stored, folder=stored.merged, merged=None), device, trust_remote_code, compare, None)
 
     if stored.is_checkpoint:
@@ -88,10 +88,10 @@ def _speakers(
 
 def _say_which_step(stored: Stored, in_four_bits: bool) -> None:
     latest = stored.state.get("step")  # of the run's checkpoints; the first release's adapter/ has no stamp of its own
-    last, newer = integrity.LAST.step_of(stored.folder), ""
+    last, newer = exports.LAST.step_of(stored.folder), ""
     if last is not None and latest and latest > last:
         newer = f"; {stored.run / 'checkpoints'}/step-{latest} is newer"
-    if step := last or integrity.BEST.step_of(stored.folder) or latest:
+    if step := last or exports.BEST.step_of(stored.folder) or latest:
         console.aside(f"loaded step {step} from {stored.folder}{', on its base in 4 bits' * in_four_bits}{newer}")
 
 
@@ -137,7 +137,7 @@ def _with_generation_config(lm: Any, folder: str) -> Any:
 
 def _from_checkpoint(stored: Stored, spec: ModelSpec, device: str) -> Speaker:
     """Build the model as the run did, and give it the checkpoint's values for all that trained."""
-    trained, dtype = newest.as_trained(stored, spec), _run_dtype(stored, spec, device)
+    trained, dtype = stored_run.as_trained(stored, spec), _run_dtype(stored, spec, device)
     config, derived = trained.architecture, trained.derived
     base = None if spec.from_scratch else Pretrained(spec, config, dtype, derived, bool(spec.quantize))
     lm = building.adapt_placeholders(spec, base) if base else building.load(spec, config, _CPU, dtype, derived)
@@ -151,7 +151,7 @@ def _from_checkpoint(stored: Stored, spec: ModelSpec, device: str) -> Speaker:
     if wanted:
         raise UserError(f"the checkpoint has no {min(wanted)}; use the library versions in its state.json")
     if trained.end_ids:
-        lm.generation_config.eos_token_id = sorted({*trained.end_ids, *newest.end_ids(lm.generation_config)})
+        lm.generation_config.eos_token_id = sorted({*trained.end_ids, *stored_run.end_ids(lm.generation_config)})
     return Speaker(placement.spread(lm, device, base), trained.tokenizer)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from config import flag_defaults
 from reading.sources import REPORT
-from running import plot, report
+from run_files import metrics_log, plot
 from system import console, storage
 from system.arguments import spelling
 
@@ -166,12 +166,12 @@ def _warnings(warnings: Sequence[str]) -> str:
 
 def _losses(folder: Path, sources: Sequence[str]) -> str:
     """The curves, over a table of their latest values. That is their legend, since the SVG's is tiny on a phone."""
-    curves, evaluation = report.loss_curves(folder, sources)
+    curves, evaluation = metrics_log.loss_curves(folder, sources)
     if not curves:
         return _note("No loss has been measured yet.")
     figures = []
     for key, curve in curves.items():
-        in_a_mix = key.startswith(report.SOURCE)
+        in_a_mix = key.startswith(metrics_log.SOURCE)
         line, label = ("┅", f"validation of {_text(curve.label)}") if in_a_mix else ("━", curve.label)
         figures.append((f'<span style="color: {curve.colour}">{line}</span> {label}', _at(*curve.points[-1])))
     if "val_loss" in curves:
@@ -186,16 +186,16 @@ def _at(step: int, value: float) -> str:
     return f'{value:.4f} <span class="note">step&nbsp;{step:,}</span>'
 
 
-def _samples(folder: Path) -> list[list[report.Row]]:
+def _samples(folder: Path) -> list[list[metrics_log.Row]]:
     """Each prompt's rows, by step. Prompts that a resumed run no longer asks come last."""
-    found: dict[str, dict[int, report.Row]] = defaultdict(dict)
-    for row in report.read_samples(folder):
+    found: dict[str, dict[int, metrics_log.Row]] = defaultdict(dict)
+    for row in metrics_log.read_samples(folder):
         found[row["prompt"]][row["step"]] = row  # of a step that ran twice, the second time counts
     prompts = [[rows[step] for step in sorted(rows)] for rows in found.values()]
     return sorted(prompts, key=lambda rows: (-rows[-1]["step"], rows[-1]["number"]))
 
 
-def _prompt(rows: list[report.Row]) -> str:
+def _prompt(rows: list[metrics_log.Row]) -> str:
     answers = [list(alike) for _, alike in groupby(rows, key=lambda row: row["answer"])]
     between, parts = answers[1:-1], [f"<h3>{_text(rows[-1]['prompt'], 'text')}</h3>"]
     if len(answers) > 1:
@@ -214,7 +214,7 @@ def _prompt(rows: list[report.Row]) -> str:
     return "<article>" + "\n".join(parts) + "</article>"
 
 
-def _answer(alike: list[report.Row], style: str = "answer") -> str:
+def _answer(alike: list[metrics_log.Row], style: str = "answer") -> str:
     """One answer, with all the steps in a row that gave it."""
     first, last = alike[0]["step"], alike[-1]["step"]
     return _quote(f"step {first:,}" if first == last else f"steps {first:,} to {last:,}", alike[0]["answer"], style)

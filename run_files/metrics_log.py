@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from reading.sources import SAMPLES
-from running import plot
+from run_files import plot
 from system import console, storage
 
 Row = dict[str, Any]
