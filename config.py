@@ -7,10 +7,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from reading import command_line
-from reading.adapters import adapter_settings
-from reading.contradictions import check
-from system.arguments import (
+from flags import command_line
+from flags.arguments import (
     COUNT,
     FRACTION,
     NON_NEGATIVE,
@@ -29,7 +27,9 @@ from system.arguments import (
     pinned,
     spelling,
 )
-from system.card_models import names_or_sizes
+from flags.card_models import names_or_sizes
+from flags.checks import check
+from reading.adapters import adapter_settings
 
 FIXED, SILENT, PER_PC = Resume.FIXED, Resume.SILENT, Resume.PER_PC
 OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md

@@ -8,21 +8,11 @@ import torch.distributed as dist
 
 from config import Config
 from errors import Stopped
-from system.failures import errors_end_all_ranks, explain, flag_errors_printed_once, ranks_may_restart
-from system.peers import BEAT, STOP_SIGNALS, Peers, leave
+from system.failures import errors_end_all_ranks, flag_errors_printed_once, ranks_may_restart
+from system.peers import Peers
 
 # With what a script needs in order to start and to end its ranks.
-__all__ = [
-    "Ranks",
-    "Peers",
-    "BEAT",
-    "STOP_SIGNALS",
-    "leave",
-    "errors_end_all_ranks",
-    "explain",
-    "flag_errors_printed_once",
-    "ranks_may_restart",
-]
+__all__ = ["Ranks", "Peers", "errors_end_all_ranks", "flag_errors_printed_once", "ranks_may_restart"]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from reading import (
     chat_logs,
     chat_records,
     chat_texts,
-    contacts,
+    cleaning,
     decoding,
     documents,
     fields,
@@ -177,18 +177,18 @@ class Corpus:
     def _search_for_contacts(self, document: Document) -> tuple[Document, int]:
         """Look for contacts in a document's start. Return it unconsumed, and how many characters were searched."""
         if isinstance(document, Chat):
-            self.has_contacts = self.has_contacts or contacts.has_contacts(document)
+            self.has_contacts = self.has_contacts or cleaning.has_contacts(document)
             return document, sum(len(message["content"]) for message in document.messages)
         blocks = iter(document)
         start = list(islice(blocks, 1))
-        self.has_contacts = self.has_contacts or contacts.has_contacts("".join(start))
+        self.has_contacts = self.has_contacts or cleaning.has_contacts("".join(start))
         return chain(start, blocks), sum(map(len, start))
 
-    def cleaned(self, source: Source, advance: Callable[[int], None], seen: set[bytes]) -> contacts.Documents:
+    def cleaned(self, source: Source, advance: Callable[[int], None], seen: set[bytes]) -> cleaning.Documents:
         if self.preferences and source.kind in ("text", "zip", *documents.MODULES):
             raise UserError(f"{source.name} is plain text, but --dpo needs chosen and rejected answers; leave it out")
         found = ((place, self._masked(self.as_prose(place, each))) for place, each in self.read(source, advance))
-        yield from contacts.without_repeats(found, seen, self.notes) if "duplicates" in self.clean else found
+        yield from cleaning.without_repeats(found, seen, self.notes) if "duplicates" in self.clean else found
         if watch := self.watches.get(source.file):
             watch.confirm_stamp() if source.member else watch.confirm()
 
@@ -196,8 +196,8 @@ class Corpus:
         if "contacts" not in self.clean:
             return document
         if isinstance(document, Chat):
-            return contacts.masked(document, self.notes)
-        return contacts.masked_blocks(document, self.notes)
+            return cleaning.masked(document, self.notes)
+        return cleaning.masked_blocks(document, self.notes)
 
     def as_prose(self, place: str, document: Document) -> Document:
         if isinstance(document, Chat):

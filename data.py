@@ -27,7 +27,7 @@ from control import Ranks
 from modeling.head import Head
 from modeling.probes import Traits
 from system.shares import Shares, divide
-from tokenizing import padding, prefixes
+from tokenizing import packing, prefixes
 from tokenizing.mixture import MixedRows
 from tokenizing.rows import UNEVEN, Row, Rows
 
@@ -144,10 +144,10 @@ class Loader:
         elif self.traits.shares_prefixes:  # conversations that begin alike compute that part once
             groups = ([line] for line in self.by_prefix(rows, numbers))
         elif self.traits.unmasked:  # conversations are packed end to end in one line
-            groups = ([line] for line in padding.packed(rows, numbers, size, tokens))
+            groups = ([line] for line in packing.packed(rows, numbers, size, tokens))
         else:
             width = self.cfg.seq_len if self.traits.packs else 0
-            groups = padding.padded(rows, numbers, size, tokens, self.ranks.device.type == "cuda", width)
+            groups = packing.padded(rows, numbers, size, tokens, self.ranks.device.type == "cuda", width)
         return ([[rows[number] for number in line] for line in lines] for lines in groups)
 
     def by_prefix(self, rows: Rows, numbers: Sequence[int]) -> Iterator[list[int]]:
@@ -184,7 +184,7 @@ def collate(lines: Sequence[Sequence[Row]], width: int = 0, packed: bool = False
     where = np.flatnonzero(labels >= 0)  # found here, since a mask on the GPU would make the host wait for it
     micro = MicroBatch(torch.from_numpy(inputs), None, torch.from_numpy(where), torch.from_numpy(labels.flat[where]))
     if packed or any(len(line) > 1 for line in lines):
-        positions, bounds = padding.positions_and_bounds(lines, width)
+        positions, bounds = packing.positions_and_bounds(lines, width)
         micro = replace(micro, positions=torch.from_numpy(positions), bounds=bounds)
     return micro
 
@@ -259,14 +259,3 @@ def a_step_ahead(steps: DataLoader[Batch], device: torch.device) -> Iterator[Bat
                 yield ready
             if not (ready := following.result()):
                 return
-
-
-def rows_of_the_run(rows: Rows, cfg: Config, after: int = 0) -> list[int]:
-    """List the rows that the run will train on, from the step after `after` up to --max-steps."""
-    met, steps = np.zeros(len(rows), dtype=bool), steps_per_epoch(rows, cfg.batch_size)
-    for epoch in range(after // steps, math.ceil(cfg.max_steps / steps)):
-        first, last = (max(0, step - epoch * steps) * cfg.batch_size for step in (after, cfg.max_steps))
-        met[epoch_order(rows, cfg.seed, epoch)[first:last]] = True
-        if met.all():
-            break
-    return list(np.flatnonzero(met).tolist())

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import re
 from enum import Enum
 from types import ModuleType
 
@@ -57,3 +58,17 @@ def import_extra(name: str, needed_by: str) -> ModuleType:
 def compiler_reason(error: BaseException) -> str:
     """torch.compile wraps the error of its back end, and only that one names the cause."""
     return first_line(getattr(error, "inner_exception", error))
+
+
+def missing_package(error: BaseException, needed_by: str = "this run") -> str | None:
+    """Return the error line for an ImportError that names a package to install, and None for any other error."""
+    if not isinstance(error, ImportError):
+        return None
+    if said := re.search(r"`pip install ([\w\[\]=<>. -]+)`", str(error)):
+        words = said[1].split()
+    elif isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        words = [error.name]
+    else:
+        return None
+    install = console.command(console.python(), "-m", "pip", "install", *words)
+    return f"{needed_by} needs a package ({first_line(error).split('. ')[0]}); install it with: {install}"

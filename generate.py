@@ -14,8 +14,8 @@ from typing import Any
 
 import config
 from errors import UserError
+from flags.arguments import hyphenate
 from system import console
-from system.arguments import hyphenate
 
 # What needs torch is imported where it is used, since that takes seconds, and help or a mistake should not wait for it.
 SIGNS_OF_A_MODEL = ("model", "adapter", "checkpoints", "config.json", "adapter_config.json", "state.json")

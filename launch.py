@@ -18,10 +18,10 @@ from typing import Any
 import config
 from config import Config
 from errors import RESUME, UserError, first_line
+from flags import checks, flag_file, run_flags
+from flags.arguments import number
 from planning import corpora
-from reading import flag_file, run_flags
-from system import console, launcher, limits, network
-from system.arguments import number
+from system import console, launcher, network
 from system.launcher import Mark
 from system.shares import fixed_shares
 
@@ -61,7 +61,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Config, list[str]]:
     argv = flag_file.expand(argv, add_flags(config.make_parser()))
     add_flags(config.make_parser()).parse_args(argv)  # for --help, and for mistakes in either kind of flag
     own, rest = add_flags(config.Parser(allow_abbrev=False)).parse_known_args(argv)
-    limits.check(vars(own))
+    checks.check_limits(vars(own))
     own.least, own.nnodes = own.nnodes if isinstance(own.nnodes, tuple) else (None, own.nnodes)
     if own.least:
         rest = ["--timeout", str(ELASTIC_TIMEOUT), *rest]

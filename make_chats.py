@@ -21,11 +21,11 @@ from typing import Any
 import config
 import corpus
 from errors import UserError
+from flags.arguments import hyphenate
 from reading import chat_logs, folders, passages
 from reading.fields import Chat
 from reading.sources import find
 from system import console, private, storage
-from system.arguments import hyphenate
 from system.chat_server import MISSHAPEN, ChatServer, Refused
 from system.checksums import sha256
 

@@ -5,15 +5,17 @@ config.py chooses it. Nothing else reads its flags. Most need only `loss`; the t
 Every rank makes the same calls, in the order of this file.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from config import Config, ModelSpec
 from control import Ranks
-from data import Batch, Loader, MicroBatch
+from data import Batch, Loader, MicroBatch, epoch_order, steps_per_epoch
 from model import LanguageModel
 from modeling.head import Head
 from planning.records import ModelProfile
@@ -159,3 +161,14 @@ class Objective(Generic[Micro]):
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint must hold for this objective. It is the same on every rank."""
         return {}
+
+
+def rows_of_the_run(rows: Rows, cfg: Config, after: int = 0) -> list[int]:
+    """List the rows that the run will train on, from the step after `after` up to --max-steps."""
+    met, steps = np.zeros(len(rows), dtype=bool), steps_per_epoch(rows, cfg.batch_size)
+    for epoch in range(after // steps, math.ceil(cfg.max_steps / steps)):
+        first, last = (max(0, step - epoch * steps) * cfg.batch_size for step in (after, cfg.max_steps))
+        met[epoch_order(rows, cfg.seed, epoch)[first:last]] = True
+        if met.all():
+            break
+    return list(np.flatnonzero(met).tolist())

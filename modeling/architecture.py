@@ -11,9 +11,9 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from config import ModelSpec
 from errors import UserError, first_line
+from flags.checks import BUILT_IN
 from modeling import built_in
 from modeling.derived import Derived
-from reading.contradictions import BUILT_IN
 from system import hub
 
 UNPACKED = ("fp8", "mxfp4")  # the ways of quantizing that transformers can undo as it reads

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from config import ModelSpec
-from reading.contradictions import BUILT_IN
+from flags.checks import BUILT_IN
 
 DRAWN = 0.02  # the deviation with which transformers draws every matrix
 EMBEDDING, INWARD, HEAD = 0.2, 0.56, 0.22  # the deviations wanted; the last two are divided by the root of the width

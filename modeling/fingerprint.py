@@ -10,9 +10,9 @@ from typing import Any
 
 from config import ModelSpec
 from errors import UserError
+from flags.checks import BUILT_IN
 from modeling import files
 from reading.adapters import adapter_settings
-from reading.contradictions import BUILT_IN
 from system import checksums, hub
 
 # These say where a model is and what saved it, and change nothing that it computes.

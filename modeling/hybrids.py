@@ -1,7 +1,7 @@
 """Hybrid models, such as Qwen3.5, LFM2 and Granite 4-H, in which mixers take the place of most attention layers.
 
 A mixer is a convolution, a state-space layer or linear attention. It carries a state along the line, so each
-conversation needs a line of its own: see tokenizing/padding.py. Its fast kernels come in packages of their own.
+conversation needs a line of its own: see tokenizing/packing.py. Its fast kernels come in packages of their own.
 """
 
 import inspect

@@ -26,11 +26,11 @@ from torch import Tensor
 import checkpoint
 from config import Config, ModelSpec
 from control import Ranks
-from data import MicroBatch, rows_of_the_run
+from data import MicroBatch
 from errors import UserError, import_extra
 from modeling import architecture, files, fingerprint, vocabulary
 from modeling.head import Head
-from objective import Course, Objective, OtherModel, Runner
+from objective import Course, Objective, OtherModel, Runner, rows_of_the_run
 from reading.adapters import adapter_settings
 from run_files import exports, origin
 from system import console, storage

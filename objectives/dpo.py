@@ -18,13 +18,13 @@ from torch import Tensor
 
 from config import Config
 from control import Ranks
-from data import Loader, MicroBatch, collate, rows_of_the_run
+from data import Loader, MicroBatch, collate
 from errors import UserError
 from modeling.head import Head
-from objective import Course, Objective, Runner
+from objective import Course, Objective, Runner, rows_of_the_run
 from system import console
 from tokenizing.mixture import MixedRows
-from tokenizing.padding import first_fit
+from tokenizing.packing import first_fit
 from tokenizing.rows import PairRows, Row, Rows
 
 AT_ONCE = 256  # pairs that the reference scores between two messages

@@ -10,6 +10,7 @@ from typing import Any
 
 from config import Config, spelling
 from errors import UserError
+from flags import flag_file
 from planning import search
 from planning.choice import Request
 from planning.model_profile import Profiler
@@ -17,7 +18,6 @@ from planning.peak_memory import disk_bytes
 from planning.records import ModelProfile, Team
 from planning.search import Plan
 from planning.technique_choice import technique_for
-from reading import flag_file
 from running import run_folder
 from running.summary import IN_A_CHECKOUT, ROOT
 from system import console, launcher

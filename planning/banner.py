@@ -15,7 +15,7 @@ from data import steps_per_epoch
 from job import Job
 from modeling import architecture
 from modeling.derived import Derived
-from planning import estimate
+from planning import step_time
 from planning.records import ModelProfile, RankPlan
 from planning.search import Plan
 from reading import folders
@@ -162,7 +162,7 @@ def show_padding(plan: Plan) -> None:
     technique, load, profile = plan.technique, plan.loads[0], plan.loads[0].profile
     if profile.pads and profile.some_lengths:
         rows = min(math.ceil(technique.cfg.batch_size * technique.stages / len(plan.loads)), len(profile.some_lengths))
-        count, tokens = estimate.micro_batches(technique, load, rows, plan.team.budgets[0].kind)
+        count, tokens = step_time.micro_batches(technique, load, rows, plan.team.budgets[0].kind)
         wasted = max(0.0, 1 - rows * profile.usual_length / (count * tokens))
         taken = f"{rows} of them take {count:.1f} micro-batches on average, with {wasted:.0%} padding"
         row("padding", f"this model cannot pack conversations, so {taken}")

@@ -8,15 +8,16 @@ import torch
 
 from config import Config
 from control import Ranks
+from flags import card_models
 from modeling import architecture
 from modeling.derived import Derived
-from planning import advice, banner, choice, devices, fast_path, other_model, plan_report, resolve, search, sharing
+from planning import advice, banner, choice, devices, fast_path, other_model, plan_report, resolve, row_profile, search
 from planning.devices import PROCESS, SYSTEM
 from planning.model_profile import Profiler
 from planning.objective_choice import objective_for
 from planning.records import ModelProfile, RankPlan, Team
 from planning.technique_choice import technique_for
-from system import card_models, hardware, memory
+from system import hardware, memory
 from system.console import row, size
 from technique import Plain
 from tokenizing.rows import Rows
@@ -37,7 +38,7 @@ def resolved(asked: Config) -> tuple[Config, Any, Rows | None, Profiler]:
     else:
         cfg, config = resolve.without_data(asked)
         rows, derived = None, Derived()
-    seen = sharing.measure(technique_for(cfg), objective_for(cfg), rows)
+    seen = row_profile.measure(technique_for(cfg), objective_for(cfg), rows)
     return cfg, config, rows, Profiler(objective_for(cfg), config, CUDA, hardware.DTYPES[precision], derived, seen)
 
 

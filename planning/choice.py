@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from control import Ranks
-from planning import devices, estimate, search
+from planning import devices, search, step_time
 from planning.peak_memory import HEADROOM
 from planning.records import ModelProfile, RankPlan, Team
 from planning.search import Plan
@@ -72,7 +72,7 @@ class Choice:
             "planned_memory": mine.total,
             "layers": mine.layers,
             "shares": shares,
-            "bytes_per_step": int(estimate.traffic(technique, plan.team, plan.loads[ranks.rank])),
+            "bytes_per_step": int(step_time.traffic(technique, plan.team, plan.loads[ranks.rank])),
         }
 
     def show(self) -> None:

@@ -14,9 +14,10 @@ import torch
 from config import Config
 from control import Ranks
 from errors import UserError
+from flags import card_models
 from planning.peak_memory import HEADROOM, in_passing
 from planning.records import MemoryBudget, ModelProfile, Speeds, Team
-from system import card_models, hardware, restart
+from system import hardware, restart
 from system.memory import can_pin_much, free_host_memory, free_memory, give_back_host_memory, memory_in_use
 from technique import Plain
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 from control import Ranks
 from data import steps_per_epoch
 from errors import UserError
+from flags import card_models
 from modeling import compiling
 from objective import Objective
-from planning import devices, estimate
+from planning import devices, step_time
 from planning.records import ModelProfile
-from system import card_models, console, restart
+from system import console, restart
 from technique import Plain
 from tokenizing.rows import Rows
 
@@ -32,7 +33,7 @@ def pays(technique: Plain, objective: Objective, profile: ModelProfile, rows: Ro
         steps = min(steps, USUAL_EPOCHS * steps_per_epoch(rows, cfg.batch_size))
     speeds, share = devices.speeds_of(card_models.MODELS[card_models.TYPICAL].memory), cfg.batch_size / cards
     both = (replace(profile, derived=replace(profile.derived, compiled=on)) for on in (False, True))
-    plain, fast = (estimate.seconds_alone(technique, each, speeds, share) for each in both)
+    plain, fast = (step_time.seconds_alone(technique, each, speeds, share) for each in both)
     return steps * (plain - fast) > START_UP_SECONDS
 
 

@@ -11,10 +11,10 @@ from config import Config, ModelSpec, spelling
 from control import Ranks
 from corpus import Corpus
 from errors import UserError
+from flags.checks import BUILT_IN
+from flags.run_flags import CLIENT, OF_A_COMMAND
 from modeling import files, fingerprint
 from reading.adapters import adapter_settings
-from reading.contradictions import BUILT_IN
-from reading.run_flags import CLIENT, OF_A_COMMAND
 from run_files import base_files, exports, origin
 from run_files.origin import Origin, Reference
 from running import identity, run_folder

@@ -15,7 +15,7 @@ from errors import UserError
 from reading import documents
 from system.console import plural, row, warn
 from tokenizing import tokens
-from tokenizing.info import Info
+from tokenizing.cache import Info
 from tokenizing.mixture import MixedRows
 from tokenizing.rows import Rows
 from tokenizing.tokens import Tokens

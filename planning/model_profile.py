@@ -39,7 +39,7 @@ from modeling.derived import Derived
 from modeling.probes import Traits
 from objective import Objective
 from optim import parameter_groups
-from optimizers import adaptive_muon
+from optimizers import muon
 from planning.records import ModelProfile, RowProfile, Sharing
 from system import hardware
 
@@ -123,7 +123,7 @@ def measure(
         trainable=sum(p.numel() for group in groups for p in group["params"]),
         shapes=[(len(p), p.numel() // len(p)) for group in groups for p in group["params"] if p.ndim],
         muon=sum(p.numel() for group in groups if group["muon"] for p in group["params"]),
-        muon_bytes=adaptive_muon.BYTES if cfg.muon_beta2 else 4,
+        muon_bytes=muon.ADAPTIVE_BYTES if cfg.muon_beta2 else 4,
         outside=sum(p.numel() for p in lm.parameters()) - sum(p.numel() for p in stack.parameters()),
         tied=getattr(head, "weight", None) is embedding.weight,
         layers=max(1, len(stack)),

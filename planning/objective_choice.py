@@ -14,7 +14,7 @@ from torch import nn
 
 import checkpoint
 from config import Config
-from control import Ranks, leave
+from control import Ranks
 from data import Batch, Loader
 from errors import Stopped, UserError
 from job import Job
@@ -23,6 +23,7 @@ from objective import Objective
 from planning import other_model
 from running import identity
 from strategy import NamedTensors, Outcome, Strategy
+from system.peers import leave
 
 
 def objective_for(cfg: Config) -> Objective:

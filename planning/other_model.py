@@ -15,7 +15,7 @@ from job import Job
 from model import LanguageModel, build_model
 from modeling.derived import Derived
 from objective import Objective, Runner
-from planning import banner, choice, sharing
+from planning import banner, choice, row_profile
 from planning.choice import Request
 from planning.model_profile import Profiler
 from planning.records import Sharing
@@ -69,7 +69,7 @@ def request(run: Config, spec: ModelSpec, config: Any, student: Profiler) -> Req
 
 
 def _planned(run: Job, spec: ModelSpec, config: Any, advice: str) -> Job:
-    ranks, rows = run.ranks, sharing.measure(run.technique, run.objective, run.train)
+    ranks, rows = run.ranks, row_profile.measure(run.technique, run.objective, run.train)
     rows = rows if run.derived.shares_prefixes else replace(rows, sharing=Sharing())
     student = Profiler(run.objective, run.architecture, ranks.device, run.dtype, run.derived, rows)
     asked = request(run.cfg, spec, config, student)

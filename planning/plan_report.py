@@ -8,7 +8,7 @@ from dataclasses import replace
 from config import Config
 from data import steps_per_epoch
 from errors import UserError
-from planning import banner, devices, estimate
+from planning import banner, devices, step_time
 from planning.advice import Advice
 from planning.choice import Choice
 from planning.peak_memory import HEADROOM, disk_bytes
@@ -143,7 +143,7 @@ def show_link(plan: Plan, rows: int) -> None:
         sending = plan.traffic / ranks.link_speed
 
         def share(batch_size: int) -> float:
-            return sending / (sending + estimate.computing(technique, team, plan.loads, batch_size)[0])
+            return sending / (sending + step_time.computing(technique, team, plan.loads, batch_size)[0])
 
         if (now := share(min(technique.cfg.batch_size, rows))) > LINK_SHARE:
             sizes = range(ranks.size, math.ceil(rows / ranks.size) * ranks.size + 1, ranks.size)

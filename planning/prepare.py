@@ -15,7 +15,7 @@ from control import Ranks
 from errors import UserError, import_extra
 from job import Job
 from objective import Objective
-from planning import advice, banner, cards, choice, fast_path, inputs, other_data, plan_report, scoring, sharing
+from planning import advice, banner, cards, changed_data, choice, fast_path, inputs, plan_report, row_profile, scoring
 from planning.choice import Choice, Request
 from planning.model_profile import Profiler
 from planning.objective_choice import objective_for, with_objective
@@ -57,7 +57,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
 
     run = resolve(technique, objective, ranks, saved, places)
     technique, objective = type(technique)(run.cfg), objective_for(run.cfg)
-    seen = sharing.for_this_script(sharing.measure(technique, objective, run.train, run.val), own, ranks)
+    seen = row_profile.for_this_script(row_profile.measure(technique, objective, run.train, run.val), own, ranks)
     profiler = Profiler(objective, run.architecture, ranks.device, dtype, run.derived, seen)
     request, chosen = _plan(technique, profiler, run, ranks, workers, own, saved)
     instead = None if chosen.fits else advice.advise(asked, request, chosen.plan.team, profiler, bool(saved))
@@ -190,7 +190,7 @@ def _show(job: Job, chosen: Choice) -> None:
         banner.show_training(job, shown)
         banner.show_padding(chosen.plan)
         if job.derived.shares_prefixes:
-            sharing.show(cfg, job.train, job.shares, shown)
+            row_profile.show(cfg, job.train, job.shares, shown)
         length.say_if_too_short(technique, len(job.val) > 0)
 
 
@@ -216,7 +216,7 @@ def _ready_to_load(asked: Config, job: Job, chosen: Choice, run: Resolved) -> Jo
     made_from = inputs.origin_of(technique, ranks, run.corpora)
     job = replace(job, origin=made_from, flags=inputs.flags_to_record(asked, job.cfg, made_from))
     if job.saved and not asked.eval_only:
-        other_data.refuse(job)
+        changed_data.refuse(job)
     elif not asked.eval_only:
         inputs.warn_if_not_as_pinned(asked, made_from)
     return job

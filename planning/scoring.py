@@ -7,8 +7,8 @@ from checkpoint import Saved
 from config import Config, path_flags, spelling
 from control import Ranks
 from errors import UserError
+from flags import command_line, run_flags
 from objective import Objective
-from reading import command_line, run_flags
 from reading.sources import RUN_MARKER
 from running import identity
 from running.score import OF_THE_LOSS, holds_out_alike, names_the_runs_files

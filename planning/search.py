@@ -15,7 +15,7 @@ from typing import Any, Literal
 from config import Config, spelling
 from errors import UserError
 from modeling import streaming
-from planning import estimate, peak_memory
+from planning import peak_memory, step_time
 from planning.peak_memory import HEADROOM
 from planning.records import SAVERS, Load, ModelProfile, RankPlan, Team
 from planning.technique_choice import offers, technique_for
@@ -49,7 +49,7 @@ class Plan:
 
     @cached_property
     def seconds(self) -> float:
-        return estimate.step_seconds(self.technique, self.team, self.loads)
+        return step_time.step_seconds(self.technique, self.team, self.loads)
 
     @property
     def cost(self) -> float:
@@ -62,7 +62,7 @@ class Plan:
 
     @property
     def traffic(self) -> float:
-        return estimate.traffic(self.technique, self.team, self.loads[0])
+        return step_time.traffic(self.technique, self.team, self.loads[0])
 
     @property
     def fits_the_devices(self) -> bool:
@@ -83,7 +83,7 @@ class Plan:
         moves_to_host = savers["inputs_on_host"] or savers["embedding_on_host"] or savers["streamed"]
         return RankPlan(
             micro_batch_size=load.rows,
-            tokens=load.rows * load.profile.length if estimate.fills_by_tokens(technique, load.profile) else 0,
+            tokens=load.rows * load.profile.length if step_time.fills_by_tokens(technique, load.profile) else 0,
             savers=savers,
             layers=self.layers,
             parts=peak_memory.memory(technique, load, budget),
@@ -162,8 +162,8 @@ def with_savers(technique: Plain, team: Team, rank: int, load: Load, savers: Sav
 
 
 def _token_seconds(technique: Plain, team: Team, rank: int, load: Load) -> float:
-    tokens = estimate.tokens_at_once(technique, load)
-    return estimate.micro_seconds(technique, load, team.speeds[rank], tokens) / tokens
+    tokens = step_time.tokens_at_once(technique, load)
+    return step_time.micro_seconds(technique, load, team.speeds[rank], tokens) / tokens
 
 
 def in_lockstep(
@@ -197,7 +197,7 @@ def _most_rows(technique: Plain, profile: ModelProfile, team: Team) -> int:
     """The rows beyond which a micro-batch is no faster."""
     enough = ENOUGH_TOKENS[team.budgets[0].kind]
     useful = int(enough / profile.usual_length)
-    if estimate.fills_by_tokens(technique, profile) and not technique.cfg.micro_batch_size:
+    if step_time.fills_by_tokens(technique, profile) and not technique.cfg.micro_batch_size:
         # Each micro-batch computes the common prefix again, so that should be no more than a tenth of it.
         tokens = max(enough, 10 * profile.sharing.between * profile.usual_length)
         useful = math.ceil(min(tokens, profile.sharing.step_tokens or tokens) / profile.length)

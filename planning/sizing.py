@@ -16,10 +16,10 @@ from checkpoint import Saved
 from config import SIZED, Config, ModelSpec
 from corpus import Corpus
 from errors import UserError
+from flags import command_line, flag_file
 from modeling import architecture, building
 from modeling.derived import Derived
 from planning import mixing
-from reading import command_line, flag_file
 from running import identity
 from system import console
 from tokenizing import tokens

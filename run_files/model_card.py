@@ -10,13 +10,13 @@ from huggingface_hub import EvalResult, ModelCardData
 from huggingface_hub.repocard import metadata_load
 
 from config import Config, flags_that_are
-from reading import flag_file, run_flags
+from flags import flag_file, run_flags
+from flags.arguments import Resume
 from reading.upgrade import record_of
 from run_files import base_files, metrics_log
 from run_files.origin import Origin
 from run_files.stored_run import Trained
 from system import console
-from system.arguments import Resume
 
 CARD = "README.md"
 _LICENCE = ("license", "license_name", "license_link")

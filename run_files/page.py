@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from config import flag_defaults
+from flags.arguments import spelling
 from reading.sources import REPORT
 from run_files import metrics_log, plot
 from system import console, storage
-from system.arguments import spelling
 
 _REFRESH_SECONDS = 60  # a reload closes what the reader has unfolded, so it must not come often
 _MOST_BETWEEN = 20  # of one prompt's answers, between its first and its latest

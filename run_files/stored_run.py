@@ -11,9 +11,10 @@ import checkpoint
 import corpus
 from config import ModelSpec, flag_defaults, path_flags
 from errors import UserError, first_line
+from flags import run_flags
 from modeling import architecture, files, fingerprint, vocabulary
 from modeling.derived import Derived
-from reading import run_flags, sources
+from reading import sources
 from reading.adapters import adapter_settings
 from reading.upgrade import record_of, upgrade
 from run_files import exports, origin

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import checkpoint
+import errors
 from config import ModelSpec
 from errors import UserError, first_line, import_extra
 from modeling import architecture, building, lora, placement, vocabulary
@@ -17,7 +18,7 @@ from modeling.derived import Derived
 from modeling.loading import Pretrained
 from run_files import exports, stored_run
 from run_files.stored_run import Stored
-from system import checksums, console, hardware, hub, packages
+from system import checksums, console, hardware, hub
 from tokenizing.tokenizer import load_tokenizer
 
 _CPU = torch.device("cpu")
@@ -42,7 +43,7 @@ def load(
         raise
     except Exception as error:  # each file format and device has exceptions of its own
         reason = f"cannot load {stored.folder} ({first_line(error)}); check it, or try --device cpu"
-        raise hub.fault_behind(error) or UserError(packages.missing(error) or reason) from None
+        raise hub.fault_behind(error) or UserError(errors.missing_package(error) or reason) from None
 
 
 def _speakers(

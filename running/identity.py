@@ -7,11 +7,11 @@ from checkpoint import Saved
 from config import Config, flag_defaults, flags_that_are, objective_flags, spelling
 from control import Ranks
 from errors import UserError
+from flags.arguments import Resume
 from job import Job
 from modeling import fingerprint
 from run_files import origin
 from system import console, storage
-from system.arguments import Resume
 from technique import Plain
 
 # Each flag in config.py declares its own rule.

@@ -14,9 +14,9 @@ import optim
 from config import path_flags
 from data import Batch, Loader
 from errors import Diverged, Stopped
+from flags import run_flags
 from job import Job
 from model import LanguageModel
-from reading import run_flags
 from run_files import base_files, metrics_log, origin, page, talking
 from run_files.exports import LAST
 from running import best, identity, length, peer_checkpoints, run_folder, summary

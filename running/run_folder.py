@@ -17,7 +17,7 @@ from checkpoint import Saved
 from config import Config, ModelSpec
 from control import Ranks
 from errors import UserError
-from reading import run_flags
+from flags import run_flags
 from reading.adapters import adapter_settings
 from reading.sources import FLAGS, REPORT, RUN_FILES, RUN_FOLDERS, RUN_MARKER, SAMPLES
 from reading.upgrade import upgrade

@@ -11,8 +11,9 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+import errors
 from errors import LOST_CONTACT, NCCL_FAILED, RESUME, Cause, Diverged, UserError, compiler_reason, first_line
-from system import console, hub, memory, packages, restart
+from system import console, hub, memory, restart
 from system.peers import Peers, leave
 
 NO_DEVICE_MEMORY = "out of memory|_STATUS_ALLOC_FAILED"  # the second is cuBLAS's way to say it
@@ -35,7 +36,7 @@ def diagnose(error: BaseException) -> tuple[str | None, Cause]:
     Our own errors have types. torch raises RuntimeError for most of its own, so this one place has to read them.
     """
     text = str(error)
-    if line := hub.fault_behind(error) or packages.missing(error):
+    if line := hub.fault_behind(error) or errors.missing_package(error):
         return str(line), Cause.ERROR
     if isinstance(error, UserError):
         return text, Cause.DIVERGED if isinstance(error, Diverged) else Cause.ERROR

@@ -32,6 +32,7 @@ FOLDERS = [
     "modeling",
     "optimizers",
     "tokenizing",
+    "flags",
     "reading",
     "system",
 ]
@@ -269,7 +270,7 @@ def assert_same_to_rounding(a, b):
 
 def lined_up(rows, line_width):
     """The micro-batches that a CPU makes of these rows, for a model that needs padding or a mask."""
-    from tokenizing import padding
+    from tokenizing import packing
 
-    found = padding.micro_batches([len(wanted) for _, wanted in rows], len(rows), 0, False, line_width)
+    found = packing.micro_batches([len(wanted) for _, wanted in rows], len(rows), 0, False, line_width)
     return [[[rows[number] for number in line] for line in lines] for lines in found]

@@ -59,6 +59,7 @@ def imports_upwards(source):
 
 def imports_that_a_folder_must_do_without(source):
     forbidden = {
+        "flags": {"config", "torch"},
         "reading": {"config", "torch"},
         "system": {"config"},
         "techniques": {"objective", "objectives"},
@@ -78,8 +79,7 @@ def flags_read_outside_their_folder(source):
         name
         for folder, names in flags.items()
         for name, text in source.items()
-        if not name.startswith((f"{folder}.", "config", "reading.contradictions"))
-        and re.search(rf"cfg\.({names})", text)
+        if not name.startswith((f"{folder}.", "config", "flags.checks")) and re.search(rf"cfg\.({names})", text)
     ]
 
 

@@ -20,29 +20,30 @@ import corpus
 import generate
 import launch
 from errors import UserError
+from flags import checks
 from reading import decoding, records
 from reading.sources import find
 from run_files import talking
-from system import console, limits
+from system import console
 from tokenizing import cache, tokens
 
 HOSTILE = "it's 猫 \x1b[2J\x9b\u202e$(a)\r"
 RAW = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
 
 
-@pytest.mark.parametrize("name", [*limits.MOST, "lr", "epsilon", "weight_decay"])
+@pytest.mark.parametrize("name", [*checks.MOST, "lr", "epsilon", "weight_decay"])
 def test_a_flag_is_taken_up_to_its_limit_and_named_beyond_it(name):
-    flag, most = config.spelling(name), limits.MOST.get(name, limits.ANY_FLOAT)
+    flag, most = config.spelling(name), checks.MOST.get(name, checks.ANY_FLOAT)
     others = words("--data a --node-rank 0", "--from-scratch" * (name != "lora"), flag)
     own, cfg, _ = launch.parse([*others, str(most)])
     assert (vars(own) | vars(cfg))[name] in (most, (most,))
     with pytest.raises(UserError, match=f"^{flag} .* is above the limit"):
-        launch.parse([*others, str(most + 1) if name in limits.MOST else "1e308"])
+        launch.parse([*others, str(most + 1) if name in checks.MOST else "1e308"])
 
 
 def test_the_manual_states_each_limit():
     page = (ROOT / "docs" / "flags.md").read_text().splitlines()
-    for name, most in limits.MOST.items():
+    for name, most in checks.MOST.items():
         assert any(f"`{config.spelling(name)}`" in line and f"| {most:,} " in line for line in page), name
     for number in (records.MAX_COLUMNS, records.MAX_RECORD, decoding.MOST_PACKING):
         assert any(f" {number:,} " in line for line in page)

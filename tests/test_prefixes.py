@@ -61,7 +61,7 @@ def computed(ranks, flags):
 
 
 def unshared(ranks, flags):
-    with mock.patch("planning.sharing.shared", lambda *_: Sharing()):
+    with mock.patch("planning.row_profile.shared", lambda *_: Sharing()):
         return computed(ranks, flags)
 
 

@@ -21,6 +21,7 @@ import config
 import control
 import train_ddp
 from system import peers as peers_module
+from system.failures import explain
 
 
 def train(ranks, flags, **entries):
@@ -38,7 +39,7 @@ def call(ranks, module, name, arguments):
         try:
             result = {"value": getattr(importlib.import_module(module), name)(ranks, *arguments)}
         except Exception as error:
-            result = {"error": control.explain(error), "traceback": traceback.format_exc()}
+            result = {"error": explain(error), "traceback": traceback.format_exc()}
     return result | {"output": output.getvalue()}
 
 

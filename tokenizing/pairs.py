@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenizing.info import Info
+from tokenizing.cache import Info
 
 # As a conversation's record, but `hash` is of the prompt, so that its pairs are held out together.
 # `cut` is where the rejected conversation begins, and `key` tells this pair from any other.

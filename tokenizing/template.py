@@ -19,9 +19,10 @@ from typing import Any, NamedTuple
 import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
+import errors
 from errors import UserError, first_line
 from reading.fields import Chat, Message
-from system import hub, packages
+from system import hub
 
 # For a base model. It needs no new token, so it works with frozen embeddings too.
 SIMPLE_TEMPLATE = (
@@ -88,7 +89,7 @@ def load(name: str, trust_remote_code: bool, revision: str | None = None) -> Any
             found = json.loads(text).get("chat_template") if path.suffix == ".json" else text
     except Exception as error:  # each tokenizer class fails in its own way
         reason = f"cannot read --chat-template {name} ({first_line(error)}); name a file or a model"
-        raise hub.fault_behind(error) or UserError(packages.missing(error, name) or reason) from None
+        raise hub.fault_behind(error) or UserError(errors.missing_package(error, name) or reason) from None
     if "messages" not in str(found):
         raise UserError(f"--chat-template {name} has no chat template; name a Jinja file, or a chat model")
     return {each["name"]: each["template"] for each in found} if isinstance(found, list) else found

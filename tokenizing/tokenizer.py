@@ -11,11 +11,12 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+import errors
 from config import ModelSpec
 from corpus import Corpus
 from errors import UserError, first_line
 from reading.fields import Chat
-from system import console, hub, packages
+from system import console, hub
 from tokenizing import published
 from tokenizing.dialect import Dialect
 from tokenizing.template import SIMPLE_TEMPLATE
@@ -39,7 +40,7 @@ def load_tokenizer(
         raise
     except Exception as error:  # each tokenizer class fails in its own way
         reason = f"cannot load a tokenizer from {name!r} ({first_line(error)}); {advice}"
-        raise hub.fault_behind(error) or UserError(packages.missing(error, name) or reason) from None
+        raise hub.fault_behind(error) or UserError(errors.missing_package(error, name) or reason) from None
     if published.is_empty(tokenizer):
         raise UserError(f"{name} has no tokenizer files; {advice}")
     if tokenizer.eos_token_id is None:

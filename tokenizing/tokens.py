@@ -25,8 +25,8 @@ from reading.fields import Chat, Message
 from system import console
 from system.checksums import sha256
 from tokenizing import cache, template
+from tokenizing.cache import Info
 from tokenizing.chat import ChatEncoder, Encoded
-from tokenizing.info import Info
 from tokenizing.pairs import PAIR, record_pairs
 from tokenizing.replies import ReplyEncoder
 from tokenizing.tokenizer import train_tokenizer

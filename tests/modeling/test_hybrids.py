@@ -24,7 +24,7 @@ from model import build_model
 from modeling import architecture, hybrids
 from modeling.derived import Derived
 from planning import model_profile
-from tokenizing import padding
+from tokenizing import packing
 
 pytest.importorskip("peft")
 CPU = torch.device("cpu")
@@ -106,17 +106,17 @@ def test_padded_micro_batches_hold_each_row_once_within_the_plan(seed):
     lengths = sorted((int(1024 ** rng.random()) for _ in range(rng.choice([1, 8, 8, 50]))), reverse=True)
     rows, on_card, width = rng.randint(1, 8), rng.random() < 0.7, rng.choice([0, 0, 1024])
     tokens = rng.choice([0, rows * 1024])
-    found = padding.micro_batches(lengths, rows, tokens, on_card, width)
+    found = packing.micro_batches(lengths, rows, tokens, on_card, width)
     assert sorted(row for lines in found for line in lines for row in line) == list(range(len(lengths)))
     for lines in found:
         widest = max(sum(lengths[row] for row in line) for line in lines)
         assert len(lines) * widest <= rows * 1024 and (tokens or sum(map(len, lines)) <= rows)
         assert width or all(len(line) == 1 for line in lines)
-    assert len(padding.micro_batches(lengths[:8], 8, 8 * 1024, True, width)) <= 2
+    assert len(packing.micro_batches(lengths[:8], 8, 8 * 1024, True, width)) <= 2
 
 
 def test_short_lines_are_counted_in_the_whole_chunks_that_a_mixer_pads_them_to():
-    assert list(map(len, padding.micro_batches([20] * 40, 4, 4 * 1024, True))) == [16, 16, 8]
+    assert list(map(len, packing.micro_batches([20] * 40, 4, 4 * 1024, True))) == [16, 16, 8]
 
 
 @pytest.mark.parametrize("family", [*tiny.HYBRIDS, "llama", "gpt2", "gpt_neox", "gemma2", "bloom", "mixtral"])

@@ -14,7 +14,7 @@ from test_choosing import row
 import config
 from control import Ranks
 from errors import UserError
-from planning import cards, devices, estimate
+from planning import cards, devices, step_time
 from planning.records import Load
 from planning.technique_choice import technique_for
 
@@ -60,7 +60,7 @@ def test_the_estimate_is_within_a_factor_of_1_5_of_published_measurements(shape,
     batch = f"--seq-len 2048 --activation-checkpointing --batch-size {2 * (flags.count(',') + 1)}"
     cfg, _, _, profiler = cards.resolved(config.parse(words("--model", shape(name), flags, batch)))
     team = devices.team_of_cards(cfg, profile := profiler.measure(cfg), 128 * 2**30)
-    seconds = estimate.step_seconds(technique_for(cfg), team, [Load(profile, 2)] * len(cfg.cards))
+    seconds = step_time.step_seconds(technique_for(cfg), team, [Load(profile, 2)] * len(cfg.cards))
     print(f"estimated {cfg.batch_size * 2048 / seconds:.0f}, measured {measured}")
     assert 1 / 1.5 < cfg.batch_size * 2048 / seconds / measured < 1.5
 

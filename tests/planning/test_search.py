@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from config import Config
-from planning import devices, estimate, search
+from planning import devices, search, step_time
 from planning.peak_memory import HEADROOM
 from planning.records import Load, ModelProfile
 from planning.technique_choice import technique_for
@@ -82,7 +82,7 @@ def test_no_other_cut_has_a_quicker_slowest_stage(slower):
 
     def slowest(layers):
         loads = [Load(FULL, 1, stage, count) for stage, count in enumerate(layers)]
-        return max(estimate.micro_seconds(technique, load, team.speeds[load.stage], LENGTH) for load in loads)
+        return max(step_time.micro_seconds(technique, load, team.speeds[load.stage], LENGTH) for load in loads)
 
     best = min(slowest([first, LAYERS - first]) for first in range(1, LAYERS))
     assert slowest(search.as_flagged(technique, FULL, team).layers) == best

@@ -17,7 +17,7 @@ import corpus
 from errors import UserError
 from objective import Objective
 from planning import mixing, resolve
-from reading import aozora, archives, change_check, contacts, decoding
+from reading import aozora, archives, change_check, cleaning, decoding
 from reading.sources import find
 from technique import Plain
 from tokenizing import tokens
@@ -141,15 +141,15 @@ def test_a_contact_is_masked_wherever_a_block_ends(contact):
     text = "あ" * 1100 + f"連絡は{contact}まで。Or {contact}." + "い" * 1100
     expected = text.replace(contact, "[phone]" if contact[-1].isdigit() else "[email]")
     for cut in (*range(1095, 1160), *range(2095, 2160)):
-        assert "".join(contacts.masked_blocks([text[:cut], text[cut:]], Counter())) == expected
+        assert "".join(cleaning.masked_blocks([text[:cut], text[cut:]], Counter())) == expected
 
 
 def test_a_phone_number_after_a_label_or_in_a_list_is_masked():
     text = "TEL03-1234-5678 ＦＡＸ03-1234-5679 090-1234-5678/080-1234-5678,070-1234-5678 01-02-2026/03-04-2026 "
     expected = "TEL[phone] ＦＡＸ[phone] [phone]/[phone],[phone] 01-02-2026/03-04-2026 "
-    for length in range(contacts.LONGEST - len(text), contacts.LONGEST + 1):
+    for length in range(cleaning.LONGEST - len(text), cleaning.LONGEST + 1):
         rest, notes = "い" * length, Counter()
-        assert "".join(contacts.masked_blocks([text + rest], notes)) == expected + rest and notes.total() == 5
+        assert "".join(cleaning.masked_blocks([text + rest], notes)) == expected + rest and notes.total() == 5
 
 
 def test_other_numbers_stay_and_every_part_of_a_chat_is_masked(tmp_path):

@@ -19,7 +19,6 @@ from worker import train
 
 import checkpoint
 import config
-import control
 import train_ddp
 from config import Config
 from data import collate
@@ -28,12 +27,13 @@ from model import LanguageModel, build_model
 from modeling import architecture, attention, sdpa, speedups
 from modeling.derived import Derived
 from modeling.probes import Traits
-from planning import devices, estimate, peak_memory, search
+from planning import devices, peak_memory, search, step_time
 from planning.model_profile import measure
 from planning.records import Load, MemoryBudget, Speeds, Team
 from planning.technique_choice import technique_for
 from running import saving
 from system import hardware, memory
+from system.failures import explain
 from techniques import local_steps, privacy, shard, sums
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -202,8 +202,8 @@ def test_old_and_new_cards_get_the_pip_command_that_runs_them(cards):
 
 
 def test_onednn_out_of_memory_gets_one_line_and_its_other_errors_stay_bugs():
-    assert "ran out of memory" in control.explain(RuntimeError("could not create a primitive"))
-    assert control.explain(RuntimeError("could not create a primitive descriptor for a matmul primitive")) is None
+    assert "ran out of memory" in explain(RuntimeError("could not create a primitive"))
+    assert explain(RuntimeError("could not create a primitive descriptor for a matmul primitive")) is None
 
 
 def test_a_compiler_that_fails_gets_one_line():
@@ -212,7 +212,7 @@ def test_a_compiler_that_fails_gets_one_line():
 
     with pytest.raises(Exception, match="no Python.h") as caught:
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
-    assert re.match("--compile failed .*python3-dev", control.explain(caught.value))
+    assert re.match("--compile failed .*python3-dev", explain(caught.value))
 
 
 def test_the_benchmarks_precision_suits_every_card(cards):
@@ -413,7 +413,7 @@ def test_the_time_of_a_mixture_counts_the_loop_over_its_experts_on_a_geforce(car
     for card in ((8, 6), (9, 0)):
         cards(card)
         speeds = devices.measured_speeds(mock.Mock(device=GPU), replace(needs, bf16=True))
-        seconds.append(estimate.micro_seconds(technique_for(cfg), Load(needs, 1), speeds, 8))
+        seconds.append(step_time.micro_seconds(technique_for(cfg), Load(needs, 1), speeds, 8))
     assert seconds[0] - seconds[1] == pytest.approx(3 * 2 * 2 * 64 * devices.LAUNCH_SECONDS)
 
 

@@ -18,10 +18,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from worker import train
 
 import launch
-import optim
 from config import Config
 from errors import UserError
 from modeling import placement, sdpa
+from optimizers.muon import MuonWithAdamW
 from system import graphics, hardware
 
 pytestmark = pytest.mark.timeout(180)
@@ -207,7 +207,7 @@ def found_out(ranks):
     precisions = [hardware.pick_precision("auto", cards)[0] for cards in ([me], [new, me], [me, cpu])]
     products = len(record.speed_tests)
     weight = torch.nn.Parameter(torch.ones(2, 2, device=device))
-    muon = optim.MuonWithAdamW([{"params": [weight], "muon": True}], 0.1, (0.9, 0.9))
+    muon = MuonWithAdamW([{"params": [weight], "muon": True}], 0.1, (0.9, 0.9))
     assert hardware.describe(device) == me and len(record.speed_tests) == products  # nothing is timed twice
     return precisions, flash, muon.native_bf16, products
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from errors import UserError
-from reading import flag_file
+from flags import flag_file
 from reading.sources import FLAGS, RUN_MARKER
 from reading.upgrade import record_of
 from system import checksums, console, storage

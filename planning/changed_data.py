@@ -5,8 +5,8 @@ from pathlib import Path
 
 from config import SIZED
 from errors import UserError
+from flags import flag_file
 from job import Job
-from reading import flag_file
 from run_files import exports
 from running import export, identity
 from running.summary import training_command

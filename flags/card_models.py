@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import NamedTuple
 
-from system.arguments import POSITIVE
+from flags.arguments import POSITIVE
 
 
 class Model(NamedTuple):

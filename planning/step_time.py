@@ -10,7 +10,7 @@ from planning.peak_memory import frozen_block, memory, recomputed_blocks
 from planning.records import Load, MemoryBudget, ModelProfile, Speeds, Team
 from system.shares import divide, fixed_shares
 from technique import Plain
-from tokenizing import padding
+from tokenizing import packing
 from tokenizing.prefixes import REPEAT
 
 EFFICIENCY = 0.7  # the part of a device's best rate that the products of a real model reach
@@ -36,7 +36,7 @@ def _padded(lengths: tuple[int, ...], share: int, rows: int, tokens: int, on_car
     firsts = range(0, max(1, len(lengths) - share + 1), share)
     steps = [sorted(lengths[first : first + share], reverse=True) for first in firsts]
     sizes = [
-        len(lines) * step[lines[0][0]] for step in steps for lines in padding.micro_batches(step, rows, tokens, on_card)
+        len(lines) * step[lines[0][0]] for step in steps for lines in packing.micro_batches(step, rows, tokens, on_card)
     ]
     return len(sizes) / len(steps), sum(sizes) / len(sizes)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from errors import UserError
+from flags.arguments import hyphenate, spelling
 from reading import decoding
-from system.arguments import hyphenate, spelling
 
 # A comment or a backslash that continues a line, but not inside quotes. shlex would also cut a word at its #.
 _COMMENT_OR_QUOTED = re.compile(r"""\\\n|(?<!\S)#.*|('[^']*'|"(?:\\.|[^"\\])*"|\\.)""")

@@ -1,15 +1,23 @@
-"""The flags that do not go together, each with its reason. Every Config is checked when it is made."""
+"""The flags that do not go together, and the numbers that are too large. Every Config is checked when it is made."""
 
 import codecs
 import re
 from typing import Any
 
 from errors import UserError
-from reading.run_flags import CLIENT
-from system import limits
+from flags.run_flags import CLIENT
 from system.shares import fixed_shares
 
 BUILT_IN = "builtin:qwen3"  # as --model: see modeling/built_in.py
+# The largest numbers that the flags take. Beyond them the start-up would take hours or overflow, before any plan
+# could say that the run does not fit.
+MOST = {
+    **{"layers": 512, "heads": 1024, "width": 65_536, "mlp_width": 2**20, "size": 10**11, "lora": 8192},
+    **{"seq_len": 2**20, "batch_size": 2**20, "epochs": 10**9},
+    **{"memory_gb": 10**6, "cards": 10**6, "bucket_mb": 10**6, "noise_multiplier": 10**6},
+    **{"nproc_per_node": 128, "nnodes": 1024},
+}
+ANY_FLOAT = 1e30  # the arithmetic is fp32 at best, which ends at 3e38
 
 
 def check(cfg: Any) -> None:
@@ -114,8 +122,17 @@ def check(cfg: Any) -> None:
         if wrong:
             raise UserError(message)
     fixed_shares(cfg.shares)
-    limits.check(vars(cfg))
+    check_limits(vars(cfg))
     try:
         "".encode(codecs.lookup(cfg.encoding or "utf-8").name)
     except LookupError:
         raise UserError(f"--encoding {cfg.encoding} is not a text encoding; try utf-8, cp932 or euc-jp") from None
+
+
+def check_limits(flags: dict[str, Any]) -> None:
+    for name, given in flags.items():
+        for value in given if isinstance(given, tuple) else [given]:
+            most = MOST.get(name, ANY_FLOAT)
+            if isinstance(value, int | float) and value > most:
+                flag, limit = "--" + name.replace("_", "-"), f"{most:,}" if name in MOST else f"{most:g}"
+                raise UserError(f"{flag} {value} is above the limit of {limit}; lower it")

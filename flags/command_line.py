@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from errors import UserError
-from reading import flag_file, run_flags
+from flags import flag_file, run_flags
+from flags.arguments import Parser
+from flags.checks import BUILT_IN
+from flags.run_flags import CLIENT
 from reading.adapters import adapter_settings
-from reading.contradictions import BUILT_IN
-from reading.run_flags import CLIENT
 from system import launcher
-from system.arguments import Parser
 
 
 def this_client() -> str:
