@@ -18,7 +18,7 @@ from tokenizing.rows import Rows
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    cfg: Config  # with the defaults worked out
+    cfg: Config  # with the defaults worked out, and without the planner's choices
     derived: Derived  # how the model is built
     technique: Plain  # how the work is divided
     objective: Objective  # what is learnt

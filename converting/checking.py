@@ -1,16 +1,23 @@
-"""Ask the real llama.cpp about a converted model: whether its prompts are training's, and what quantizing lost."""
+"""Check a conversion in the real programs: llama.cpp's prompts and what quantizing lost, and Ollama's replies."""
 
 import re
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from math import log
 from os.path import commonprefix
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from converting import servers
-from errors import first_line
+import torch
+import transformers
+
+from converting import servers, source
+from converting.modelfile import Chatting
+from converting.vocabulary import Vocabulary
+from errors import UserError, first_line
 from reading.fields import Chat, Message
 from reading.sources import SAMPLES
 from run_files import metrics_log
@@ -21,6 +28,22 @@ from tokenizing.template import opening
 
 USUAL_PROMPT, MOST_PROMPTS = "Who are you?", 50
 ROW, FEWEST_TOKENS, MOST_ROWS = 512, 32, 8  # for the loss
+NAME, CONTEXT, REPLY_TOKENS = "checked", 512, 12
+MOST_SAMPLES = 2  # of the run's own prompts
+CHOICES = 20  # how many of transformers' likeliest tokens are searched for Ollama's
+# A wrong setting for positions shows only in a prompt of some length.
+STORY = (
+    "Ann left the harbour on Monday with 3 crates of pears, a red lamp and a letter for her uncle. "
+    "The wind turned at noon, so she spent the night on an island, where a baker bought one crate. "
+    "Tell me what she still had when she arrived."
+)
+PLAIN_PROMPTS = (USUAL_PROMPT, STORY)
+# For the mean difference in a token's log-probability. On SmolLM2, 8 bits gave 0.05, and a wrong rope_theta 0.3.
+TOLERANCE = 0.2
+SKIP = "--skip-check writes the files all the same"
+FIX = f"update Ollama, or give --llama-cpp a clone of llama.cpp; {SKIP}"
+
+Step = dict[str, Any]  # a token of Ollama's reply, as text, with its log-probability
 
 
 def samples(model: Path) -> dict[str, str]:
@@ -95,3 +118,115 @@ def show_what_was_lost(file: Path, exact: Callable[[], Path], tokenizer: Any, te
         return console.warn(f"the loss that quantizing adds could not be measured ({first_line(error)})")
     scored = min(MOST_ROWS, count // row) * (row - row // 2 - 1)
     console.row("loss", f"{after:.4f}, and {before:.4f} in f16 ({after - before:+.4f}), on {scored:,} held-out tokens")
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    typed: str
+    text: str  # laid out by the template, and without the BOS that Ollama adds
+    ids: list[int]  # as in training
+
+
+def compare_replies(modelfile: Path, folder: Path, chat: Chatting, words: Vocabulary) -> None:
+    """Compare Ollama's replies with transformers'. It is an error if Ollama cannot run the model, or they differ."""
+    config = source.load_config(folder)
+    context = min(CONTEXT, getattr(config.get_text_config(), "max_position_embeddings", CONTEXT))
+    typed = [*PLAIN_PROMPTS, *list(samples(folder))[:MOST_SAMPLES]]
+    prompts = [_laid_out(chat, words, each) for each in typed]
+    if not (prompts := [prompt for prompt in prompts if len(prompt.ids) + REPLY_TOKENS < context]):
+        return console.row("check", f"none, since no prompt fits in a context of {context} tokens")
+    try:
+        with servers.ollama(modelfile.parent) as server:
+            _create(server, modelfile)
+            replies = [(prompt, _reply(server, prompt)) for prompt in prompts if _has_same_length(server, prompt)]
+    except OSError as error:
+        raise UserError(f"Ollama cannot run the model that it has imported ({first_line(error)}); {FIX}") from None
+    try:
+        lm = _load(folder, config)  # now that Ollama has given its memory back
+        gaps = [gap for prompt, steps in replies for gap in _gaps(lm, chat, prompt.ids, steps)]
+    except Exception as error:  # a family's own code can fail in any way
+        raise UserError(f"transformers cannot run {folder} for the check ({first_line(error)}); {SKIP}") from None
+    if not gaps:
+        return console.warn("Ollama runs the model, but its replies have no whole character to compare")
+    mean = fmean(gaps)
+    found = f"log-probabilities are {mean:.3f} from transformers' on average, over {console.plural(len(gaps), 'token')}"
+    if not mean <= TOLERANCE:
+        raise UserError(f"the model that Ollama has imported answers wrongly: its {found}; {FIX}")
+    console.row("check", f"in Ollama's greedy replies, {found}")
+
+
+def _laid_out(chat: Chatting, words: Vocabulary, typed: str) -> _Prompt:
+    if not chat.layout:
+        return _Prompt(typed, typed, opening(chat.tokenizer) + chat.tokenizer.encode(typed, add_special_tokens=False))
+    text = prompt_for(Dialect(chat.tokenizer), Chat([{"role": "user", "content": typed}]))
+    ids = chat.tokenizer.encode(text, add_special_tokens=False)
+    return _Prompt(typed, words.lead + text.removeprefix(words.bos), ids)
+
+
+def _create(server: servers.Server, modelfile: Path) -> None:
+    command = ["ollama", "create", NAME, "-f", str(modelfile.absolute())]
+    done = subprocess.run(command, env=server.environment, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise OSError(servers.reason(done.stderr))
+
+
+def _ask(server: servers.Server, path: str, tokens: int, **request: Any) -> Any:
+    """On the CPU, since a card may be training, or serving the user's own Ollama."""
+    options = {"num_gpu": 0, "num_thread": torch.get_num_threads(), "num_ctx": CONTEXT}
+    options |= {"temperature": 0, "num_predict": tokens}
+    return server.ask(path, model=NAME, stream=False, options=options, **request)
+
+
+def _has_same_length(server: servers.Server, prompt: _Prompt) -> bool:
+    """Ollama shows no ids, but a fault in its template or its tokenizer changes their count."""
+    count = _ask(server, "api/chat", 1, messages=[{"role": "user", "content": prompt.typed}]).get("prompt_eval_count")
+    if count == len(prompt.ids):
+        return True
+    found = f"Ollama makes {count} tokens of {prompt.typed[:40]!r}, where training has {len(prompt.ids)}"
+    if prompt.typed in PLAIN_PROMPTS:
+        raise UserError(f"{found}, so it has another template or tokenizer; {FIX}")
+    console.warn(f"{found}, so the model may answer otherwise there")  # even a sound import differs on some text
+    return False
+
+
+def _reply(server: servers.Server, prompt: _Prompt) -> list[Step]:
+    """It is asked for raw, so that Ollama's parser of reasoning holds no token back."""
+    reply = _ask(server, "api/generate", REPLY_TOKENS, prompt=prompt.text, raw=True, logprobs=True)
+    return list(reply.get("logprobs", []))
+
+
+def _load(folder: Path, config: Any) -> Any:
+    """In the files' own type, so that the weights stay mapped."""
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    transformers.logging.disable_progress_bar()
+    lm = auto.from_pretrained(folder, dtype="auto", trust_remote_code=False)
+    lm.generation_config = transformers.GenerationConfig()  # a model's own may sample, or penalize repeats
+    return lm
+
+
+def _spelt(tokenizer: Any, token: int) -> str:
+    """It is decoded after a letter, since some tokenizers drop the space that begins a text."""
+    letter = tokenizer.encode("a", add_special_tokens=False)
+    before, whole = (tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (letter, [*letter, token]))
+    return str(whole.removeprefix(before))
+
+
+@torch.no_grad()
+def _gaps(lm: Any, chat: Chatting, ids: list[int], steps: list[Step]) -> list[float]:
+    """How far each token's log-probability is from transformers', until the replies part, as at a near tie."""
+    if not steps:  # Ollama has stopped at once, and does not say how likely that was
+        chances = lm(torch.tensor([ids])).logits[0, -1].float().log_softmax(-1)
+        return [(chances.max() - chances[chat.stops].max()).item()]
+    own = lm.generate(torch.tensor([ids]), max_new_tokens=len(steps), output_logits=True, return_dict_in_generate=True)
+    gaps = []
+    for step, logits in zip(steps, own.logits, strict=False):
+        chances, choices = logits[0].float().log_softmax(-1).topk(CHOICES)
+        spelt = [_spelt(chat.tokenizer, choice) for choice in choices.tolist()]
+        if "\ufffd" in spelt[0]:  # Ollama may leave out a token that is only a part of a character
+            break
+        rank = spelt.index(step["token"]) if step["token"] in spelt else CHOICES - 1
+        gaps.append(abs(step["logprob"] - chances[rank].item()))
+        if rank:
+            break
+    return gaps

@@ -14,18 +14,17 @@ from filelock import FileLock
 from config import ModelSpec
 from converting import (
     adapter,
-    chatting,
     checking,
     families,
     for_ollama,
-    ollama_check,
+    modelfile,
     ollama_import,
     source,
     upstream,
     vocabulary,
     writing,
 )
-from converting.chatting import Chatting
+from converting.modelfile import Chatting
 from converting.places import Places, locate, locate_adapter, locate_in_place_of
 from converting.source import Unsupported
 from errors import UserError, first_line
@@ -49,7 +48,7 @@ def convert(places: Places, kind: str, checkout: Path | None, held_out: str | No
     stated = source.read_json(places.model / "config.json")
     family = str(stated.get("model_type"))
     context = int(stated.get("max_position_embeddings") or stated.get("n_positions") or checking.ROW)
-    chat = chatting.load(places.model, context)
+    chat = modelfile.load_chatting(places.model, context)
     try:
         if family not in families.ARCHITECTURES and not checkout:
             return _by_ollama(places, family, kind, chat, check)
@@ -97,7 +96,7 @@ def _by_ollama(places: Places, family: str, kind: str, chat: Chatting, check: bo
         modelfile = chat.modelfile(file.name, words.bos, words.lead)
         if check:
             (aside / "Modelfile").write_text(modelfile, encoding="utf-8")
-            ollama_check.compare_replies(aside / "Modelfile", places.model, chat, words)
+            checking.compare_replies(aside / "Modelfile", places.model, chat, words)
         if first != kind:
             ollama_import.write(aside / file.name, kind, places.model, family, chat)
         storage.publish(aside / file.name, file)
@@ -142,7 +141,7 @@ def convert_adapter(places: Places, base: str | None, checkout: Path | None, bas
             "if it has moved, give --base-model with its new folder"
         ) from None
     text = whole.get_text_config()
-    chat = chatting.load(places.model, getattr(text, "max_position_embeddings", None), name)
+    chat = modelfile.load_chatting(places.model, getattr(text, "max_position_embeddings", None), name)
     base_file = Path(base).resolve() if base and base.endswith(".gguf") else None
 
     file, template = places.file("f32"), places.out / "chat_template.jinja"

@@ -1,21 +1,31 @@
-"""Ollama's Modelfile. Its templates are in Go's language, so ours is asked what it puts around each message."""
+"""What llama.cpp and Ollama need to hold a conversation as training did: the template, and where a reply stops.
+
+Ollama's templates are in Go's language, so ours is asked what it puts around each message.
+"""
 
 import re
 from dataclasses import dataclass, replace
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
+from converting import source
 from errors import UserError, first_line
 from reading.fields import Chat
 from system import console
+from tokenizing import prompting
 from tokenizing.dialect import Dialect
+from tokenizing.markers import OFF, Thoughts
 from tokenizing.prompting import prompt_for
-from tokenizing.thoughts import OFF, Thoughts
 
 SYSTEM, TURNS = "qzjxs", [f"qzjx{number}" for number in range(5)]  # plain letters, which no filter changes
 THOUGHT, MARK = "qzjxt", re.compile(r"qzjx[st\d]")
 # generate.py's. Ollama's own penalty on repeats ruins a model whose tokens are letters.
 SAMPLING = {"temperature": 0.7, "top_p": 0.95, "repeat_penalty": 1}
+REPLY = 200  # tokens, as in generate.py, for a model that only continues text
+# llama.cpp switches thinking on wherever it can, but this model was trained with it off.
+_THINKING_STAYS_OFF = "{% set enable_thinking = false %}{% set thinking = false %}\n"
+_NO_DATE = "{% set date_string = not_given %}\n"  # llama.cpp passes today's date under this name; training passes none
 
 
 @dataclass(frozen=True)
@@ -134,3 +144,35 @@ def contents(file: str, go: str | None, stops: list[str], reply: int) -> str:
     parameters += [] if go else [("num_predict", reply)]
     lines = [f"FROM ./{file}", 'TEMPLATE """' + (go or "{{ .Prompt }}") + '"""']
     return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in parameters)]) + "\n"
+
+
+@dataclass(frozen=True)
+class Chatting:
+    tokenizer: Any
+    stops: list[int]
+    layout: Layout | None  # None for a model that only continues text
+    reply: int
+
+    @property
+    def example(self) -> str | None:
+        return self.layout.spell("", ["a"] * 3) if self.layout else None
+
+    def jinja(self, lead: str = "") -> str:
+        stays_off = Thoughts(Dialect(self.tokenizer)).off_by_default
+        own = str(self.tokenizer.get_chat_template())
+        return _THINKING_STAYS_OFF * stays_off + _NO_DATE * ("date_string" in own) + lead + own
+
+    def modelfile(self, file: str, bos: str, lead: str = "") -> str:
+        go, more = with_thinking(self.tokenizer, self.layout, bos, lead) if self.layout else (None, [])
+        ends = [token.content for number, token in self.tokenizer.added_tokens_decoder.items() if number in self.stops]
+        return contents(file, go, ends, self.reply) + "".join(f"{line}\n" for line in more)
+
+
+def load_chatting(folder: Path, context: int | None, base: str | None = None) -> Chatting:
+    """Read how a model is prompted. `base` has the tokenizer of an adapter that came without one."""
+    own = base is None or (folder / "tokenizer_config.json").exists()
+    tokenizer = source.load_tokenizer(folder if own else Path(str(base)))
+    stops = source.stop_ids(folder, tokenizer)
+    prompting.prepare_for_use(tokenizer, stops)  # for a model that an earlier release or another program wrote
+    layout = layout_of(tokenizer) if tokenizer.chat_template else None
+    return Chatting(tokenizer, stops, layout, min(REPLY, (context or 2 * REPLY) // 2))

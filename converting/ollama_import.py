@@ -14,7 +14,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from converting import servers, source, vocabulary, writing
-from converting.chatting import Chatting
+from converting.modelfile import Chatting
 from converting.source import Unsupported
 from converting.vocabulary import Vocabulary
 from errors import UserError, first_line

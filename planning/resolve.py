@@ -30,8 +30,8 @@ from system import console
 from technique import Plain
 from tokenizing import prompting, rules_1, rules_2, template, tokens
 from tokenizing.dialect import Dialect
+from tokenizing.markers import Thoughts, has_reasoning
 from tokenizing.rows import Rows, split_rows
-from tokenizing.thoughts import Thoughts, has_reasoning
 from tokenizing.tokenizer import add_tokens, from_json, load_tokenizer
 
 DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 12, 0.02, 1e-4

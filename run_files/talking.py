@@ -15,10 +15,9 @@ from run_files import stored_run, trained_model
 from run_files.trained_model import Speaker
 from system import console, hardware
 from tokenizing.dialect import Dialect
-from tokenizing.endings import any_of
+from tokenizing.markers import Thoughts, any_of
 from tokenizing.prompting import prompt_for
 from tokenizing.template import opening
-from tokenizing.thoughts import Thoughts
 
 
 def write(lm: Any, tokenizer: Any, ids: list[int], limit: int, temperature: float, **options: Any) -> str:

@@ -200,14 +200,14 @@ def _delete_the_run(folder: Path) -> None:
     retire_ledger(folder)  # last: a checkpoint must never outlive its ledger
 
 
-def make_ready(cfg: Config, step: int, run_id: str = "") -> None:
+def make_ready(cfg: Config, step: int, run_id: str = "", may_delete: bool = True) -> None:
     """Ready the folder for training from that step. Call it after every check: a mistake must not cost the old run."""
-    folder = cfg.folder
-    if not (folder / RUN_MARKER).exists() or not (step or overwrites(cfg) or begun(cfg, None)):
+    folder, deletes = cfg.folder, may_delete and overwrites(cfg)
+    if not (folder / RUN_MARKER).exists() or not (step or deletes or begun(cfg, None)):
         mark(folder, run_id)
     for path in (*LAST.folders(folder), *BEST.folders(folder)):
         storage.recover(path)
-    if overwrites(cfg):
+    if deletes:
         _delete_the_run(folder)
         mark(folder, run_id)
     checkpoint.set_aside_after(folder, step)

@@ -135,7 +135,7 @@ class Client(Worker):
 
     def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
         if self.keeps_folder:
-            run_folder.make_ready(replace(self.cfg, overwrite=self.overwrites), done)
+            run_folder.make_ready(self.cfg, done, may_delete=self.overwrites)
         self.forget_after(done)
         return self.plain.batches(self.job, replace(loader, ranks=self.job.ranks), done)
 

@@ -16,7 +16,7 @@ import numpy as np
 from reading.fields import Chat, Message
 from tokenizing import template
 from tokenizing.dialect import Dialect
-from tokenizing.endings import Endings
+from tokenizing.markers import Endings
 from tokenizing.template import REASONING_KEYS, THOUGHT, Piece, Places, shared_start
 
 CHARS_PER_TOKEN = 64  # more than any real text has, so cutting there loses nothing that would fit a row

@@ -14,7 +14,7 @@ import tokenizers
 from reading.fields import Chat
 from tokenizing import template
 from tokenizing.dialect import CALLS_SPELT, RESULTS_MOVED, TOOLS_MOVED, USER, Dialect
-from tokenizing.thoughts import USUAL, Thoughts, has_reasoning
+from tokenizing.markers import USUAL, Thoughts, has_reasoning
 
 # Each of these goes in front of a template, and changes the messages that it sees.
 _EACH = (

@@ -15,7 +15,7 @@ from reading.fields import Chat
 from tokenizing import template
 from tokenizing.chat import ChatEncoder, Encoded, Span, _Reply, within_reach
 from tokenizing.dialect import ANSWER, USER
-from tokenizing.thoughts import ON, Thoughts, has_reasoning
+from tokenizing.markers import ON, Thoughts, has_reasoning
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _LOST_REASONING = "dropped: reasoning in earlier turns"

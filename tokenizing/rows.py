@@ -8,8 +8,7 @@ from torch.utils.data import Dataset
 
 from errors import UserError
 from tokenizing.mixture import MixedRows
-from tokenizing.pairs import PAIR
-from tokenizing.tokens import Tokens
+from tokenizing.tokens import PAIR, Tokens
 
 VAL_FRACTION, VAL_TOKENS = 0.05, 32_768  # held out by default: the smaller of the two
 

@@ -23,7 +23,7 @@ from errors import UserError
 from reading.fields import Chat
 from tokenizing import prompting
 from tokenizing.dialect import Dialect
-from tokenizing.thoughts import Thoughts
+from tokenizing.markers import Thoughts
 
 pytestmark = pytest.mark.slow
 LEARN = "--val-fraction 0 --batch-size 4 --max-steps 100 --lr 5e-3 --seq-len 256"

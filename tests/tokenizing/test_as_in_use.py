@@ -22,8 +22,8 @@ from reading.sources import find
 from tokenizing import prompting, rows, tokens
 from tokenizing import published as files
 from tokenizing.dialect import Dialect
+from tokenizing.markers import Thoughts, has_reasoning
 from tokenizing.replies import ReplyEncoder
-from tokenizing.thoughts import Thoughts, has_reasoning
 from tokenizing.tokenizer import add_tokens, load_tokenizer
 
 OF_TRL = sorted(published.OF_TRL.values())
