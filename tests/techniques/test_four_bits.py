@@ -137,7 +137,7 @@ def most_held(ranks, flags):
 
 
 @pytest.mark.parametrize("way", ["--pipeline 2", "--shard model"])
-@pytest.mark.long(but_every=2)
+@pytest.mark.long
 def test_no_rank_holds_the_model_from_start_to_export(pool, short, model, tmp_path, way):
     base = model("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=6)
     flags = words(*short(base), QLORA, way, "--max-steps 1 --seq-len 4 --batch-size 2 --lora 1 --out", tmp_path)
@@ -190,7 +190,7 @@ def on_host(ranks, flags):
 
 
 @pytest.mark.parametrize("way", ["--pipeline 2", "--shard model"])
-@pytest.mark.long(but_every=2)
+@pytest.mark.long
 def test_checkpointed_inputs_can_wait_on_the_host(pool, short, model, tmp_path, way):
     flags = (*short(model("llama")), QLORA, "--activation-checkpointing", way)
     assert min(pool(2).call(on_host, words(*flags, "--out", tmp_path / "host"))) >= 3

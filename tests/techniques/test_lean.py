@@ -106,8 +106,8 @@ def test_one_run_goes_through_every_way_but_keeps_the_flag(pool, job, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.long)])
-@pytest.mark.parametrize("columns", [512, 300, 40])
-@pytest.mark.long(but_every=2)
+@pytest.mark.parametrize("columns", [300, 512, 40])
+@pytest.mark.long(but_every=6)
 def test_the_compiled_update_follows_adamw_and_shares_its_state_with_the_plain_one(backend, columns):
     random = torch.Generator().manual_seed(0)
     start, *grads = torch.randn(9, 40, columns, generator=random).bfloat16()

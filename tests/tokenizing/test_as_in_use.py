@@ -78,17 +78,17 @@ def faults(coder):
 
 @pytest.mark.skipif(not OF_TRL, reason="tests/run.sh installs TRL's templates")
 @pytest.mark.parametrize("has_markers", [True, False])
-@pytest.mark.parametrize("part", range(4))
-@pytest.mark.long(but_every=8)
+@pytest.mark.parametrize("part", range(16))
+@pytest.mark.long(but_every=32)
 def test_with_each_of_trls_templates_every_reply_follows_its_prompt(part, has_markers):
     found = {}
-    for file in OF_TRL[part::4]:
+    for file in OF_TRL[part::16]:
         coder = tiny.byte_tokenizer(file.read_text())
         if has_markers:
             text = Dialect(coder).ask(said("a", "b", "c", "d", reasons=True))[0]
             coder.add_tokens([marker for marker in re.findall(MARKER, text) if "think" not in marker], True)
         found[file.stem] = next(faults(coder), None)
-    assert len(found) > 40 and {name: fault for name, fault in found.items() if fault} == {}
+    assert len(found) > 10 and {name: fault for name, fault in found.items() if fault} == {}
 
 
 @pytest.mark.parametrize("make", [published.qwen, published.llama2, published.smollm, lambda: published.chatty("")])
