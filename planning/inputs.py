@@ -57,7 +57,7 @@ def _fetch_small_files(name: str, revision: str | None) -> None:
     They come before the weights, so a start that finds the weights needs no network.
     """
     for file in hub.listing(name, revision) if revision and not files.are_at_hand(name, revision=revision) else ():
-        if "/" not in file and base_files.matches(Path(file), base_files.SMALL_FILES):
+        if "/" not in file and base_files.matches(Path(file), [*base_files.SMALL_FILES, "*.py"]):
             hub.fetch_optional(name, file, revision)
 
 
@@ -79,8 +79,9 @@ def _places(cfg: Config, saved: Saved | None) -> dict[str, Any]:
     if (named := cfg.tokenizer) and (wanted := began.get("tokenizer")) and _has_had(wanted, named):
         now["tokenizer"] = origin.search(wanted, [named, wanted.held], reads) or named  # identity.py compares it too
     spec = ModelSpec.of(vars(cfg) | now)
-    if not spec.base_model and (wanted := began.get("base")) and not origin.of_an_export(Path(spec.model)).base:
-        spec = replace(spec, base_model=origin.search(wanted, origin.places(wanted, spec.base), reads))
+    if wanted := began.get("base"):  # the run's own links may be all that is left of it
+        found = origin.search(wanted, origin.places(wanted, spec.base), reads)
+        spec = replace(spec, base_model=found) if found and found != spec.base else spec
     spec = origin.with_base(spec, reads=reads)
     if spec.base != spec.model:
         exports.check(Path(spec.base))

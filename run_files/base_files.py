@@ -8,13 +8,14 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import cached_file
 
 from config import ModelSpec
@@ -30,25 +31,27 @@ _COPIES = ".base-files"  # in a run, while it trains
 _ALWAYS_THERE = ("config.json", "tokenizer_config.json")  # one of them, in a model or a tokenizer
 # A base's folder may hold anything, such as the user's data. Only files with these names belong to the model.
 TEMPLATES = ["chat_template.jinja", "chat_template.json"]
+VOCABULARIES = ["vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "tekken.json", "emoji.json"]
 TOKENIZER = [
     *TEMPLATES,
+    *VOCABULARIES,
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenization_*.py"),
-    *(
-        "vocab.json",
-        "vocab.txt",
-        "merges.txt",
-        "tekken.json",
-        "emoji.json",
-        "*.model",
-        "*.model.v*",
-        "*.spm",
-        "*.tiktoken",
-    ),
+    *("*.model", "*.model.v*", "*.spm", "*.tiktoken"),
 ]
 SMALL_FILES = [
     *TOKENIZER,
-    *("config.json", "generation_config.json", "params.json", "*processor_config.json", "README.md", "README-base*.md"),
-    *("*LICEN[SC]E*", "[Ll]icen[sc]e", "[Ll]icen[sc]e.*", "NOTICE*", "Notice*", "COPYING*", "*USE_POLICY*", "*.py"),
+    *("config.json", "generation_config.json", "params.json", "*processor_config.json", "SYSTEM_PROMPT.txt"),
+    *(
+        "README.md",
+        "README-base*.md",
+        "*LICEN[SC]E*",
+        "NOTICE*",
+        "Notice*",
+        "COPYING*",
+        "*USE_POLICY*",
+        "*TERMS_OF_USE*",
+    ),
+    *("[Ll]icen[sc]e", "[Ll]icen[sc]e.txt", "*[Ll]icen[sc]e*.md", "*[Ll]icen[sc]e*.pdf"),
 ]
 
 
@@ -67,20 +70,40 @@ def listed(name: str, revision: str | None = None) -> list[Path]:
     folder = Path(name)
     if not folder.is_dir():
         with suppress(Exception):  # without the hub, what is in the cache has to do: an export must not fail
-            snapshot_download(name, revision=revision, allow_patterns=SMALL_FILES, ignore_patterns="*/*")
+            snapshot_download(name, revision=revision, allow_patterns=[*SMALL_FILES, "*.py"], ignore_patterns="*/*")
         with suppress(Exception):  # a mirror may serve files and no listing, and the card has the licence
             cached_file(name, "README.md", revision=revision)
         if not (found := next(filter(None, (_cached(name, file, revision) for file in _ALWAYS_THERE)), None)):
             return []
         folder = Path(found).parent
     own = [file for file in folder.iterdir() if file.is_file() and matches(file, SMALL_FILES)]
-    has_code = any(b'"auto_map"' in file.read_bytes() for file in own if file.name.endswith("config.json"))
-    return [file for file in own if has_code or file.suffix != ".py"]
+    return list({*own, *(module for file in own if file.name.endswith("config.json") for module in _code_of(file))})
+
+
+def _code_of(settings: Path) -> list[Path]:
+    """The Python files that a config's auto_map names, and those that they import from beside them."""
+    with suppress(OSError, ValueError):  # an export must not fail for a damaged file of its base
+        names = re.findall(r'"(\w+)\.\w+"', json.dumps(json.loads(settings.read_bytes()).get("auto_map")))
+        modules = [file for name in names if (file := settings.with_name(f"{name}.py")).is_file()]
+        return [*modules, *(Path(path) for file in modules for path in get_relative_import_files(file))]
+    return []
+
+
+def bytes_to_copy(models: Iterable[str], run: Path) -> int:
+    """The size of those models that `linking` will copy, since they are another run's and on another disk."""
+    if (run / origin.HELD).exists():
+        return 0
+    disk = next(path for path in (run, *run.absolute().parents) if path.exists()).stat().st_dev
+    files = (file for name in models if origin.is_replaceable(name) for file in Path(name).glob("*.safetensors"))
+    return sum(file.stat().st_size for file in files if file.stat().st_dev != disk)
 
 
 @contextmanager
 def linking(run: Path, models: list[tuple[str, Reference]]) -> Iterator[None]:
-    """Link these models into the run. That takes effect after the block, which checks that they have not changed."""
+    """Link these models into the run. That takes effect after the block, which checks that they have not changed.
+
+    Earlier links stay, even after --overwrite: a copy of an earlier adapter may have no other base.
+    """
     local = {each.fingerprint: (name, each) for name, each in models if each.held}
     for name, _ in list(local.values()):  # a teacher may be an adapter, which needs its own base
         base = origin.of_an_export(Path(name)).base if adapter_settings(name) else None
@@ -94,23 +117,21 @@ def linking(run: Path, models: list[tuple[str, Reference]]) -> Iterator[None]:
                 if Path(name).resolve() != held:
                     aside = stack.enter_context(storage.folder_aside(held))
                     with suppress(FileNotFoundError):  # it has just moved, which the block will report
-                        if _link(Path(name), aside, held):
+                        if _link(Path(name), fingerprint.contents(name)[1], aside, held):
                             (aside / origin.SOURCE).write_text(json.dumps(each.record(held)), encoding="utf-8")
                             staged[held] = aside
             yield
             for held, aside in staged.items():
                 shutil.rmtree(held, ignore_errors=True)
                 storage.publish(aside, held)
-        for unused in {*run.resolve().glob(f"{origin.HELD}/*")} - wanted.keys():  # of a run that is overwritten
-            shutil.rmtree(unused, ignore_errors=True)
     finally:
         with suppress(OSError):  # unless it is empty
             (run / origin.HELD).rmdir()
 
 
-def _link(source: Path, into: Path, earlier: Path) -> bool:
+def _link(source: Path, weights: Iterable[Path], into: Path, earlier: Path) -> bool:
     """Give `into` a model's files. False if links are impossible and no run will replace the model."""
-    for file in fingerprint.contents(str(source))[1]:
+    for file in weights:
         target, copied = into / file.relative_to(source), earlier / file.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -144,7 +165,7 @@ def keep_for_older_runs(export: Path) -> None:
         notes = every[0]  # only its settings have been edited, which can be undone
     if not (kept := origin.superseded(export, notes.name[-12:])).exists():
         with storage.folder_aside(kept) as aside:
-            _link(export, aside, kept)
+            _link(export, export.glob("*.safetensors"), aside, kept)
             storage.publish(aside, kept)
     runs = ", ".join(sorted(console.nearby(os.fsdecode(note.read_bytes())) for note in notes.iterdir()))
     where = f"the earlier {export} is now in {console.nearby(kept)}, for {runs}"
@@ -185,7 +206,7 @@ def of(spec: ModelSpec, run: Path | None, role: str) -> list[Path]:
     if not (name := _sources(spec)[role]):
         return []
     is_copied = run and (run / _COPIES / role).is_dir()
-    files = listed(f"{run}/{_COPIES}/{role}") if is_copied else listed(name, spec.revision(name))
+    files = list(Path(f"{run}/{_COPIES}/{role}").iterdir()) if is_copied else listed(name, spec.revision(name))
     return [file for file in files if matches(file, TOKENIZER) == (role == "tokenizer")]
 
 

@@ -226,8 +226,9 @@ def disk_needed(technique: Plain, checkpoint_bytes: int, model_bytes: int, weigh
     held = [*checkpoint.listed(cfg.folder)[: checkpoint.KEEP], *cfg.folder.glob("checkpoints/.*.partial")]
     reusable = sum(file.stat().st_size for path in held for file in path.glob("*"))
     weight_bytes = weight_bytes or checkpoint_bytes // 3  # as with AdamW
+    copies = base_files.bytes_to_copy(identity.models_read(cfg).values(), cfg.folder)
     for_the_best = best.disk_needed(technique, weight_bytes, model_bytes)
-    return max(0, (checkpoint.KEEP + 1) * checkpoint_bytes + model_bytes - reusable) + for_the_best
+    return max(0, (checkpoint.KEEP + 1) * checkpoint_bytes + model_bytes - reusable) + for_the_best + copies
 
 
 def disk_free(folder: Path) -> int:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from torch import nn
 
 from control import Ranks
@@ -35,7 +35,7 @@ def lock_own_folder(job: Job, stack: ExitStack) -> bool:
     """Lock this PC's --out. False if it is read-only or in use: by another run, or by the first PC on a shared disk."""
     try:
         return not job.ranks.peers.node or bool(stack.enter_context(FileLock(job.cfg.folder / ".lock", timeout=0)))
-    except (Timeout, PermissionError):
+    except OSError:  # filelock's Timeout is one too
         return False
 
 

@@ -464,3 +464,25 @@ def test_only_the_models_own_files_go_from_the_base_into_what_is_uploaded(pool, 
     assert {path.name for path in (out / "model").iterdir()} >= own
     assert not {path.name for path in out.rglob("*")} & others
     assert out.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_models_code_is_what_its_configs_name_and_no_other_script(tmp_path):
+    (tmp_path / "config.json").write_text('{"auto_map": {"AutoModel": "net.Net", "AutoConfig": "them/repo--other.C"}}')
+    (tmp_path / "tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": ["tiktoken.Slow", null]}}')
+    for name, code in {"net": "from .layers import x", "layers": "", "tiktoken": "", "my_upload": ""}.items():
+        (tmp_path / f"{name}.py").write_text(code)
+    base_files.copy_small_files(spec := config.ModelSpec(model=str(tmp_path)), tmp_path / "run")
+    (tmp_path / "export").mkdir()
+    base_files.add_to_export(spec, tmp_path / "run", tmp_path / "export", False)
+    assert {path.stem for path in (tmp_path / "export").glob("*.py")} == {"net", "layers", "tiktoken"}
+
+
+def test_a_copied_adapter_and_a_run_on_it_outlive_an_overwrite_and_a_replaced_base(run):
+    shutil.copytree("s2/adapter", "kept")
+    before = score(run, "--model kept")
+    run("--model kept --base-model s1/model --out s3 --max-steps 2 --stop-after 1 --data text.txt", SHAPE)
+    run("--resume s1 --max-steps 4")
+    run("--model s1/model --lora 4 --out s2 --overwrite --max-steps 1 --data text.txt", SHAPE)
+    assert score(run, "--model kept") == before
+    shutil.rmtree("s2")
+    assert "finished at step 2" in run("--resume s3")
