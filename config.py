@@ -308,7 +308,8 @@ class Config(ModelSpec):
     @property
     def typed_flags(self) -> dict[str, Any]:
         """The flags that give this Config when they are typed."""
-        flags = {name: getattr(self, name) for name in self.given(flag_defaults())} | self.typed
+        flags = {name: getattr(self, name) for name in (*self.given(flag_defaults()), *self.typed)}
+        flags |= {name: self.typed[name] for name in command_line.adapted_to_the_rank(self.typed)}
         return {name: value for name, value in flags.items() if value is not None}
 
     @property
@@ -336,10 +337,6 @@ class Config(ModelSpec):
     def objective_flags(self) -> list[str]:
         """And those that choose what is learnt."""
         return [spelling(name) for name in self.given(objective_flags())]
-
-    @property
-    def splits_model(self) -> bool:
-        return self.shard == "model" or bool(self.pipeline)
 
     @property
     def allows_muon(self) -> bool:

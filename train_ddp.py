@@ -110,7 +110,7 @@ def fit(job: Job, strategy: Strategy) -> None:
     optimizer = strategy.optimizer(cfg, model)
     scaler = torch.amp.GradScaler(ranks.device.type, enabled=job.dtype == torch.float16)
     loader = Loader(cfg, ranks, job.micro_batch_size, model.traits, job.micro_batch_tokens)
-    samples = Samples(job, strategy, model)  # the model's own answers; --eval-only asks the base model now
+    samples = Samples(job, strategy, model)  # the model's own answers, for each evaluation
     begun = resume(job, strategy, model, optimizer, scaler)  # from the checkpoint, or step 0
     run = Run(job, identity, strategy, model, optimizer, scaler, loader, start=begun, samples=samples)
 

@@ -73,6 +73,12 @@ def with_implied(typed: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[
     return values | _of_this_client(values) if values["federated"] else values
 
 
+def adapted_to_the_rank(typed: Mapping[str, Any]) -> set[str]:
+    """The typed flags that with_implied may have changed for this rank alone."""
+    names = ["pipeline", "pipeline_layers"] * launcher.elastic() + ["data", "val_data", "out"] * ("federated" in typed)
+    return typed.keys() & names
+
+
 def _of_this_client(flags: Mapping[str, Any]) -> dict[str, Any]:
     """A client is one PC, or one rank if there is only one PC. Those keep their files under client 0's folder."""
     one_pc, number = launcher.one_pc(), this_client()

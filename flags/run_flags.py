@@ -26,7 +26,7 @@ _REPLACES = {
     **dict.fromkeys(("shard", "pipeline"), _SPLITS),
     **{"epochs": ("max_steps",), "val_data": ("val_fraction",), "val_fraction": ("val_data",)},
     **{"epsilon": ("noise_multiplier",), "noise_multiplier": ("epsilon",), "cards": ("memory_gb",)},
-    **{"model": ("base_model",)},
+    **{"model": ("base_model",), "compile": ("no_compile",), "no_compile": ("compile",)},
 }
 
 

@@ -128,9 +128,10 @@ def for_ranks(request: Request, ranks: Ranks, workers: list[list[int]], limit: i
     if plan.technique is not technique:
         plan.technique.open_groups(profile, ranks, workers)
     if plan.technique.groups and ranks.device.type == "cuda":  # NCCL has just taken buffers for them
-        team = replace(plan.team, budgets=devices.budgets(technique.cfg, profile, ranks, limit))
-        plan = search.fastest(plan.technique, profile, team) or plan
+        team = replace(team, budgets=devices.budgets(technique.cfg, ranks, limit))
+        plan = search.fastest(plan.technique, profile, devices.timed(team, technique.cfg, profile)) or plan
     plan, by_rank = _agreed(plan, profile, "all")
+    # Every rank has found that this plan fits. Taking another rank's cut may cost one a little of its headroom.
     return replace(chosen, plan=plan, ranks=[replace(each, fits=True) for each in by_rank])
 
 
@@ -182,7 +183,7 @@ def _leaner(request: Request, ranks: Ranks, workers: list[list[int]]) -> tuple[C
     """
     note = restart.note()
     me = note.first_number(ranks.rank)
-    budgets = devices.budgets(request.technique.cfg, request.profile, ranks)
+    budgets = devices.budgets(request.technique.cfg, ranks)
     for less in (1 + note.activations // 2, 1 + note.activations // 8, 1, 0):
         limit = note.limits.get(str(me))
         if (chosen := for_ranks(request, ranks, workers, limit and limit - less * (me == note.ran_out))).fits:

@@ -38,10 +38,10 @@ def team_of_ranks(
     speeds = [_rough(ranks, USUAL_RATES[ranks.device.type][0])] * ranks.size
     if technique.cuts_by_speed:
         speeds = rough_speeds(ranks, profile, seconds=0.5)
-    return Team(ranks, list(range(ranks.size)), budgets(technique.cfg, profile, ranks, limit), speeds, workers)
+    return Team(ranks, list(range(ranks.size)), budgets(technique.cfg, ranks, limit), speeds, workers)
 
 
-def budgets(cfg: Config, profile: ModelProfile, ranks: Ranks, limit: int | None = None) -> list[MemoryBudget]:
+def budgets(cfg: Config, ranks: Ranks, limit: int | None = None) -> list[MemoryBudget]:
     """Memory is planned for, since WSL2 and unified memory swap instead of raising an error. All ranks call it.
 
     `limit` is the most that this rank's plan may add to its runtime.
@@ -50,7 +50,7 @@ def budgets(cfg: Config, profile: ModelProfile, ranks: Ranks, limit: int | None 
     ranks.peers.gather()  # ranks that share memory look at it together
     in_use = memory_in_use(device)
     total = int(given * 2**30) if (given := _own_gigabytes(cfg, ranks)) else free_memory(device) + in_use
-    host = (free_host_memory() - in_passing(cfg, profile)) // hardware.local_size()
+    host = free_host_memory() // hardware.local_size()
     base = in_use + LIBRARIES[device.type]
     if limit is not None:
         total = min(total, math.ceil(HEADROOM * (base + limit)))
@@ -82,9 +82,12 @@ def rough_speeds(ranks: Ranks, profile: ModelProfile, seconds: float) -> list[Sp
 
 
 def timed(team: Team, cfg: Config, profile: ModelProfile) -> Team:
-    """The team with all of its speeds measured, which takes about a second. All ranks call it."""
+    """The team for a whole search, with all of its speeds measured. That takes about a second. All ranks call it."""
     speeds = _of_all_ranks(team.ranks, lambda: measured_speeds(team.ranks, profile), cfg.shares == "equal")
-    return replace(team, speeds=speeds)
+    # A plan that fills the host must leave it room to load and to export.
+    passing, pcs = in_passing(cfg, profile), [each.pc for each in team.budgets]
+    left = [replace(each, host=each.host - passing // pcs.count(each.pc)) for each in team.budgets]
+    return replace(team, speeds=speeds, budgets=left)
 
 
 def _of_all_ranks(ranks: Ranks, measure: Callable[[], Speeds], all_alike: bool = False) -> list[Speeds]:

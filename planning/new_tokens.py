@@ -1,6 +1,7 @@
 """Tokens that the model has yet to learn: a larger embedding for new ones, and the rows of it that LoRA trains."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -60,12 +61,13 @@ class NewTokens:
         if self.chooses_rows and not saved:
             added = {*range(had, rows), *self.tokenizer.convert_tokens_to_ids(list(spec.add_tokens))}
             derived = replace(derived, token_rows=tuple(sorted(added)))
-            derived = derived if self.awaits_weights() else self.with_untrained_rows(derived)
+            derived = derived if self.awaits_weights else self.with_untrained_rows(derived)
         self.show(derived)
         if spec.tokenizer and not spec.from_scratch:
             self.warn_if_renumbered()
         return derived
 
+    @cached_property
     def awaits_weights(self) -> bool:
         """Only the weights show which tokens are untrained, and they are not downloaded until a plan has been found."""
         base, revision = self.spec.base, self.spec.revision(self.spec.base)

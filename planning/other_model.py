@@ -63,7 +63,7 @@ def request(run: Config, spec: ModelSpec, config: Any, student: Profiler) -> Req
     """The model is planned as --eval-only would plan it, on the student's rows and devices."""
     hardware_flags = {name: getattr(run, name) for name in ("seq_len", "batch_size", "memory_gb", "cards", "timeout")}
     shares = "equal" if run.shares == "equal" else "auto"
-    cfg = Config(**vars(ModelSpec.of(vars(spec))) | hardware_flags, shares=shares, eval_only=True)
+    cfg = Config(**vars(spec) | hardware_flags | {"shares": shares, "eval_only": True})
     profile = replace(student, objective=Objective(cfg), config=config, derived=Derived()).measure(cfg)
     return Request(technique_for(cfg), replace(profile, logit_copies=Objective.logit_copies))
 

@@ -167,7 +167,7 @@ def _plan(
     wants_times = cfg.dry_run and not cfg.show_rows
     request = Request(technique, profile.compiled() if compiles else profile, own, may_leave_out, wants_times)
     chosen = choice.for_a_run(request, ranks, workers)
-    if saved or cfg.dry_run or chosen.is_refused or not new_tokens.awaits_weights():
+    if saved or cfg.dry_run or chosen.is_refused or not new_tokens.awaits_weights:
         return request, chosen
     if (derived := new_tokens.with_untrained_rows(run.derived)) == run.derived:
         return request, chosen

@@ -1,7 +1,8 @@
 """From the flags as they were typed to the Config of the run, which never changes afterwards.
 
 Many defaults depend on the model, the tokenizer or the rows, so this reads those, though no weights. The values
-collect in `flags`, beside those that the user has set, and become a Config at the very end.
+collect in `flags`, beside those that the user has set, and become a Config at the very end. A flag that has no
+default to work out is read from `asked`.
 """
 
 import math
@@ -78,6 +79,9 @@ def resolve(technique: Plain, objective: Objective, ranks: Ranks, saved: Saved |
     with peers.one_per_pc_first():
         tokenizer = from_json(trained) if trained else load_tokenizer(spec, version=reading["version"])
         add_tokens(tokenizer, spec.add_tokens)
+        sizing.choose_shape(flags, original, tokenizer)
+        spec = ModelSpec.of(flags)  # the model's flags are complete now
+        config = architecture.configure(spec, original, tokenizer)
         if name := asked.chat_template:
             template.choose(tokenizer, name, spec.trust_remote_code, spec.revision(name))
         if reading.get("thinking") or (not saved and _needs_thinking(technique, found[0], tokenizer)):
@@ -86,9 +90,7 @@ def resolve(technique: Plain, objective: Objective, ranks: Ranks, saved: Saved |
         encoded = _encode(technique, found, tokenizer, spec.seq_len, saved, reading)
         if reading["version"] < tokens.VERSION and ranks.rank == 0:
             rules_2.warn_if_wrong(spec, found[0], tokenizer)
-        sizing.choose_shape(flags, original, tokenizer)
-        config = architecture.configure(ModelSpec.of(flags), original, tokenizer)
-    new_tokens = NewTokens(technique, ModelSpec.of(flags), config, tokenizer, encoded, ranks)
+    new_tokens = NewTokens(technique, spec, config, tokenizer, encoded, ranks)
     derived = new_tokens.make_room(saved)
 
     fraction, secret = flags.get("val_fraction"), technique.secret_data

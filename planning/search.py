@@ -146,6 +146,11 @@ def with_savers(technique: Plain, team: Team, rank: int, load: Load, savers: Sav
     def fits(settings: dict[str, Any]) -> bool:
         return fullness(technique, team, rank, load.saving(**settings)) <= 1
 
+    def burden(each: Load) -> tuple[bool, int, float]:
+        budget = team.budgets[rank]
+        overfills_host = peak_memory.kept_on_host(technique, each, budget) > max(0, budget.host)
+        return overfills_host, each.profile.derived.streamed, _token_seconds(technique, team, rank, each)
+
     if (plain := fullness(technique, team, rank, load)) <= 1 or savers == "none":
         return replace(load, fullness=plain)
     on_card = team.budgets[rank].kind == "cuda"
@@ -158,7 +163,7 @@ def with_savers(technique: Plain, team: Team, rank: int, load: Load, savers: Sav
             found.append(load.saving(**needed if fits(needed) else needed | cheap))
     if not found:
         return replace(load, fullness=plain)
-    return min(found, key=lambda each: (each.profile.derived.streamed, _token_seconds(technique, team, rank, each)))
+    return min(found, key=burden)
 
 
 def _token_seconds(technique: Plain, team: Team, rank: int, load: Load) -> float:

@@ -43,7 +43,7 @@ class Technique(local_steps.Technique):
         super().__init__(cfg)
         self.inner = privacy.Technique(cfg) if cfg.private else Plain(cfg)  # how one client trains
         self.secret_data, self.recomputes = self.inner.secret_data, self.inner.recomputes
-        self.replaces = self.inner.replaces
+        self.replaces, self.lets_blocks_stream = self.inner.replaces, self.inner.lets_blocks_stream
 
     def check(self, ranks: Ranks) -> None:
         self.inner.check(ranks)

@@ -32,7 +32,7 @@ class Clipper:
         self.sums = [piece.view_as(p) for piece, p in zip(pieces, self.params, strict=True)]
         self.hooks: Any = None
         # The hooks cannot follow a recomputed or compiled block.
-        if self.cfg.lora and not (self.cfg.activation_checkpointing or job.derived.recomputed or self.cfg.compile):
+        if self.cfg.lora and not (self.cfg.activation_checkpointing or job.derived.recomputed or job.derived.compiled):
             self.hooks = import_extra("opacus", "private training").GradSampleModule(
                 model, loss_reduction="sum", strict=False
             )

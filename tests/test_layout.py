@@ -71,8 +71,7 @@ def imports_that_a_folder_must_do_without(source):
 
 def flags_read_outside_their_folder(source):
     flags = {
-        "techniques": "shard|offload|pipeline|compress|powersgd|local_steps|outer_|federated|private|epsilon|noise_mult"
-        "|splits_model",
+        "techniques": "shard|offload|pipeline|compress|powersgd|local_steps|outer_|federated|private|epsilon|noise_",
         "objectives": "dpo|balance_loss|teacher",
     }
     return [

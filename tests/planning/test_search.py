@@ -86,3 +86,13 @@ def test_no_other_cut_has_a_quicker_slowest_stage(slower):
 
     best = min(slowest([first, LAYERS - first]) for first in range(1, LAYERS))
     assert slowest(search.as_flagged(technique, FULL, team).layers) == best
+
+
+def test_a_saver_that_needs_no_host_memory_is_taken_if_the_host_has_none():
+    cfg, wide = Config(cards=(11,), lora=16), replace(LORA, vocab=8 * VOCAB, frozen_embedding=8 * TABLE)
+    team = devices.team_of_cards(cfg, wide, 2**38)
+    just_short = int(0.99 * team.budgets[0].total * search.fullness(technique_for(cfg), team, 0, Load(wide, 1)))
+    for host, moves in ((2**38, True), (0, False)):
+        team.budgets[0] = replace(team.budgets[0], total=just_short, host=host)
+        own = search.as_flagged(technique_for(cfg), wide, team).of_rank(0)
+        assert own.fits and own.savers["embedding_on_host"] == moves == (not own.savers["loss_rows"])

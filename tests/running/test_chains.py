@@ -160,8 +160,8 @@ def test_a_run_links_its_bases_weights_outside_its_exports_and_writes_nothing_in
     assert f"in {held}" in run("--resume s3 --max-steps 3")
     assert f"in {held}" in run(ON_S1, "--max-steps 4 --out s3") and summary(Path("s3"))["steps"] == 4
     run("--model base --data text.txt --max-steps 1 --out s3 --overwrite", SHAPE)
-    (held,) = Path("s3/.bases").iterdir()
-    assert (held / "model.safetensors").samefile("base/model.safetensors")
+    (new,) = set(Path("s3/.bases").iterdir()) - {held}
+    assert (new / "model.safetensors").samefile("base/model.safetensors") and (held / "model.safetensors").exists()
 
 
 @pytest.mark.long

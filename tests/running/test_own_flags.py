@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -11,6 +12,7 @@ from test_second_release import STORED, assert_as_released
 
 import config
 from errors import UserError
+from flags import run_flags
 
 FLAGS = (
     "--data 'my book.txt' '#2.txt'\n--lr 3e-4  # a comment's end\n\n--speaker @mika 佐藤 --lora_alpha=4 \\\n --lora 2"
@@ -128,3 +130,15 @@ def test_main_takes_a_list_again_and_again_and_raises_a_mistake(start, job, tmp_
     slow, fast = (tmp_path / name for name in ("0.01", "0.02"))
     assert summary(fast)["settings"]["lr"] == 0.02
     assert column(slow, "loss")[0] == column(fast, "loss")[0] and column(slow, "loss") != column(fast, "loss")
+
+
+def test_a_script_that_changes_a_typed_flag_records_its_own_value():
+    changed = replace(config.parse(words("--lr 1e-4 --batch-size 8")), lr=5e-4)
+    assert changed.typed_flags == {"lr": 5e-4, "batch_size": 8}
+
+
+def test_no_compile_takes_the_place_of_a_runs_compile(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    run_flags.write(tmp_path, {"compile": True}, [])
+    resumed = config.parse(words("--resume", tmp_path, "--no-compile"))
+    assert resumed.no_compile and not resumed.compile
