@@ -47,7 +47,7 @@ def measure(ranks: control.Ranks, case: Case) -> Result:
 
     # Billions of parameters take longer to hash than to train, and what is not saved needs no room on the disk.
     with (
-        mock.patch.object(train_ddp, "with_objective", only_steps),
+        mock.patch("planning.prepare.with_objective", only_steps),
         mock.patch.object(checksums, "remembered_sha256", return_value=64 * "0"),
         mock.patch("shutil.disk_usage", return_value=mock.Mock(free=2**50)),
     ):

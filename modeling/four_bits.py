@@ -5,7 +5,7 @@ bitsandbytes itself keep them where FSDP cannot bring them back for backward.
 """
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
@@ -24,6 +24,7 @@ BYTES = 0.5 + 1 / BLOCK + 4 / BLOCK / SCALES_BLOCK  # for each weight
 CHUNK = 2**20  # weights quantized at once, which takes about 20 bytes each on a CPU
 
 
+@cache  # every product asks for it
 def functional() -> Any:
     return import_extra("bitsandbytes", "--quantize").functional
 

@@ -60,10 +60,10 @@ def show(asked: Config, here: Ranks) -> None:
         return
     if (technique := technique_for(asked)).stages > 1:
         technique.check(replace(here, size=len(asked.cards)))
+    cfg, config, rows, profiler = resolved(asked)
     unnamed = not all(isinstance(card, card_models.NamedCard) for card in asked.cards)
     note = f"; a card without a name is timed as an RTX {card_models.TYPICAL}" if unnamed else ""
     row("devices", f"{' + '.join(map(card_models.describe, asked.cards))}, planned and not measured{note}")
-    cfg, config, rows, profiler = resolved(asked)
     technique, host = technique_for(cfg), max(ORDINARY_PC, memory.free_host_memory())
     technique.check_model(profile := profiler.measure(cfg))
     banner.show_base(cfg, config, profile.derived)

@@ -2,7 +2,7 @@
 
 The start-up asks three times, as it learns more: before the text is read, with the tokenizer, and with the rows. Each
 answer goes into `flags`, unless that flag is set already.
-bench/from_scratch.py tries each rule against its neighbours.
+`bench/run.py size-rules` tries each rule against its neighbours.
 """
 
 import math

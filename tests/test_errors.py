@@ -79,6 +79,7 @@ def test_mistakes_about_the_model_and_the_data(pool, job, model, text, tmp_path)
             pool(1).train(tmp_path / "out", *job, *flags)
 
 
+@pytest.mark.long(but_every=3)
 @pytest.mark.parametrize("mistake", ["--batch-size 0", "--data missing.txt", "--out log-0"])
 def test_under_torchrun_the_line_is_printed_once(start, job, mistake):
     """Found before the ranks meet, by all of them, and by rank 0 alone."""

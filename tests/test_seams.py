@@ -43,6 +43,7 @@ def never_looking_at_the_tensors(ranks, flags):
     train(ranks, flags, save=lambda *_: None, export=lambda *_: None)
 
 
+@pytest.mark.long(but_every=3)
 @pytest.mark.parametrize("way", ["--shard optimizer", "--pipeline 2", "--local-steps 1"])
 def test_a_save_that_ignores_the_state_keeps_no_rank_waiting(pool, job, tmp_path, way):
     flags = words(*job, way, "--max-steps 2 --save-every 1 --out", tmp_path)

@@ -236,12 +236,14 @@ def flags(inputs, tmp_path):
     return of
 
 
+@pytest.mark.long(but_every=6)
 @pytest.mark.parametrize("kind", ["text", "chats"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_micro_batch_reads_nothing_back_and_needs_no_mask(pool, flags, family, kind):
     assert pool(1).call(counts.reads_and_masks, flags(family, kind, "--max-steps 2")) == [[0, 0]]
 
 
+@pytest.mark.long
 def test_the_counts_see_what_transformers_does_by_itself(pool, flags, model):
     """Gemma 2 keeps its own attention, and with it transformers' look at the positions."""
     ((reads, _),) = pool(1).call(
@@ -271,6 +273,7 @@ def test_compile_builds_few_graphs_in_30_steps_with_evaluation(pool, flags, fami
     assert pool(2).call(counts.graphs, flags(family, kind, "--max-steps 30 --eval-every 10", extra))[0] == expected
 
 
+@pytest.mark.long
 def test_conversations_fill_the_planned_micro_batch(pool, flags):
     assert min(pool(2).call(fullness, flags("llama", "chats", "--max-steps 2 --batch-size 64"))) > 0.9
 
@@ -280,6 +283,7 @@ def test_the_fused_loss_moves_at_most_15_bytes_a_logit():
     assert bytes_a_logit(fused=True) <= 15
 
 
+@pytest.mark.long
 def test_a_qlora_block_is_one_compiled_call_of_one_graph(tmp_path):
     pytest.importorskip("bitsandbytes")
     assert compiled_calls_a_block(tmp_path) == (1, 1)

@@ -53,6 +53,7 @@ def started(monkeypatch, tmp_path):
     return on
 
 
+@pytest.mark.long
 def test_the_benchmark_makes_and_reads_its_data_without_chardet(tmp_path):
     script = """
 import pathlib, sys

@@ -35,7 +35,7 @@ def balanced_run(lm, rows, weight):
         (2, "--lora 4 --lora-targets all"),
     ],
 )
-@pytest.mark.long(but_every=2)
+@pytest.mark.long(but_every=5)
 def test_it_matches_transformers_on_the_whole_batch(pool, short, model, text, tmp_path, size, way):
     pool(size).train(tmp_path, *short(model("mixtral")), "--balance-loss 5", way)
     lm = reference.load(model("mixtral"))

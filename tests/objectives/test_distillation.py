@@ -128,6 +128,7 @@ def needing_shards(*arguments):
 @pytest.mark.parametrize(
     ("function", "said"), [(needing_a_pipeline, "--pipeline 2"), (needing_shards, "--shard model")]
 )
+@pytest.mark.long(but_every=2)
 def test_a_teacher_that_fits_on_no_rank_is_split(taught, pool, model, teacher, text, function, said):
     if said == "--shard model" and torch.__version__ < "2.12":
         pytest.skip("this torch cannot shard 4-bit weights")
@@ -136,6 +137,7 @@ def test_a_teacher_that_fits_on_no_rank_is_split(taught, pool, model, teacher, t
     assert_follows(out, *expected(reference.load(model("llama")), rounded(teacher), model("llama"), text))
 
 
+@pytest.mark.long
 def test_a_resume_is_exact_and_scores_again_only_the_damaged_rows_that_are_to_come(taught, pool, tmp_path):
     taught(2, "paused", "--stop-after 1")
     assert "has scored 18 rows; 0 were" in pool(2).output
@@ -147,6 +149,7 @@ def test_a_resume_is_exact_and_scores_again_only_the_damaged_rows_that_are_to_co
     assert "is damaged" in pool(2).output and "has scored 12 rows; 0 were" in pool(2).output
 
 
+@pytest.mark.long
 def test_the_pass_goes_on_after_a_kill(start, short, model, teacher, text, tmp_path):
     (script := tmp_path / "slow.py").write_text(
         f"import sys, time; sys.path.insert(0, {str(TRAIN.parent)!r})\n"
@@ -203,6 +206,7 @@ def test_another_tokenizer_and_too_little_memory_are_refused(taught, teacher, tm
         taught(1, "out", "--memory-gb 0.01")
 
 
+@pytest.mark.long
 def test_a_teacher_may_be_an_adapter_with_tokens_of_its_own(taught, pool, short, model, text, tmp_path):
     first = pool(1).train(tmp_path / "first", *short(model("llama")), "--lora 2 --add-tokens <x>")
     out = taught(1, "out", "--model", first / "model", "--teacher", first / "adapter")
@@ -233,6 +237,7 @@ def fitting_on_rank_0_alone(ranks, flags, cache):
         in_cache(ranks, flags, cache)
 
 
+@pytest.mark.long(but_every=2)
 @pytest.mark.parametrize("function", [with_a_slow_disk, fitting_on_rank_0_alone])
 def test_unlike_ranks_load_the_teacher_together(taught, pool, function):
     assert len(column(taught(2, "out", function=function), "loss")) == 3 and "--pipeline 2" in pool(2).output

@@ -111,7 +111,7 @@ def assert_follows(out, log, last):
         pytest.param(4, "llama", "--pipeline 2 --lora 4", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.long(but_every=4)
+@pytest.mark.long(but_every=10)
 def test_it_follows_a_plain_trainer_with_a_second_model(pool, flags, model, tmp_path, size, family, way):
     out = pool(size).train(tmp_path / "out", *flags(family), way)
     lm = reference.load(model(family))
@@ -120,7 +120,7 @@ def test_it_follows_a_plain_trainer_with_a_second_model(pool, flags, model, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["", "--pipeline 2", "--shard model"])
-@pytest.mark.long(but_every=3)
+@pytest.mark.long
 def test_four_bit_weights_are_their_own_reference(pool, flags, model, tmp_path, way):
     out = pool(2).train(tmp_path / "out", *flags(), "--lora 4 --quantize 4bit", way)
     assert_follows(out, *expected(four_bit_model(model("llama"))))
@@ -137,7 +137,7 @@ def four_bit_model(folder):
 
 
 @pytest.mark.parametrize("way", ["--precision fp16", "--lean", "--compress bf16", "--optimizer muon"])
-@pytest.mark.long(but_every=2)
+@pytest.mark.long
 def test_ways_that_round_otherwise_begin_alike(pool, flags, model, tmp_path, way):
     out = pool(2).train(tmp_path / "out", *flags(), way, "--max-steps 6")
     log, _ = expected(reference.load(model("llama")))
@@ -147,6 +147,7 @@ def test_ways_that_round_otherwise_begin_alike(pool, flags, model, tmp_path, way
         assert column(out, "grad_norm")[0] == pytest.approx(log[0]["grad_norm"], rel=0.05)
 
 
+@pytest.mark.long
 def test_a_resume_is_exact_and_scores_nothing_again(pool, flags, model, tmp_path):
     whole = pool(2).train(tmp_path / "whole", *flags())
     out = pool(2).train(tmp_path / "out", *flags(), "--stop-after 1")

@@ -41,7 +41,7 @@ QLORA = "--lora 16 --quantize 4bit"
         ("Qwen3-4B", 32, "--cards 24,12 --lean --pipeline 2 --seq-len 1024"),
     ],
 )
-@pytest.mark.long(but_every=7)
+@pytest.mark.long(but_every=9)
 def test_large_models_fit_small_cards(tmp_path, name, host, flags):
     cfg = config.parse(words("--model", shapes.write_config(name, tmp_path), flags, "--activation-checkpointing"))
     cfg, _, _, profiler = cards.resolved(cfg)
@@ -61,6 +61,7 @@ def test_large_models_fit_small_cards(tmp_path, name, host, flags):
         assert planned().loads[0].profile.derived != whole.derived == planned((24,)).loads[0].profile.derived
 
 
+@pytest.mark.long
 def test_its_advice_and_its_longest_length_hold(pool, tmp_path):
     folder = shapes.write_config("Qwen3-14B", tmp_path, num_hidden_layers=6)
 
@@ -115,6 +116,7 @@ def test_a_mixtures_default_adapters_suit_a_home_card(pool, tmp_path):
     assert "too large" not in plan
 
 
+@pytest.mark.long(but_every=4)
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_5_text", "mixtral"])
 @pytest.mark.parametrize("lora", [None, 2])
 def test_skipping_repeated_blocks_changes_no_count(model, family, lora):

@@ -91,6 +91,7 @@ def assert_as_one_process(out, expected):
         ("--shard model", (1.7, 1.7), 1e6, "^--shard model, recomputing"),
     ],
 )
+@pytest.mark.long(but_every=3)
 def test_the_way_that_it_chooses_gives_the_result_of_one_process(
     pool, flags, expected, tmp_path, given, megabytes, link, chosen
 ):

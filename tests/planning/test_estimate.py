@@ -56,6 +56,7 @@ def speed(text):
         pytest.param("Llama-3-70B", f"--cards 4090,4090 {QLORA} --shard model --offload", 477, marks=pytest.mark.long),
     ],
 )
+@pytest.mark.long(but_every=5)
 def test_the_estimate_is_within_a_factor_of_1_5_of_published_measurements(shape, name, flags, measured):
     batch = f"--seq-len 2048 --activation-checkpointing --batch-size {2 * (flags.count(',') + 1)}"
     cfg, _, _, profiler = cards.resolved(config.parse(words("--model", shape(name), flags, batch)))

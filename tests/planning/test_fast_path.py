@@ -54,6 +54,7 @@ def graphs(ranks, flags, broken_on=None):
         pytest.param("--epochs auto --stop-after 2", False, marks=pytest.mark.long),
     ],
 )
+@pytest.mark.long(but_every=5)
 def test_a_card_compiles_where_that_pays(cards, flags, tmp_path, more, compiles):  # noqa: F811
     assert (cards(1).call(graphs, words(*flags, more, "--out", tmp_path))[0] > 2) == compiles
     assert summary(tmp_path)["settings"]["compiled"] == compiles == ("compile    torch.compile" in cards(1).output)
@@ -70,6 +71,7 @@ def test_a_cpu_never_compiles_unasked(pool, flags, tmp_path):
     assert not summary(tmp_path)["settings"]["compiled"]
 
 
+@pytest.mark.long
 def test_if_one_rank_has_no_compiler_none_compiles_and_the_run_says_so(cards, flags, tmp_path):  # noqa: F811
     assert cards(2).call(graphs, words(*flags, LONG, "--lean --out", tmp_path), 1) == [1, 0]  # only the trial's
     assert re.search("warning: torch.compile failed .* goes on without it.*python3-dev", cards(2).output)

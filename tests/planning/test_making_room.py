@@ -69,6 +69,7 @@ def test_in_every_part_of_a_step_and_under_every_split(start, flags, expected, t
     assert resumed == ([1, 2, 4, 6] if way == "--shard none" else [2, 4, 4])
 
 
+@pytest.mark.long
 def test_a_lone_process_makes_room_and_loses_no_step(start, flags, expected, tmp_path):
     plant(tmp_path, "backward-0-4")
     output = start(python(SCRIPT, *flags, "--overwrite"), cold=True).succeed(200)

@@ -34,7 +34,7 @@ def bytes_kept_for_backward(model, rows, length):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "qwen3_5_text", "granitemoehybrid"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.long(but_every=2)
+@pytest.mark.long(but_every=5)
 def test_fake_tensors_predict_what_backward_really_keeps(model, family, dtype):
     cfg, cpu = Config(model=str(model(family)), seq_len=96), torch.device("cpu")
     config = architecture.configure(cfg, architecture.load_config(cfg), None)

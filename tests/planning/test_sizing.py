@@ -82,6 +82,7 @@ def by_other_rules(ranks, flags):
         train(ranks, flags)
 
 
+@pytest.mark.long
 def test_a_paused_run_goes_on_as_it_began_under_later_rules(pool, sized, tmp_path):
     paused = pool(2).train(tmp_path / "paused", *sized, "--stop-after 3")
     pool(2).call(by_other_rules, words("--resume", paused, "--stop-after 6"))

@@ -54,6 +54,7 @@ def test_a_users_optimizer_gives_the_result_of_one_process(pool, job, tmp_path, 
         ("--noise-multiplier 1", [1, 2, 3, 4]),
     ],
 )
+@pytest.mark.long(but_every=4)
 def test_the_techniques_that_change_the_result_keep_a_users_entries_too(pool, job, chats, tmp_path, way, after):
     flags = words(*job, "--data", chats, "--seq-len 128 --max-steps 4 --val-fraction 0", way, "--out", tmp_path)
     first, second = pool(2).call(changed, flags)
