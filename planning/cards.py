@@ -27,17 +27,26 @@ ORDINARY_PC = 32 * 2**30  # the plan assumes this much host memory, unless this 
 LENGTH_STEP = 128
 
 
+def _show_devices(asked: Config) -> None:
+    unnamed = not all(isinstance(card, card_models.NamedCard) for card in asked.cards)
+    note = f"; a card without a name is timed as an RTX {card_models.TYPICAL}" if unnamed else ""
+    row("devices", f"{' + '.join(map(card_models.describe, asked.cards))}, planned and not measured{note}")
+
+
 def resolved(asked: Config) -> tuple[Config, Any, Rows | None, Profiler]:
     """The flags as a run would resolve them, the model's config, the training rows if there is data, and a profiler."""
     technique, objective = technique_for(asked), objective_for(asked)
     cards = [{"type": "cuda", "name": card_models.describe(x), "bf16": card_models.has_bf16(x)} for x in asked.cards]
     precision, _ = hardware.pick_precision("bf16" if asked.lean else asked.precision, cards, technique.secret_data)
     if asked.data:
-        run = resolve.resolve(technique, objective, devices.imagined_ranks(len(cards)), None, {})
+        run = resolve.resolve(
+            technique, objective, devices.imagined_ranks(len(cards)), None, {}, lambda: _show_devices(asked)
+        )
         cfg, config, rows, derived = run.cfg, run.architecture, run.train, run.derived
     else:
         cfg, config = resolve.without_data(asked)
         rows, derived = None, Derived()
+        _show_devices(asked)
     seen = row_profile.measure(technique_for(cfg), objective_for(cfg), rows)
     return cfg, config, rows, Profiler(objective_for(cfg), config, CUDA, hardware.DTYPES[precision], derived, seen)
 
@@ -61,9 +70,6 @@ def show(asked: Config, here: Ranks) -> None:
     if (technique := technique_for(asked)).stages > 1:
         technique.check(replace(here, size=len(asked.cards)))
     cfg, config, rows, profiler = resolved(asked)
-    unnamed = not all(isinstance(card, card_models.NamedCard) for card in asked.cards)
-    note = f"; a card without a name is timed as an RTX {card_models.TYPICAL}" if unnamed else ""
-    row("devices", f"{' + '.join(map(card_models.describe, asked.cards))}, planned and not measured{note}")
     technique, host = technique_for(cfg), max(ORDINARY_PC, memory.free_host_memory())
     technique.check_model(profile := profiler.measure(cfg))
     banner.show_base(cfg, config, profile.derived)

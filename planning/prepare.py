@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -53,9 +54,11 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
     places, objective = inputs.settle(technique.cfg, ranks, saved), objective_for(technique.cfg)
     _check_start(technique, objective, ranks, workers, ModelSpec.of(vars(technique.cfg) | places))
     _tune_cpu(technique, ranks)
-    dtype = _choose_precision(technique, ranks)
+    found, wanted = ranks.peers.gather(hardware.describe(ranks.device)), technique.cfg
+    precision, why = hardware.pick_precision("bf16" if wanted.lean else wanted.precision, found, technique.secret_data)
+    dtype, begin = hardware.DTYPES[precision], partial(banner.show_hardware, wanted, ranks, found, precision, why)
 
-    run = resolve(technique, objective, ranks, saved, places)
+    run = resolve(technique, objective, ranks, saved, places, begin)
     technique, objective = type(technique)(run.cfg), objective_for(run.cfg)
     seen = row_profile.for_this_script(row_profile.measure(technique, objective, run.train, run.val), own, ranks)
     profiler = Profiler(objective, run.architecture, ranks.device, dtype, run.derived, seen)
@@ -141,13 +144,6 @@ def _tune_cpu(technique: Plain, ranks: Ranks) -> None:
         memory.tune_allocator(technique.keeps_freed_memory and not technique.cfg.quantize)
         if cpu_products.mkl_is_slow():
             cpu_products.use_onednn()
-
-
-def _choose_precision(technique: Plain, ranks: Ranks) -> torch.dtype:
-    cfg, found = technique.cfg, ranks.peers.gather(hardware.describe(ranks.device))
-    precision, why = hardware.pick_precision("bf16" if cfg.lean else cfg.precision, found, technique.secret_data)
-    banner.show_hardware(cfg, ranks, found, precision, why)
-    return hardware.DTYPES[precision]
 
 
 def _plan(

@@ -6,6 +6,7 @@ default to work out is read from `asked`.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -55,8 +56,13 @@ class Resolved:
     val: Rows
 
 
-def resolve(technique: Plain, objective: Objective, ranks: Ranks, saved: Saved | None, places: Flags) -> Resolved:
-    """`technique.cfg` has the flags as typed, and `places` says where their models are now. All ranks call it."""
+def resolve(
+    technique: Plain, objective: Objective, ranks: Ranks, saved: Saved | None, places: Flags, begin: Callable[[], None]
+) -> Resolved:
+    """`technique.cfg` has the flags as typed, and `places` says where their models are now. All ranks call it.
+
+    `begin` opens the banner. It waits for the quick checks, so that such a mistake is all that the user sees.
+    """
     asked, peers = technique.cfg, ranks.peers
     flags = {name: getattr(asked, name) for name in asked.typed_flags} | places
     if (
@@ -73,6 +79,7 @@ def resolve(technique: Plain, objective: Objective, ranks: Ranks, saved: Saved |
     sizing.before_reading(asked, flags, found, saved, peers.from_rank_0)
     with peers.one_per_pc_first():
         original = _read_the_models_config(flags, is_demo=not asked.data)
+    begin()
 
     spec = ModelSpec.of(flags)
     trained = peers.from_rank_0(lambda: _trained_tokenizer(spec, found, saved)) if spec.trains_tokenizer else None

@@ -158,7 +158,7 @@ def test_a_second_ctrl_c_during_the_merge_loses_nothing(start, pool, short, mode
     script = tmp_path / "slow_merge.py"
     script.write_text(
         f"import sys, time; sys.path.insert(0, {json.dumps(str(TRAIN.parent))})\n"
-        "import train_ddp; from running import weight_files\n"
+        "import train_ddp; from modeling import weight_files\n"
         "weight_files.begin = lambda *_: (print('merging', flush=True), time.sleep(99))\n"
         "train_ddp.main()\n"
     )
@@ -194,5 +194,5 @@ def on_host(ranks, flags):
 def test_checkpointed_inputs_can_wait_on_the_host(pool, short, model, tmp_path, way):
     flags = (*short(model("llama")), QLORA, "--activation-checkpointing", way)
     assert min(pool(2).call(on_host, words(*flags, "--out", tmp_path / "host"))) >= 3
-    assert "wait for backward in host memory" in pool(2).output
+    assert "activations are offloaded to RAM" in pool(2).output
     assert_identical(tmp_path / "host", pool(2).train(tmp_path / "card", *flags))

@@ -202,7 +202,7 @@ def held(ranks, flags):
 
     gc.collect()
     before = parameter_bytes()
-    with mock.patch.object(Pretrained, "fill", filled):
+    with mock.patch.object(Pretrained, "fill", filled), mock.patch("modeling.building.WHOLE_IN_RAM", 0):
         train(ranks, flags, state=state)
     return [*sizes[0], max(loading) - before]
 
