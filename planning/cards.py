@@ -34,7 +34,7 @@ def _show_devices(asked: Config) -> None:
 
 
 def resolved(asked: Config) -> tuple[Config, Any, Rows | None, Profiler]:
-    """The flags as a run would resolve them, the model's config, the training rows if there is data, and a profiler."""
+    """The flags as a run would resolve them, the model's config, any training rows, and a profiler."""
     technique, objective = technique_for(asked), objective_for(asked)
     cards = [{"type": "cuda", "name": card_models.describe(x), "bf16": card_models.has_bf16(x)} for x in asked.cards]
     precision, _ = hardware.pick_precision("bf16" if asked.lean else asked.precision, cards, technique.secret_data)
