@@ -93,7 +93,7 @@ def bytes_to_copy(models: Iterable[str], run: Path) -> int:
     """The size of those models that `linking` will copy, since they are another run's and on another disk."""
     if (run / origin.HELD).exists():
         return 0
-    disk = next(path for path in (run, *run.absolute().parents) if path.exists()).stat().st_dev
+    disk = storage.nearest_existing(run).stat().st_dev
     files = (file for name in models if origin.is_replaceable(name) for file in Path(name).glob("*.safetensors"))
     return sum(file.stat().st_size for file in files if file.stat().st_dev != disk)
 

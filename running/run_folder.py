@@ -232,7 +232,7 @@ def disk_needed(technique: Plain, checkpoint_bytes: int, model_bytes: int, weigh
 
 
 def disk_free(folder: Path) -> int:
-    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+    return shutil.disk_usage(storage.nearest_existing(folder)).free
 
 
 def check_writable(*folders: Path) -> None:

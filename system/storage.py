@@ -12,6 +12,11 @@ WRITTEN = ".written"  # lists our files, so that anything the user put beside th
 SUMS = ".sha256sums"
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or else the nearest folder above it that exists, and so is on the disk that it will be on."""
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
+
+
 def flush(path: Path) -> None:
     """Force a file, or a folder's list of names, onto the disk."""
     descriptor = os.open(path, os.O_RDONLY)

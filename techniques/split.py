@@ -123,16 +123,6 @@ def named_tensors(lm: nn.Module) -> dict[str, Tensor]:
     return dict(chain(lm.named_parameters(), lm.named_buffers()))
 
 
-def assign(lm: nn.Module, name: str, value: Tensor, frozen: bool = False) -> None:
-    """Replace a parameter or a buffer, under every name that it has: tied weights stay tied."""
-    path, _, attribute = name.rpartition(".")
-    old = getattr(lm.get_submodule(path), attribute)
-    new = nn.Parameter(value, old.requires_grad and not frozen) if isinstance(old, nn.Parameter) else value
-    for module in lm.modules():
-        for table in (module._parameters, module._buffers):
-            table.update({key: new for key, tensor in table.items() if tensor is old})  # type: ignore[misc]
-
-
 def global_norm(grads: list[Tensor], ranks: Ranks, order: float = 2.0) -> Tensor:
     """The norm of all the ranks' gradients together. Each piece must be given on one rank only."""
     norms = optim.norms([grad for grad in grads if grad.numel()], order) or [torch.zeros(())]
