@@ -81,7 +81,7 @@ class Corpus:
     # The parts of a mix share these two, so that no file is hashed or read again for every later part.
     watched: dict[str, Watch] = field(default_factory=dict)
     hashes: dict[Source, set[bytes]] = field(default_factory=dict)
-    version: ClassVar[int] = 3  # of the rules for tokens; raise it when the same file would give other tokens
+    version: ClassVar[int] = 4  # of the rules for tokens; raise it when the same file would give other tokens
     known_names: ClassVar[set[str]] = shapes.KNOWN_NAMES  # that give a header away
     log_names: ClassVar[set[str]] = {
         *chat_records.SURE_SPEAKERS,

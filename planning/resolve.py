@@ -30,7 +30,7 @@ from reading.sources import RUN_MARKER, find
 from running import length, score
 from system import console
 from technique import Plain
-from tokenizing import prompting, rules_1, rules_2, template, tokens
+from tokenizing import prompting, rules_1, rules_2, rules_3, template, tokens
 from tokenizing.dialect import Dialect
 from tokenizing.markers import Thoughts, has_reasoning
 from tokenizing.rows import Rows, split_rows
@@ -95,7 +95,7 @@ def resolve(
             reading["thinking"] = True  # a checkpoint keeps this
             prompting.switch_thinking_on(tokenizer)
         encoded = _encode(technique, found, tokenizer, spec.seq_len, saved, reading)
-        if reading["version"] < tokens.VERSION and ranks.rank == 0:
+        if reading["version"] < 3 and ranks.rank == 0:
             rules_2.warn_if_wrong(spec, found[0], tokenizer)
     new_tokens = NewTokens(technique, spec, config, tokenizer, encoded, ranks)
     derived = new_tokens.make_room(saved)
@@ -174,7 +174,8 @@ def find_corpora(
     technique: Plain, objective: Objective, version: int = tokens.VERSION
 ) -> tuple[list[Corpus], list[str]]:
     """The training corpus, the validation corpus if there is one, and the files passed over."""
-    find_sources, kind_of_corpus = (rules_2.find, rules_2.SecondCorpus) if version < tokens.VERSION else (find, Corpus)
+    find_sources = rules_2.find if version < 3 else find
+    kind_of_corpus = rules_2.SecondCorpus if version < 3 else rules_3.ThirdCorpus if version == 3 else Corpus
     twice: list[str] = []
     reads = technique.secret_data, technique.own_data, objective.reads_pairs
     found = corpora.find(technique.cfg, *reads, twice, find_sources, kind_of_corpus)
