@@ -35,7 +35,7 @@ class Advice:
 
 
 def _changes(
-    cfg: Config, profile: ModelProfile, kind: str, scores_a_run: bool
+    cfg: Config, profile: ModelProfile, kind: str, scores_a_run: bool, shortest: int
 ) -> Iterator[tuple[Values, ModelProfile]]:
     """Ever further from the run as it is, each with a rough profile. All but --lean build on the one before."""
     values: Values = {}
@@ -73,7 +73,8 @@ def _changes(
         if may_change and rank > 8:
             values, profile = values | {"lora": 8}, _with_adapters(profile, profile.trainable * 8 // rank, True)
             yield values, profile
-    for length in (n for n in LENGTHS if n * profile.texts_in_a_row < profile.length):
+    lengths = sorted({max(length, shortest) for length in LENGTHS}, reverse=True)  # a reply is never cut
+    for length in (n for n in lengths if n * profile.texts_in_a_row < profile.length):
         yield values | {"seq_len": length}, profile.at_length(length * profile.texts_in_a_row)
 
 
@@ -142,7 +143,8 @@ def advise(asked: Config, request: Request, team: Team, profiler: Profiler, resu
 
     host, furthest = _about_the_host(plans_with({}, request.profile)), "in any way that keeps the result"
     found: list[Plan] = []
-    for values, profile in _changes(cfg, request.profile, team.budgets[0].kind, resumes and cfg.eval_only):
+    kind, scores_a_run = team.budgets[0].kind, resumes and cfg.eval_only
+    for values, profile in _changes(cfg, request.profile, kind, scores_a_run, profiler.rows.shortest):
         found, furthest = plans_with(values, profile), f"even {in_words(values)}"
         if _best(found) and values.keys() - OF_THE_HARDWARE:
             with suppress(UserError):  # without peft, the rough profile has to do

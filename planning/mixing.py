@@ -18,19 +18,21 @@ from tokenizing import tokens
 from tokenizing.cache import Info
 from tokenizing.mixture import MixedRows
 from tokenizing.rows import Rows
-from tokenizing.tokens import Tokens
+from tokenizing.tokens import Rules, Tokens
 
 MOST_PASSES = 4  # beyond about this many, repeats are worth ever less (Muennighoff et al., 2023)
 KINDS = ("text", "conversations")
 
 
-def load_tokens(corpus: Corpus, weighted: Sequence[str], tokenizer: Any, seq_len: int) -> Tokens:
+def load_tokens(
+    corpus: Corpus, weighted: Sequence[str], tokenizer: Any, seq_len: int, rules: Rules | None = None
+) -> Tokens:
     """Tokenize each source by itself. `weighted` is the flag's arguments, if --data-weights makes them sources."""
     groups: dict[tuple[int, bool], list[Source]] = {}
     for source, is_chat in zip(corpus.sources, kinds(corpus), strict=True):
         groups.setdefault((source.argument if weighted else int(is_chat), is_chat), []).append(source)
     if len(groups) == 1 and not weighted[1:]:
-        return tokens.load_tokens(corpus, tokenizer, seq_len)
+        return tokens.load_tokens(corpus, tokenizer, seq_len, rules=rules)
     names = weighted or KINDS
     parts: list[Tokens] = []
     earlier: list[Source] = []
@@ -39,7 +41,7 @@ def load_tokens(corpus: Corpus, weighted: Sequence[str], tokenizer: Any, seq_len
         if not own:
             raise UserError(f"every file of {name} is named before, or is in --val-data; leave it out, with its weight")
         for sources in own:
-            part = tokens.load_tokens(corpus.of(sources, earlier), tokenizer, seq_len)
+            part = tokens.load_tokens(corpus.of(sources, earlier), tokenizer, seq_len, rules=rules)
             parts.append(replace(part, info=part.info | {"source": number, "files": [s.name for s in sources]}))
             earlier = earlier + sources
     infos = [part.info for part in parts]
@@ -52,6 +54,10 @@ def load_tokens(corpus: Corpus, weighted: Sequence[str], tokenizer: Any, seq_len
         "truncated": max(i.get("truncated", 0) for i in infos),
     }
     return Tokens(np.empty(0), np.empty(0), np.empty(0), info, tuple(parts))
+
+
+def has_chats(corpus: Corpus) -> bool:
+    return corpus.of(corpus.sources).has_conversations() or any(kinds(corpus))
 
 
 def kinds(corpus: Corpus) -> list[bool]:

@@ -13,7 +13,7 @@ from system import console
 from system.shares import Shares
 from technique import Plain
 from tokenizing.prefixes import WORTH_IT, Overlaps
-from tokenizing.rows import UNEVEN, Rows, longest
+from tokenizing.rows import UNEVEN, Rows, longest, shortest
 
 SAMPLE_ROWS = 512
 # A script's own version of one of these may count on finding every row whole in a micro-batch.
@@ -38,7 +38,8 @@ def measure(technique: Plain, objective: Objective, train: Rows | None, val: Row
         return RowProfile(full, full)
     most, packed = max(longest(rows) for rows in (train, val) if rows is not None), isinstance(train, UNEVEN)
     some = tuple(train.lengths[_first_rows(train, cfg)].tolist()) if packed else ()
-    return RowProfile(most, float(train.lengths.mean()), packed, some, shared(cfg, objective, train))
+    least = max(shortest(rows) for rows in (train, val) if rows is not None)
+    return RowProfile(most, float(train.lengths.mean()), packed, some, shared(cfg, objective, train), least)
 
 
 def shared(cfg: Config, objective: Objective, rows: Rows) -> Sharing:

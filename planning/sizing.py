@@ -75,12 +75,11 @@ def before_reading(
         return _fill(flags, **command_line.frozen({name: old[name] for name in names}))
     size, data = cfg.size, corpora[0]
     seq_len = min(1024, max(64, 2 ** round(math.log2(_usual_width(size)))))
-    has_chats = data.of(data.sources).has_conversations() or any(mixing.kinds(data))
     _fill(
         flags,
         # Another PC may have the same text in another encoding, and so in more bytes.
         tokenizer=cfg.tokenizer or from_rank_0(lambda: _tokenizer(cfg, size, corpora)),
-        seq_len=1024 if has_chats else seq_len,  # a conversation would be cut off
+        seq_len=1024 if mixing.has_chats(data) else seq_len,  # a chat model needs room for a conversation
         optimizer="muon" if cfg.allows_muon else "adamw",
         schedule="linear",
         min_lr=0.0,

@@ -45,8 +45,14 @@ class Info(TypedDict, total=False):
     messages: int  # of chat logs
     unreadable: list[tuple[int, str]]  # the files that were skipped, by their place among the files, with the reason
 
+    # And the third release's lack these.
+    passage: int  # the tokens in a passage: see passages.py
+    split: int  # conversations that were longer than --seq-len
+    too_long: int  # replies that were left out, since they do not fit in a row with their question
+    shortest: int  # about the least --seq-len with which such replies are still rare
+
     # These are there where they apply.
-    truncated: int  # rows that were cut at --seq-len
+    truncated: int  # rows that were cut at --seq-len: of private text, or of an earlier release's conversations
     without_target: int  # rows that were dropped, since no target was within --seq-len
     end_ids: list[int]  # the tokens that end an assistant's turn
     template: dict[str, int]  # how often the chat template made us rewrite or drop something
@@ -54,6 +60,8 @@ class Info(TypedDict, total=False):
 
     # These are added when it is loaded.
     folder: str  # its entry in the cache
+    version: int  # of the token rules
+    seq_len: int  # of plain text, if the run's rows were made longer for the sake of its conversations
     source: int  # in a mix: the number of this part's source
     files: list[str]  # in a mix: this part's files
     names: list[str]  # of a whole mix: its sources

@@ -38,6 +38,9 @@ class ChatEncoder:
     def __init__(self, tokenizer: Any, seq_len: int) -> None:
         self.tokenizer, self.seq_len = tokenizer, seq_len
         self.template = str(tokenizer.chat_template)
+        self.backend: Any = getattr(
+            tokenizer, "backend_tokenizer", None
+        )  # without one, it can only tell its end tokens
         self.dialect = Dialect(tokenizer)
         self.endings = Endings(self.dialect)
         self.has_calls = self.has_reasoning = False
@@ -190,7 +193,7 @@ class ChatEncoder:
 
     def _tokens(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
         """Return the ids, and where each stands in the text. The template has written any BOS already."""
-        encoded = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+        encoded = self.backend.encode(text, add_special_tokens=False)
         return encoded.ids, encoded.offsets
 
     def _row(self, text: str, spans: list[Span]) -> Encoded:

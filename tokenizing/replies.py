@@ -18,7 +18,7 @@ from tokenizing.dialect import ANSWER, USER
 from tokenizing.markers import ON, Thoughts, has_reasoning
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
-_LOST_REASONING = "dropped: reasoning in earlier turns"
+LOST_REASONING = "dropped: reasoning in earlier turns"
 _NEAR = 32  # characters; no tokenizer looks further to decide where a token ends
 
 
@@ -56,7 +56,7 @@ class ReplyEncoder(ChatEncoder):
         self.has_reasoning |= any(map(has_reasoning, chat.messages))
         before = self.notes.copy()
         laid, text, replies = self._replies(chat)
-        keeps_reasoning = self.notes[_LOST_REASONING] == before[_LOST_REASONING]
+        keeps_reasoning = self.notes[LOST_REASONING] == before[LOST_REASONING]
         if len(replies) < 2 or (keeps_reasoning and self._is_as_in_use(chat, laid, text, replies)):
             return [self._with_last_mended(laid, text, replies)]
         notes, parts = self.notes.copy(), []
@@ -67,10 +67,10 @@ class ReplyEncoder(ChatEncoder):
             if self.is_taught(message):
                 laid, text, replies = self._replies(replace(chat, messages=[*context[:at], message]))
                 parts += [self._with_last_mended(laid, text, replies)] if replies else []
-                if replies and len(super()._tokens(text[: replies[0].start], [])[0]) > self.seq_len:
+                if replies and len(self._tokens(text[: replies[0].start], [])[0]) > self.seq_len:
                     break  # no later reply is within reach either
         self.notes = notes
-        self.notes[_LOST_REASONING] = before[_LOST_REASONING]  # each reply has its own now
+        self.notes[LOST_REASONING] = before[LOST_REASONING]  # each reply has its own now
         return parts
 
     def _prompt(self, laid: Chat, text: str, reply: _Reply) -> str:
@@ -115,7 +115,7 @@ class ReplyEncoder(ChatEncoder):
 
     def _tokens(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
         """Tokenize as in use, where the prompt comes alone and its last space never joins the reply's first word."""
-        backend = self.tokenizer.backend_tokenizer
+        backend = self.backend
 
         def encode(part: str) -> Any:
             return backend.encode(part, add_special_tokens=False)

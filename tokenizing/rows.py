@@ -7,10 +7,13 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from errors import UserError
+from system import console
+from tokenizing import held_out, rules_3_rows
 from tokenizing.mixture import MixedRows
+from tokenizing.spans import Spans, Spliced, Stream, outside, sizes, spans_of
 from tokenizing.tokens import PAIR, Tokens
 
-VAL_FRACTION, VAL_TOKENS = 0.05, 32_768  # held out by default: the smaller of the two
+NEARLY_ALL = 0.9  # of the training data; --val-data that repeats more is a copy of it
 
 Row = tuple[np.ndarray, np.ndarray]  # n + 1 tokens, and for each of the last n whether it is a target
 
@@ -19,10 +22,11 @@ class TextRows(Dataset[Row]):
     """One stream of tokens, cut every seq_len. Row i reads stream[iT : iT+T] and predicts the next token of each.
 
     A model that was trained with BOS first leans on it, and Gemma fails without. So a row cut from the middle of a
-    document gets that `opening` too, and takes that much less of the stream. BOS is never a target.
+    document gets that `opening` too, and takes that much less of the stream. BOS is never a target, and nor is
+    the token after a seam, where something was left out of the stream.
     """
 
-    def __init__(self, stream: np.ndarray, seq_len: int, opening: Sequence[int] = (), end: int | None = None) -> None:
+    def __init__(self, stream: Stream, seq_len: int, opening: Sequence[int] = (), end: int | None = None) -> None:
         self.stream, self.seq_len = stream, seq_len
         self.opening = np.array(opening if len(opening) < seq_len else (), dtype=stream.dtype)
         self.unwritten = [token for token in opening if token != end]
@@ -33,13 +37,19 @@ class TextRows(Dataset[Row]):
         for start in range(1, len(stream) if self.unwritten else 0, 2**24):  # in slices: it may be larger than memory
             found = start - 1 + np.flatnonzero(np.isin(stream[start : start + 2**24], self.unwritten))
             np.subtract.at(self.targets, found // stride, 1)
+        self.seams = np.empty(0, dtype=np.int64)
+        if isinstance(stream, Spliced):
+            self.seams = stream.offsets[1:-1][~np.isin(stream.ids[stream.spans[1:, 0]], self.unwritten)]
+            np.subtract.at(self.targets, (self.seams - 1) // stride, 1)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Row:
-        ids = self.stream[index * self.stride : (index + 1) * self.stride + 1]
+        start = index * self.stride
+        ids = self.stream[start : start + self.stride + 1]
         wanted = ~np.isin(ids[1:], self.unwritten)
+        wanted[self.seams[slice(*np.searchsorted(self.seams, [start + 1, start + len(ids)]))] - start - 1] = False
         if np.array_equal(ids[: len(self.opening)], self.opening):
             return ids, wanted
         return np.concatenate([self.opening, ids]), np.concatenate([np.zeros(len(self.opening), dtype=bool), wanted])
@@ -96,15 +106,44 @@ def longest(rows: Rows) -> int:
     return int(rows.lengths.max(initial=1))
 
 
-def text_rows(tokens: Tokens, seq_len: int, part: slice) -> TextRows:
-    return TextRows(tokens.ids[part], seq_len, tokens.info.get("opening", ()), end=int(tokens.ids[-1]))
+def longest_text(tokens: Tokens) -> int:
+    """The least --seq-len that holds each of these conversations. A pair has two."""
+    chats = tokens.chats
+    return (
+        int((np.maximum(chats["cut"], chats["size"] - chats["cut"]) if chats.dtype == PAIR else chats["size"]).max())
+        - 1
+    )
+
+
+def shortest(rows: Rows) -> int:
+    """About the least --seq-len at which the replies still fit with their questions. Plain text can be cut anywhere."""
+    if isinstance(rows, MixedRows):
+        return max(map(shortest, rows.parts))
+    return rows.tokens.info.get("shortest", 0) if isinstance(rows, ChatRows) else 0
+
+
+def rows_in(tokens: Tokens, seq_len: int, spans: Spans) -> TextRows | ChatRows:
+    """Make rows of these spans of the conversations' rows, or of a text's tokens."""
+    if len(tokens.chats):
+        return chat_rows(tokens, Spliced(tokens.chats, spans)[:])
+    ids, info = tokens.ids, tokens.info
+    # Where a document's end is left out, its end token still stands between it and the next one.
+    spans = spans[sizes(spans) > 1]
+    is_open = (ids[spans[:-1, 1] - 1] != ids[-1]) & (ids[spans[1:, 0] - 1] == ids[-1])
+    spans[1:, 0] -= is_open
+    stream = ids[slice(*spans[0])] if len(spans) == 1 else Spliced(ids, spans)
+    return TextRows(stream, min(seq_len, info.get("seq_len", seq_len)), info.get("opening", ()), end=int(ids[-1]))
+
+
+def _extent(tokens: Tokens) -> int:
+    return len(tokens.chats) or len(tokens.ids)
 
 
 def all_rows(tokens: Tokens, seq_len: int) -> Rows:
     """Every row of these tokens, in the order of the files."""
     if tokens.parts:
         return mixed(tokens, [all_rows(part, seq_len) for part in tokens.parts])
-    return chat_rows(tokens, tokens.chats) if len(tokens.chats) else text_rows(tokens, seq_len, slice(None))
+    return rows_in(tokens, seq_len, spans_of(0, _extent(tokens)))
 
 
 def mixed(tokens: Tokens, parts: Sequence[Rows], weights: Sequence[float] = ()) -> MixedRows:
@@ -123,37 +162,34 @@ def split_rows(
     weights: Sequence[float] = (),
     secret: bool = False,
 ) -> tuple[Rows, Rows]:
-    """Training rows and validation rows, which share no token.
+    """Training rows and validation rows, which share no text: see held_out.py.
 
     `fraction` and `weights` are --val-fraction and --data-weights, and `secret` is the technique's secret_data.
     """
-    if tokens.parts:  # each holds out a part of its own
-        trains, vals = zip(
-            *(split_rows(part, val_tokens, seq_len, fraction, (), secret) for part in tokens.parts), strict=True
-        )
-        return mixed(tokens, trains, weights), vals[0] if val_tokens else mixed(tokens, vals)
-    total = len(tokens.ids)
-    held = min(VAL_FRACTION * total, VAL_TOKENS) if fraction is None else fraction * total
-    train: Rows
-    val: Rows
-    if len(tokens.chats):
-        chosen = held_out(fraction, tokens.chats, held, secret) & (held > 0 and val_tokens is None)
-        train, val = chat_rows(tokens, tokens.chats[~chosen]), chat_rows(tokens, tokens.chats[chosen])
+    parts, val_parts = tokens.parts or [tokens], (val_tokens.parts or [val_tokens]) if val_tokens else []
+    if parts[0].info["version"] > 3 or (secret and not val_parts):
+        sides = held_out.divide(parts, val_parts, fraction, secret)
     else:
-        cut = total - (max(2, round(held)) if held and val_tokens is None else 0)
-        train, val = (text_rows(tokens, seq_len, part) for part in (slice(max(cut, 0)), slice(cut, None)))
-    if val_tokens is not None:
-        val = all_rows(val_tokens, seq_len)
-    if not len(train):
-        what = f" of {tokens.info['files'][0]}" if "files" in tokens.info else ""
+        budgets = [0 if val_parts else held_out.budget(part, fraction) for part in parts]
+        sides = [(held := rules_3_rows.held_out(part, n), held) for part, n in zip(parts, budgets, strict=True)]
+    trains, vals = [], []
+    for part, (held, gone) in zip(parts, sides, strict=True):
+        trains.append(rows_in(part, seq_len, outside(gone, _extent(part))))
+        vals.append(rows_in(part, seq_len, held))
+        _check(part, held, gone, len(trains[-1]), bool(val_parts))
+    train = mixed(tokens, trains, weights) if tokens.parts else trains[0]
+    if val_tokens:
+        return train, all_rows(val_tokens, seq_len)
+    return train, mixed(tokens, vals) if tokens.parts else vals[0]
+
+
+def _check(part: Tokens, held: Spans, gone: Spans, rows_left: int, has_val_data: bool) -> None:
+    name, copies = part.info.get("files", [""])[0], int(sizes(gone).sum() - sizes(held).sum())
+    if has_val_data and copies > NEARLY_ALL * _extent(part):
+        raise UserError(f"--val-data is a copy of {name or '--data'}, or nearly; give other files, or --val-fraction")
+    what = f" of {name}" if name else ""
+    if not rows_left:
         raise UserError(f"no data{what} is left to train on after holding some out; add more, or use --val-fraction 0")
-    return train, val
-
-
-def held_out(fraction: float | None, chats: np.ndarray, tokens: float, secret: bool) -> np.ndarray:
-    """Which rows are for validation. A hash of the content decides, so that copies fall on one side."""
-    if secret:  # each by itself: one document more must not move another between the sides
-        return chats["hash"] / 2**64 < (fraction or VAL_FRACTION)
-    ordered = np.sort(chats, order=["hash", "start"])
-    last = min(int(np.searchsorted(np.cumsum(ordered["size"]), tokens)), len(chats) - 1)
-    return chats["hash"] <= ordered["hash"][last]
+    if copies:
+        amount = console.plural(copies, "row" if len(part.chats) else "token")
+        console.row("left out", f"of training, as the validation data has the same: {amount}{what}")

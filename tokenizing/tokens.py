@@ -4,6 +4,7 @@ An entry is a folder named by a hash of the content, the tokenizer and the optio
     ids.bin        every token, in 16 bits or, for a large vocabulary, 32
     is_target.bin  where each document is a row: a byte for each token
     chats.bin      there too: a CHAT record for each row, or a PAIR record
+    exchanges.bin  of conversations: the EXCHANGE records that tell which of them repeat each other
     info.json      what the banner says
 """
 
@@ -11,7 +12,9 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,24 +23,33 @@ import numpy as np
 
 from corpus import Corpus, Document
 from errors import UserError, first_line
-from reading.chat_logs import Log
-from reading.fields import Chat, Message
+from reading.fields import Chat
 from system import console
 from system.checksums import sha256
-from tokenizing import cache, template
+from tokenizing import cache, exchanges, passages, rules_3_rows, template
 from tokenizing.cache import Info
 from tokenizing.chat import ChatEncoder, Encoded
+from tokenizing.exchanges import EXCHANGE
+from tokenizing.long_chats import WholeEncoder
 from tokenizing.replies import ReplyEncoder
 from tokenizing.tokenizer import train_tokenizer
+from tokenizing.typed import Typed
 
 VERSION = Corpus.version
+OF_ROWS = "is_target.bin", "chats.bin", "exchanges.bin"
 CHAT = np.dtype([("start", "<i8"), ("size", "<i4"), ("targets", "<i4"), ("hash", "<u8")])
 PIECE, CONTEXT, BATCH = 2**15, 256, 2**19  # characters
+SAMPLE = 2**14  # tokens, which tell how many bytes of text a token stands for
 # As a conversation's record, but `hash` is of the prompt, so that its pairs are held out together.
 # `cut` is where the rejected conversation begins, and `key` tells this pair from any other.
 PAIR = np.dtype(
     [("start", "<i8"), ("size", "<i4"), ("targets", "<i4"), ("hash", "<u8"), ("cut", "<i4"), ("key", "<i8")]
 )
+
+Coder = Callable[[list[str]], list[list[int]]]
+Documents = Iterable[tuple[str, Document]]
+Entry = tuple[list[Encoded], Chat | None]  # one document's rows, and the conversation that they were made from
+Recorded = tuple[np.ndarray, np.ndarray, tuple[int, ...]]  # a row's tokens, its targets, and its record from `hash` on
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ class Tokens:
     chats: np.ndarray
     info: Info
     parts: tuple["Tokens", ...] = ()  # of a mix, whose own arrays are empty
+    exchanges: np.ndarray = field(default_factory=lambda: np.empty(0, EXCHANGE))
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,7 @@ class Rules:
     version: list[Any]
     opening: list[int]  # the tokens in front of every document: BOS, if the tokenizer adds one
     encoder: Callable[[Any, int], ChatEncoder]
+    meant: Sequence[str] | None = None  # the special tokens that plain text may hold anywhere; None means all
 
 
 def cached(key: list[Any], build: Callable[[Path], None], version: Sequence[Any] = (VERSION,)) -> Path:
@@ -70,9 +84,12 @@ def trained_tokenizer(kind: str, corpora: Sequence[Corpus]) -> str:
     return (folder / "tokenizer.json").read_text(encoding="utf-8")
 
 
-def todays_rules(tokenizer: Any, version: int = VERSION) -> Rules:
+def todays_rules(tokenizer: Any, version: int = VERSION, meant: Sequence[str] = ()) -> Rules:
+    """`meant` is --add-tokens."""
     opening = template.opening(tokenizer)
-    return Rules([version, opening], opening, ReplyEncoder if version > 2 else ChatEncoder)
+    if version < 4:
+        return Rules([version, opening], opening, ReplyEncoder if version > 2 else ChatEncoder)
+    return Rules([version, opening, meant], opening, partial(WholeEncoder, meant=meant), meant)
 
 
 def load_tokens(
@@ -98,14 +115,22 @@ def load_tokens(
     folder = cached(
         key, lambda aside: write_tokens(aside, corpus, tokenizer, seq_len, is_chat, apart, rules), rules.version
     )
-    info = json.loads((folder / "info.json").read_text(encoding="utf-8")) | {"folder": str(folder)}
+    info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
+    info |= {"folder": str(folder), "version": rules.version[0]}
 
     def mapped(name: str, dtype: Any) -> np.ndarray:
         path = folder / name
-        return np.memmap(path, dtype, mode="r").view(np.ndarray) if path.exists() else np.empty(0, dtype)
+        has_data = path.exists() and path.stat().st_size  # an empty file cannot be mapped
+        return np.memmap(path, dtype, mode="r").view(np.ndarray) if has_data else np.empty(0, dtype)
 
     rows = mapped("chats.bin", PAIR if corpus.preferences else CHAT)
-    return Tokens(mapped("ids.bin", info["dtype"]), mapped("is_target.bin", bool), rows, info)
+    return Tokens(
+        mapped("ids.bin", info["dtype"]),
+        mapped("is_target.bin", bool),
+        rows,
+        info,
+        exchanges=mapped("exchanges.bin", EXCHANGE),
+    )
 
 
 def write_tokens(
@@ -114,31 +139,28 @@ def write_tokens(
     rules = rules or todays_rules(tokenizer)
     dtype = "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4"
     info: Info = {"chat": is_chat, "dtype": dtype, "documents": 0, "largest_id": 0, "opening": rules.opening}
-    digest = hashlib.sha256()
+    digest, sample = hashlib.sha256(), list[int]()
     with console.byte_progress("tokenizing", corpus.size) as advance, open(folder / "ids.bin", "wb") as file:
-        documents = corpus.documents(advance)
+        documents, coder_for = corpus.documents(advance), coders(tokenizer, rules.meant)
         if is_chat:
-            record = record_pairs if corpus.preferences else record_rows
-            arrays = record(encode_chats(documents, rules.encoder(tokenizer, seq_len), info, apart), folder, info)
+            entries = encode_chats(documents, rules.encoder(tokenizer, seq_len), info, apart)
+            arrays = record_rows(entries, folder, info, corpus.preferences)
         elif apart:
-            arrays = record_rows(encode_apart(documents, tokenizer, seq_len, info), folder, info)
+            arrays = record_rows(encode_apart(documents, tokenizer, coder_for, seq_len, info), folder, info, False)
         else:
-            arrays = encode_texts(documents, tokenizer, info)
+            arrays = encode_texts(documents, tokenizer, coder_for, info)
         for ids in arrays:
             info["largest_id"] = max(info["largest_id"], int(ids.max(initial=0)))
+            sample += ids[: SAMPLE - len(sample)].tolist()
             stored = ids.astype(dtype).tobytes()
             file.write(stored)
             digest.update(stored)
             cache.leave_room(folder, file.tell())
     if not info["documents"] and corpus.preferences:
-        raise UserError(
-            f"no pair in {corpus.sources[0].name} has answers that differ within --seq-len {seq_len}; raise it"
-        )
+        raise UserError(f"no pair in {corpus.sources[0].name} has answers that differ; add some")
     if not info["documents"]:
-        raise UserError(
-            f"no conversation in {corpus.sources[0].name} has an assistant's reply within --seq-len {seq_len}; "
-            "raise it, or check the roles"
-        )
+        raise UserError(f"no conversation in {corpus.sources[0].name} has an assistant's reply; check the roles")
+    info["passage"] = passages.passage_length(len(sample), len(tokenizer.decode(sample).encode()))
     if info["chat"]:
         digest.update(sha256(folder / "is_target.bin").encode())
     if is_chat and apart:  # they go into model/, so they must not depend on which turns the private data has
@@ -170,7 +192,19 @@ def check_round_trip(tokenizer: Any, text: str, info: Info) -> None:
             info["round_trip"] = [text[at : at + 24], back[at : at + 24]]
 
 
-def pieces(blocks: Iterable[str], tokenizer: Any) -> Iterator[tuple[str, int]]:
+def coders(tokenizer: Any, meant: Sequence[str] | None) -> Callable[[str], Coder]:
+    """Make the function that tells, from a text's first block, whether its special tokens are tokens or text."""
+    as_tokens, typed = partial(encode, tokenizer), Typed(tokenizer, meant or ())
+    return lambda start: as_tokens if meant is None or typed.lay_out(start) else typed.encode
+
+
+def with_coder(document: Document, coder_for: Callable[[str], Coder]) -> tuple[Iterable[str], Coder]:
+    assert not isinstance(document, Chat)
+    start = next(blocks := iter(document), "")
+    return chain([start], blocks), coder_for(start)
+
+
+def pieces(blocks: Iterable[str], coder: Coder) -> Iterator[tuple[str, int]]:
     """Cut a long text so that the pieces give the tokens of the whole: (text, leading tokens to drop).
 
     A tokenizer treats a text's start specially, so each piece repeats the end of the one before. A
@@ -184,7 +218,7 @@ def pieces(blocks: Iterable[str], tokenizer: Any) -> Iterator[tuple[str, int]]:
             near = range(start + PIECE, start + PIECE - 4 * CONTEXT, -1)
             likely = (cut for cut in near if text[cut].isspace() != text[cut - 1].isspace())
             for cut in chain(likely, near):
-                alone, continued = encode(tokenizer, [text[cut - CONTEXT : cut], text[cut - CONTEXT : cut + CONTEXT]])
+                alone, continued = coder([text[cut - CONTEXT : cut], text[cut - CONTEXT : cut + CONTEXT]])
                 if continued[: len(alone)] == alone:
                     break
             yield text[start:cut], drop
@@ -193,26 +227,26 @@ def pieces(blocks: Iterable[str], tokenizer: Any) -> Iterator[tuple[str, int]]:
     yield text, drop
 
 
-def encode_texts(documents: Iterable[tuple[str, Document]], tokenizer: Any, info: Info) -> Iterator[Any]:
+def encode_texts(documents: Documents, tokenizer: Any, coder_for: Callable[[str], Coder], info: Info) -> Iterator[Any]:
     """Yield each document's tokens between any BOS and EOS, in batches so that the tokenizer uses every core."""
-    waiting: list[tuple[str, int] | list[int]] = []  # pieces of text, and the tokens around them
+    waiting: list[tuple[str, int, Coder] | list[int]] = []  # pieces of text, and the tokens around them
     size, opening, closing = 0, info.get("opening", []), [tokenizer.eos_token_id]
 
     def flush() -> np.ndarray:
-        texts = [piece[0] for piece in waiting if isinstance(piece, tuple)]
-        for text in texts[:: len(texts) // 4 + 1]:
+        texts = [piece for piece in waiting if isinstance(piece, tuple)]
+        for text, _, _ in texts[:: len(texts) // 4 + 1]:
             check_round_trip(tokenizer, text[:2000], info)
-        encoded = iter(encode(tokenizer, texts))
-        parts = [next(encoded)[piece[1] :] if isinstance(piece, tuple) else piece for piece in waiting]
+        encoded = {c: iter(c([text for text, _, own in texts if own == c])) for c in {piece[2] for piece in texts}}
+        parts = [next(encoded[piece[2]])[piece[1] :] if isinstance(piece, tuple) else piece for piece in waiting]
         waiting.clear()
         return np.fromiter(chain.from_iterable(parts), np.int64)
 
     for _, document in documents:
-        assert not isinstance(document, Chat)
+        blocks, coder = with_coder(document, coder_for)
         if opening != closing or not info["documents"]:  # where BOS is EOS, one between two documents is both
             waiting.append(opening)
-        for piece in pieces(document, tokenizer):
-            waiting.append(piece)
+        for piece in pieces(blocks, coder):
+            waiting.append((*piece, coder))
             if (size := size + len(piece[0]) + 64) > BATCH:  # a piece costs memory even if it is tiny
                 size = 0
                 yield flush()
@@ -221,98 +255,66 @@ def encode_texts(documents: Iterable[tuple[str, Document]], tokenizer: Any, info
     yield flush()
 
 
-def encode_chats(
-    documents: Iterable[tuple[str, Document]], encoder: ChatEncoder, info: Info, one_row: bool = False
-) -> Iterator[Encoded]:
+def encode_chats(documents: Documents, encoder: ChatEncoder, info: Info, one_row: bool = False) -> Iterator[Entry]:
     """Yield the conversations' rows. Privacy protects each row, so with `one_row` a conversation is never split."""
     for place, chat in documents:
         assert isinstance(chat, Chat)
+        entries: list[Entry]
         try:
-            if isinstance(chat, Log) and not one_row:
-                encoded = list(_rows_of_a_log(chat.messages, encoder))
-            elif one_row or chat.rejected:
-                encoded = [encoder.encode(side) for side in (chat, chat.rejected) if side]
+            if isinstance(encoder, WholeEncoder):
+                entries = [(rows, chat)] if (rows := encoder.whole_rows(place, chat, one_row)) else []
             else:
-                encoded = _together(encoder.rows(chat))
+                entries = [(rows, None) for rows in rules_3_rows.rows(encoder, chat, one_row)]
         except Exception as error:  # a template is a program, and raises what it likes
             raise UserError(
                 f"{place}: the chat template refuses it ({first_line(error)}); repair it, or give --chat-template"
             ) from None
         if info["documents"] < 100:
             check_round_trip(encoder.tokenizer, chat.messages[-1]["content"][:2000], info)
-        yield from encoded
+        yield from entries
+    if isinstance(encoder, WholeEncoder):
+        encoder.finish(info, one_row)
     info["end_ids"], info["template"] = sorted(encoder.end_ids), +encoder.notes
     info["has_reasoning"] = encoder.has_reasoning
 
 
-class _EarlierRow(tuple[np.ndarray, np.ndarray, bool]):
-    """One of a conversation's several rows, but not its last."""
-
-    last: np.ndarray
-
-
-def _together(rows: list[Encoded]) -> list[Encoded]:
-    """Tie a conversation's rows together. A later one repeats the earlier replies, so all are held out or none."""
-    earlier = list(map(_EarlierRow, rows[:-1]))
-    for row in earlier:
-        row.last = rows[-1][0]
-    return [*earlier, rows[-1]]
-
-
-def _rows_of_a_log(turns: list[Message], encoder: ChatEncoder) -> Iterator[Encoded]:
-    """Halve a chat log until each part fits in a row. The turns alternate, and the user has the first."""
-    notes = encoder.notes.copy()
-    rows = encoder.rows(Chat(turns))
-    cut = rows[-1][2]
-    asked, answer = (turn["content"].split("\n") for turn in turns[:2])
-    if cut and len(turns) > 2:
-        parts = [turns[: len(turns) // 4 * 2], turns[len(turns) // 4 * 2 :]]
-    elif cut and len(asked) > 1 and len(turns[0]["content"]) > len(turns[1]["content"]):  # its latest messages stay
-        parts = [[turns[0] | {"content": "\n".join(asked[len(asked) // 2 :])}, turns[1]]]
-    elif cut and len(answer) > 1:  # several messages, which each answer the same
-        halves = answer[: len(answer) // 2], answer[len(answer) // 2 :]
-        parts = [[turns[0], turns[1] | {"content": "\n".join(half)}] for half in halves]
-    else:
-        yield from _together(rows)
-        return
-    encoder.notes = notes  # that attempt is no row
-    for part in parts:
-        yield from _rows_of_a_log(part, encoder)
-
-
 def encode_apart(
-    documents: Iterable[tuple[str, Document]], tokenizer: Any, seq_len: int, info: Info
-) -> Iterator[Encoded]:
+    documents: Documents, tokenizer: Any, coder_for: Callable[[str], Coder], seq_len: int, info: Info
+) -> Iterator[Entry]:
     """Yield a row for each text. It begins with BOS, or else with EOS, so that its first token is a target too."""
     for _, document in documents:
-        assert not isinstance(document, Chat)
+        blocks, coder = with_coder(document, coder_for)
         opening = info.get("opening") or [tokenizer.eos_token_id]
         ids = list(opening)
-        for text, drop in pieces(document, tokenizer):
+        for text, drop in pieces(blocks, coder):
             if len(ids) <= seq_len:
-                ids += encode(tokenizer, [text])[0][drop:]
+                ids += coder([text])[0][drop:]
         if info["documents"] < 100:
             check_round_trip(tokenizer, text[:2000], info)
         row = np.array([*ids, tokenizer.eos_token_id][: seq_len + 1])
-        yield row, np.arange(len(row)) >= len(opening), len(ids) > seq_len
+        yield [(row, np.arange(len(row)) >= len(opening), len(ids) > seq_len)], None
 
 
-def record_rows(rows: Iterable[Encoded], folder: Path, info: Info) -> Iterator[Any]:
-    start = info["truncated"] = info["without_target"] = 0
-    with open(folder / "is_target.bin", "wb") as targets, open(folder / "chats.bin", "wb") as chats:
-        for row in rows:
-            ids, is_target, cut = row
-            if not len(ids):
-                info["without_target"] += 1
-                continue
-            whole = row.last if isinstance(row, _EarlierRow) else ids
-            content = int.from_bytes(hashlib.sha256(whole.astype("<u4").tobytes()).digest()[:8], "little")
-            chats.write(np.array((start, len(ids), is_target.sum(), content), CHAT).tobytes())
-            targets.write(is_target.tobytes())
-            start += len(ids)
-            info["documents"] += whole is ids
-            info["truncated"] += cut
-            yield ids
+def record_rows(entries: Iterable[Entry], folder: Path, info: Info, pairs: bool) -> Iterator[Any]:
+    start = number = info["truncated"] = info["without_target"] = 0
+    with ExitStack() as files:
+        targets, chats, hashes = (files.enter_context(open(folder / name, "wb")) for name in OF_ROWS)
+        for rows, chat in entries:
+            recorded = as_pair(rows) if pairs else as_conversation(rows)
+            info["documents" if recorded else "without_target"] += 1
+            info["truncated"] += bool(recorded) and any(cut for _, _, cut in rows)
+            hashes.write(exchanges.records(chat, number) if chat and recorded else b"")
+            for ids, is_target, fields in recorded:
+                chats.write(np.array((start, len(ids), is_target.sum(), *fields), PAIR if pairs else CHAT).tobytes())
+                targets.write(is_target.tobytes())
+                start, number = start + len(ids), number + 1
+                yield ids
+
+
+def as_conversation(rows: list[Encoded]) -> list[Recorded]:
+    """A later row repeats the earlier replies, so all have the last one's hash, and all are held out or none."""
+    content = int.from_bytes(hashlib.sha256(rows[-1][0].astype("<u4").tobytes()).digest()[:8], "little")
+    return [(ids, is_target, (content,)) for ids, is_target, _ in rows if len(ids)]
 
 
 def short_hash(*arrays: np.ndarray) -> int:
@@ -321,21 +323,9 @@ def short_hash(*arrays: np.ndarray) -> int:
     return int.from_bytes(digest.digest()[:8], "little") >> 1
 
 
-def record_pairs(sides: Iterable[tuple[np.ndarray, np.ndarray, bool]], folder: Path, info: Info) -> Iterator[Any]:
-    """`sides` are encoded conversations: a chosen one, its rejected one, and so on."""
-    start = info["truncated"] = info["without_target"] = 0
-    sides = iter(sides)
-    with open(folder / "is_target.bin", "wb") as targets, open(folder / "chats.bin", "wb") as pairs:
-        for (chosen, wanted, cut), (rejected, unwanted, also_cut) in zip(sides, sides, strict=True):
-            if not len(chosen) or not len(rejected) or np.array_equal(chosen, rejected):
-                info["without_target"] += 1
-                continue
-            ids, is_target = np.concatenate([chosen, rejected]), np.concatenate([wanted, unwanted])
-            prompt = chosen[: wanted.argmax()]
-            record = start, len(ids), is_target.sum(), short_hash(prompt), len(chosen), short_hash(ids, is_target)
-            pairs.write(np.array(record, PAIR).tobytes())
-            targets.write(is_target.tobytes())
-            start += len(ids)
-            info["documents"] += 1
-            info["truncated"] += cut or also_cut
-            yield ids
+def as_pair(sides: list[Encoded]) -> list[Recorded]:
+    (chosen, wanted, _), (rejected, unwanted, _) = sides
+    if not len(chosen) or not len(rejected) or np.array_equal(chosen, rejected):
+        return []
+    ids, is_target = np.concatenate([chosen, rejected]), np.concatenate([wanted, unwanted])
+    return [(ids, is_target, (short_hash(chosen[: wanted.argmax()]), len(chosen), short_hash(ids, is_target)))]

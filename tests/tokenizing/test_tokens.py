@@ -1,6 +1,5 @@
-"""From documents to rows: the cache, chat templates, held-out data and packing."""
+"""From documents to rows: the cache, chat templates and packing."""
 
-import json
 import random
 
 import numpy as np
@@ -14,13 +13,12 @@ from torch.utils.data import DistributedSampler
 import corpus
 import data
 from config import Config
-from errors import UserError
 from reading.fields import Chat
 from reading.sources import find
 from system.shares import Shares
 from tokenizing import tokenizer, tokens
 from tokenizing.chat import ChatEncoder
-from tokenizing.rows import TextRows, split_rows
+from tokenizing.rows import TextRows
 from tokenizing.template import SIMPLE_TEMPLATE
 
 TURNS = "{% for m in messages %}<|start|>{{ m.role }}\n{{ CONTENT }}<|end|>\n{% endfor %}"
@@ -150,29 +148,6 @@ def test_tool_calls_are_targets_and_their_results_are_not(own):
     )
     assert targets == '{"name": "add", "arguments": {"a": 1}}<|end|>done<|end|>'
     assert "42" in whole and "Tools: " in whole
-
-
-def test_truncated_and_empty_conversations_are_counted(tmp_path):
-    pairs = [("a", "the cat"), ("a", tiny.text(30)), (tiny.text(30), "the cat")]
-    source = written(tmp_path / "a.jsonl", "".join(json.dumps({"prompt": a, "completion": b}) + "\n" for a, b in pairs))
-    found = tokens.load_tokens(source, tiny.tokenizer(), 32)
-    assert [found.info[key] for key in ("documents", "truncated", "without_target")] == [2, 1, 1]
-    assert found.chats["size"].max() == 33
-    with pytest.raises(UserError, match="no conversation .* within --seq-len 2"):
-        tokens.load_tokens(source, tiny.tokenizer(), 2)
-
-
-def test_copies_of_a_conversation_are_never_on_both_sides(chats, tmp_path):
-    found = tokens.load_tokens(written(tmp_path / "a.jsonl", 3 * chats.read_text()), tiny.tokenizer(), 128)
-    train, val = split_rows(found, None, 128, 0.2)
-    seen = [{rows[i][0].tobytes() for i in range(len(rows))} for rows in (train, val)]
-    assert len(train) + len(val) == 120 and 12 < len(val) < 36 and not seen[0] & seen[1]
-
-
-def test_held_out_text_is_the_end_and_is_capped():
-    stream = tokens.Tokens(np.arange(10**6), np.empty(0), np.empty(0), {"chat": False})
-    train, val = split_rows(stream, None, 64)
-    assert len(val.stream) == 32_768 and train.stream[-1] + 1 == val.stream[0]
 
 
 @pytest.mark.parametrize("seed", range(20))

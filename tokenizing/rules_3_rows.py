@@ -1,0 +1,42 @@
+"""The rows of the token rules up to version 3. Only runs that began with those come here, to go on as they began."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from reading.chat_logs import Log
+from reading.fields import Chat
+from tokenizing.chat import ChatEncoder, Encoded
+from tokenizing.long_chats import halves
+from tokenizing.spans import Spans, spans_of, where
+
+
+def rows(encoder: ChatEncoder, chat: Chat, one_row: bool) -> Iterator[list[Encoded]]:
+    """Cut a conversation at the row's end. A log is halved until its parts fit, and each counts as a conversation."""
+    if one_row or chat.rejected:
+        yield [encoder.encode(side) for side in (chat, chat.rejected) if side]
+        return
+    notes, turns, found = encoder.notes.copy(), chat.messages, encoder.rows(chat)
+    middle = len(turns) // 4 * 2
+    if not (isinstance(chat, Log) and found[-1][2]):
+        parts = []
+    else:
+        parts = [turns[:middle], turns[middle:]] if len(turns) > 2 else halves(*turns)
+    if parts:
+        encoder.notes = notes  # that attempt is no row
+        yield from (each for part in parts for each in rows(encoder, Log(part), one_row))
+    else:
+        yield found
+
+
+def held_out(part: Any, tokens: float) -> Spans:
+    """Hold out so many tokens: the end of a text, or the rows with the lowest hashes."""
+    chats, total = part.chats, len(part.ids)
+    if not tokens:
+        return spans_of()
+    if not len(chats):
+        return spans_of(max(0, total - max(2, round(tokens))), total)
+    ordered = np.sort(chats, order=["hash", "start"])
+    last = min(int(np.searchsorted(np.cumsum(ordered["size"]), tokens)), len(chats) - 1)
+    return where(chats["hash"] <= ordered["hash"][last])
