@@ -91,8 +91,8 @@ class ModelSpec:
     quantize: str | None = flag("model", None, "shrink the weights that --lora freezes (default: off)",
                                 choices=["4bit"], resume=FIXED)
     trust_remote_code: bool = flag("model", False, "let the model run its own Python code", resume=PER_PC)
-    seq_len: int = flag("data", 0, "tokens in a row (default: the model's context, at most 1024)", type=COUNT,
-                        resume=FIXED)
+    seq_len: int = flag("data", 0, "tokens in a row (default: 1024 or the longest conversation, within the model's "
+                        "context)", type=COUNT, resume=FIXED)
     lean: bool = flag("training", False, "tune every weight in 6 bytes and not 16; changes the result slightly",
                       resume=FIXED)
     seed: int = flag("training", 0, "for the order of rows, new weights and dropout", type=WHOLE, resume=FIXED)
@@ -139,7 +139,7 @@ class Config(ModelSpec):
     val_data: tuple[str, ...] = flag("data", (), "validation data (default: held out from --data)",
                                      nargs="+", metavar="PATH", resume=PER_PC, path=True)
     val_fraction: float | None = flag("data", None, "the share held out, 0 for none "
-                                      "(default: 0.05, and at most 32,768 tokens)", type=FRACTION, metavar="F",
+                                      "(default: about 0.05, up to 32,768 tokens)", type=FRACTION, metavar="F",
                                       resume=SILENT)
     text_field: str | None = flag("data", None, "the key or column that holds the text (default: detected)",
                                   metavar="NAME", resume=PER_PC)

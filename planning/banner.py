@@ -75,7 +75,8 @@ def show_files(label: str, corpus: Corpus, tokens: Tokens) -> None:
     for line in folders.explained(unreadable):
         row("skipped", line)
     lacking = "pairs with no difference" if corpus.preferences else "conversations with no target"
-    left_out = info["left_out"] | {f"{lacking} in reach": info.get("without_target")}
+    left_out = info["left_out"] | {lacking: info.get("without_target")}
+    left_out["replies that do not fit in --seq-len with their question"] = info.get("too_long")
     if counts := [f"{what}: {count:,}" for what, count in left_out.items() if count]:
         row("left out", "; ".join(counts))
     if any(what.startswith("rejected answers") for what in info["left_out"]):
@@ -93,6 +94,9 @@ def show_files(label: str, corpus: Corpus, tokens: Tokens) -> None:
         row("rewritten", f"for the chat template, {'; '.join(rewritten)}")
     if dropped := [note.removeprefix("dropped: ") for note in notes if note not in rewritten]:
         row("dropped", f"by the chat template, {'; '.join(dropped)}; another --chat-template may keep them")
+    if info.get("split"):
+        how = "without their earliest turns" if corpus.preferences else "split between turns"
+        row("long", f"{plural(info['split'], noun)} beyond --seq-len, {how}")
     if info.get("truncated"):
         row("truncated", f"{plural(info['truncated'], noun)}, at --seq-len")
     if "round_trip" in info:

@@ -40,6 +40,7 @@ class RowProfile:
     packed: bool = False  # they are conversations, most of them shorter than the longest
     some_lengths: tuple[int, ...] = ()  # of the run's first conversations
     sharing: Sharing = Sharing()
+    shortest: int = 0  # below about this --seq-len, too many replies would not fit with their question
 
 
 @dataclass(frozen=True)

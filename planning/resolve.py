@@ -22,7 +22,7 @@ from errors import UserError
 from modeling import architecture
 from modeling.derived import Derived
 from objective import Objective
-from planning import banner, corpora, mixing, scoring, sizing
+from planning import banner, corpora, mixing, row_length, scoring, sizing
 from planning.new_tokens import NewTokens
 from planning.sizing import Flags
 from reading.fields import Chat
@@ -80,6 +80,7 @@ def resolve(
     with peers.one_per_pc_first():
         original = _read_the_models_config(flags, is_demo=not asked.data)
     begin()
+    most = row_length.limit(technique, flags, original, found, saved, reading["version"], peers)
 
     spec = ModelSpec.of(flags)
     trained = peers.from_rank_0(lambda: _trained_tokenizer(spec, found, saved)) if spec.trains_tokenizer else None
@@ -87,14 +88,15 @@ def resolve(
         tokenizer = from_json(trained) if trained else load_tokenizer(spec, version=reading["version"])
         add_tokens(tokenizer, spec.add_tokens)
         sizing.choose_shape(flags, original, tokenizer)
-        spec = ModelSpec.of(flags)  # the model's flags are complete now
-        config = architecture.configure(spec, original, tokenizer)
+        architecture.configure(ModelSpec.of(flags), original, tokenizer)  # for its errors, ahead of the slow part
         if name := asked.chat_template:
             template.choose(tokenizer, name, spec.trust_remote_code, spec.revision(name))
         if reading.get("thinking") or (not saved and _needs_thinking(technique, found[0], tokenizer)):
             reading["thinking"] = True  # a checkpoint keeps this
             prompting.switch_thinking_on(tokenizer)
-        encoded = _encode(technique, found, tokenizer, spec.seq_len, saved, reading)
+        encoded = row_length.settle(flags, reading, _encode(technique, found, tokenizer, most, saved, reading), most)
+        spec = ModelSpec.of(flags)  # a new model's context is its --seq-len, which may have grown
+        config = architecture.configure(spec, original, tokenizer)
         if reading["version"] < 3 and ranks.rank == 0:
             rules_2.warn_if_wrong(spec, found[0], tokenizer)
     new_tokens = NewTokens(technique, spec, config, tokenizer, encoded, ranks)
@@ -217,10 +219,11 @@ def _encode(
 ) -> list[tokens.Tokens]:
     cfg, apart = technique.cfg, technique.secret_data
     if not saved or reading["version"] != 1:
+        rules = tokens.todays_rules(tokenizer, found[0].version, cfg.add_tokens)
         return [
-            mixing.load_tokens(item, names if cfg.data_weights else (), tokenizer, seq_len)
+            mixing.load_tokens(item, names if cfg.data_weights else (), tokenizer, seq_len, rules)
             if item.mixes
-            else tokens.load_tokens(item, tokenizer, seq_len, apart)
+            else tokens.load_tokens(item, tokenizer, seq_len, apart, rules)
             for item, names in zip(found, (cfg.data, cfg.val_data), strict=False)
         ]
     console.row(

@@ -280,7 +280,7 @@ def test_a_long_conversation_is_cut_into_rows_that_have_every_answer(tmp_path):
     found = tokens.load_tokens(log, coder := tiny.byte_tokenizer(), 120)
     assert found.info["truncated"] == found.info["without_target"] == 0 and found.chats["size"].max() <= 121
     assert re.findall(r"\w+ \d+", coder.decode(found.ids[found.is_target].tolist())) == "\n".join(answers).split("\n")
-    assert len(tokens.load_tokens(log, coder, 900, apart=True).chats) == 1  # privacy protects each row by itself
+    assert len(tokens.load_tokens(log, coder, 9000, apart=True).chats) == 1  # privacy protects each row by itself
 
 
 def test_a_run_on_an_export_hints_masks_and_keeps_its_speaker(pool, job, text, tmp_path):

@@ -90,8 +90,8 @@ def test_pairs_that_say_nothing_are_counted(tmp_path):
     apart = {"chosen": [user("a"), bot("b")], "rejected": [user("c"), bot("d")]}
     late = {"prompt": "a", "chosen": tiny.text(20) + "b", "rejected": tiny.text(20) + "c"}
     source = read(tmp_path / "a.jsonl", ONE, ONE | {"rejected": " "}, ONE | {"rejected": "blue."}, apart, late)
-    info = tokens.load_tokens(source, tiny.tokenizer(), 48).info
-    assert (info["documents"], info["without_target"], list(info["left_out"].values())) == (1, 1, [1, 1, 1])
+    info = tokens.load_tokens(source, tiny.tokenizer(), 480).info
+    assert (info["documents"], info["without_target"], list(info["left_out"].values())) == (2, 0, [1, 1, 1])
 
 
 @pytest.mark.parametrize(
