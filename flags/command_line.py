@@ -59,6 +59,7 @@ def with_implied(typed: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[
         values["data"] = values["val_data"]  # there is nothing to train on, and this is no demo
     values["dry_run"] |= bool(values["show_rows"] or values["cards"])  # they train nothing, and write nothing
     values["device"] = "cpu" if values["cards"] else values["device"]  # and --cards needs no card
+    values["prompts"] = None if values["samples"] == 0 else values["prompts"]  # so the file may have gone
     if adapter := adapter_settings(values["model"]):
         names_layers = {"auto", "all"}.isdisjoint(values["lora_targets"])
         if values["lora"] not in (None, adapter["r"]) or values["lora_alpha"] or names_layers:

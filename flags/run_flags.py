@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import shlex
+from codecs import BOM_UTF8
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _REPLACES = {
     **{"epochs": ("max_steps",), "val_data": ("val_fraction",), "val_fraction": ("val_data",)},
     **{"epsilon": ("noise_multiplier",), "noise_multiplier": ("epsilon",), "cards": ("memory_gb",)},
     **{"model": ("base_model",), "compile": ("no_compile",), "no_compile": ("compile",)},
+    **{"secure_sum": ("no_secure_sum",), "no_secure_sum": ("secure_sum",)},
 }
 
 
@@ -64,12 +66,21 @@ def write(folder: Path, flags: Mapping[str, Any], paths: Collection[str], since:
     """
     flags, ranks = _each_path(flags, paths, _absolute), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     record = {"folder": os.path.realpath(folder), "ranks": ranks, "since": since, "flags": flags}
+    earlier, file = checksums.read_record(folder / RECORD), folder / FLAGS
     storage.write_text(folder / RECORD, json.dumps(checksums.sealed(record), indent=1) + "\n")
-    if (folder / FLAGS).exists() and not (folder / FLAGS).read_bytes().startswith(_HEADER[:28].encode()):
-        return console.warn(f"{folder / FLAGS} is not the run's own, so the run's flags are not written there")
-    lines = flag_file.lines({name: value for name, value in flags.items() if name != "out"})
-    text = "\n".join([_HEADER, *[_CHANGED.format(since)] * bool(since), *map(shlex.join, lines), ""])
-    storage.write_text(folder / FLAGS, text.encode(errors="backslashreplace").decode())
+    if file.exists() and not file.read_bytes().removeprefix(BOM_UTF8).startswith(_HEADER[:28].encode()):
+        return console.row("kept", f"{file}, which is your own, so the run's flags are not written there")
+    if file.exists() and file.read_bytes() not in (
+        _as_text(each).encode() for each in (record, earlier) if "flags" in each
+    ):
+        storage.set_aside(file, "it has been edited")
+    storage.write_text(file, _as_text(record))
+
+
+def _as_text(record: Mapping[str, Any]) -> str:
+    lines = flag_file.lines({name: value for name, value in record["flags"].items() if name != "out"})
+    changed = [_CHANGED.format(record["since"])] if record.get("since") else []
+    return "\n".join([_HEADER, *changed, *map(shlex.join, lines), ""]).encode(errors="backslashreplace").decode()
 
 
 def recorded(folder: Path, paths: Collection[str]) -> dict[str, Any] | None:

@@ -126,7 +126,7 @@ def _revisions(flags: dict[str, Any], saved: Saved | None) -> list[str]:
     began = ModelSpec.of(flags | {"pin": (*(saved.state["settings"]["pin"] if saved else ()), *flags["pin"])})
     names = {began.base, *(flags[flag] for flag in (*_MODELS, "chat_template"))}
     names.add(None if began.trains_tokenizer else began.tokenizer)
-    names.add(flags["teacher"] and adapter_settings(flags["teacher"]).get("base_model_name_or_path"))
+    names.add(origin.base_of(flags["teacher"]) if flags["teacher"] and adapter_settings(flags["teacher"]) else None)
     names -= {None, BUILT_IN}
     # A revision that the run has had stays, even if the Hub cannot be reached now.
     found = {name: fingerprint.revision_of(name, began.revision(name)) or began.revision(name) for name in names}
@@ -166,7 +166,7 @@ def flags_to_record(asked: Config, cfg: Config, made_from: Origin) -> dict[str, 
     replaceable = [each for role, each in local.items() if origin.is_replaceable(getattr(cfg, role))]
     pins |= {str(each.held): each.fingerprint for each in replaceable}
     flags = asked.typed_flags | {"pin": (*cfg.pin, *map("@".join, pins.items()))}
-    moved = [*_MODELS, "base_model", "lora_targets", *["tokenizer"] * bool(asked.tokenizer)]
+    moved = [*_MODELS, "lora_targets", *asked.given(["base_model", "tokenizer"])]
     flags |= {name: getattr(cfg, name) for name in moved if getattr(cfg, name) != getattr(asked, name)}
     flags |= {role: each.paths[0] for role, each in local.items()}  # a link may be pointed elsewhere
     for_one_command = OF_A_COMMAND - ({"out"} if CLIENT in flags.get("out", "") else set())

@@ -1,7 +1,7 @@
 """What a run keeps of the local models that it is made from, since they may move, change or go on training.
 
-It has hard links to their weights in .bases/, for good. These take no room while the original exists, and a run never
-rewrites a file of an export in place. Small files, such as the licence, are copied, and end up in model/.
+It has hard links to their weights in .bases/. These take no room while the original exists, and a run never rewrites
+a file of an export in place. Small files, such as the licence, are copied, and end up in model/.
 """
 
 import json
@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from transformers.dynamic_module_utils import get_relative_import_files
@@ -25,7 +26,7 @@ from run_files import exports, origin
 from run_files.origin import Reference
 from system import checksums, console, storage
 
-BASES_CARD = "README-base.md"
+CARD, BASES_CARD = "README.md", "README-base.md"
 TRAINED_TOKENIZER = ".trained-tokenizer"  # it is made of pieces of the text, so a private run refuses it
 _COPIES = ".base-files"  # in a run, while it trains
 _ALWAYS_THERE = ("config.json", "tokenizer_config.json")  # one of them, in a model or a tokenizer
@@ -41,18 +42,12 @@ TOKENIZER = [
 SMALL_FILES = [
     *TOKENIZER,
     *("config.json", "generation_config.json", "params.json", "*processor_config.json", "SYSTEM_PROMPT.txt"),
-    *(
-        "README.md",
-        "README-base*.md",
-        "*LICEN[SC]E*",
-        "NOTICE*",
-        "Notice*",
-        "COPYING*",
-        "*USE_POLICY*",
-        "*TERMS_OF_USE*",
-    ),
+    *(CARD, "*LICEN[SC]E*", "NOTICE*", "Notice*", "COPYING*", "*USE_POLICY*", "*TERMS_OF_USE*"),
     *("[Ll]icen[sc]e", "[Ll]icen[sc]e.txt", "*[Ll]icen[sc]e*.md", "*[Ll]icen[sc]e*.pdf"),
 ]
+# Libraries note in these files where they were loaded from or trained on.
+_SETTINGS = ["*config.json", "params.json", "special_tokens_map.json"]
+_PATH = re.compile(r"(~|\.\.?|/[^/\s]+)/\S|[A-Za-z]:[\\/]")
 
 
 def matches(file: Path, patterns: list[str]) -> bool:
@@ -72,7 +67,7 @@ def listed(name: str, revision: str | None = None) -> list[Path]:
         with suppress(Exception):  # without the hub, what is in the cache has to do: an export must not fail
             snapshot_download(name, revision=revision, allow_patterns=[*SMALL_FILES, "*.py"], ignore_patterns="*/*")
         with suppress(Exception):  # a mirror may serve files and no listing, and the card has the licence
-            cached_file(name, "README.md", revision=revision)
+            cached_file(name, CARD, revision=revision)
         if not (found := next(filter(None, (_cached(name, file, revision) for file in _ALWAYS_THERE)), None)):
             return []
         folder = Path(found).parent
@@ -102,7 +97,7 @@ def bytes_to_copy(models: Iterable[str], run: Path) -> int:
 def linking(run: Path, models: list[tuple[str, Reference]]) -> Iterator[None]:
     """Link these models into the run. That takes effect after the block, which checks that they have not changed.
 
-    Earlier links stay, even after --overwrite: a copy of an earlier adapter may have no other base.
+    The links of an overwritten run go, except an adapter's base: a copy of that adapter may have no other.
     """
     local = {each.fingerprint: (name, each) for name, each in models if each.held}
     for name, _ in list(local.values()):  # a teacher may be an adapter, which needs its own base
@@ -122,8 +117,13 @@ def linking(run: Path, models: list[tuple[str, Reference]]) -> Iterator[None]:
                             staged[held] = aside
             yield
             for held, aside in staged.items():
+                if (held / origin.ADAPTED).exists():
+                    (aside / origin.ADAPTED).touch()
                 shutil.rmtree(held, ignore_errors=True)
                 storage.publish(aside, held)
+            for held in set(run.resolve().glob(f"{origin.HELD}/*")) - wanted.keys():
+                if (held / origin.SOURCE).exists() and not (held / origin.ADAPTED).exists():
+                    shutil.rmtree(held, ignore_errors=True)
     finally:
         with suppress(OSError):  # unless it is empty
             (run / origin.HELD).rmdir()
@@ -168,8 +168,7 @@ def keep_for_older_runs(export: Path) -> None:
             _link(export, export.glob("*.safetensors"), aside, kept)
             storage.publish(aside, kept)
     runs = ", ".join(sorted(console.nearby(os.fsdecode(note.read_bytes())) for note in notes.iterdir()))
-    where = f"the earlier {export} is now in {console.nearby(kept)}, for {runs}"
-    console.warn(f"{where}; give that folder as the base if you load its adapter with peft or vLLM")
+    console.row("kept", f"the earlier {export} is now in {console.nearby(kept)}, for {runs}, whose base it is")
     shutil.rmtree(notes)
 
 
@@ -210,16 +209,35 @@ def of(spec: ModelSpec, run: Path | None, role: str) -> list[Path]:
     return [file for file in files if matches(file, TOKENIZER) == (role == "tokenizer")]
 
 
-def _name_in_an_export(name: str) -> str:
-    """A file's name in an export. The base's README.md becomes README-base.md, and so on down the chain."""
-    if not (found := re.fullmatch(r"README(-base(?:-(\d+))?)?\.md", name)):
-        return name
-    return f"README-base-{int(found[2] or 1) + 1}.md" if found[1] else BASES_CARD
-
-
 def add_to_export(spec: ModelSpec, run: Path, export: Path, has_own_template: bool) -> None:
     """Put the small files beside what the export has written."""
     for file in [*of(spec, run, "base"), *of(spec, run, "tokenizer")]:
-        target = export / _name_in_an_export(file.name)
-        if not target.exists() and not (has_own_template and matches(file, TEMPLATES)):
-            shutil.copyfile(file, target)
+        is_replaced = file.name == CARD or (has_own_template and matches(file, TEMPLATES))
+        if not is_replaced and not (export / file.name).exists():
+            shutil.copyfile(file, export / file.name)
+
+
+def add_published_card(chain: list[dict[str, Any]], export: Path) -> None:
+    """Copy the card of the nearest base on the Hub. A local model's card may name its owner's data and folders."""
+    nearest = next((each for each in chain if each["revision"]), None)
+    if nearest and (card := _cached(nearest["name"], CARD, nearest["revision"])):
+        shutil.copyfile(card, export / BASES_CARD)
+
+
+def remove_paths(export: Path) -> None:
+    """Take the paths of this PC, and of the base's maker, out of an export's settings."""
+
+    def is_a_path(key: str, value: object) -> bool:
+        if not isinstance(value, str) or key in ("base_model_name_or_path", "content") or key.endswith("token"):
+            return False
+        names_a_file = key.endswith(("_file", "_dir")) and "/" in value
+        return bool(value and key.lstrip("_") == "name_or_path") or names_a_file or bool(_PATH.match(value))
+
+    def without_paths(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in pairs if not is_a_path(key, value)}
+
+    for file in (file for file in export.iterdir() if matches(file, _SETTINGS)):
+        with suppress(ValueError):  # an export must not fail for a damaged file of its base
+            text = file.read_bytes()
+            if (settings := json.loads(text, object_pairs_hook=without_paths)) != json.loads(text):
+                file.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")

@@ -9,6 +9,8 @@ from reading.sources import RUN_MARKER
 from reading.upgrade import record_of
 from system import console, storage
 
+GGUF = "gguf"  # what to_gguf.py writes in a run
+
 
 @dataclass(frozen=True)
 class Exports:
@@ -45,6 +47,12 @@ LAST, BEST = Exports("model", "adapter", ".step"), Exports("best", "best-adapter
 def best_exports(run: Path) -> list[Path]:
     """Those of best/ and best-adapter/ that the run has written."""
     return [folder for folder in BEST.folders(run) if BEST.stamp in storage.ours(folder)]
+
+
+def set_conversions_aside(run: Path) -> None:
+    """Rename gguf/ before the run gets another model, or it would pass for that one."""
+    if any((run / GGUF).rglob("*.gguf")):
+        storage.set_aside(run / GGUF, "it is of an earlier model")
 
 
 def has_whole_weights(folder: Path) -> bool:

@@ -1,7 +1,8 @@
-"""README.md of an export: what this model was made from, in the Hub's format. It has no path and none of the text."""
+"""README.md of an export, in the Hub's format. People upload it, so its only names are those of models on the Hub."""
 
 import re
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,15 @@ from flags import flag_file, run_flags
 from flags.arguments import Resume
 from reading.upgrade import record_of
 from run_files import base_files, metrics_log
-from run_files.origin import Origin
+from run_files.base_files import BASES_CARD, CARD
+from run_files.origin import LOCAL, Origin
 from run_files.stored_run import Trained
 from system import console
 
-CARD = "README.md"
 _LICENCE = ("license", "license_name", "license_link")
-# What decides the result. --add-tokens is the user's text, and a flag that the user has added may be a path.
-_FLAGS = [name for name in flags_that_are(Resume.FIXED, Resume.ANNOUNCED) if name != "add_tokens"]
-_FLAGS += ["epochs", "val_fraction", "clean"]
+_FLAGS = [*flags_that_are(Resume.FIXED, Resume.ANNOUNCED), "epochs", "val_fraction", "clean"]  # they decide the result
+# The flags whose words are ours or the model's. Any other's are the user's own, and may be a name or a path.
+_OF_OUR_WORDS = {item.name for item in fields(Config) if "choices" in item.metadata} | {"epochs", "lora_targets"}
 
 
 def write(aside: Path, name: str, trained: Trained, step: int) -> None:
@@ -31,13 +32,12 @@ def write(aside: Path, name: str, trained: Trained, step: int) -> None:
     settings = record_of(run).get("settings") or trained.settings  # this command may have trained nothing
     private = bool(settings.get("epsilon") or settings.get("noise_multiplier"))
     losses = {} if private else dict(metrics_log.evaluations(run))
-    title, is_adapter = run.resolve().name, name.endswith("adapter")
-    licence = _licence(files)
-    header = _metadata(title, origin, is_adapter, licence, None if settings.get("dpo") else losses.get(step))
+    is_adapter, licence = name.endswith("adapter"), _licence(files)
+    header = _metadata(origin, is_adapter, licence, None if settings.get("dpo") else losses.get(step))
     kind = "A LoRA adapter" if is_adapter else "A language model"
     which = f"step {step:,}" + ", which had the lowest validation loss" * name.startswith("best")
-    parts = [f"# {_code(title)}", f"{kind}, trained with hometrain. These are the weights of {which}."]
-    parts += ["## Base", _bases(origin, settings, licence, is_adapter, files)]
+    parts = [f"# {kind}", f"It was trained with hometrain. These are the weights of {which}."]
+    parts += ["## Base", _bases(origin, settings, licence, (aside / BASES_CARD).exists())]
     parts += ["## Data", _data(origin, settings, private), "## Flags", _flags(settings)]
     if since := run_flags.recorded_since(run):
         parts.append(f"Up to step {since:,}, the run had another length or other settings.")
@@ -64,32 +64,28 @@ def _licence(files: list[Path]) -> dict[str, Any]:
     return {}
 
 
-def _metadata(title: str, origin: Origin, is_adapter: bool, licence: dict[str, Any], loss: float | None) -> str:
+def _metadata(origin: Origin, is_adapter: bool, licence: dict[str, Any], loss: float | None) -> str:
     # The Hub takes only its own names as a base, and an adapter fits only the very model that it was trained on.
     published = [each["name"] for each in origin.chain if each["revision"]]
     if is_adapter:
         published = [origin.base.name] if origin.base and origin.base.revision else []
-    names = [name for name, _ in origin.data.get("data", {}).get("files", ())]
     held_out: dict[str, Any] = {"dataset_type": "held-out", "dataset_name": "the run's held-out data"}
     scores = loss and [EvalResult("text-generation", metric_type="loss", metric_value=round(loss, 4), **held_out)]
     return ModelCardData(
-        model_name=console.printable(title),
+        model_name="hometrain",
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation",
         base_model=published[0] if published else None,
         base_model_relation=("adapter" if is_adapter else "finetune") if published else None,
-        datasets=[name.split(":")[1] for name in names if name.startswith("hf:")] or None,
         tags=["hometrain", *["lora"] * is_adapter],
         eval_results=scores or None,
         **licence,
     ).to_yaml(line_break="\n")
 
 
-def _bases(
-    origin: Origin, settings: dict[str, Any], licence: dict[str, Any], is_adapter: bool, files: list[Path]
-) -> str:
+def _bases(origin: Origin, settings: dict[str, Any], licence: dict[str, Any], has_card: bool) -> str:
     def named(name: str, revision: str | None) -> str:
-        return _code(name) + (f", at revision {_code(revision)}" if revision else ", a local model")
+        return f"{_code(name)}, at revision {_code(revision)}" if revision else LOCAL
 
     chain = [f"{number}. {named(**each)}" for number, each in enumerate(origin.chain, 1)]
     parts = ["Each of these was trained from the next:" if chain[1:] else "It was trained from:", "\n".join(chain)]
@@ -100,27 +96,26 @@ def _bases(
     if chain:
         stated = licence.get("license_name") or licence.get("license")
         parts.append(f"The base's licence is {_code(stated)}." if stated else "The base's card states no licence.")
-    if not is_adapter and any(file.name == CARD for file in files):
-        parts.append(f"The base's own card is in {base_files.BASES_CARD}.")
+    if has_card:
+        parts.append(f"The card of the nearest base on the Hub is in {BASES_CARD}.")
     return "\n\n".join(parts)
 
 
 def _data(origin: Origin, settings: dict[str, Any], private: bool) -> str:
     if private or settings.get("federated"):
         return f"It is not listed, since the run was {'differentially private' if private else 'federated'}."
-    rows = [
-        f"- {_code(name)}{f', {size:,} bytes' if size else ''}{', for validation' * (flag == 'val_data')}"
-        for flag, each in origin.data.items()
-        for name, size in each["files"]
-    ]
-    return "\n".join(rows) or ("It is not on record." if settings["data"] else "hometrain's demo text.")
+    if not settings["data"]:
+        return "hometrain's demo text."
+    size = sum(size for _, size in origin.data.get("data", {}).get("files", ()))
+    return f"{f'It has {size:,} bytes. ' * bool(size)}Its names are left out, since they may be private."
 
 
 def _flags(settings: dict[str, Any]) -> str:
     def is_told(name: str) -> bool:
         value, usual = settings.get(name), getattr(Config, name)
-        is_a_path = isinstance(value, str) and "/" in value
-        return value is not None and not is_a_path and (tuple(value) if isinstance(value, list) else value) != usual
+        value = tuple(value) if isinstance(value, list) else value
+        is_numbers = all(isinstance(each, int | float) for each in (value if isinstance(value, tuple) else [value]))
+        return value not in (None, usual) and (is_numbers or name in _OF_OUR_WORDS)
 
     told = {name: settings[name] for name in _FLAGS if is_told(name)}
     rounded = {name: f"{value:.10g}" if isinstance(value, float) else value for name, value in told.items()}

@@ -15,12 +15,17 @@ from errors import UserError
 from modeling import fingerprint
 from reading.adapters import adapter_settings
 from reading.sources import RUN_FOLDERS, RUN_MARKER, SUPERSEDED
-from system import checksums, console, storage
+from reading.upgrade import record_of
+from system import checksums, console, private, storage
+from tokenizing import cache
 
-FILE = "origin.json"  # in an export; it has no local path, so that the folder can be published
-PATHS = ".base-paths"  # in an adapter
+FILE = "origin.json"  # in an export
+LOCAL = "a local model"  # what an export calls one, since a folder may be named after a person or the data
+PATHS = ".base-paths"  # in an adapter of the third release
 HELD = ".bases"  # in a run: its own links to the local models that it was made from (see base_files.py)
 SOURCE = ".source.json"  # in each of those: the Reference to the folder that it was linked from
+ADAPTED = ".adapted"  # in those on which an adapter has been exported
+NOTES = "bases"  # in the user's cache: where the local bases of adapters are
 Spec = TypeVar("Spec", bound=ModelSpec)
 
 
@@ -59,7 +64,7 @@ class Origin:
         return self.models.get("base") or self.models.get("model")
 
     def record(self, run: Path | None = None) -> dict[str, Any]:
-        """The JSON for a checkpoint of that run. Without a run it has no paths, as in an export."""
+        """The JSON for a checkpoint of that run. Without a run it has no paths."""
         models = {role: each.record(run) for role, each in self.models.items()}
         return {"models": models, "chain": self.chain, "data": self.data}
 
@@ -68,12 +73,23 @@ class Origin:
         models = {role: Reference.read(each, run, run) for role, each in record["models"].items()}
         return cls(models, record["chain"], record["data"])
 
+    def public(self) -> "Origin":
+        """What an export may say, since people upload it: nothing of the data, and no name that is not on the Hub."""
+        models = {role: one if one.revision else Reference(LOCAL, one.fingerprint) for role, one in self.models.items()}
+        return Origin(models, [each if each["revision"] else each | {"name": LOCAL} for each in self.chain])
 
-def write(origin: Origin, aside: Path, final: Path) -> None:
-    """Record the origin in an export that is being written in `aside`, and will be named `final`."""
-    (aside / FILE).write_text(json.dumps(checksums.sealed(origin.record()), indent=1) + "\n", encoding="utf-8")
-    if origin.base and adapter_settings(str(aside)):
-        (aside / PATHS).write_text(json.dumps(origin.base.record(final)["paths"]), encoding="utf-8")
+
+def write(origin: Origin, aside: Path) -> None:
+    """Record the origin in an export that is being written. Where an adapter's local base is, is noted outside it."""
+    record = checksums.sealed(origin.public().record())
+    (aside / FILE).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+    if (base := origin.base) and base.held and adapter_settings(str(aside)):
+        with suppress(OSError):  # the run may have no links
+            Path(base.held, ADAPTED).touch()
+        with suppress(OSError), private.new_files():  # without the note, a copy of the adapter needs --base-model
+            (notes := cache.place() / NOTES).mkdir(parents=True, exist_ok=True)
+            name = f"{base.fingerprint[:12]}-{hashlib.sha256(os.fsencode(base.held)).hexdigest()[:12]}"
+            storage.write_text(notes / name, json.dumps(base.record(None) | {"paths": [*base.paths, base.held]}))
 
 
 def of_an_export(folder: Path) -> Origin:
@@ -86,12 +102,28 @@ def of_an_export(folder: Path) -> Origin:
         origin = Origin.read(checksums.unsealed((folder / FILE).read_bytes()), written_at.parent)
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{folder / FILE} is damaged or missing; the run's own command writes it again") from None
-    with suppress(OSError, ValueError, TypeError):  # the adapter has been copied without its hidden files
-        if origin.base:
-            record = origin.base.record(None) | {"paths": json.loads((folder / PATHS).read_bytes())}
-            base = Reference.read(record, written_at, written_at.parent)
-            return replace(origin, models=origin.models | {"base": base})
+    if origin.base and origin.base.held and adapter_settings(str(folder)):
+        return replace(origin, models=origin.models | {"base": _located(origin.base, folder, written_at)})
     return origin
+
+
+def _located(base: Reference, adapter: Path, written_at: Path) -> Reference:
+    """An adapter's local base with its paths, which its run knows. For a copy of the adapter, this PC's notes do."""
+    run = written_at.parent
+    with suppress(OSError, ValueError, TypeError):
+        return Reference.read(
+            base.record(None) | {"paths": json.loads((adapter / PATHS).read_bytes())}, written_at, run
+        )
+    for known in Origin.read(record["origin"], run).models.values() if (record := record_of(run)) else ():
+        if known.fingerprint == base.fingerprint:
+            return known
+    notes = map(checksums.read_record, sorted(cache.place().glob(f"{NOTES}/{base.fingerprint[:12]}-*")))
+    return replace(base, paths=tuple(dict.fromkeys(path for note in notes for path in note.get("paths", ()))))
+
+
+def name_for_peft(base: Reference) -> str:
+    """The base in adapter_config.json. A local one is named by the run's links, as seen from the run's folder."""
+    return f"{HELD}/{base.fingerprint[:12]}" if base.held else base.name
 
 
 def held_in(run: Path, digest: str) -> str:
@@ -154,8 +186,10 @@ def _may_be(wanted: Reference, place: str) -> bool:
 
 
 def places(wanted: Reference, named: str) -> list[str]:
-    """Where to look for a model, in order: under the name that it is given now, where it was, and the run's links."""
+    """Where to look for a model: under the name that it is given now, where it was, and in the run's links."""
     others = [*wanted.paths, *filter(None, [wanted.held])]
+    if any(map(is_replaceable, wanted.paths[:1])):  # its own run may write there again while it is being read
+        others.sort(key=lambda place: place != wanted.held)
     return [named, *(console.nearby(path) for path in others if path != os.path.realpath(named))]
 
 
@@ -173,7 +207,7 @@ def find(wanted: Reference, named: str, needed_by: object, fix: str = "give --ba
             f"{console.nearby(changed)} has changed since {needed_by} was made from it; "
             f"restore it, or {fix} with a folder that has the original"
         )
-    missing = console.nearby(wanted.paths[0]) if wanted.paths else named
+    missing = console.nearby(wanted.paths[0]) if wanted.paths else LOCAL if wanted.name == LOCAL else named
     raise UserError(
         f"{needed_by} was made from {missing}, which is missing; if it has moved, {fix} with its new folder"
     )

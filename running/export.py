@@ -1,6 +1,5 @@
 """Writing model/ and adapter/: ordinary Hugging Face folders, which load with no code of ours."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,8 @@ from job import Job
 from model import LanguageModel
 from modeling import building, weight_files
 from modeling.loading import Pretrained, placeholder_model
-from run_files import base_files, merge, model_card, origin, stored_run
+from run_files import base_files, exports, merge, model_card, origin, stored_run
+from run_files.base_files import CARD
 from run_files.exports import LAST, Exports
 from run_files.stored_run import Trained
 from system import console, memory, storage
@@ -82,6 +82,8 @@ def write_from(wanted: Export) -> None:
     transformers.logging.disable_progress_bar()
     memory.tune_allocator(keep_freed=False)  # the steps are over, and their gaps fit no whole tensor
     memory.give_back_host_memory()
+    if wanted.names == LAST and wanted.step not in map(LAST.step_of, (model, adapter)):
+        exports.set_conversions_aside(wanted.into)
     if wanted.trained.spec.lora:
         _replace(wanted, adapter, _write_adapter)
         if not wanted.merges:
@@ -107,8 +109,9 @@ def _replace(wanted: Export, folder: Path, write: Callable[[Export, Path], None]
 
     def write_all(aside: Path) -> None:
         write(wanted, aside)
-        origin.write(trained.origin, aside, folder)
-        if model_card.CARD in storage.ours(folder) or not (folder / model_card.CARD).exists():  # else it is the user's
+        base_files.remove_paths(aside)
+        origin.write(trained.origin, aside)
+        if CARD in storage.ours(folder) or not (folder / CARD).exists():  # else it is the user's
             model_card.write(aside, folder.name, trained, wanted.step)
         (aside / wanted.names.stamp).write_text(str(wanted.step))
         base_files.keep_for_older_runs(folder)
@@ -129,6 +132,7 @@ def _write_model(wanted: Export, path: Path) -> None:
         weights.lm.generation_config = generation
     _write_text_settings(trained, generation, path)
     base_files.add_to_export(trained.spec, trained.run, path, bool(trained.settings["chat_template"]))
+    base_files.add_published_card(trained.origin.chain, path)
     if published.is_misread(trained.tokenizer, path):
         console.warn(
             f"AutoTokenizer gives any {trained.architecture.model_type} model that family's rules for text; "
@@ -140,21 +144,13 @@ def _write_adapter(wanted: Export, path: Path) -> None:
     trained, lm, weights = wanted.trained, wanted.lm, None
     if base := trained.origin.base:
         settings = lm.peft_config["default"]
-        settings.revision, settings.base_model_name_or_path = base.revision, _name_for_peft(base, trained.spec.base)
+        settings.revision, settings.base_model_name_or_path = base.revision, origin.name_for_peft(base)
     if wanted.saved:
         names = {f"model/lm.{name}": name for name, _ in lm.named_parameters()}
         weights = {names[key]: value for key, value in checkpoint.read(wanted.saved, names.__contains__)}
     lm.save_pretrained(path, state_dict=weights, save_embedding_layers=False)
+    (path / CARD).unlink(missing_ok=True)  # peft's own card has the base's path
     _write_text_settings(trained, lm.generation_config, path)
-
-
-def _name_for_peft(base: origin.Reference, named: str) -> str:
-    """The base's path in adapter_config.json. peft loads whatever is there, so no run may write there again."""
-    if base.revision or not base.paths:
-        return base.name if base.revision else named
-    if base.held and os.path.isdir(base.held) and origin.is_replaceable(named):
-        return base.held if os.path.isabs(named) else os.path.relpath(base.held)
-    return named if os.path.isdir(named) else base.paths[0]
 
 
 def _write_text_settings(trained: Trained, generation: Any, path: Path) -> None:

@@ -23,7 +23,7 @@ from reading.sources import FLAGS, REPORT, RUN_FILES, RUN_FOLDERS, RUN_MARKER, S
 from reading.upgrade import upgrade
 from run_files import base_files, exports, metrics_log, origin
 from run_files.exports import BEST, LAST
-from running import best, export, identity, peer_checkpoints
+from running import best, export, identity, peer_checkpoints, repeated_command
 from system import checksums, console, launcher, peers, private, restart, storage
 from technique import Plain
 from tokenizing import cache
@@ -48,19 +48,31 @@ def claim(cfg: Config, ranks: Ranks, technique: Plain) -> Iterator[Saved | None]
         if (ranks.rank == 0 or leads_a_client) and not cfg.dry_run:
             stack.enter_context(locked(cfg.folder))
             stack.enter_context(peers.at_the_end(lambda: leave_no_trace(cfg.folder, absent)))
-            if cfg.folder in absent:
-                private.close([cfg.folder])  # its samples and its model repeat the data
             refuse_foreign_files(cfg)
-            if technique.secret_data or (cfg.folder / LEDGER).exists():
-                stack.enter_context(kept_private(cfg.folder))
+            stack.enter_context(kept_private(cfg.folder, technique.secret_data or (cfg.folder / LEDGER).exists()))
         if ranks.peers.local_rank == 0:
             for used in {cfg.model, cfg.tokenizer or cfg.model}:
                 exports.check(Path(used))
-        saved = find_checkpoint(cfg) if ranks.rank == 0 and not overwrites(cfg) else None
+        saved, anew = _to_go_on_from(cfg) if ranks.rank == 0 else (None, False)
         if not (launcher.one_pc() or technique.own_data):
-            saved = peer_checkpoints.furthest(technique, ranks, saved, begun(cfg, saved), overwrites(cfg))
+            own = saved.state["run"] if saved else _id_in_the_marker(cfg.folder)
+            saved = peer_checkpoints.furthest(technique, ranks, saved, own, anew)
         told = ranks.peers.from_rank_0(lambda: saved and vars(technique.for_other_ranks(saved)))
-        yield saved or (Saved(**told) if told else None)
+        technique.saved = saved or (Saved(**told) if told else None)
+        yield technique.saved
+
+
+def _to_go_on_from(cfg: Config) -> tuple[Saved | None, bool]:
+    """This PC's checkpoint, if the command goes on from one, and whether it replaces the run instead."""
+    repeated_command.note(cfg)
+    if not overwrites(cfg):
+        return find_checkpoint(cfg), False
+    with suppress(UserError):  # --overwrite is the way out if the checkpoints are damaged or gone
+        if repeated_command.began_the_run(cfg):
+            if saved := find_checkpoint(cfg):
+                console.row("kept", f"the run that this command began; to start it anew, delete {cfg.folder}")
+            return saved, False
+    return None, True
 
 
 @contextmanager
@@ -77,12 +89,17 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def kept_private(folder: Path) -> Iterator[None]:
-    if (folder / RUN_MARKER).exists():  # the first release left them open
-        private.close(path for name in PRIVATE for path in folder.glob(name))
-    for place in (folder, cache.place()):
+def kept_private(folder: Path, secret_data: bool) -> Iterator[None]:
+    """Samples and models repeat the data. A folder that has other files stays open, and our files in it do not."""
+    if os.listdir(folder) == [".lock"]:
+        private.close([folder])
+    for place in (folder, cache.place()) if secret_data else ():
         private.warn_if_modeless(place)
-    with private.new_files():
+    with ExitStack() as stack:
+        if secret_data or folder.stat().st_mode & private.OTHERS:
+            if (folder / RUN_MARKER).exists():  # earlier releases left them open
+                private.close(path for name in PRIVATE for path in folder.glob(name))
+            stack.enter_context(private.new_files())
         yield
 
 
@@ -97,7 +114,7 @@ def leave_no_trace(folder: Path, made: list[Path]) -> None:
 
 
 def overwrites(cfg: Config) -> bool:
-    """Whether to delete the run. When torchrun restarts the workers, the run in the folder may be the new one."""
+    """Whether a start from step 0 deletes the run. After a restart of the workers, that may be the new one."""
     if restart.note().first_step is not None:  # an earlier start of this command has deleted it
         return False
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
@@ -110,7 +127,11 @@ def begun(cfg: Config, saved: Saved | None) -> str | None:
     """The id of the run that this folder goes on with. Before its first checkpoint, another PC may already have one."""
     if saved:
         return str(saved.state["run"])
-    return None if overwrites(cfg) else checksums.read_record(cfg.folder / RUN_MARKER).get("run") or None
+    return None if overwrites(cfg) else _id_in_the_marker(cfg.folder)
+
+
+def _id_in_the_marker(folder: Path) -> str | None:
+    return checksums.read_record(folder / RUN_MARKER).get("run") or None
 
 
 def refuse_to_replace_inputs(cfg: Config, moved: dict[str, Any]) -> None:
@@ -182,10 +203,12 @@ def retire_ledger(folder: Path) -> None:
 def mark(folder: Path, run_id: str) -> None:
     """Mark the folder as a run's, so that its files are known to be ours."""
     marker = {"written_by": "hometrain", "begun_by": os.getppid(), "run": run_id}
+    marker |= {repeated_command.KEY: repeated_command.digests.get(folder)}
     storage.write_text(folder / RUN_MARKER, json.dumps(marker) + "\n")
 
 
 def _delete_the_run(folder: Path) -> None:
+    exports.set_conversions_aside(folder)
     best.remove_exports(folder)
     shutil.rmtree(folder / best.STORE, ignore_errors=True)
     for name in (*RUN_FILES, metrics_log.COPY):
@@ -202,7 +225,7 @@ def _delete_the_run(folder: Path) -> None:
 
 def make_ready(cfg: Config, step: int, run_id: str = "", may_delete: bool = True) -> None:
     """Ready the folder for training from that step. Call it after every check: a mistake must not cost the old run."""
-    folder, deletes = cfg.folder, may_delete and overwrites(cfg)
+    folder, deletes = cfg.folder, may_delete and not step and overwrites(cfg)
     if not (folder / RUN_MARKER).exists() or not (step or deletes or begun(cfg, None)):
         mark(folder, run_id)
     for path in (*LAST.folders(folder), *BEST.folders(folder)):

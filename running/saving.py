@@ -34,6 +34,7 @@ GRACE = 3  # seconds that the main thread gets to stop by itself
 def lock_own_folder(job: Job, stack: ExitStack) -> bool:
     """Lock this PC's --out. False if it is read-only or in use: by another run, or by the first PC on a shared disk."""
     try:
+        job.cfg.folder.mkdir(private.OWNER, parents=True, exist_ok=True)
         return not job.ranks.peers.node or bool(stack.enter_context(FileLock(job.cfg.folder / ".lock", timeout=0)))
     except OSError:  # filelock's Timeout is one too
         return False
@@ -79,11 +80,10 @@ class Saver:
         """
         job = self.job
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(private.OWNER, parents=True, exist_ok=True)
             # torchrun ends a PC's ranks once one has gone, so all of them wait here for the first.
             with FileLock(self.folder / LOCK), ExitStack() as stack:
-                if job.technique.secret_data:  # a rank that has failed has left run_folder.claim by now
-                    stack.enter_context(private.new_files())
+                stack.enter_context(private.new_files())  # a rank that has failed has left run_folder.claim by now
                 tensors = self.strategy.state(self.model, self.optimizer)  # with local steps, this keeps its own too
                 if not (self.may_write and lock_own_folder(job, stack) and peer_checkpoints.lacks(job, step)):
                     return False

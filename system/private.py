@@ -8,7 +8,7 @@ from pathlib import Path
 
 from system import console
 
-OTHERS = 0o077
+OWNER, OTHERS = 0o700, 0o077
 
 
 @contextmanager

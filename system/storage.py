@@ -4,9 +4,10 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 
-from system import checksums
+from system import checksums, console
 
 WRITTEN = ".written"  # lists our files, so that anything the user put beside them is kept
 SUMS = ".sha256sums"
@@ -59,6 +60,18 @@ def write_text(path: Path, text: str) -> None:
     publish(aside(path), path)
 
 
+def unused_name(path: Path) -> Path:
+    """NAME.old, or NAME.old.2 and so on if that is taken."""
+    names = chain([f"{path.name}.old"], (f"{path.name}.old.{number}" for number in count(2)))
+    return next(free for free in map(path.with_name, names) if not os.path.lexists(free))
+
+
+def set_aside(path: Path, why: str) -> None:
+    """Rename something that is in the way, and that the user might miss."""
+    kept = path.rename(unused_name(path))
+    console.row("kept", f"{path} as {kept.name}, since {why}")
+
+
 def previous(final: Path) -> Path:
     return final.with_name(f".{final.name}.old")
 
@@ -82,13 +95,14 @@ def recover(final: Path) -> None:
     if old.exists() and not final.exists():
         old.rename(final)
     elif old.exists():
-        for name in checksums.failing(old / SUMS, filter(is_editable, checksums.read(old / SUMS))):
-            if name in os.listdir(old):
-                (old / name).replace(final / f"{name}.old")
-        remove_ours(old)
-        for path in list(old.iterdir()) if old.exists() else []:
-            taken = (final / path.name).exists()
-            path.replace(final / (f"{path.name}.old" if taken else path.name))
+        edits = _edited(old)
+        _remove(old, ours(old) - edits)
+        for path in sorted(old.glob("*"), key=lambda path: path.name in edits):  # earlier .old files keep their names
+            target = final / path.name
+            if path.name in edits or target.exists():
+                target = unused_name(target)
+                console.row("kept", f"your {final / path.name} as {target.name}, since the run has written it anew")
+            path.replace(target)
         shutil.rmtree(old, ignore_errors=True)
 
 
@@ -114,11 +128,27 @@ def changed(folder: Path) -> dict[str, str]:
     return {name: f"{name} is missing" for name in listed(folder) if not os.path.exists(folder / name)}
 
 
+def _edited(folder: Path) -> set[str]:
+    """Those of our files that the user may have changed. Weights that fail their sum are taken to be damaged."""
+    names = {name for name in ours(folder) if not name.startswith(".") and (folder / name).exists()}
+    if sums := checksums.read(folder / SUMS):
+        failing = checksums.failing(folder / SUMS, (name for name in sums if not name.endswith(".safetensors")))
+        return names & {name.split("/")[0] for name in failing}
+    # Whoever changes the weights deletes the sums, and the first release wrote none. The list was written last.
+    return {name for name in names if (folder / name).stat().st_mtime > (folder / WRITTEN).stat().st_mtime + 1}
+
+
 def remove_ours(folder: Path) -> None:
-    cards = checksums.read(folder / SUMS).keys() & {"README.md"}
-    names = ours(folder) - {WRITTEN, *checksums.failing(folder / SUMS, cards)}  # an edited card is the user's writing
+    """Remove what replace_folder wrote. An edited file is renamed, except a card, which is the user's from now on."""
+    edits = _edited(folder)
+    for name in sorted(edits - {"README.md"}):
+        set_aside(folder / name, "it has been edited")
+    _remove(folder, ours(folder) - edits)
+
+
+def _remove(folder: Path, names: set[str]) -> None:
     for path in list(folder.glob("*")):
-        if path.name in names:
+        if path.name in names - {WRITTEN}:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     for name in (SUMS, WRITTEN):  # last, so that a kill leaves a list of the rest
         (folder / name).unlink(missing_ok=True)

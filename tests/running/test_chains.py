@@ -144,7 +144,9 @@ def test_an_adapter_keeps_its_base_when_that_run_goes_on(run, talk, change):  # 
     assert files_in("s2") == child and not Path("s1/superseded").exists()
     assert not torch.equal(weights(Path("s1"))["model.norm.weight"], before["model.norm.weight"])
     assert score(run, "--model s2/adapter") == loss and talk("s2/adapter").out == said
-    theirs = peft.AutoPeftModelForCausalLM.from_pretrained("s2/adapter").get_base_model()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir("s2")
+        theirs = peft.AutoPeftModelForCausalLM.from_pretrained("adapter").get_base_model()
     assert torch.equal(theirs.model.norm.weight, before["model.norm.weight"])
     assert "warning" not in run("@s2/flags.txt --out again") + run("--resume s2")
     assert_identical(Path("again"), Path("s2"))

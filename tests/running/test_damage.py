@@ -306,8 +306,8 @@ def test_what_is_private_is_its_owners_alone_and_no_warning_repeats(home, chats,
     home.flags += ("--data", chats, "--lora 2 --noise-multiplier 9 --batch-size 3 --micro-batch-size 1 --max-steps 2")
     home.pool(1).call(strict_about_warnings, words(*home.flags, "--stop-after 1 --eval-every 9"), home.folder)
     assert open_to_others(home.folder) <= {home.out, home.out / ".lock"}
-    for path in home.folder.rglob("*"):  # as the release left them
-        path.chmod(0o755)
+    for path in {*home.folder.rglob("*")} - {*home.folder.glob("cache/bases"), *home.folder.glob("cache/bases/*")}:
+        path.chmod(0o755)  # as the release left them, which wrote no notes of bases
     home.train("--eval-only")
     public = {".lock", "run.json", "model", "adapter", ".bases"}
     (base,) = home.out.glob(".bases/*/model.safetensors")

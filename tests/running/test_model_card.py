@@ -1,6 +1,7 @@
 """An export's README.md says what this model is, and may be published as it stands."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -31,20 +32,14 @@ def test_it_has_the_chain_the_licence_the_data_the_flags_and_the_score(home, exp
     card = ModelCard.load(home / "persona" / export / "README.md")
     assert (card.data.license, card.data.library_name, card.data.base_model) == ("apache-2.0", library, None)
     assert card.data.eval_results[0].metric_value == round(column(home / "persona", "val_loss")[-1], 4)
-    assert "1. `books`, a local model\n2. `base`, a local model" in card.text
-    assert "`` a `diary` <b>.txt ``, 4,000 bytes" in card.text and "--lora 2" in card.text and "--lr 0.02" in card.text
+    assert "1. a local model\n2. a local model" in card.text
+    assert "4,000 bytes" in card.text and "--lora 2" in card.text and "--lr 0.02" in card.text
     assert "H100" not in card.content and "famous" not in card.content
-
-
-def test_the_cards_of_its_bases_are_kept(home):
-    assert (home / "books/model/README-base.md").read_text() == BASES
-    assert (home / "persona/model/README-base-2.md").read_text() == BASES
-    assert (home / "persona/model/README-base.md").read_text() == (home / "books/model/README.md").read_text()
 
 
 def test_it_has_no_path_and_none_of_the_text(home):
     for file in [*home.glob("[bp]*/*/README*.md"), *home.glob("[bp]*/*/origin.json")]:
-        assert "secret-home" not in file.read_text() and "Confidential" not in file.read_text()
+        assert not re.search("secret-home|Confidential|diary|persona|books", file.read_text())
     assert not [file for file in home.glob("persona/model/[!.]*") if b"secret-home" in file.read_bytes()]
 
 
