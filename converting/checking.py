@@ -3,8 +3,11 @@
 import re
 import shutil
 import subprocess
+import tempfile
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import log
 from os.path import commonprefix
 from pathlib import Path
@@ -43,13 +46,17 @@ TOLERANCE = 0.2
 SKIP = "--skip-check writes the files all the same"
 FIX = f"update Ollama, or give --llama-cpp a clone of llama.cpp; {SKIP}"
 
+PROGRAMS = LLAMA_CPP, OLLAMA = "llama.cpp", "Ollama"
+
+Faults = dict[str, str]  # by program, why it would answer otherwise than the model that was trained
 Step = dict[str, Any]  # a token of Ollama's reply, as text, with its log-probability
 
 
 def samples(model: Path) -> dict[str, str]:
     """The prompts that the run answered as it trained, each with how the held-out data goes on."""
     rows = (row for row in metrics_log.read_rows(model.resolve().parent / SAMPLES) if isinstance(row, dict))
-    return {str(row["prompt"]): str(row.get("expected") or "") for row in rows if row.get("prompt")}
+    typed = partial(unicodedata.normalize, "NFC")  # as a keyboard gives it
+    return {typed(str(row["prompt"])): str(row.get("expected") or "") for row in rows if row.get("prompt")}
 
 
 def _conversations(prompts: list[str]) -> Iterator[list[Message]]:
@@ -58,7 +65,7 @@ def _conversations(prompts: list[str]) -> Iterator[list[Message]]:
     yield [{"role": "system", "content": prompts[0]}, asked[0], {"role": "assistant", "content": prompts[0]}, asked[-1]]
 
 
-def _difference(ask: Callable[..., Any], tokenizer: Any, prompt: str | list[Message], lead: str) -> str | None:
+def _faults(ask: Callable[..., Any], tokenizer: Any, prompt: str | list[Message], lead: str) -> Faults:
     if isinstance(prompt, str):
         theirs, ids = prompt, opening(tokenizer) + tokenizer.encode(prompt, add_special_tokens=False)
     else:
@@ -67,28 +74,33 @@ def _difference(ask: Callable[..., Any], tokenizer: Any, prompt: str | list[Mess
         ours, bare = ours.removeprefix(bos), theirs.removeprefix(lead).removeprefix(bos)  # the ids show if BOS is right
         if ours != bare:
             at = max(0, len(commonprefix([ours, bare])) - 12)
-            return f"lays out a prompt as {bare[at : at + 40]!r} where training has {ours[at : at + 40]!r}"
+            return {LLAMA_CPP: f"lays out a prompt as {bare[at : at + 40]!r} where training has {ours[at : at + 40]!r}"}
     found = ask("tokenize", content=theirs, add_special=True)["tokens"]
     if found == ids:
-        return None
+        return {}
     at = len(commonprefix([found, ids]))
     now, then = (tokenizer.convert_ids_to_tokens(each[at : at + 4]) for each in (found, ids))
-    return f"has the tokens {now} where training has {then}, from token {at + 1} of {theirs[:80]!r}"
+    fault = f"has the tokens {now} where training has {then}, from token {at + 1} of {theirs[:80]!r}"
+    return dict.fromkeys(PROGRAMS, fault)  # Ollama reads the same vocabulary
 
 
-def compare_prompts(file: Path, tokenizer: Any, prompts: list[str], lead: str = "") -> None:
-    if not shutil.which("llama-server"):
-        return console.row("check", "none, since llama.cpp's llama-server is not on the PATH")
+def compare_prompts(file: Path, tokenizer: Any, prompts: list[str], words: Vocabulary) -> Faults:
+    """Try the run's own prompts: by what is known of the programs' tokenizers, and then in llama.cpp itself."""
     prompts = prompts[:MOST_PROMPTS] or [USUAL_PROMPT]
+    if fault := next(filter(None, (words.misreading(tokenizer, prompt) for prompt in prompts)), None):
+        return dict.fromkeys(PROGRAMS, fault)
+    if not shutil.which("llama-server"):
+        console.row("check", "none, since llama.cpp's llama-server is not on the PATH")
+        return {}
     cases: list[Any] = list(_conversations(prompts)) if tokenizer.chat_template else prompts
     try:
         with servers.llama_server(file) as server:
-            difference = next(filter(None, (_difference(server.ask, tokenizer, case, lead) for case in cases)), None)
+            faults = next(filter(None, (_faults(server.ask, tokenizer, case, words.lead) for case in cases)), {})
     except OSError as error:
-        return console.warn(f"llama-server cannot run {file} ({first_line(error)}); a newer llama.cpp may")
-    if difference:
-        return console.warn(f"llama.cpp {difference}, so the model may answer otherwise there")
-    console.row("check", f"llama.cpp gives training's layout and ids for {console.plural(len(cases), 'prompt')}")
+        return {LLAMA_CPP: f"cannot run the file ({first_line(error)}), though a newer one may"}
+    if not faults:
+        console.row("check", f"llama.cpp gives training's layout and ids for {console.plural(len(cases), 'prompt')}")
+    return faults
 
 
 def _loss(file: Path, text: Path, row: int) -> float:
@@ -111,11 +123,11 @@ def show_what_was_lost(file: Path, exact: Callable[[], Path], tokenizer: Any, te
         return console.row("loss", "not measured, since the run's samples have too little held-out text; give --text")
     row = min(ROW, context, count * 9 // 20)  # it wants two whole rows, and scores the second half of each
     try:
-        reference = exact()
-        (held_out := reference.with_name("text.txt")).write_text(text[:100_000], encoding="utf-8", errors="replace")
-        before, after = _loss(reference, held_out, row), _loss(file, held_out, row)
+        with tempfile.TemporaryDirectory() as folder:  # not in gguf/, where a kill would leave the user's text
+            (held_out := Path(folder, "text.txt")).write_text(text[:100_000], encoding="utf-8", errors="replace")
+            before, after = _loss(exact(), held_out, row), _loss(file, held_out, row)
     except OSError as error:
-        return console.warn(f"the loss that quantizing adds could not be measured ({first_line(error)})")
+        return console.row("loss", f"not measured, since llama-perplexity failed ({first_line(error)})")
     scored = min(MOST_ROWS, count // row) * (row - row // 2 - 1)
     console.row("loss", f"{after:.4f}, and {before:.4f} in f16 ({after - before:+.4f}), on {scored:,} held-out tokens")
 
@@ -138,7 +150,9 @@ def compare_replies(modelfile: Path, folder: Path, chat: Chatting, words: Vocabu
     try:
         with servers.ollama(modelfile.parent) as server:
             _create(server, modelfile)
-            replies = [(prompt, _reply(server, prompt)) for prompt in prompts if _has_same_length(server, prompt)]
+            for prompt in prompts:
+                _check_length(server, prompt)
+            replies = [(prompt, _reply(server, prompt)) for prompt in prompts]
     except OSError as error:
         raise UserError(f"Ollama cannot run the model that it has imported ({first_line(error)}); {FIX}") from None
     try:
@@ -147,7 +161,7 @@ def compare_replies(modelfile: Path, folder: Path, chat: Chatting, words: Vocabu
     except Exception as error:  # a family's own code can fail in any way
         raise UserError(f"transformers cannot run {folder} for the check ({first_line(error)}); {SKIP}") from None
     if not gaps:
-        return console.warn("Ollama runs the model, but its replies have no whole character to compare")
+        return console.row("check", "Ollama has training's prompts, and its replies no whole character to compare")
     mean = fmean(gaps)
     found = f"log-probabilities are {mean:.3f} from transformers' on average, over {console.plural(len(gaps), 'token')}"
     if not mean <= TOLERANCE:
@@ -177,16 +191,12 @@ def _ask(server: servers.Server, path: str, tokens: int, **request: Any) -> Any:
     return server.ask(path, model=NAME, stream=False, options=options, **request)
 
 
-def _has_same_length(server: servers.Server, prompt: _Prompt) -> bool:
+def _check_length(server: servers.Server, prompt: _Prompt) -> None:
     """Ollama shows no ids, but a fault in its template or its tokenizer changes their count."""
     count = _ask(server, "api/chat", 1, messages=[{"role": "user", "content": prompt.typed}]).get("prompt_eval_count")
-    if count == len(prompt.ids):
-        return True
-    found = f"Ollama makes {count} tokens of {prompt.typed[:40]!r}, where training has {len(prompt.ids)}"
-    if prompt.typed in PLAIN_PROMPTS:
+    if count != len(prompt.ids):
+        found = f"Ollama makes {count} tokens of {prompt.typed[:40]!r}, where training has {len(prompt.ids)}"
         raise UserError(f"{found}, so it has another template or tokenizer; {FIX}")
-    console.warn(f"{found}, so the model may answer otherwise there")  # even a sound import differs on some text
-    return False
 
 
 def _reply(server: servers.Server, prompt: _Prompt) -> list[Step]:

@@ -1,5 +1,7 @@
 """A conversion from start to end: choose a converter, write the .gguf file and the Modelfile, and check them."""
 
+import hashlib
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,9 +26,11 @@ from converting import (
     vocabulary,
     writing,
 )
+from converting.checking import LLAMA_CPP, OLLAMA, PROGRAMS, SKIP, Faults
 from converting.modelfile import Chatting
 from converting.places import Places, locate, locate_adapter, locate_in_place_of
 from converting.source import Unsupported
+from converting.vocabulary import Vocabulary
 from errors import UserError, first_line
 from reading.sources import SAMPLES
 from run_files import exports, origin, stored_run
@@ -35,16 +39,18 @@ from system import console, storage
 from system.console import command
 from tokenizing.template import opening
 
+MODELFILE = "Modelfile"
+
 
 @dataclass(frozen=True)
 class _Converter:
     write: Callable[[str, Path], None]  # it takes f16 or q8_0, and the file
-    bos: str  # what the programs put in front of every prompt
-    lead: str = ""  # what the template must put there
+    words: Vocabulary
+    difference_in_ollama: str = ""
 
 
 def convert(places: Places, kind: str, checkout: Path | None, held_out: str | None, check: bool) -> list[str]:
-    """Write both files, and return the commands that run them."""
+    """Write both files, and return a command for each program that answers as the trained model does."""
     stated = source.read_json(places.model / "config.json")
     family = str(stated.get("model_type"))
     context = int(stated.get("max_position_embeddings") or stated.get("n_positions") or checking.ROW)
@@ -56,10 +62,12 @@ def convert(places: Places, kind: str, checkout: Path | None, held_out: str | No
     except Unsupported as what:
         script = upstream.find(upstream.MODEL, checkout, what)
         template = chat.jinja() if chat.layout else None
-        converter = _Converter(partial(upstream.run_on_model, script, places.model, template), _bos(chat))
+        words = Vocabulary({}, "", _bos(chat), "")
+        converter = _Converter(partial(upstream.run_on_model, script, places.model, template), words)
 
     quantizer = writing.find_quantizer() if kind == "q4_k_m" else None
-    file, samples = places.file(kind), checking.samples(places.model)
+    file, samples, words = places.file(kind), checking.samples(places.model), converter.words
+    faults = {OLLAMA: fault} if (fault := converter.difference_in_ollama or chat.difference_in_ollama) else {}
     with _writing_in(places.out) as aside:
 
         def in_16_bits() -> Path:
@@ -73,21 +81,33 @@ def convert(places: Places, kind: str, checkout: Path | None, held_out: str | No
             writing.quantize(quantizer, whole, aside / file.name, kind)
         else:
             converter.write(kind, aside / file.name)
-        storage.publish(aside / file.name, file)
-        _write_modelfile(places.out / "Modelfile", chat.modelfile(file.name, converter.bos, converter.lead))
         if check:
-            checking.compare_prompts(file, chat.tokenizer, list(samples), converter.lead)
-        if check and kind != "f16":
+            faults |= checking.compare_prompts(aside / file.name, chat.tokenizer, list(samples), words)
+            _refuse_if_none_is_left(places, faults)
+        storage.publish(aside / file.name, file)
+        _write_modelfile(places.out, None if OLLAMA in faults else chat.modelfile(file.name, words.bos, words.lead))
+        if check and kind != "f16" and LLAMA_CPP not in faults:
             sampled = "\n\n".join(prompt + "\n" * bool(chat.layout) + rest for prompt, rest in samples.items() if rest)
             checking.show_what_was_lost(file, in_16_bits, chat.tokenizer, held_out or sampled, context)
-    console.row("wrote", f"{file} ({console.size(file.stat().st_size)}) and its Modelfile; run it with one of:")
-    return _commands(places, chat, ["-m", file])
+    return _commands(places, chat, file, ["-m", file], faults)
+
+
+def _refuse_if_none_is_left(places: Places, faults: Faults) -> None:
+    if len(faults) == len(PROGRAMS):
+        why = [f"{name} {fault}" for name, fault in faults.items()]
+        why = [f"llama.cpp, like Ollama, {faults[OLLAMA]}"] if faults[LLAMA_CPP] == faults[OLLAMA] else why
+        raise UserError(
+            f"{places.model} would answer wrongly: {', and '.join(why)}; "
+            f"use generate.py or update the programs, or {SKIP}"
+        )
 
 
 def _by_ollama(places: Places, family: str, kind: str, chat: Chatting, check: bool) -> list[str]:
     """Convert with Ollama's import. It can go wrong silently, so the files are named only after the check."""
     if not shutil.which("ollama"):
         raise Unsupported(f"with no ollama on the PATH, a {family} model")
+    if check and chat.difference_in_ollama:
+        raise Unsupported(f"a {family} model, of which Ollama {chat.difference_in_ollama},")
     file = places.file(kind)
     # In 4 bits, rounding moves a reply as far as a wrong import does, so the check takes an import in 8.
     first = "q8_0" if check and kind == "q4_k_m" else kind
@@ -95,15 +115,13 @@ def _by_ollama(places: Places, family: str, kind: str, chat: Chatting, check: bo
         words = ollama_import.write(aside / file.name, first, places.model, family, chat)
         modelfile = chat.modelfile(file.name, words.bos, words.lead)
         if check:
-            (aside / "Modelfile").write_text(modelfile, encoding="utf-8")
-            checking.compare_replies(aside / "Modelfile", places.model, chat, words)
+            (aside / MODELFILE).write_text(modelfile, encoding="utf-8")
+            checking.compare_replies(aside / MODELFILE, places.model, chat, words)
         if first != kind:
             ollama_import.write(aside / file.name, kind, places.model, family, chat)
         storage.publish(aside / file.name, file)
-        _write_modelfile(places.out / "Modelfile", modelfile)
-    console.row("wrote", f"{file} ({console.size(file.stat().st_size)}) and its Modelfile, for Ollama; run it with:")
-    _, in_ollama = _commands(places, chat, [])
-    return [in_ollama]
+        _write_modelfile(places.out, modelfile)
+    return _commands(places, chat, file, [], {LLAMA_CPP: "may not load a file that Ollama has written"})
 
 
 def _our_own(folder: Path, family: str, chat: Chatting) -> _Converter:
@@ -117,14 +135,14 @@ def _our_own(folder: Path, family: str, chat: Chatting) -> _Converter:
     settings |= words.settings
     if chat.layout:
         settings["tokenizer.chat_template"] = chat.jinja(words.lead)
-    for_ollama.warn_of_differences(architecture, words.kind, settings)
     if (architecture, words.kind) == ("qwen3", "qwen2"):
         for_ollama.add_spelt_twins(settings, weights)
     if (context := settings[f"{architecture}.context_length"]) < text.max_position_embeddings:
         console.row("context", f"{context:,} tokens, the model's sliding window, which the programs cannot slide")
     if hasattr(whole, "vision_config"):
         console.row("vision", "the tower is left out, so the result reads text only")
-    return _Converter(lambda kind, file: writing.write(file, kind, text, settings, weights), words.bos, words.lead)
+    difference = for_ollama.difference(architecture, words.kind, settings)
+    return _Converter(lambda kind, file: writing.write(file, kind, text, settings, weights), words, difference)
 
 
 def convert_adapter(places: Places, base: str | None, checkout: Path | None, base_model: str | None) -> list[str]:
@@ -152,20 +170,31 @@ def convert_adapter(places: Places, base: str | None, checkout: Path | None, bas
             script, local = upstream.find(upstream.ADAPTER, checkout, what), ["--base", name] * Path(name).is_dir()
             upstream.run(script, places.model, "f32", aside / file.name, *local)
         storage.publish(aside / file.name, file)
-        rest = chat.modelfile(file.name, _bos(chat)).partition("\n")[2]
-        _write_modelfile(places.out / "Modelfile", f"FROM {base_file or base or 'BASE'}\nADAPTER ./{file.name}\n{rest}")
         if chat.layout:
-            storage.write_text(template, chat.jinja())
-    console.row("wrote", f"{file} ({console.size(file.stat().st_size)}) and its Modelfile, for the base {name}")
+            _write_keeping_edits(template, chat.jinja())
+        faults = {OLLAMA: fault} if (fault := chat.difference_in_ollama) else {}
+        if not for_ollama.takes_adapter(file):
+            faults = {OLLAMA: f"may take no adapter on a {text.model_type} model; for Ollama, drop --adapter"}
+        start = f"FROM {_link_to(base_file, places.out) if base_file else base or 'BASE'}\nADAPTER ./{file.name}\n"
+        _write_modelfile(
+            places.out, None if faults else start + chat.modelfile(file.name, _bos(chat)).partition("\n")[2]
+        )
+    console.row("base", name)
+    if not base:
+        faults.setdefault(OLLAMA, "needs the base's name after FROM in the Modelfile; put it there, or give --base")
+    elif not base_file and not faults:
+        faults = {LLAMA_CPP: "needs the base as a .gguf file"}
     flags = ["-m", base_file or "BASE.gguf", "--lora", file, *["--chat-template-file", template] * bool(chat.layout)]
-    in_llama_cpp, in_ollama = _commands(places, chat, flags)
-    if not for_ollama.takes_adapter(file):
-        console.warn(f"Ollama may take no adapter on a {text.model_type} model; for Ollama, drop --adapter")
-    elif base:
-        return [in_llama_cpp, in_ollama] if base_file else [in_ollama]
-    else:
-        console.row("base", "for Ollama, put its name after FROM in the Modelfile, or give --base")
-    return [in_llama_cpp]
+    return _commands(places, chat, file, flags, faults)
+
+
+def _link_to(base: Path, out: Path) -> str:
+    """A way from the Modelfile to the base that tells nothing of this PC: a link outside gguf/, which people upload."""
+    outside = next(folder.parent for folder in (out, out.parent) if folder.name == exports.GGUF)
+    link = outside / f".base-{hashlib.sha256(os.fsencode(base)).hexdigest()[:8]}.gguf"
+    if not link.is_symlink():
+        link.symlink_to(base)
+    return os.path.relpath(link, out)
 
 
 def _bos(chat: Chatting) -> str:
@@ -180,23 +209,35 @@ def _writing_in(out: Path) -> Iterator[Path]:
         yield aside
 
 
-def _commands(places: Places, chat: Chatting, flags: list[Any]) -> list[str]:
-    create = command("ollama", "create", places.in_ollama, "-f", places.out / "Modelfile")
-    if chat.layout:
-        return [command("llama-cli", *flags, "--jinja"), f"{create} && {command('ollama', 'run', places.in_ollama)}"]
-    prompt = "Once upon a time"
-    return [
-        command("llama-completion", *flags, "-n", chat.reply, "-p", prompt),
-        f"{create} && {command('ollama', 'run', places.in_ollama, prompt)}",
-    ]
+def _commands(places: Places, chat: Chatting, file: Path, flags: list[Any], faults: Faults) -> list[str]:
+    """Say what was written, and return the commands of the programs that have no fault."""
+    prompt = [] if chat.layout else ["Once upon a time"]
+    create = command("ollama", "create", places.in_ollama, "-f", places.out / MODELFILE)
+    continues = command("llama-completion", *flags, "-n", chat.reply, "-p", *prompt)
+    commands = {
+        LLAMA_CPP: command("llama-cli", *flags, "--jinja") if chat.layout else continues,
+        OLLAMA: f"{create} && {command('ollama', 'run', places.in_ollama, *prompt)}",
+    }
+    for name, fault in faults.items():
+        console.row(name, f"has no command here, since it {fault}")
+    written = f"{file} ({console.size(file.stat().st_size)}){' and its Modelfile' * (places.out / MODELFILE).exists()}"
+    console.row("wrote", f"{written}; run it with{'' if faults else ' one of'}:")
+    return [line for name, line in commands.items() if name not in faults]
 
 
-def _write_modelfile(path: Path, text: str) -> None:
-    """Write the Modelfile. An old one that differs in more than its FROM line may be the user's, and is kept."""
-    if path.exists() and path.read_text(encoding="utf-8", errors="replace").splitlines()[1:] != text.splitlines()[1:]:
-        kept = path.with_suffix(".old")
-        path.replace(kept)
-        console.warn(f"the Modelfile that was there is now {kept}")
+def _write_modelfile(out: Path, text: str | None) -> None:
+    """None is for a model that Ollama would run wrongly, so that `ollama create` finds no Modelfile."""
+    if text:
+        _write_keeping_edits(out / MODELFILE, text, from_line=1)  # FROM differs with --type
+    elif (out / MODELFILE).exists():
+        storage.set_aside(out / MODELFILE, "it is not for this file")
+
+
+def _write_keeping_edits(path: Path, text: str, from_line: int = 0) -> None:
+    """Write a file. An old one that differs may be the user's work, and is set aside first."""
+    old = path.read_text(encoding="utf-8", errors="replace") if path.exists() else text
+    if old.splitlines()[from_line:] != text.splitlines()[from_line:]:
+        storage.set_aside(path, "it may have been edited")
     storage.write_text(path, text)
 
 
@@ -207,12 +248,14 @@ def newest_step(run: Path, as_adapter: bool, base_model: str | None) -> Iterator
         places = locate_adapter(run) if as_adapter else locate(run)
         exports.check(places.model)
         if steps := exports.behind_its_run(places.model):
-            console.warn(f"{places.model} is of step {steps[0]}; for step {steps[1]}, name the run's own folder")
+            console.row(
+                "model", f"{places.model} is of step {steps[0]}; for step {steps[1]}, name the run's own folder"
+            )
         yield places
         return
     console.row("model", f"{saved}, since the run has not exported that step")
-    (run / "gguf").mkdir(exist_ok=True)
-    with FileLock(run / "gguf" / ".export.lock", timeout=0), storage.folder_aside(run / "gguf" / "export") as aside:
+    (run / exports.GGUF).mkdir(exist_ok=True)
+    with FileLock(run / exports.GGUF / ".export.lock", timeout=0), storage.folder_aside(run / "export") as aside:
         export.export_checkpoint(saved, aside, merges=not as_adapter, base_model=base_model)
         if (run / SAMPLES).exists():  # the check takes its prompts from beside the model
             shutil.copyfile(run / SAMPLES, aside / SAMPLES)

@@ -8,20 +8,19 @@ from torch import Tensor
 
 from converting import families, writing
 from converting.vocabulary import NORMAL, USER_DEFINED
-from system import console
 from tokenizing.published import spelt_in_bytes
 
 OLLAMA_ASSUMES = {"qwen3": ("qwen2",), "gemma3": ("pieces", "letters")}  # the families, and their kinds of tokenizer
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def warn_of_differences(architecture: str, kind: str, settings: dict[str, Any]) -> None:
+def difference(architecture: str, kind: str, settings: dict[str, Any]) -> str:
+    """Why Ollama would run this model otherwise than it was trained, if it would."""
     if kind not in OLLAMA_ASSUMES.get(architecture, [kind]):
-        console.warn(
-            f"Ollama splits text for any {architecture} model by that family's rules; run this one in llama.cpp"
-        )
+        return f"splits text for any {architecture} model by that family's rules"
     if architecture in OLLAMA_ASSUMES and settings.get(f"{architecture}.rope.scaling.type") == "yarn":
-        console.warn(f"Ollama's YaRN for {architecture} models differs from training's; run this one in llama.cpp")
+        return f"has another YaRN for {architecture} models than training had"
+    return ""
 
 
 def takes_adapter(file: Path) -> bool:

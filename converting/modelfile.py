@@ -12,7 +12,6 @@ from typing import Any
 from converting import source
 from errors import UserError, first_line
 from reading.fields import Chat
-from system import console
 from tokenizing import prompting
 from tokenizing.dialect import Dialect
 from tokenizing.markers import OFF, Thoughts
@@ -80,14 +79,12 @@ def _find_layout(dialect: Dialect, options: dict[str, bool] | None = None) -> La
     return Layout(start, between[0], between[1], prompt, around[0], around[1], kept[0], kept[1], is_last)
 
 
-def layout_of(tokenizer: Any) -> Layout:
-    dialect = Dialect(tokenizer)
-    layout = _find_layout(dialect)
+def _difference(dialect: Dialect, layout: Layout) -> str:
+    """What Ollama would lay out unlike the chat template, if anything."""
     for system, what in (("", "a conversation of several turns"), (SYSTEM, "a conversation with a system prompt")):
         if any(layout.spell(system, TURNS[:n]) != rendered(dialect, system, TURNS[:n]) for n in (1, 3, 5)):
-            console.warn(f"the Modelfile lays out {what} unlike the chat template; llama.cpp follows the template")
-            break
-    return layout
+            return f"would lay out {what} unlike the chat template"
+    return ""
 
 
 def quoted(text: str) -> str:
@@ -157,6 +154,10 @@ class Chatting:
     def example(self) -> str | None:
         return self.layout.spell("", ["a"] * 3) if self.layout else None
 
+    @property
+    def difference_in_ollama(self) -> str:
+        return _difference(Dialect(self.tokenizer), self.layout) if self.layout else ""
+
     def jinja(self, lead: str = "") -> str:
         stays_off = Thoughts(Dialect(self.tokenizer)).off_by_default
         own = str(self.tokenizer.get_chat_template())
@@ -174,5 +175,5 @@ def load_chatting(folder: Path, context: int | None, base: str | None = None) ->
     tokenizer = source.load_tokenizer(folder if own else Path(str(base)))
     stops = source.stop_ids(folder, tokenizer)
     prompting.prepare_for_use(tokenizer, stops)  # for a model that an earlier release or another program wrote
-    layout = layout_of(tokenizer) if tokenizer.chat_template else None
+    layout = _find_layout(Dialect(tokenizer)) if tokenizer.chat_template else None
     return Chatting(tokenizer, stops, layout, min(REPLY, (context or 2 * REPLY) // 2))

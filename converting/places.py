@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from errors import UserError, first_line
+from flags import run_flags
 from reading.sources import RUN_MARKER
+from reading.upgrade import record_of
 
 BEST = "best"
 MERGED = {"adapter": "model", "best-adapter": BEST}  # the folders of a run
@@ -19,8 +21,9 @@ HUB_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "model*.safetensors"]
 class Places:
     model: Path
     out: Path
-    name: str  # of the file
+    name: str  # in Ollama
     title: str = ""  # the run's own name, in any letters
+    stem: str = ""  # of the file, if `name` is not for others to see
 
     @property
     def in_ollama(self) -> str:
@@ -30,7 +33,7 @@ class Places:
         return f"{self.name}-{hashlib.sha256(self.title.encode(errors='replace')).hexdigest()[:6]}"
 
     def file(self, kind: str) -> Path:
-        return self.out / f"{self.name}-{kind}.gguf"
+        return self.out / f"{self.stem or self.name}-{kind}.gguf"
 
 
 def locate(given: Path) -> Places:
@@ -83,11 +86,24 @@ def _places(given: Path, model: Path) -> Places:
     whole = model.resolve()
     if model != given or not (whole.parent / RUN_MARKER).exists():
         title = given.resolve().name
-        return Places(model, given / "gguf", plain_name(title), title)
+        return Places(model, given / "gguf", plain_name(title), title, "model" * _tells_of_its_data(given))
     # Training replaces its own folders, so nothing is written inside them.
     run = given.parent if given.parent.resolve() == whole.parent else whole.parent
     own = "" if whole.name == "model" else whole.name
-    return Places(model, run / "gguf" / own, plain_name(f"{whole.parent.name}-{own}"), whole.parent.name)
+    name, stem = plain_name(f"{whole.parent.name}-{own}"), whole.name * _tells_of_its_data(run)
+    return Places(model, run / "gguf" / own, name, whole.parent.name, stem)
+
+
+def _tells_of_its_data(run: Path) -> bool:
+    """Whether a run's name has a word of its files' or speakers' names, as the default one has. People upload gguf/."""
+
+    def words(text: str) -> set[str]:
+        return set(re.findall("[a-z]+|[0-9]+", text.replace(run_flags.CLIENT, "N").lower()))
+
+    flags = record_of(run).get("settings", {}) | (run_flags.recorded(run, ()) or {})
+    paths = [*flags.get("data", ()), *flags.get("val_data", ()), *filter(os.path.isabs, [flags.get("model", "")])]
+    private = " ".join([*(Path(path).name for path in paths), *flags.get("speaker", ())])
+    return bool(words(run.resolve().name) & words(private) - {"chat"})  # every export is called that, and so is a run
 
 
 def why_no_model(given: Path) -> str:

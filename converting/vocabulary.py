@@ -11,7 +11,6 @@ from typing import Any
 
 from converting.source import Unsupported
 from errors import UserError
-from system import console
 from tokenizing.template import opening
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's kinds of token
@@ -54,6 +53,18 @@ class Vocabulary:
     kind: str  # of splitter, or else "pieces", "unigram" or "letters"
     bos: str  # what the program puts in front of every prompt
     lead: str  # what a chat template must put there
+    is_tidied: bool = False  # whether training tidied text first, as by joining spaces, and the programs will not
+
+    def misreading(self, tokenizer: Any, prompt: str) -> str:
+        """How both programs would read this prompt otherwise than training did, if they would."""
+        if self.is_tidied:
+            tidy = tokenizer.backend_tokenizer.normalizer.normalize_str(prompt).replace(SPACE, " ")
+            if prompt not in (tidy, tidy.removeprefix(" ")):
+                return f"does not tidy text as the tokenizer does, as in {prompt[:40]!r}"
+        kinds = self.settings.get("tokenizer.ggml.token_type", ())
+        if self.kind == "unigram" and any(kinds[token] == BYTE for token in tokenizer.encode(prompt)):
+            return f"reads a letter that the vocabulary lacks as unknown, as in {prompt[:40]!r}"
+        return ""
 
 
 def steps(part: dict[str, Any] | None) -> tuple[str, ...]:
@@ -135,7 +146,7 @@ def describe(tokenizer: Any, rows: int, stops: list[int], chat: str | None) -> V
         if model["type"] == "Unigram":
             kind, found = "unigram", _unigram(rules, cuts, tokens, kinds)
         else:
-            kind, found = "pieces", _pieces(model, cuts, tokens)
+            kind, found = "pieces", _pieces(model, tokens)
         found["add_space_prefix"] = prefix
     elif not cuts and model.get("merges") == [] and tokenizer.unk_token:
         # --tokenizer char. Of llama.cpp's algorithms, only this one has a token for a letter that it never saw.
@@ -148,7 +159,8 @@ def describe(tokenizer: Any, rows: int, stops: list[int], chat: str | None) -> V
     for number in stops:  # or its text would end each reply
         kinds[number] = CONTROL
     ends = ends_only(tokenizer, stops, chat)
-    return Vocabulary(_keyed(found | {"tokens": tokens, "token_type": kinds}) | ends.settings, kind, ends.bos, lead)
+    settings = _keyed(found | {"tokens": tokens, "token_type": kinds}) | ends.settings
+    return Vocabulary(settings, kind, ends.bos, lead, kind == "pieces" and not set(cuts).isdisjoint(CLEANING))
 
 
 def ends_only(tokenizer: Any, stops: list[int], chat: str | None) -> Vocabulary:
@@ -170,10 +182,8 @@ def _keyed(settings: dict[str, Any]) -> dict[str, Any]:
     return {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
 
 
-def _pieces(model: dict[str, Any], cuts: tuple[str, ...], tokens: list[str]) -> dict[str, Any]:
+def _pieces(model: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
     """llama.cpp joins the pair whose token scores highest, which is the one with the earliest merge."""
-    if set(cuts) & set(CLEANING):
-        console.warn("this tokenizer tidies text first, as by joining spaces, and llama.cpp will not; type tidy text")
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
     return {"model": "llama", "scores": [-float(ranks.get(token, len(model["merges"]))) for token in tokens]}
 
@@ -187,8 +197,6 @@ def _unigram(rules: dict[str, Any], cuts: tuple[str, ...], tokens: list[str], ki
         letter = chr(int(tokens[number][3:5], 16))
         if letter.isascii() and letter not in known and letter not in "\0 " and rules["model"]["byte_fallback"]:
             tokens[number], kinds[number], scores[number] = letter, NORMAL, lowest
-    if BYTE in kinds:
-        console.warn("in a prompt, llama.cpp reads a letter that this vocabulary lacks, such as an emoji, as unknown")
     found = {"model": "t5", "scores": scores, "remove_extra_whitespaces": "squeeze" in cuts}
     normalizer = rules["normalizer"] or {}
     for step in normalizer.get("normalizers", [normalizer]):
@@ -201,6 +209,6 @@ def stopping(stops: list[int], tokenizer: Any, chat: str) -> dict[str, Any]:
     """EOS stays EOS, since templates name it. Ollama reads the list, and llama.cpp has three places."""
     tokens = dict(zip(stops, tokenizer.convert_ids_to_tokens(stops), strict=True))
     ordered = [stops[0], *sorted(stops[1:], key=lambda number: tokens[number] not in chat)]
-    if left := [tokens[number] for number in ordered[len(STOP_KEYS) :]]:
-        console.warn(f"llama.cpp takes three stop tokens from a file, and so may not stop at {' '.join(left)}")
+    if any(tokens[number] in chat for number in ordered[len(STOP_KEYS) :]):  # one that ends no turn is not missed
+        raise Unsupported("a chat template with more stop tokens than llama.cpp takes")
     return dict(zip(STOP_KEYS, ordered, strict=False)) | {"eos_token_ids": ordered}

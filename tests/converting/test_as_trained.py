@@ -19,6 +19,7 @@ from published import ENGLISH, JAPANESE, chatty, template
 
 import generate
 import to_gguf
+from converting.vocabulary import Vocabulary
 from errors import UserError
 from reading.fields import Chat
 from tokenizing import prompting
@@ -208,13 +209,17 @@ def test_sentencepiece_and_unigram_have_the_same_ids_in_llama_cpp(kind, tmp_path
 
 
 @needs_llama_cpp
-def test_the_check_names_the_first_difference_and_what_quantizing_lost(tmp_path, capsys):
+def test_the_check_names_the_first_difference_and_what_quantizing_lost(tmp_path, capsys, monkeypatch):
     model = published.blank(tmp_path / "model", "llama", published.unigram(), initializer_range=0.3)
     rows = [{"prompt": "the cat", "expected": tiny.text(9)}, {"prompt": "the 犬", "expected": None}]
     (tmp_path / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with monkeypatch.context() as patch, pytest.raises(UserError) as refusal:
+        patch.setattr(Vocabulary, "misreading", lambda *_: "")  # so that only the real program can tell
+        to_gguf.main(words(tmp_path))
+    assert "the tokens ['<unk>'] where training has ['<0xE7>', '<0x8A>', '<0xAC>'], from token 3" in str(refusal.value)
+    (tmp_path / "samples.jsonl").write_text(json.dumps(rows[0]))
     to_gguf.main(words(tmp_path))
     said = capsys.readouterr().out
-    assert "llama.cpp has the tokens ['<unk>'] where training has ['<0xE7>', '<0x8A>', '<0xAC>'], from token 3" in said
     after, before = (float(word.strip(",")) for word in said.partition("\nloss")[2].split()[:3:2])
     ids = torch.tensor([published.unigram().encode(tiny.text(9))[:100]])
     assert before == pytest.approx(
@@ -258,8 +263,7 @@ def test_an_adapter_alone_replies_as_the_merged_model(adapted, ollama, capsys):
     if "ollama create" in said:
         assert ollama(file)([WHO], 1)["logprobs"][0]["logprob"] == pytest.approx(steps[0]["logprob"], abs=0.05)
     else:
-        with pytest.raises(OSError):
-            ollama(file)([WHO], 1)
+        assert "may take no adapter" in said and not file.with_name("Modelfile").exists()
 
 
 def test_an_adapter_that_only_merging_keeps_is_refused(pool, job, tmp_path):
@@ -297,14 +301,21 @@ def test_another_family_goes_through_llama_cpps_converter(tmp_path, monkeypatch,
     )[1:]
 
 
-def test_two_japanese_names_stay_apart_in_ollama_and_yarn_is_warned_of(tmp_path, capsys):
-    first = published.blank(tmp_path / "坊っちゃん", "qwen3", published.qwen(), rope_parameters=published.YARN)
+def test_two_japanese_names_stay_apart_in_ollama(tmp_path, capsys):
+    first = published.blank(tmp_path / "坊っちゃん", "qwen3", published.qwen())
     names = []
     for folder in (first, shutil.copytree(first, tmp_path / "こころ")):
         to_gguf.main(words(folder, "--skip-check"))
         said = capsys.readouterr().out
         names.append(said.partition("ollama create ")[2].split()[0])
-    assert len(set(names)) == 2 and all(name.isascii() for name in names) and "warning: Ollama's YaRN" in said
+    assert len(set(names)) == 2 and all(name.isascii() for name in names)
+
+
+def test_ollama_gets_no_command_for_a_qwen3_with_yarn(tmp_path, capsys):
+    published.blank(tmp_path, "qwen3", published.qwen(), rope_parameters=published.YARN)
+    to_gguf.main(words(tmp_path, "--skip-check"))
+    said = capsys.readouterr().out
+    assert "another YaRN" in said and "ollama create" not in said and "llama-completion" in said
 
 
 @needs_llama_cpp
@@ -325,7 +336,7 @@ def test_published_templates_give_one_prompt_in_both_programs(name, reasoning, o
     prompting.prepare_for_use(tokenizer, (), (), bool(reasoning))
     ask = ollama(converted(published.blank(tmp_path / "model", "llama", tokenizer)))
     said = capsys.readouterr().out
-    assert "llama.cpp gives training's layout" in said and "warning" not in said
+    assert "llama.cpp gives training's layout" in said and "no command" not in said
     for messages in ([WHO], [system("Purr."), WHO, answer("A cat.", reasoning), NAME]):
         prompt = ask(for_ollama(messages), 1, _debug_render_only=True)["_debug_info"]["rendered_template"]
         assert prompt == prompting.prompt_for(Dialect(tokenizer), Chat(messages))

@@ -128,7 +128,9 @@ def test_a_modelfile_that_the_user_changed_is_kept(run):
     own = (run / "gguf" / "Modelfile").read_text() + "SYSTEM Be brief.\n"
     (run / "gguf" / "Modelfile").write_text(own)
     convert(run)
-    assert (run / "gguf" / "Modelfile.old").read_text() == own
+    (run / "gguf" / "Modelfile").write_text(own + "# again")
+    convert(run)
+    assert [path.read_text() for path in sorted(run.glob("gguf/Modelfile.old*"))] == [own, own + "# again"]
 
 
 def test_a_mistrals_context_ends_at_its_sliding_window(tmp_path, capsys):
@@ -192,9 +194,54 @@ def test_help_and_mistakes_import_neither_torch_nor_transformers(script, tmp_pat
         assert message in said and "Traceback" not in said and bool(done.returncode) == (flags != "--help")
 
 
-def test_what_the_programs_cannot_run_is_said_beforehand(tmp_path, capsys):
-    convert(tiny.save("qwen3", tmp_path / "qwen3"))  # with GPT-2's rules for splitting text
-    assert "warning: Ollama splits text" in capsys.readouterr().out
+NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.content }}<|endoftext|>{% endfor %}"  # no Modelfile counts
+
+
+@pytest.mark.parametrize(("family", "why"), [("qwen3", "splits text"), ("llama", "would lay out")])
+def test_ollama_gets_no_command_and_no_modelfile_for_what_it_would_run_wrongly(family, why, tmp_path, capsys):
+    tiny.save(family, tmp_path)  # with GPT-2's rules for splitting text
+    if family == "llama":
+        convert(tmp_path, "--skip-check")
+        (tmp_path / "chat_template.jinja").write_text(NUMBERED)
+    capsys.readouterr()
+    convert(tmp_path, "--skip-check")
+    said = capsys.readouterr().out
+    assert f"no command here, since it {why}" in said and said.splitlines()[-1].startswith("  llama-")
+    assert "ollama create" not in said and "Modelfile" not in written(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["unigram", "tidy"])
+def test_a_model_whose_own_prompts_both_programs_would_misread_is_refused(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))  # this needs neither program
+    model = published.blank(
+        tmp_path / "model", "llama", published.unigram() if kind == "unigram" else published.llama2()
+    )
+    if kind == "tidy":
+        rules = json.loads((model / "tokenizer.json").read_text())
+        steps = [
+            {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "},
+            *filter(None, [rules["normalizer"]]),
+        ]
+        edit(model / "tokenizer.json", normalizer={"type": "Sequence", "normalizers": steps})
+    (tmp_path / "samples.jsonl").write_text(json.dumps({"prompt": "the  犬"}))
+    with pytest.raises(UserError, match="would answer wrongly: llama.cpp, like Ollama, .* as in 'the  犬'"):
+        convert(tmp_path)
+    assert not written(tmp_path)
+    (tmp_path / "samples.jsonl").write_text(json.dumps({"prompt": "the cat"}))
+    convert(tmp_path)
+    assert "Modelfile" in written(tmp_path)
+
+
+def test_a_llama_cpp_that_cannot_load_the_file_gets_no_command(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "llama-server").write_text("#!/bin/sh\necho error: unknown architecture; exit 1\n")
+    (tmp_path / "llama-server").chmod(0o755)
+    convert(run)
+    said = capsys.readouterr().out
+    assert "unknown architecture" in said and "llama-completion" not in said and "ollama create" in said
+
+
+def test_what_the_programs_cannot_run_is_said_beforehand(tmp_path):
     folder, _ = published.save("gemma3-shallow", tmp_path)
     edit(folder / "config.json", sliding_window=8)
     with pytest.raises(UserError, match="--layers 6 or more, or --seq-len 8 or less"):
