@@ -34,6 +34,7 @@ from techniques.local_steps import Round, Worker, as_a_worker_sees
 from techniques.sums import InBf16
 
 LEAST_TO_HIDE = 3  # of two updates, each client could take its own from the sum
+FIRST_TO_MASK = 4  # runs that began under this version of the token rules, or later, mask by default
 
 
 class Technique(local_steps.Technique):
@@ -44,22 +45,42 @@ class Technique(local_steps.Technique):
         self.inner = privacy.Technique(cfg) if cfg.private else Plain(cfg)  # how one client trains
         self.secret_data, self.recomputes = self.inner.secret_data, self.inner.recomputes
         self.replaces, self.lets_blocks_stream = self.inner.replaces, self.inner.lets_blocks_stream
+        self.masks = cfg.secure_sum  # until check() has counted the clients
 
     def check(self, ranks: Ranks) -> None:
         self.inner.check(ranks)
-        if self.cfg.secure_sum:
-            import_extra("cryptography", "--secure-sum")
-            clients = ranks.size if launcher.one_pc() else len(set(ranks.peers.gather(ranks.peers.node)))
-            if clients < LEAST_TO_HIDE:
-                launcher.mark(Mark.TOO_FEW)
-                raise UserError(
-                    f"--secure-sum needs {LEAST_TO_HIDE} clients or more, not {clients}, or the sum gives a client's "
-                    "update away; add clients, or drop it"
-                )
+        cfg = self.cfg
+        if not (cfg.secure_sum or self.masks_by_default()):
+            return
+        clients = ranks.size if launcher.one_pc() else len(set(ranks.peers.gather(ranks.peers.node)))
+        self.masks = clients >= LEAST_TO_HIDE and cfg.outer_bits == 16
+        if self.masks:
+            import_extra("cryptography", "secure aggregation between the clients")
+        elif cfg.secure_sum or not cfg.private:  # the noise of a private run protects each update by itself
+            raise UserError(self.why_not_masked(clients))
+
+    def masks_by_default(self) -> bool:
+        """Between PCs it does, unless an earlier release began the run without masks."""
+        state = self.saved.state if self.saved else None
+        began_without = (
+            state and state["reading"]["version"] < FIRST_TO_MASK and not state["settings"].get("secure_sum")
+        )
+        return not (launcher.one_pc() or self.cfg.no_secure_sum or self.cfg.eval_only or began_without)
+
+    def why_not_masked(self, clients: int) -> str:
+        other = "add --epsilon 8, or add --no-secure-sum if the clients may read each other's text"
+        if self.cfg.outer_bits != 16:
+            return f"--outer-bits rules out secure aggregation, and an update gives its text away; drop it, {other}"
+        launcher.mark(Mark.TOO_FEW)
+        return (
+            f"secure aggregation needs {LEAST_TO_HIDE} clients or more, not {clients}, or the sum gives a client's "
+            f"update away; add clients, {'or drop --secure-sum' if self.cfg.secure_sum else other}"
+        )
 
     def with_defaults(self) -> Config:
         """Save after every round, since any client may leave at any time."""
-        return replace(super().with_defaults(), save_every=self.cfg.save_every or self.cfg.local_steps)
+        every = self.cfg.save_every or self.cfg.local_steps
+        return replace(super().with_defaults(), save_every=every, secure_sum=self.masks)
 
     def for_other_ranks(self, saved: Saved) -> Saved:
         return for_other_clients(saved)
@@ -150,6 +171,8 @@ class Client(Worker):
 
     def way_to_add(self, sizes: list[int]) -> InBf16:
         if not self.cfg.secure_sum:
+            if not launcher.one_pc():
+                console.row("updates", f"not masked{', but noised' if self.cfg.private else ', so they can be read'}")
             return super().way_to_add(sizes)
         from techniques.secure_aggregation import Masked
 

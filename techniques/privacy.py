@@ -26,7 +26,7 @@ from model import LanguageModel
 from planning.records import MemoryBudget, ModelProfile
 from running import run_folder
 from strategy import Outcome, Strategy
-from system import console, launcher
+from system import checksums, console, launcher
 from system.shares import divide
 from technique import Plain
 from techniques.ledger import LEAST_NOISE, Ledger
@@ -123,7 +123,12 @@ class Private:
             new = job.saved is not None and name not in (job.saved.state.get("clients") or [name])
             self.ledger = Ledger(cfg, documents, job.digests["data"], step, anew, guest, new)
             console.row("privacy", self.ledger.description)
-        if (Path(cfg.model).parent / run_folder.LEDGER).exists():
+        if (spent := Path(cfg.model).parent / run_folder.LEDGER).exists():
+            if not job.saved and checksums.read_record(spent).get("data") == job.digests["data"]:
+                raise UserError(
+                    f"{cfg.model} has already spent a budget on these documents, which this run would not count; "
+                    f"go on with --resume {console.quoted(spent.parent)}, more --epochs and the --epsilon for both"
+                )
             console.warn(f"privacy budgets add up: {cfg.model} has spent one already, which this run does not count")
         ranks.peers.gather()  # the accountant can take a while, and here there is no time-out
         (self.noise, *_), *_ = ranks.exchange([self.ledger.noise if self.ledger else 0])

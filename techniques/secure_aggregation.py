@@ -1,4 +1,4 @@
-"""--secure-sum, or secure aggregation: the changes are added as integers, under masks that cancel only in the sum.
+"""Secure aggregation: the changes are added as integers, under masks that cancel only in the sum.
 
 Each pair of clients agrees on a key by X25519, anew at every start. For every message it gives them the same ChaCha20
 stream, which the one adds and the other subtracts, modulo 2**32. Nothing can take a lost client's masks out again, so

@@ -1,7 +1,7 @@
 """What only one worker needs in order to go on exactly, kept on its own disk so that no save crosses the link.
 
 It is checkpoints/worker-*/step-N/ in that PC's --out, in a checkpoint's format, and counts only beside the checkpoint
-of the same run and step. Under --secure-sum, an empty summed-N-CLIENTS beside it tells with whom round N was added up.
+of the same run and step. With masks, an empty summed-N-CLIENTS beside it tells with whom round N was added up.
 """
 
 import re

@@ -247,7 +247,7 @@ def test_refusals(pool, federated, tmp_path, wrong, message):
 @pytest.mark.long
 def test_two_pcs_where_one_is_lost_and_an_error_stays_at_home(start, pool, federated, model, sites, tmp_path):
     def both(*extra, second=()):
-        where = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --timeout 300"
+        where = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --timeout 300 --no-secure-sum"
         return [
             start(
                 python(

@@ -311,6 +311,13 @@ def test_an_earlier_runs_trained_tokenizer_is_refused(pool, private, tmp_path):
         pool(1).train(tmp_path / "out", *private, "--epsilon 8 --from-scratch --tokenizer", earlier)
 
 
+def test_a_private_model_gets_no_second_budget_on_the_same_documents_uncounted(pool, private, tmp_path):
+    flags = (*private, "--noise-multiplier 1 --max-steps 1")
+    first = pool(1).train(tmp_path / "first", *flags)
+    with pytest.raises(Refused, match="already spent a budget on these documents.*--resume"):
+        pool(1).train(tmp_path / "second", *flags, "--model", first / "model")
+
+
 def test_two_clients_may_not_spend_two_budgets_on_one_file(pool, private, tmp_path):
     with pytest.raises(Refused, match="each would spend its own budget"):
         pool(2).train(tmp_path / "out", *private, "--epsilon 8 --federated --local-steps 2")
