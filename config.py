@@ -47,7 +47,8 @@ ADVANCED = (
     *("schedule", "min_lr", "warmup_steps", "betas", "momentum", "muon_beta2", "weight_decay", "grad_clip", "seed"),
     *("device", "precision", "micro_batch_size", "shares", "memory_gb", "cards", "activation_checkpointing"),
     *("compile", "no_compile", "timeout", "shard", "offload", "pipeline", "pipeline_layers"),
-    *("backend", "bucket_mb", "compress", "powersgd_rank", "local_steps", "federated", "secure_sum"),
+    *("backend", "bucket_mb", "compress", "powersgd_rank", "local_steps", "federated"),
+    *("secure_sum", "no_secure_sum"),
     *("outer_lr", "outer_momentum", "outer_optimizer", "outer_bits"),
     *("epsilon", "noise_multiplier", "delta", "per_example_clip"),
     *("log_every", "eval_every", "samples", "prompts", "save_every", "stop_after", "early_stop", "eval_only"),
@@ -231,7 +232,9 @@ class Config(ModelSpec):
                            choices=[1, 2, 4, 16])
     federated: bool = flag("communication", False, "each worker of --local-steps reads only its own --data, in "
                            "which {client} stands for its number", resume=FIXED)
-    secure_sum: bool = flag("communication", False, "mask each client's update, so that only their sum can be read")
+    secure_sum: bool = flag("communication", False, "mask each client's update, so that only their sum can be read "
+                            "(default: between PCs)")
+    no_secure_sum: bool = flag("communication", False, "let clients on other PCs read each other's updates")
 
     epsilon: float | None = flag("privacy", None, "train with differential privacy, within this budget (default: off)",
                                  type=POSITIVE, metavar="E")
@@ -261,7 +264,8 @@ class Config(ModelSpec):
                                   type=COUNT, metavar="STEP", resume=SILENT)
     early_stop: int | None = flag("the run", None, "finish after N evaluations in a row without a lower validation "
                                   "loss (default: never)", type=COUNT)
-    overwrite: bool = flag("the run", False, "delete the run in --out and start anew", resume=PER_PC)
+    overwrite: bool = flag("the run", False, "start anew in --out, unless this command began the unfinished run "
+                           "there", resume=PER_PC)
     eval_only: bool = flag("the run", False, "only score --val-data or --data, with the run in --out or else with "
                            "--model", resume=SILENT)
     dry_run: bool = flag("the run", False, "only print the plan: data, memory, disk, traffic and time", resume=SILENT)

@@ -8,7 +8,7 @@ from types import ModuleType
 
 from system import console
 
-RESUME = "the same command, without any --overwrite, goes on from the last checkpoint"
+RESUME = "the same command goes on from the last checkpoint"
 LOST_CONTACT = "lost contact with another rank"
 SILENT, NCCL_FAILED, DIVERGED = "has been silent for", "NCCL failed", "training diverged"
 

@@ -49,6 +49,7 @@ class Plain:
     hidden_traffic = 0.0  # the part of its traffic that a GPU hides behind the products
     chosen: tuple[str, ...] = ()  # the flags that the planner has added to the user's, such as "--pipeline 2"
     follows_speeds = True  # whether --shares auto gives a faster rank more rows
+    saved: Saved | None = None  # the checkpoint that the run goes on from, for `check`
 
     def __init__(self, cfg: Config) -> None:
         self.cfg = cfg

@@ -17,6 +17,7 @@ from planning.model_profile import Profiler
 from planning.objective_choice import objective_for
 from planning.records import ModelProfile, RankPlan, Team
 from planning.technique_choice import technique_for
+from run_files import origin
 from system import hardware, memory
 from system.console import row, size
 from technique import Plain
@@ -67,6 +68,7 @@ def longest_fitting(technique: Plain, profile: ModelProfile, team: Team, context
 def show(asked: Config, here: Ranks) -> None:
     if here.rank:
         return
+    asked = origin.with_base(asked, reads=False)
     if (technique := technique_for(asked)).stages > 1:
         technique.check(replace(here, size=len(asked.cards)))
     cfg, config, rows, profiler = resolved(asked)

@@ -48,7 +48,7 @@ def lacks(job: Job, step: int) -> bool:
 def mark(folder: Path) -> None:
     """Mark it as a run's folder, unless it has files under our names that are not ours."""
     if not any((folder / name).exists() for name in (RUN_MARKER, *RUN_FILES, *RUN_FOLDERS)):
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         storage.write_text(folder / RUN_MARKER, json.dumps({"written_by": "hometrain"}) + "\n")
 
 

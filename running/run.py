@@ -19,7 +19,7 @@ from job import Job
 from model import LanguageModel
 from run_files import base_files, metrics_log, origin, page, talking
 from run_files.exports import LAST
-from running import best, identity, length, peer_checkpoints, run_folder, summary
+from running import best, identity, length, peer_checkpoints, repeated_command, run_folder, summary
 from running.resume import Position
 from running.samples import Samples
 from running.saving import Saver, StopThread, lock_own_folder
@@ -347,6 +347,8 @@ class Run:
             base_files.release(self.cfg.folder)
         by_rank = summary.memory_by_rank(self.job)
         self.peers.from_rank_0(lambda: self.write_summary(by_rank))
+        if finished and self.metrics:
+            repeated_command.forget(self.cfg)
         if ended and trained:
             self.samples.show_before_and_after()
         if ended and not trained:

@@ -180,6 +180,5 @@ def last_line(length: Length, step: int, trained: bool, best: Best) -> str:
         return f"{state} at step {step}{early}; {verdict}try it with: {console.command(*program, to_try)}"
     paused = step >= length.last_step
     state = ("paused" if paused else "stopped") + (" and saved" if step else "")
-    dropped = [flag for flag, given in (("--stop-after", paused), ("--overwrite", cfg.overwrite)) if given]
-    without = f"without {' and '.join(dropped)} " if dropped else ""
+    without = "without --stop-after " * paused
     return f"{state} at step {step}; {verdict}the same command {without}goes on"

@@ -136,7 +136,7 @@ def test_a_split_model_goes_on_if_the_cards_hold_it_and_else_waits(pc, tmp_path)
 
 @pytest.mark.long
 def test_a_range_that_finishes_ends_every_pc(pc, tmp_path):
-    flags = "--federated --local-steps 2 --max-steps 4"
+    flags = "--federated --no-secure-sum --local-steps 2 --max-steps 4"
     runs = [pc(number, "2:3", flags) for number in (0, 2)]
     assert all("finished at step 4" in run.succeed() for run in runs)
     assert "val_loss_client_2" in summary(tmp_path / "pc0") and (tmp_path / "pc2" / "model").exists()

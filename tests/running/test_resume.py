@@ -196,7 +196,7 @@ def test_overwrite_deletes_only_what_a_run_wrote_and_only_once_it_can_start(pool
             pool(1).train(out, *flags, *mistake, "--overwrite")
     assert contents(out) == before
     pool(1).train(out, *flags, "--seed 1 --stop-after 1 --overwrite")
-    assert "without --stop-after and --overwrite goes on" in pool(1).output
+    assert "without --stop-after goes on" in pool(1).output
     assert checkpoints(out) == [1] and len(metrics(out)) == 1
     assert [path.read_text() for path in theirs] == 3 * ["mine"]
 
