@@ -61,7 +61,8 @@ def make_parser() -> config.Parser:
     add("--wordings", type=config.COUNT, default=4, metavar="N", help="of a question, to train on (default: 4)")
     add("--text-field", metavar="NAME", help="the key or column that holds the text (default: detected)")
     add("--encoding", metavar="NAME", help="such as cp932 (default: detected)")
-    add("--clean", nargs="+", default=[], choices=["aozora", "contacts", "duplicates"], help="as in training")
+    add("--clean", nargs="+", default=[], choices=config.CLEANINGS, help="as in training")
+    add("--no-mask", action="store_true", help="as in training")
     add("--seed", type=config.WHOLE, default=0, help="(default: 0)")
     return parser
 
@@ -74,7 +75,7 @@ def _read_passages(args: Namespace, outputs: list[Path]) -> tuple[list[str], lis
     if not sources:
         raise UserError(f"--out {args.out} is the only file in the notes; name your notes, or choose another --out")
     notes = corpus.Corpus(sources, args.text_field, args.encoding, mixes=True, clean=tuple(args.clean))
-    notes.speaker = (chat_logs.PLAIN,)
+    notes.speaker, notes.masks = (chat_logs.PLAIN,), not args.no_mask
     texts = ["".join(document) for _, document in notes.documents() if not isinstance(document, Chat)]
     unreadable = [folders.Skipped(source.name, reason) for source, reason in notes.unreadable.items()]
     ours = {path.name for path in outputs} | {_Journal.path_for(outputs[0]).name}
@@ -85,6 +86,7 @@ def _read_passages(args: Namespace, outputs: list[Path]) -> tuple[list[str], lis
     flags = ["--text-field", args.text_field] if args.text_field else []
     flags += ["--encoding", args.encoding] if args.encoding else []
     flags += ["--clean", *args.clean] if args.clean else []
+    flags += ["--no-mask"] if args.no_mask else []
     flags += ["--speaker", chat_logs.PLAIN] if notes.speakers else []
     return list(dict.fromkeys(passage for text in texts for passage in passages.cut(text))), flags
 

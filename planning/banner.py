@@ -18,7 +18,7 @@ from modeling.derived import Derived
 from planning import step_time
 from planning.records import ModelProfile, RankPlan
 from planning.search import Plan
-from reading import folders
+from reading import folders, masking
 from system.console import command, plural, printable, python, row, say, warn
 from system.hardware import Card
 from tokenizing.mixture import MixedRows
@@ -77,14 +77,14 @@ def show_files(label: str, corpus: Corpus, tokens: Tokens) -> None:
     lacking = "pairs with no difference" if corpus.preferences else "conversations with no target"
     left_out = info["left_out"] | {lacking: info.get("without_target")}
     left_out["replies that do not fit in --seq-len with their question"] = info.get("too_long")
-    if counts := [f"{what}: {count:,}" for what, count in left_out.items() if count]:
-        row("left out", "; ".join(counts))
+    counts = [f"{what}: {count:,}" for what, count in left_out.items() if count]
+    masked = [count for count in counts if count.startswith(masking.COUNTED)]
+    if others := [count for count in counts if count not in masked]:
+        row("left out", "; ".join(others))
+    if masked and not corpus.private:  # even one count would tell that somebody's document has a secret
+        row("masked", "; ".join(count.removeprefix(masking.COUNTED) for count in masked))
     if any(what.startswith("rejected answers") for what in info["left_out"]):
         row("hint", "--dpo 0.1 learns from the rejected answers too")
-    if info.get("has_ruby"):
-        row("hint", "this text has Aozora Bunko's ruby or notes, which would be learnt as prose; add --clean aozora")
-    if info.get("has_contacts"):
-        row("hint", "this has phone numbers or e-mail addresses, which a model may repeat; --clean contacts masks them")
     for what, count in info.get("not_prose", {}).items():
         warn(f"{what} in {plural(count, 'record')} will be learnt as text; if that is not meant, {NOT_PROSE_FIX}")
     if unused := info.get("unused"):

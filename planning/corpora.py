@@ -55,6 +55,8 @@ def find(
         preferences=pairs,
         mixes=not (secret or own),  # a source's size and loss are not for others to know
         clean=cfg.clean,
+        masks=not cfg.no_mask,
+        beside=train + val,
         speaker=cfg.speaker,
     )
     return [whole.of(sources) for sources in (train, val) if sources], skipped + also_skipped
@@ -118,6 +120,6 @@ def _read_the_start(corpora: list[Corpus]) -> None:
         deadline = time.process_time() + MOST_SECONDS / len(corpora)
         quick_first = sorted(data.sources, key=lambda source: not _is_quick(source))
         with suppress(_Enough):
-            for _, document in replace(data, sources=quick_first).documents(advance):
+            for _, document in replace(data, sources=quick_first, masks=False).documents(advance):
                 deque(() if isinstance(document, Chat) else document, maxlen=0)
                 advance(0)

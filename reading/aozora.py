@@ -1,4 +1,4 @@
-"""--clean aozora: a book from Aozora Bunko as its author wrote it, without what the library's notation adds.
+"""A book from Aozora Bunko as its author wrote it, without what the library's notation adds.
 
     坊《ぼ》っちゃん   ｜折戸《おりど》   ［＃「うん」に傍点］   ※［＃「てへん＋劣」、第3水準1-84-77］
     坊っちゃん         折戸               (nothing)              挘
@@ -30,6 +30,11 @@ HIDE, SHOW = str.maketrans(MARKS, STAND_INS), str.maketrans(STAND_INS, MARKS)
 OTHER_SIGNS = re.compile(
     "テキスト中に現れる記号について|青空文庫作成ファイル|インターネットの図書館|／″?＼|｜[^｜《》\n]+《"
 )
+LIBRARYS_WORDS = re.compile(f"(?m)^({LEGEND.pattern}|青空文庫作成ファイル[：:])")  # of the header and the footer
+SURE_SIGNS = re.compile("［＃|｜[^｜《》\n]{1,20}《|〔[A-Za-z]{1,20}[`'^~:]")
+TITLE = re.compile("《[^《》\n]{0,40}?[一-龥A-Za-z]")
+ABOUT_THE_NOTATION = re.compile("(ルビ|注記)(は|を|の|記法)|記法")
+ENOUGH_MARKS = 6
 ACCENTS = dict(zip("`'^~:&_,", "\u0300\u0301\u0302\u0303\u0308\u030a\u0304\u0327", strict=True))
 LETTERS = {"ae&": "æ", "AE&": "Æ", "oe&": "œ", "OE&": "Œ", "s&": "ß", "o/": "ø", "O/": "Ø", "!@": "¡", "?@": "¿"}
 ACCENTED = re.compile("|".join([*map(re.escape, LETTERS), "(?i:[aeiou][`'^:_]|[aon]~|y[':]|a&|c,)"]))
@@ -43,6 +48,16 @@ def is_marked_up(text: str) -> bool:
 def is_a_book(start: str) -> bool:
     """Tell an Aozora book from other texts, which may have 《》 around a title, or a line like its footer's."""
     return is_marked_up(start) or bool(OTHER_SIGNS.search(start)) or with_accents(start) != start
+
+
+def is_surely_a_book(start: str) -> bool:
+    """Tell whether a text is cleaned unasked. Others put titles in 《》 too, or quote a note to explain it."""
+    if "《" not in start and "［" not in start and "青空文庫" not in start:
+        return False
+    if LIBRARYS_WORDS.search(start):
+        return True
+    marks = len(SIGNS.findall(start)) + 2 * len(SURE_SIGNS.findall(start))
+    return marks >= ENOUGH_MARKS and 20 * len(TITLE.findall(start)) < marks and not ABOUT_THE_NOTATION.search(start)
 
 
 def with_accents(text: str) -> str:

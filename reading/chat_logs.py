@@ -11,6 +11,7 @@ from itertools import groupby, pairwise
 
 from errors import UserError
 from reading.fields import Chat
+from reading.masking import Personal
 from system import console
 
 PLAIN = "none"  # as --speaker: read the log as text
@@ -40,7 +41,7 @@ class Log(Chat):
 
 def conversations(
     log: list[Said], chosen: Sequence[str], speakers: Counter[str], notes: Counter[str]
-) -> Iterator[tuple[Said, Log | str]]:
+) -> Iterator[tuple[Said, Log | Personal]]:
     """Yield each conversation with its first message. `speakers` counts all messages, and `notes` those left out."""
     notes.update(said.left_out or MEDIA for said in log if said.left_out or not said.text.strip())
     log = [said for said in log if not said.left_out and said.text.strip()]
@@ -54,7 +55,7 @@ def conversations(
     speakers.update(said.names[0] for said in log)
     for part in _between_silences(log):
         if list(chosen) == [PLAIN]:
-            yield part[0], "".join(f"{said.names[0]}: {said.text}\n" for said in part)
+            yield part[0], Personal(["".join(f"{said.names[0]}: {said.text}\n" for said in part)])
             continue
         turns = [(name, [said.text for said in run]) for name, run in groupby(part, role)]
         if turns[0][0] == "assistant":  # a model only ever answers
@@ -86,12 +87,17 @@ def _spelling(name: str) -> str:
     return "".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
-def _between_silences(log: list[Said]) -> Iterator[list[Said]]:
+def in_order(log: list[Said]) -> list[tuple[float, Said]]:
+    """Give each message its time in seconds, with the oldest first."""
     timed = list(zip(_seconds([said.stamp for said in log]), log, strict=True))
     if sum((b > a) - (b < a) for (a, _), (b, _) in pairwise(timed)) < 0 and re.search(r"\d{4}", log[0].stamp):
         timed.reverse()  # the newest came first
+    return timed
+
+
+def _between_silences(log: list[Said]) -> Iterator[list[Said]]:
     threads: dict[str, list[tuple[float, Said]]] = {}
-    for second, said in timed:
+    for second, said in in_order(log):
         threads.setdefault(said.thread, []).append((second, said))
     for thread in threads.values():
         part = [thread[0][1]]

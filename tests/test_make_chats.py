@@ -122,7 +122,7 @@ def test_the_advised_command_reads_the_notes_in_the_same_way(make, tmp_path, cap
 
     assert read(cfg.val_data) == ["It is in the hall.", "サーモンです。"]
     assert read(cfg.data)[2:5] == [
-        "The router costs £5. Call [phone].",
+        "The router costs £5. Call .",
         "Bob: The router?\nAnn: Off.\n",
         "It is in the hall.",
     ]

@@ -17,7 +17,7 @@ import corpus
 from errors import UserError
 from objective import Objective
 from planning import mixing, resolve
-from reading import aozora, archives, change_check, cleaning, decoding
+from reading import aozora, archives, change_check, decoding
 from reading.sources import find
 from technique import Plain
 from tokenizing import tokens
@@ -122,45 +122,20 @@ def test_other_text_keeps_its_brackets_and_a_book_gets_its_accents(tmp_path):
     assert aozora.with_accents("〔l'oe&uvre franc,aise〕と〔注〕と〔s'il〕") == "l'œuvre françaiseと〔注〕と〔s'il〕"
 
 
-@pytest.mark.parametrize(
-    "contact",
-    [
-        *(
-            "090-1234-5678",
-            "09012345678",
-            "０９０－１２３４－５６７８",
-            "03(1234)5678",
-            "(03) 1234-5678",
-            "0120 123 456",
-        ),
-        *("+81 90 1234 5678", "+1 (415) 555-0123", "(415) 555-0123", "415.555.0123", "07700 900123", "020 7946 0958"),
-        *("a.b+c@mail.example.co.jp", "ｔａｒｏ＠ｅｘａｍｐｌｅ．ｃｏｍ"),
-    ],
-)
-def test_a_contact_is_masked_wherever_a_block_ends(contact):
-    text = "あ" * 1100 + f"連絡は{contact}まで。Or {contact}." + "い" * 1100
-    expected = text.replace(contact, "[phone]" if contact[-1].isdigit() else "[email]")
-    for cut in (*range(1095, 1160), *range(2095, 2160)):
-        assert "".join(cleaning.masked_blocks([text[:cut], text[cut:]], Counter())) == expected
+def test_a_book_is_cleaned_unasked_and_text_that_only_looks_like_one_is_not(tmp_path):
+    def by_default(text, *clean):
+        return read(saved(tmp_path / "a.txt", text), clean=clean)[0][0]
 
-
-def test_a_phone_number_after_a_label_or_in_a_list_is_masked():
-    text = "TEL03-1234-5678 ＦＡＸ03-1234-5679 090-1234-5678/080-1234-5678,070-1234-5678 01-02-2026/03-04-2026 "
-    expected = "TEL[phone] ＦＡＸ[phone] [phone]/[phone],[phone] 01-02-2026/03-04-2026 "
-    for length in range(cleaning.LONGEST - len(text), cleaning.LONGEST + 1):
-        rest, notes = "い" * length, Counter()
-        assert "".join(cleaning.masked_blocks([text + rest], notes)) == expected + rest and notes.total() == 5
-
-
-def test_other_numbers_stay_and_every_part_of_a_chat_is_masked(tmp_path):
-    numbers = "On 01-02-2026 at 09.30, 1,234,567,890 yen, ISBN 978-4-00-310101-8, 0.123456789012, 192.168.100.1 @ann"
-    assert read(saved(tmp_path / "a.txt", numbers), clean=("contacts",)) == ([numbers], {})
-    call = {"function": {"name": "mail", "arguments": {"to": "a@example.com"}}}
-    answer = {"role": "assistant", "content": "Sent.", "reasoning_content": "090-1234-5678?", "tool_calls": [call]}
-    chat = json.dumps({"messages": [{"role": "user", "content": "Mail a@example.com"}, answer]})
-    found, notes = read(saved(tmp_path / "a.jsonl", chat), clean=("contacts",))
-    assert "example" not in str(found) and "1234" not in str(found)
-    assert notes == {"e-mail addresses, now [email]": 2, "phone numbers, now [phone]": 1}
+    assert (by_default(BOOK), by_default(BOOK, "no-aozora")) == (PROSE, BOOK)
+    assert by_default("一番｜獰悪《どうあく》な猫［＃「猫」に傍点］\n") == "一番獰悪な猫\n"
+    assert by_default("吾輩《わがはい》は猫\n" * 6) == "吾輩は猫\n" * 6
+    for text in (
+        (CASES / "not_aozora.txt").read_text(),
+        "小説《こころ》と連作《ひまわり》と映画《となりのトトロ》\n底本：未定\n本文\n",
+        "作品《ひまわり》\n" * 6 + "作品《星月夜》\n",
+        "ルビは｜漢字《かんじ》、注記は［＃改ページ］や［＃改丁］と書く。青空文庫の決まりだ。\n",
+    ):
+        assert by_default(text) == text
 
 
 def test_a_mix_reads_no_file_again_for_every_later_source(tmp_path):
@@ -173,12 +148,12 @@ def test_a_mix_reads_no_file_again_for_every_later_source(tmp_path):
     assert max(Counter(call.args[0] for call in opened.call_args_list).values()) <= 4
 
 
-def test_the_banner_suggests_it_and_counts(pool, job, tmp_path):
+def test_the_banner_counts_what_was_cleaned(pool, job, tmp_path):
     flags = (*job, "--dry-run --data", saved(tmp_path / "a.txt", SHIPPED))
     pool(1).train(tmp_path / "out", *flags)
-    assert "add --clean aozora" in pool(1).output
-    pool(1).train(tmp_path / "out", *flags, "--clean aozora")
-    assert "--clean" not in pool(1).output and "ruby marks: 3" in pool(1).output
+    assert "ruby marks: 3" in pool(1).output
+    pool(1).train(tmp_path / "out", *flags, "--clean no-aozora")
+    assert "ruby marks" not in pool(1).output
 
 
 def test_a_folder_has_its_zip_files_read_only_if_asked_or_if_there_is_nothing_else(tmp_path):

@@ -1,0 +1,145 @@
+"""A file's records as documents: texts, conversations, pairs, or the messages of a chat log."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any, ClassVar
+
+from errors import UserError
+from reading import chat_logs, chat_records, fields, pairs, records, shapes, transcripts
+from reading.fields import Chat
+from reading.masking import Personal
+from reading.sources import Source
+
+Document = Iterable[str] | Chat  # a text comes in pieces, since one file may be larger than memory
+
+
+def encodable(document: str | Chat) -> Document:
+    """Raises UnicodeEncodeError here, where the line is known, and not in the tokenizer."""
+    fields.as_json(document)
+    return document if isinstance(document, Chat) else [document]
+
+
+@dataclass
+class Interpreter:
+    """The part of a Corpus that knows what records mean, and keeps what the banner says about them."""
+
+    sources: list[Source]
+    text_field: str | None = None
+    encoding: str | None = None
+    private: bool = False  # then a record may not turn into several documents
+    preferences: bool = False  # then every record is a chosen and a rejected answer
+    speaker: tuple[str, ...] = ()  # as --speaker has it
+    whole_logs: bool = False  # then a chat log is one text, whoever the speaker is
+    field_names: set[str] = field(default_factory=set)
+    notes: Counter[str] = field(default_factory=Counter)  # what was left out or masked, and how often
+    unused: set[str] = field(default_factory=set)  # fields that had something in them
+    speakers: Counter[str] = field(default_factory=Counter)  # the messages of chat logs, by who wrote them
+    not_prose: Counter[str] = field(default_factory=Counter)  # documents that hold a conversation which was not read
+    known_names: ClassVar[set[str]] = shapes.KNOWN_NAMES  # that give a header away
+    log_names: ClassVar[set[str]] = {
+        *chat_records.SURE_SPEAKERS,
+        *(name for both in transcripts.QUESTIONS for name in both),
+    }
+
+    def _read_log(self, where: str, log: list[chat_logs.Said]) -> Iterator[tuple[str, Document]]:
+        if self.whole_logs:
+            yield where, Personal(["\n".join(said.text for _, said in chat_logs.in_order(log))])
+            return
+        for first, conversation in chat_logs.conversations(log, self.speaker, self.speakers, self.notes):
+            yield f"{first.where or where} {first.place}", conversation
+
+    def read_table(self, path: Path, blocks: Iterator[str], trim: bool) -> Iterator[tuple[str, Document]]:
+        given = [self.text_field, *self.text_field.split(",")] if self.text_field else []
+        known = self.known_names | self.log_names | set(map(records.column_name, given))
+        return self.interpret(f"{path}, line", records.table_records(path, blocks, known, self.notes, trim))
+
+    def tidied(self, where: str, rows: Iterator[shapes.Numbered], padded: bool) -> Iterator[shapes.Numbered]:
+        """Yield a record for each document that is to be learnt, whatever the data set's shape."""
+        if padded:
+            rows = ((n, {name: shapes.without_nulls(value) for name, value in row.items()}) for n, row in rows)
+        first = shapes.first_rows(rows)
+        sample, rows = [record for _, record in first], chain(first, rows)
+        number, given = first[0][0] if first else 1, self.text_field or ""
+        try:
+            if sample and not given and shapes.is_a_message_a_row(sample):
+                rows = shapes.conversations(rows, sample, self.unused)
+            tidier = shapes.Tidier(sample, fields.choose_fields(sample, given) if given and sample else (), self.notes)
+            for number, record in rows:
+                if (tidy := tidier.tidy(record)) is not None:
+                    yield number, tidy
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{where} {number}: {error}") from None
+
+    def interpret(self, where: str, numbered: records.Records, padded: bool = False) -> Iterator[tuple[str, Document]]:
+        number = 1
+        try:
+            if self.preferences:
+                for number, record in self.as_dicts(where, numbered):
+                    record = {name: shapes.without_nulls(value) for name, value in record.items()} if padded else record
+                    if pair := pairs.understand(self._unpacked(record), self.text_field, self.notes, self.unused):
+                        self.not_prose.update(transcripts.not_prose(pair))
+                        yield f"{where} {number}", encodable(pair)
+                return
+            first = shapes.first_rows(numbered)
+            numbered = chain(first, numbered)
+            if reader := self._log_reader([record for _, record in first]):
+                yield from self._read_log(where, chat_records.messages(where, reader, numbered))
+                return
+            rows = self.tidied(where, ((n, self._unpacked(row)) for n, row in self.as_dicts(where, numbered)), padded)
+            sample = shapes.first_rows(rows)
+            if not sample:
+                return
+            number = sample[0][0]
+            chosen = fields.choose_fields([record for _, record in sample], self.text_field)
+            for number, record in chain(sample, rows):
+                names = chosen if self.text_field else fields.chat_fields(record) or chosen
+                document = fields.understand(record, names)
+                if document is None:
+                    self.notes["null or blank texts"] += 1
+                    continue
+                self.not_prose.update(transcripts.not_prose(document))
+                self.field_names.add(" + ".join(names))
+                self.unused |= shapes.unread(record, names, isinstance(document, Chat))
+                yield f"{where} {number}", encodable(document)
+        except UnicodeEncodeError:
+            raise UserError(f"{where} {number}: half of a surrogate pair, such as \\ud83d; repair it") from None
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{where} {number}: {error}") from None
+
+    def _log_reader(self, sample: list[Any]) -> chat_records.Reader | None:
+        return chat_records.reader_for(sample, self.text_field, self.speaker)
+
+    def _unpacked(self, record: shapes.Record) -> shapes.Record:
+        given = self.text_field.split(",") if self.text_field else []
+        return transcripts.unpacked(record, list(map(records.column_name, given)))
+
+    def as_dicts(self, where: str, numbered: records.Records) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Bring bare strings, bare conversations and {"data": [records]} into the one shape."""
+        for number, value in numbered:
+            if value is None:
+                self.notes["null or blank texts"] += 1
+            elif isinstance(value, str | list):
+                yield number, {"text" if isinstance(value, str) else "messages": value}
+            elif not isinstance(value, dict):
+                raise UserError(f'{where} {number}: {value!r} is not a record; write one like {{"text": "..."}}')
+            elif inner := self.wrapped_records(value):
+                if self.private:
+                    raise records.several_documents(f"{where} {number}")
+                yield from self.as_dicts(where, ((number, item) for item in inner))
+            else:
+                try:
+                    yield number, fields.normalise(value)
+                except ValueError as error:
+                    raise UserError(f"{where} {number}: {error}") from None
+
+    def wrapped_records(self, value: dict[str, Any]) -> list[Any]:
+        names = {records.column_name(key): item for key, item in value.items()}
+        lists = [item for item in names.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        if len(lists) != 1 or records.is_message(lists[0][0]):
+            return []
+        inner = set(map(records.column_name, lists[0][0]))
+        wanted = set(map(records.column_name, self.text_field.split(","))) if self.text_field else self.known_names
+        return lists[0] if inner & wanted and not names.keys() & wanted - set(fields.CHAT_NAMES) else []
