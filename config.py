@@ -33,6 +33,7 @@ from reading.adapters import adapter_settings
 
 FIXED, SILENT, PER_PC = Resume.FIXED, Resume.SILENT, Resume.PER_PC
 OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md
+CLEANINGS = ["aozora", "no-aozora", "contacts", "duplicates"]
 # The flags that --size chooses, beside --model and the run's length.
 SIZED = (
     *("layers", "heads", "width", "mlp_width", "tokenizer", "seq_len", "batch_size"),
@@ -43,6 +44,7 @@ ADVANCED = (
     *("base_model", "pin", "layers", "heads", "width", "mlp_width", "tokenizer", "add_tokens", "dropout"),
     *("lora_alpha", "lora_targets", "trust_remote_code"),
     *("data_weights", "val_data", "val_fraction", "text_field", "encoding", "clean", "speaker", "chat_template"),
+    "no_mask",
     *("optimizer", "lean", "balance_loss", "dpo", "teacher", "teacher_weight", "teacher_top", "teacher_quantize"),
     *("schedule", "min_lr", "warmup_steps", "betas", "momentum", "muon_beta2", "weight_decay", "grad_clip", "seed"),
     *("device", "precision", "micro_batch_size", "shares", "memory_gb", "cards", "activation_checkpointing"),
@@ -145,9 +147,11 @@ class Config(ModelSpec):
     text_field: str | None = flag("data", None, "the key or column that holds the text (default: detected)",
                                   metavar="NAME", resume=PER_PC)
     encoding: str | None = flag("data", None, "such as cp932 (default: detected)", metavar="NAME", resume=PER_PC)
-    clean: tuple[str, ...] = flag("data", (), "remove Aozora Bunko's notation, phone numbers and e-mail addresses, or "
-                                  "repeated documents (default: off)", nargs="+",
-                                  choices=["aozora", "contacts", "duplicates"], resume=PER_PC)
+    clean: tuple[str, ...] = flag("data", (), "remove Aozora Bunko's notation even in doubt, or never; mask all data "
+                                  "as chat logs are; drop repeated documents (default: off)", nargs="+",
+                                  choices=CLEANINGS, resume=PER_PC)
+    no_mask: bool = flag("data", False, "learn keys too, and the contacts, card numbers and passwords in chat logs and "
+                         "mail", resume=PER_PC)
     speaker: tuple[str, ...] = flag("data", (), "whose messages in a chat log are the answers; none reads the log as "
                                     "plain text (default: list the speakers)", nargs="+", metavar="NAME", resume=PER_PC)
     chat_template: str | None = flag("data", None, "lay conversations out with this Jinja file, or with this model's "

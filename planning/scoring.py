@@ -24,7 +24,7 @@ OF_THE_MODEL = {item.name for item in fields(Config) if item.metadata.get("group
     "seed",
 }
 OF_THE_MODEL -= {"trust_remote_code", "dropout"}
-HOW_READ = {*OF_THE_LOSS, "data_weights", "clean"}  # taken from the run for its own files, and for no others
+HOW_READ = {*OF_THE_LOSS, "data_weights", "clean", "no_mask"}  # taken from the run for its own files, and for no others
 OF_THE_DATA = {"data", "val_data", "val_fraction", "text_field", "encoding", *HOW_READ}
 
 

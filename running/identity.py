@@ -147,7 +147,7 @@ def _refuse_changes(technique: Plain, identity: dict[str, str], saved: Saved) ->
     changes += [
         f"{name} (from {shown((old | was).get(name))})" for name in differing(saved.state["identity"], identity)
     ]
-    causes = [name for name in ("chat_template", "clean", "speaker") if changes and old[name] != new[name]]
+    causes = [name for name in ("chat_template", "clean", "no_mask", "speaker") if changes and old[name] != new[name]]
     changes += [f"{spelling(name)} ({shown(old[name])}, now {shown(new[name])})" for name in causes]
     if changes:
         raise UserError(

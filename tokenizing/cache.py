@@ -36,10 +36,8 @@ class Info(TypedDict, total=False):
     # The first release's entries lack these.
     opening: list[int]  # the tokens in front of every document
     unused: list[str]  # the keys or columns that were not read
-    has_ruby: bool  # whether it has Aozora Bunko's markup
 
     # And the second release's lack these.
-    has_contacts: bool  # whether it has phone numbers or e-mail addresses
     not_prose: dict[str, int]  # documents that hold JSON or a chat template's markers
     has_reasoning: bool  # whether any reply has
     messages: int  # of chat logs

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reading.fields import Chat, Message
+from reading.masking import MASK
 from tokenizing import template
 from tokenizing.dialect import Dialect
 from tokenizing.markers import Endings
@@ -204,6 +205,8 @@ class ChatEncoder:
         for start, end in spans:
             # Some tokenizers report a run of spaces as empty, at the run's end.
             is_target[bisect_right(ends, start) : bisect_left(starts, end)] = True
+        for mask in MASK.finditer(kept):  # the model must not learn to say it
+            is_target[bisect_right(ends, mask.start()) : bisect_left(starts, mask.end())] = False
         is_target[:1] = False  # nothing predicts the first token
         cut = bool(is_target[self.seq_len + 1 :].any() or (spans and spans[-1][1] > len(kept)))
         size = max(np.flatnonzero(is_target[: self.seq_len + 1]), default=-1) + 1  # what follows teaches nothing

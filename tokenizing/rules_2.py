@@ -21,6 +21,7 @@ from reading.folders import Skipped
 from system import console
 from tokenizing.chat import ChatEncoder
 from tokenizing.replies import ReplyEncoder
+from tokenizing.rules_3 import ThirdCorpus
 from tokenizing.tokenizer import add_tokens, load_tokenizer
 
 DOCUMENTS, CHARACTERS = 50, 2000  # how much of the data is looked at
@@ -39,7 +40,7 @@ def _as_released(found: list[Source], skipped: list[str], zips: bool) -> list[So
 find = partial(sources.find, choose=_as_released)
 
 
-class SecondCorpus(Corpus):
+class SecondCorpus(ThirdCorpus):
     version, log_names = 2, set[str]()
 
     def _without_aozora(self, place: str, start: str, blocks: Iterator[str]) -> Iterator[str]:

@@ -99,7 +99,7 @@ def load_tokens(
 
     With `apart`, each text is a row of its own, as a conversation always is.
     """
-    is_chat = isinstance(next(replace(corpus, clean=(), earlier=()).documents())[1], Chat)
+    is_chat = isinstance(next(replace(corpus, clean=(), masks=False, earlier=()).documents())[1], Chat)
     if is_chat and not tokenizer.is_fast:
         raise UserError("conversations need a tokenizer with a tokenizer.json; give one with --tokenizer")
     if is_chat:
@@ -168,8 +168,7 @@ def write_tokens(
         encoder.encode(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]))
         info["end_ids"] = sorted(encoder.end_ids)
     info |= {"digest": digest.hexdigest(), "encodings": sorted(corpus.encodings), "fields": sorted(corpus.field_names)}
-    info["unused"], info["has_ruby"] = sorted(corpus.unused), corpus.has_ruby
-    info["has_contacts"], info["not_prose"] = corpus.has_contacts, dict(corpus.not_prose)
+    info["unused"], info["not_prose"] = sorted(corpus.unused), dict(corpus.not_prose)
     info["messages"] = corpus.speakers.total()
     info["unreadable"] = [(corpus.sources.index(source), reason) for source, reason in corpus.unreadable.items()]
     info["left_out"] = {what: count for what, count in corpus.notes.items() if count}
