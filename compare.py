@@ -20,7 +20,8 @@ import config
 from errors import UserError, first_line
 from reading.sources import SCORES
 from reading.upgrade import newest_state, upgrade
-from run_files import metrics_log, plot
+from run_files import marking, metrics_log, plot
+from run_files.marking import FIELD
 from system import checksums, console, private, storage
 from system.console import printable
 
@@ -66,14 +67,20 @@ def _title(titles: dict[str, str], score: metrics_log.Row, kind: str, name: str)
     return titles[content]
 
 
-def bits_per_byte(scores: list[metrics_log.Row], titles: dict[str, str] | None = None) -> dict[str, str]:
-    """A column for each file that --eval-only has scored. `titles` has those of other runs' columns."""
-    titles = {} if titles is None else titles
-    found = {
-        _title(titles, score, "data", " ".join(map(os.path.normpath, score["data"]))): score["bits_per_byte"]
-        for score in scores
-    }
-    return {f"bits/byte on {file}": f"{bits:.4f}" for file, bits in found.items() if bits is not None}
+def score_columns(scores: list[metrics_log.Row], titles: dict[str, str] | None = None) -> dict[str, str]:
+    """The columns of each file that --eval-only has scored. `titles` has those of other runs' columns."""
+    titles, columns = {} if titles is None else titles, {}
+    for score in scores:
+        file = _title(titles, score, "data", " ".join(map(os.path.normpath, score["data"])))
+        if score["bits_per_byte"] is not None:
+            columns[f"bits/byte on {file}"] = f"{score['bits_per_byte']:.4f}"
+        columns |= answer_columns(score, f"on {file}")
+    return columns
+
+
+def answer_columns(score: metrics_log.Row, where: str) -> dict[str, str]:
+    """The shares of right answers and of valid JSON. Each field's share has a table of its own."""
+    return {f"{what} {where}": share for what, share in marking.shares(score).items()}
 
 
 def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
@@ -88,7 +95,7 @@ def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
         by_model = defaultdict(list)
         for row in scores:
             by_model[_title(models, row, "model", row["model"])].append(row)
-        return [Result(model, bits_per_byte(its, titles), {}, None, [], []) for model, its in by_model.items()]
+        return [Result(model, score_columns(its, titles), {}, None, [], []) for model, its in by_model.items()]
     if not (rows or state or "settings" in summary):
         raise UserError(f"there is no run in {name}; name the folders that were given as --out")
     steps = max([summary.get("steps", 0), state.get("step", 0), *(row["step"] for row in rows)])
@@ -110,7 +117,8 @@ def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
         ("epsilon", summary.get("epsilon"), ".3f"),
     ]
     numbers = {title: "" if value is None else format(value, form) for title, value, form in columns}
-    numbers |= bits_per_byte([score for score in scores if score["step"] == steps], titles)
+    numbers |= answer_columns(summary.get("held_out_score", {}), "held out")
+    numbers |= score_columns([score for score in scores if score["step"] == steps], titles)
     known, measured_on = state.get("identity", {}), None
     if validation and "data" in known:
         held_out_from = None if settings["val_data"] else known["data"]
@@ -136,8 +144,14 @@ def table(lines: list[list[str]], numbers: bool) -> str:
 
 def results_table(runs: list[Result]) -> str:
     titles = dict.fromkeys(title for run in runs for title in run.numbers)
-    filled = [title for title in titles if any(run.numbers.get(title) for run in runs)]
+    filled = [title for title in titles if any(run.numbers.get(title) for run in runs) and not title.startswith(FIELD)]
     return table([["run", *filled], *([run.name, *(run.numbers.get(t, "") for t in filled)] for run in runs)], True)
+
+
+def fields_table(runs: list[Result]) -> str:
+    titles = dict.fromkeys(title for run in runs for title in run.numbers if title.startswith(FIELD))
+    lines = [[title.removeprefix(FIELD), *(run.numbers.get(title, "") for run in runs)] for title in titles]
+    return table([["field", *(run.name for run in runs)], *lines], True) if lines else ""
 
 
 def spelt(value: Any) -> str:
@@ -195,7 +209,7 @@ def main() -> None:
             runs += read(name, titles)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"cannot read {name} as a run ({first_line(error)}); restore it, or leave it out") from None
-    console.stream("\n\n".join(filter(None, [results_table(runs), settings_table(runs)])) + "\n\n")
+    console.stream("\n\n".join(filter(None, [results_table(runs), fields_table(runs), settings_table(runs)])) + "\n\n")
     if len({run.measured_on for run in runs} - {None}) > 1:
         console.warn(
             "the validation losses do not compare, as the text, the tokenizer or --seq-len differs; "

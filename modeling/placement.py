@@ -1,4 +1,4 @@
-"""Spread a model over this PC's cards for generation, by their free memory. The CPU takes what is left."""
+"""Memory for generation: a model is spread over this PC's cards and then the CPU, and the sampler has what is left."""
 
 from typing import Any
 
@@ -19,6 +19,27 @@ def devices_for(device: str) -> list[torch.device]:
         return [torch.device("cuda", index) for index in range(cards)]
     best = "mps" if torch.backends.mps.is_available() else "cpu"
     return [torch.device(best if device == "auto" else device)]
+
+
+def spare_memory(device: torch.device, budget: int = 0) -> int:
+    """Count the bytes that new tensors can take on this device. `budget` limits all that the rank has there."""
+    spare, in_use = memory.free_memory(device), 0
+    if device.type == "cuda":  # what a training step has freed is still in torch's cache
+        in_use = torch.cuda.memory_allocated(device) + memory.OUTSIDE_TORCH
+        spare += torch.cuda.memory_reserved(device) - in_use
+    elif device.type == "mps":
+        spare -= torch.mps.current_allocated_memory()
+    else:
+        in_use = memory.host_memory_in_use()
+    return max(0, min(spare, budget - in_use) if budget else spare)
+
+
+def widen_on_a_cpu(lm: Any) -> None:
+    """Give a model fp32 weights, if it is on the CPU and they fit. Most CPUs are slow with batches in 16 bits."""
+    weights = [p for p in lm.parameters() if p.dtype != torch.float32]
+    is_plain = all(p.is_cpu and p.is_floating_point() for p in weights)
+    if is_plain and 4 * sum(p.numel() for p in weights) < spare_memory(_CPU) / 2:
+        lm.float()
 
 
 def _places(sizes: list[int], free: dict[torch.device, int]) -> list[torch.device]:

@@ -15,13 +15,15 @@ from typing import Any
 
 from config import flag_defaults
 from flags.arguments import spelling
-from reading.sources import REPORT
-from run_files import metrics_log, plot
+from reading.sources import HELD_OUT_ANSWERS, REPORT, SCORED_ANSWERS
+from run_files import marking, metrics_log, plot
 from system import console, storage
 
 _REFRESH_SECONDS = 60  # a reload closes what the reader has unfolded, so it must not come often
 _MOST_BETWEEN = 20  # of one prompt's answers, between its first and its latest
 _MOST_CHARACTERS = 2000  # of one text
+_MOST_WRONG, _WRONG_IN_SIGHT = 200, 10  # answers of one score; all but the first few are folded away
+_SCORES = re.compile("<section>.*</section>|(?=<h2>Settings</h2>)", re.DOTALL)  # their place in a page
 _YEAR = 365 * 86400
 _KANA = re.compile("[\u3041-\u30ff]")
 
@@ -56,6 +58,7 @@ svg text { fill: currentColor }
 .answer p { margin: 0 }
 .latest { border-color: #1f77b4 }
 .expected { border-color: #1b9e77 }
+.wrong { border-color: #d95f02 }
 .warnings { background: #d95f0222; border-radius: .5rem; padding: .5rem .75rem .5rem 1.7rem }
 /* The drawing shrinks with the screen, so its letters must grow to stay legible. */
 @media (max-width: 32rem) { svg { font-size: 21px; width: 94%; margin-left: 4% } svg polyline { stroke-width: 3 } }
@@ -64,7 +67,7 @@ svg text { fill: currentColor }
 
 @dataclass(frozen=True)
 class Status:
-    state: str  # "training", "paused", "stopped", "finished" or "failed"; only "training" refreshes
+    state: str  # "training", "paused", "stopped", "finished", "failed" or "scored"; only "training" refreshes
     step: int
     steps: int | None  # None while --epochs auto has not yet found the run's length
     seconds_left: float | None  # None if unknown
@@ -88,11 +91,26 @@ def write(
         f"<h1>{_text(name)}</h1>",
         _progress(status),
         _section("Warnings", _warnings(warnings)),
-        _section("Loss", _losses(folder, sources)),
+        _section("Loss", _losses(folder, sources)) if status.state != "scored" else "",
+        _scores(folder),
         _section("Answers", "\n".join(map(_prompt, _samples(folder)))),
         _section("Settings", _settings(settings)),
     ]
-    storage.write_text(path, "\n".join(filter(None, parts)) + "\n")
+    _publish(path, "\n".join(filter(None, parts)) + "\n", going)
+
+
+def update_scores(folder: Path, step: int, settings: dict[str, Any]) -> None:
+    """Put the latest marked answers on the folder's page, and leave the rest as the run wrote it."""
+    path = folder / REPORT
+    html = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+    if html.startswith(_MARK) and (folder / metrics_log.METRICS).exists():
+        _publish(path, _SCORES.sub(lambda _: _scores(folder), html, count=1), going=False)
+    else:
+        write(folder, Status("scored", step, None, None), settings, console.warnings)
+
+
+def _publish(path: Path, html: str, going: bool) -> None:
+    storage.write_text(path, html)
     if not going:
         # HTTP dates files to the second, so a browser would keep for good a page from earlier in this second.
         with suppress(OSError):
@@ -184,6 +202,34 @@ def _losses(folder: Path, sources: Sequence[str]) -> str:
 
 def _at(step: int, value: float) -> str:
     return f'{value:.4f} <span class="note">step&nbsp;{step:,}</span>'
+
+
+def _scores(folder: Path) -> str:
+    held_out, scored = (marking.read_answers(folder / name) for name in (HELD_OUT_ANSWERS, SCORED_ANSWERS))
+    parts = [_section("Score on held-out rows", _score(held_out, HELD_OUT_ANSWERS))] if held_out else []
+    if scored:
+        parts.append(_section(f"Score on {_text(str(scored[0].get('data')))}", _score(scored, SCORED_ANSWERS)))
+    return "<section>" + "\n".join(parts) + "</section>"
+
+
+def _score(rows: list[metrics_log.Row], file: str) -> str:
+    """The shares that are right, and then the wrong answers beside the expected."""
+    score, wrong = marking.totals(rows), []
+    before = {what: _note(f"the base model: {share}") for what, share in marking.shares(score, "base_").items()}
+    table = _table([(_text(what), share + before.get(what, "")) for what, share in marking.shares(score).items()])
+    for row in rows:
+        if not (marks := marking.mark(row["answer"], row["expected"]))["right"]:
+            fields = ", ".join(name for name, is_right in marks.get("fields", {}).items() if not is_right)
+            fault = (
+                "not valid JSON" if marks.get("valid") is False else f"wrong in {_text(fields)}" if fields else "wrong"
+            )
+            both = _quote(fault, row["answer"], "answer wrong") + _quote("expected", row["expected"], "answer expected")
+            wrong.append(f"<article><h3>{_text(row['prompt'], 'text')}</h3>{both}</article>")
+    parts = [table, _note(f"At step {rows[0]['step']:,}. {file} has every answer."), *wrong[:_WRONG_IN_SIGHT]]
+    if rest := wrong[_WRONG_IN_SIGHT:_MOST_WRONG]:
+        left_out = f", of {len(wrong) - _WRONG_IN_SIGHT:,}" if len(wrong) > _MOST_WRONG else ""
+        parts.append(_folded(console.plural(len(rest), "more wrong answer") + left_out, "\n".join(rest)))
+    return "\n".join(parts)
 
 
 def _samples(folder: Path) -> list[list[metrics_log.Row]]:

@@ -1,23 +1,25 @@
-"""The model's own answers as it trains, to the lines of --prompts or to the beginnings of held-out rows."""
+"""The model's own answers as it trains: samples, and its score on held-out rows that have one right answer."""
 
 import time
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
 
-from config import Config
-from errors import Stopped, UserError, first_line
+from errors import Stopped, UserError
 from job import Job
 from model import LanguageModel
-from reading import decoding
+from modeling.sampling import Request
 from reading.fields import Chat
-from reading.sources import SAMPLES
-from run_files import metrics_log
-from running.greedy import Decoder, Prompt
+from reading.prompts import read_prompts
+from reading.sources import HELD_OUT_ANSWERS, REPORT, SAMPLES
+from run_files import marking, metrics_log, talking
+from run_files.metrics_log import Row
+from running.answering import CannotSample, RunSampler
 from strategy import Strategy
 from system import console
 from tokenizing import template
@@ -26,21 +28,19 @@ from tokenizing.mixture import MixedRows
 from tokenizing.prompting import prompt_for
 from tokenizing.rows import ChatRows, Rows
 
-SHARE_OF_TIME, FREE_SECONDS = 0.1, 60  # samples may take the larger of the two
+SHARE_OF_TIME, FREE_SECONDS = 0.1, 10  # the samples between the first and the last may take the larger of the two
 SHOWN = 160  # characters of a prompt or an answer, on the screen
-USUAL_COUNT = 4
+USUAL_COUNT, MOST_SCORED = 4, 200  # held-out rows, for samples and for the score that a run takes unasked
+LOOKED_AT = 500  # training rows, whose replies tell whether the data has labels or JSON
 ANSWER_TOKENS, OPENING_TOKENS = 64, 32  # the second is what the model is given of a held-out text
 
 
-def read_prompts(cfg: Config) -> list[str]:
-    """The lines of --prompts."""
-    path = Path(cfg.prompts or "").expanduser()
-    if not path.is_file():
-        raise UserError(f"--prompts {cfg.prompts} is not a file; name a text file with one prompt on each line")
-    text = decoding.read_text(path, cfg.encoding)
-    if not (lines := [line.strip() for line in text.removeprefix("\ufeff").split("\n") if line.strip()]):
-        raise UserError(f"--prompts {path} is empty; write one prompt on each line")
-    return lines
+@dataclass(frozen=True)
+class Prompt:
+    text: str  # as people read it, without the chat template
+    request: Request
+    expected: list[int] | None = None  # how the data goes on
+    is_chat: bool = False
 
 
 def choose_prompts(job: Job) -> list[Prompt]:
@@ -49,30 +49,41 @@ def choose_prompts(job: Job) -> list[Prompt]:
     most = cfg.samples if isinstance(cfg.samples, int) else None
     if most == 0:
         return []
-    if (lines := job.ranks.peers.from_rank_0(lambda: cfg.prompts and read_prompts(cfg)[:most])) is not None:
-        return [prompt for line in lines if (prompt := _from_line(job, line))]
-    if job.technique.secret_data or job.technique.own_data:  # its documents are not to be copied anywhere
-        if cfg.samples:
-            console.warn("a private or federated run takes no samples from its data; give --prompts")
-        return []
+    if lines := job.ranks.peers.from_rank_0(lambda: cfg.prompts and read_prompts(cfg.prompts, cfg.encoding)[:most]):
+        return [_from_line(job, line) for line in lines]
+    goes_on = job.saved and cfg.last_step  # a score has no steps
+    if (why := _why_no_rows(job)) and cfg.samples and not goes_on:
+        raise UserError(why)  # but a run that an earlier release began with that flag goes on
     if cfg.samples is None:
         most = USUAL_COUNT if cfg.data else 0  # the demo has a prompt of its own
-    elif not len(job.val):
-        console.warn("--samples needs held-out data; give --prompts, --val-data or a --val-fraction above 0")
-    usable = np.flatnonzero(job.val.targets)
-    spread = np.linspace(0, len(usable) - 1, len(usable[:most])).round().astype(int)  # over all sources of a mix
-    return [_from_row(job, job.val, int(number)) for number in usable[spread]]
+    return [] if why else _from_rows(job, job.val, most)
 
 
-def _from_line(job: Job, line: str) -> Prompt | None:
-    """A line of --prompts, laid out as generate.py would. None if the model cannot take it."""
-    tokenizer = job.tokenizer
-    start, text = ([], _asking(tokenizer, line)) if tokenizer.chat_template else (template.opening(tokenizer), line)
+def _why_no_rows(job: Job) -> str | None:
+    if job.technique.secret_data or job.technique.own_data:  # its documents are not to be copied anywhere
+        return "a private or federated run takes no samples from its data; give --prompts, or drop --samples"
+    if not len(job.val):
+        return "--samples needs held-out data; give --prompts, --val-data or a --val-fraction above 0"
+    return None
+
+
+def _from_line(job: Job, line: str) -> Prompt:
+    """A line of --prompts, laid out as generate.py would."""
+    tokenizer, is_chat = job.tokenizer, bool(job.tokenizer.chat_template)
+    start, text = ([], _asking(tokenizer, line)) if is_chat else (template.opening(tokenizer), line)
     ids = start + tokenizer.encode(text, add_special_tokens=False)
-    if not 0 < len(ids) < job.cfg.seq_len or max(ids) >= job.architecture.get_text_config().vocab_size:
-        console.warn(f"this prompt is left out, as it fills --seq-len or has tokens that the model lacks: {line[:60]}")
-        return None
-    return Prompt(line, ids, min(ANSWER_TOKENS, job.cfg.seq_len - len(ids)))
+    if max(ids, default=0) >= job.architecture.get_text_config().vocab_size:
+        raise UserError(f"the model lacks a token of this line of --prompts; take it out: {line[:60]}")
+    room = job.cfg.seq_len - len(ids)
+    if ids and room > 0:
+        return Prompt(line, Request(ids, min(ANSWER_TOKENS, room)), is_chat=is_chat)
+    return Prompt(line, talking.fitted(job.architecture, tokenizer, ids, ANSWER_TOKENS), is_chat=is_chat)
+
+
+def _from_rows(job: Job, rows: Rows, most: int | None) -> list[Prompt]:
+    usable = np.flatnonzero(rows.targets)
+    spread = np.linspace(0, len(usable) - 1, len(usable[:most])).round().astype(int)  # over all sources of a mix
+    return [_from_row(job, rows, int(number)) for number in usable[spread]]
 
 
 def _from_row(job: Job, rows: Rows, number: int) -> Prompt:
@@ -80,7 +91,7 @@ def _from_row(job: Job, rows: Rows, number: int) -> Prompt:
     if isinstance(rows, MixedRows):
         rows, number = rows.find(number)
     (ids, wanted), tokenizer = rows[number], job.tokenizer
-    if isinstance(rows, ChatRows):
+    if is_chat := isinstance(rows, ChatRows):
         cut = 1 + int(wanted.argmax())
         end = cut + int(np.append(wanted[cut - 1 :], False).argmin())
         text, limit = _last_question(tokenizer, ids[:cut].tolist()), max(ANSWER_TOKENS, end - cut)
@@ -89,10 +100,11 @@ def _from_row(job: Job, rows: Rows, number: int) -> Prompt:
         end = cut + ANSWER_TOKENS
         text, limit = tokenizer.decode(ids[:cut].tolist(), skip_special_tokens=True), ANSWER_TOKENS
     reply = [token for token in ids[cut:end].tolist() if token not in job.end_ids]
-    expected = tokenizer.decode(reply, skip_special_tokens=True)
-    return Prompt(text, ids[:cut].tolist(), min(limit, job.cfg.seq_len + 1 - cut), expected)
+    request = Request(ids[:cut].tolist(), min(limit, job.cfg.seq_len + 1 - cut))
+    return Prompt(text, request, reply, is_chat and bool(tokenizer.chat_template))
 
 
+@lru_cache(1)  # each row asks the same, to find its question
 def _asking(tokenizer: Any, question: str) -> str:
     return prompt_for(Dialect(tokenizer), Chat([{"role": "user", "content": question}]))
 
@@ -110,15 +122,15 @@ def _last_question(tokenizer: Any, ids: list[int]) -> str:
 
 
 class Samples:
-    """Takes samples. All ranks make the same calls; rank 0 writes them, and answers alone unless the model is split."""
+    """Takes samples and scores. All ranks make the same calls and share the answering, and rank 0 writes the files."""
 
     def __init__(self, job: Job, strategy: Strategy, model: LanguageModel) -> None:
         self.job, self.peers, self.path = job, job.ranks.peers, job.cfg.folder / SAMPLES
         self.began, self.spent, self.latest_cost = time.monotonic(), 0.0, 0.0
         self.taken_at: int | None = None
-        forward = partial(strategy.forward, job, model) if strategy.forward else model
-        self.prompts = choose_prompts(job) if strategy.forward or job.technique.whole_model else []
-        self.decoder = Decoder(job, model, forward)
+        self.can_sample = bool(strategy.forward or job.technique.whole_model)
+        self.prompts = choose_prompts(job) if self.can_sample else []
+        self.sampler = RunSampler(job, strategy, model)
 
     def open(self, step: int) -> None:
         """Drop the answers from after the checkpoint, since those steps will run again."""
@@ -126,6 +138,8 @@ class Samples:
             self.prompts = []
 
     def _cut_back(self, step: int) -> bool:
+        if (score := self._held_out_score()) and score["step"] > step:
+            self.path.with_name(HELD_OUT_ANSWERS).unlink()
         rows = metrics_log.read_samples(self.path.parent)
         if self.path.exists() and self.path.stat().st_size and not rows:
             console.warn(f"{self.path} was not written by a run, so this one takes no samples; rename it")
@@ -136,45 +150,110 @@ class Samples:
             self._write(kept)
         return True
 
-    def _write(self, rows: list[metrics_log.Row]) -> None:
+    def _write(self, rows: list[Row]) -> None:
         metrics_log.write_rows(self.path, rows, ensure_ascii=False)
 
-    def answers(self) -> list[str] | None:
-        """The model's answers to the prompts, on rank 0. None if there are none, or if the run is being stopped."""
-        if not self.prompts or (self.job.technique.whole_model and self.job.ranks.rank):
-            return None
-        try:
-            with suppress(Stopped):  # the loop sees the same request at its next step
-                return self.decoder.answer(self.prompts)
-        except Exception as error:  # a model of the user's own may fail in any way, and that must not cost the run
-            if not self.job.technique.whole_model:
-                raise
-            console.warn(f"the model could not be sampled ({first_line(error)}); --samples 0 turns this off")
+    def replies(self, prompts: list[Prompt]) -> list[list[int]] | None:
+        """The model's greedy replies. None if there are no prompts, or if the run is being stopped."""
+        requests = [prompt.request for prompt in prompts]
+        with suppress(Stopped), ExitStack() as stack:  # the loop sees the same request at its next step
+            if len(prompts) <= USUAL_COUNT:
+                return self.sampler.replies(requests) if prompts else None
+            # The ranks end at about the same time, so this one's share stands for all of the prompts.
+            mine, ended = len(self.sampler.share_of(requests)), 0
+            advance = stack.enter_context(console.byte_progress("answering", len(prompts), "prompt"))
+
+            def watch(number: int, tokens: list[int], has_ended: bool) -> None:
+                nonlocal ended
+                before, ended = ended, ended + has_ended
+                advance(ended * len(prompts) // mine - before * len(prompts) // mine)
+
+            return self.sampler.replies(requests, watch=watch)
         return None
 
+    def _replies_in_training(self, prompts: list[Prompt]) -> list[list[int]] | None:
+        try:
+            return self.replies(prompts)
+        except CannotSample as error:
+            console.warn(f"the model could not be sampled ({error}); --samples 0 turns this off")
+            return None
+
+    def text(self, tokens: list[int]) -> str:
+        said = [token for token in tokens if token not in self.sampler.ends]
+        return str(self.job.tokenizer.decode(said, skip_special_tokens=True))
+
     def take_if_cheap(self, step: int) -> None:
-        """Take samples, unless these and the ones at the end would take more than their share of the run's time."""
+        """Take samples, unless those since the first would take more than their share of the run's time."""
         allowed = max(FREE_SECONDS, SHARE_OF_TIME * (time.monotonic() - self.began))
-        if self.prompts and self.peers.from_rank_0(lambda: self.spent + 2 * self.latest_cost <= allowed):
+        if self.prompts and self.peers.from_rank_0(
+            lambda: step != self.taken_at and self.spent + self.latest_cost <= allowed
+        ):
             self.take(step)
+            self.spent += self.latest_cost
 
     def take(self, step: int) -> None:
         if not self.prompts or step == self.taken_at:
             return
         self.taken_at, started = step, time.monotonic()
-        if (answers := self.answers()) and self.job.ranks.rank == 0:
-            earlier = [row for row in metrics_log.read_samples(self.path.parent) if row["step"] != step]
-            self._write(earlier + self._as_rows(step, answers))
-            console.row("sample", f"{_short(self.prompts[0].text)} -> {_short(answers[0])}")
+        if (replies := self._replies_in_training(self.prompts)) and self.job.ranks.rank == 0:
+            rows = [row for row in metrics_log.read_samples(self.path.parent) if row["step"] != step]
+            for number, (prompt, reply) in enumerate(zip(self.prompts, replies, strict=True)):
+                expected = None if prompt.expected is None else self.text(prompt.expected)
+                row = {"step": step, "number": number, "prompt": prompt.text}
+                rows.append(row | {"answer": self.text(reply), "expected": expected})
+            self._write(rows)
+            console.row("sample", f"{_short(self.prompts[0].text)} -> {_short(self.text(replies[0]))}")
         self.peers.gather()
         self.latest_cost = time.monotonic() - started
-        self.spent += self.latest_cost
 
-    def _as_rows(self, step: int, answers: list[str]) -> list[metrics_log.Row]:
-        return [
-            {"step": step, "number": number, "prompt": prompt.text, "answer": answer, "expected": prompt.expected}
-            for number, (prompt, answer) in enumerate(zip(self.prompts, answers, strict=True))
-        ]
+    @cached_property
+    def _reader(self) -> Callable[[bool], talking.ReplyReader]:
+        return cache(partial(talking.ReplyReader, self.job.tokenizer, self.sampler.ends))
+
+    def _fields(self, prompt: Prompt, reply: list[int] | None, side: str = "") -> dict[str, str]:
+        return self._reader(prompt.is_chat).fields(prompt.request, reply or [], side)
+
+    def marked(
+        self, step: int, prompts: list[Prompt], replies: list[list[int]], base_replies: list[list[int]] | None = None
+    ) -> list[Row]:
+        """A row for each answer, with the data's reply and its marks. Reasoning is kept, but is not marked."""
+        rows = []
+        for number, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+            row: Row = {"step": step, "number": number, "prompt": prompt.text, **self._fields(prompt, reply)}
+            if prompt.expected is not None:
+                row["expected"] = self._fields(prompt, prompt.expected)["answer"]
+                row |= marking.mark(row["answer"], row["expected"])
+            rows.append(row | (self._fields(prompt, base_replies[number], "base_") if base_replies else {}))
+        return rows
+
+    def score_held_out(self, step: int) -> None:
+        """If the replies are labels or JSON, mark the answers to held-out rows, and record them.
+
+        All ranks call it, at a step at which the model has not learnt those rows. The run's last lines, its summary
+        and its page take the score from that record.
+        """
+        job = self.job
+        if not self.can_sample or job.cfg.samples == 0 or _why_no_rows(job) or job.objective.reads_pairs:
+            return
+        if not self.peers.from_rank_0(self._has_one_right_answer):
+            return
+        prompts = _from_rows(job, job.val, None if job.cfg.samples == "all" else MOST_SCORED)
+        prompts = [prompt for prompt in prompts if prompt.is_chat]
+        if (replies := self._replies_in_training(prompts)) and job.ranks.rank == 0:
+            rows = self.marked(step, prompts, replies)
+            metrics_log.write_rows(self.path.with_name(HELD_OUT_ANSWERS), rows, ensure_ascii=False)
+
+    def _has_one_right_answer(self) -> bool:
+        chats = [prompt for prompt in _from_rows(self.job, self.job.train, LOOKED_AT) if prompt.is_chat]
+        return marking.have_one_right_answer([self._fields(prompt, prompt.expected)["answer"] for prompt in chats])
+
+    def _held_out_score(self) -> Row | None:
+        rows = marking.read_answers(self.path.with_name(HELD_OUT_ANSWERS)) if self.job.ranks.rank == 0 else []
+        return {"step": rows[0]["step"], **marking.totals(rows)} if rows else None
+
+    def facts(self) -> Row:
+        """What summary.json says of the answers."""
+        return {"held_out_score": score} if (score := self._held_out_score()) else {}
 
     def show_before_and_after(self) -> None:
         rows = metrics_log.read_samples(self.path.parent) if self.job.ranks.rank == 0 else []
@@ -184,6 +263,9 @@ class Samples:
                 console.row("prompt", _short(prompt.text))
                 console.row("before" if its[0]["step"] == 0 else f"step {its[0]['step']}", _short(its[0]["answer"]))
                 console.row("after", _short(its[-1]["answer"]))
+        if score := self._held_out_score():
+            marking.show("held out", score)
+            console.row("", f"at step {score['step']}; {self.path.with_name(REPORT)} lists the wrong answers")
 
 
 def _short(text: str) -> str:

@@ -1,9 +1,11 @@
-"""The command behind --eval-only: a model's loss on a text, as perplexity and bits per byte, and its exact matches."""
+"""The command behind --eval-only: a model's loss on a text, as perplexity and bits per byte, and its marked answers."""
 
+import json
 import math
 import re
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,13 +18,14 @@ from data import Loader
 from errors import UserError
 from job import Job
 from model import LanguageModel
-from reading.sources import RUN_MARKER, SCORES, find
-from run_files import exports, metrics_log, origin
+from reading.sources import REPORT, RUN_MARKER, SCORED_ANSWERS, SCORES, find
+from run_files import exports, marking, metrics_log, origin, page
 from running import identity, resume, run_folder, summary
+from running.answering import CannotSample
 from running.samples import Samples
 from running.saving import StopThread
 from strategy import Strategy
-from system import checksums, console
+from system import checksums, console, storage
 from technique import Plain
 from tokenizing.rows import Rows
 
@@ -125,7 +128,7 @@ class Score:
         identity.confirm_models(job)
         if self.cfg.samples is None and not self.cfg.prompts:  # only training takes samples unasked
             self.samples.prompts = []
-        self.base_answers = self.samples.answers() if job.saved else None
+        self.base_replies = self.replies() if job.saved else None
         if job.saved:  # the memory plan has no room for the optimizer's state
             resume.load(job, job.saved, self.strategy, self.model, self.optimizer, _is_not_the_optimizers)
         self.strategy = summary.with_each_source(self.strategy, job)
@@ -145,7 +148,7 @@ class Score:
     def finish(self) -> None:
         """Record the score and print it."""
         self.stop_thread.closed.set()
-        job, cfg, facts, matches = self.job, self.cfg, self.strategy.facts(), self.exact_matches()
+        job, cfg, facts, matches = self.job, self.cfg, self.strategy.facts(), self.mark_answers()
         if (loss := self.val_loss) is None:
             return console.say("stopped before the end of the file, so there is no score")
         by_rank = summary.memory_by_rank(job)
@@ -166,28 +169,31 @@ class Score:
             + f", over {console.plural(score['targets'], 'target')} ({console.plural(score['bytes'], 'byte')})"
         )
 
-    def exact_matches(self) -> dict[str, int]:
-        """Count the answers that equal the data's reply. Those to --prompts have no reply, and are printed."""
-        prompts, answers, found = self.samples.prompts, self.samples.answers(), {}
+    def replies(self) -> list[list[int]] | None:
+        try:
+            return self.samples.replies(self.samples.prompts)
+        except CannotSample as error:
+            raise UserError(f"the model could not be sampled ({error}); --samples 0 scores only its loss") from None
 
-        def count(answers: list[str]) -> int:
-            pairs = zip(answers, prompts, strict=True)
-            return sum(answer.strip() == (prompt.expected or "").strip() for answer, prompt in pairs)
-
-        if answers and prompts[0].expected is None:
-            for number, prompt in enumerate(prompts):
-                console.row("prompt", prompt.text)
-                if self.base_answers:
-                    console.row("base", self.base_answers[number])
-                console.row("answer", answers[number])
-        elif answers:
-            found = {"prompts": len(answers), "exact_matches": count(answers)}
-            line = f"exact matches: {console.share(found['exact_matches'], len(answers))}"
-            if self.base_answers:
-                found["base_exact_matches"] = count(self.base_answers)
-                line += f"; the base model: {console.share(found['base_exact_matches'], len(answers))}"
-            console.row("answers", line)
-        return dict(self.peers.from_rank_0(lambda: found)) if prompts else {}
+    def mark_answers(self) -> dict[str, Any]:
+        """Keep every answer, and give their score. Those to --prompts have no reply to equal, and are printed."""
+        if not (replies := self.replies()):
+            return {}
+        folder, rows = self.cfg.folder, self.samples.marked(self.step, self.samples.prompts, replies, self.base_replies)
+        score = marking.totals(rows) if "expected" in rows[0] else {}
+        if self.job.ranks.rank == 0:
+            names = [self.cfg.prompts] if self.cfg.prompts else self.cfg.val_data or self.cfg.data
+            rows = [row | {"data": " ".join(names)} for row in rows]
+            metrics_log.write_rows(folder / SCORED_ANSWERS, rows, ensure_ascii=False)
+            page.update_scores(folder, self.step, identity.settings(self.cfg))
+        if score:
+            marking.show("answers", score)
+            console.row("", f"{folder / SCORED_ANSWERS} has them all, and {REPORT} lists the wrong ones")
+        for row in () if score else rows:
+            for label, key in (("prompt", "prompt"), ("base", "base_answer"), ("answer", "answer")):
+                if key in row:
+                    console.row(label, row[key])
+        return score
 
     def record(self, facts: dict[str, Any], score: dict[str, Any], by_rank: dict[str, Any]) -> None:
         """Write scores.jsonl, and summary.json unless that is a run's and speaks of other validation data."""
@@ -202,9 +208,15 @@ class Score:
         if job.train is job.val:  # a whole file
             row = {"model": cfg.model, "step": self.step, "data": list(cfg.val_data or cfg.data)}
             row |= {"seq_len": cfg.seq_len, "loss": self.val_loss, **score, "fingerprints": _fingerprints(job)}
-            metrics_log.write_rows(
-                cfg.folder / SCORES, [*metrics_log.read_rows(cfg.folder / SCORES), checksums.sealed(row)]
-            )
+            _append(cfg.folder / SCORES, checksums.sealed(row))
+
+
+def _append(path: Path, row: dict[str, Any]) -> None:
+    """Add a line, and leave every byte that is there as it is."""
+    is_torn = path.exists() and path.read_bytes()[-1:] not in (b"", b"\n")
+    with open(path, "a", encoding="utf-8") as file:
+        file.write("\n" * is_torn + json.dumps(row) + "\n")
+    storage.flush(path)
 
 
 def _is_not_the_optimizers(key: str) -> bool:

@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 import reference
@@ -265,6 +266,45 @@ def test_bad_input_gets_its_cause_and_its_fix(trained, model, chats, talk, tmp_p
     ]:
         with pytest.raises(UserError, match=message):
             talk(*arguments)
+
+
+def lines_of(said):
+    return [json.loads(line) for line in said.out.split("\n")[:-1]]
+
+
+def test_each_line_of_a_file_is_answered_by_itself(trained, chats, talk, tmp_path):
+    run, prompts = trained("llama", "--data", chats, "", ""), [*PROMPTS, '猫 \u202e\x9b"', PROMPTS[0]]
+    (tmp_path / "p.txt").write_bytes("\r\n\r\n".join(prompts).encode("utf-16"))
+    said = talk(run, "--system Hi --compare --prompts", tmp_path / "p.txt")
+    assert "猫" in said.out and "\u202e" not in said.out
+    for row, prompt in zip(lines_of(said), prompts, strict=True):
+        shown = generate.console.printable(f"[base]\n{row['base_answer']}\n[run]\n{row['answer']}\n", "\n\t")
+        assert row["prompt"] == prompt and talk(run, "--system Hi --compare", "--prompt", Path(prompt)).out == shown
+    (tmp_path / "p.jsonl").write_text(said.out)
+    assert talk(run, "--system Hi --compare --prompts", tmp_path / "p.jsonl").out == said.out
+    warm = [lines_of(talk(run, f"--temperature 1 --seed {seed} --prompts", tmp_path / "p.txt")) for seed in (1, 1, 2)]
+    assert warm[0] == warm[1] != warm[2] and warm[0][0]["answer"] != warm[0][3]["answer"]
+    with pytest.raises(UserError, match="absent.txt is not a file"):
+        talk(run, "--prompts", tmp_path / "absent.txt")
+
+
+def test_a_model_on_the_hub_answers_in_fp32_on_a_cpu_and_a_path_is_not_looked_up_there(
+    model, talk, tmp_path, monkeypatch
+):
+    from mock_hub import Hub
+    from test_hub import reaching
+
+    folder = shutil.copytree(model("llama"), tmp_path / "half")
+    reference.load(folder).bfloat16().save_pretrained(folder)
+    (tmp_path / "p.txt").write_text("\n".join(PROMPTS))
+    monkeypatch.chdir(tmp_path)
+    with Hub({"a/base": folder, "runs/typo": folder}) as hub, reaching(hub.url, tmp_path / "cache"):
+        rows = lines_of(talk("a/base --prompts p.txt"))
+        for name in ("a/typo", "runs/typo"):
+            with pytest.raises(UserError, match=f"there is no model in {name}"):
+                talk(name)
+    shown = [generate.console.printable(row["prompt"] + row["answer"], "\n\t") + "\n" for row in rows]
+    assert shown == answers(reference.load(folder).float(), folder)
 
 
 def test_blocks_fill_the_roomiest_card_first_and_the_cpu_last():

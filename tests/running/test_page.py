@@ -204,14 +204,39 @@ def test_a_users_own_page_is_left_alone(tmp_path, capsys):
     assert written(tmp_path).text == "Mine" and "rename it" in "".join(capsys.readouterr())
 
 
+def test_wrong_answers_stand_beside_the_expected_and_a_new_score_leaves_the_rest_of_the_page(tmp_path):
+    put(tmp_path / "metrics.jsonl", [{"step": 1, "loss": 2.0}])
+    before = written(tmp_path, FINISHED, {"lr": 0.5}, ["<section>"])
+    wanted = json.dumps({MARKUP: 1, "b": 2})
+    rows = [sample(9, answer, "Q", expected=wanted) for answer in (wanted, '{"b": 2}', *[MARKUP] * 300)]
+    for data in ("old.jsonl", "\\1 new.jsonl"):
+        put(tmp_path / "scored-answers.jsonl", [row | {"data": data} for row in rows], b'[]\n{"step": 9')
+        page.update_scores(tmp_path, 9, {})
+    after = Parsed(tmp_path / "report.html")
+    assert re.sub("(?s)<section>.*</section>", "<section></section>", after.html) == before.html
+    assert "old.jsonl" not in after.html and not after.all("script") and len(after.all("article")) == 200
+    shown = after.after("\\1 new.jsonl")
+    assert shown[:6] == [
+        "exact matches",
+        "0.3% (1 of 302)",
+        "valid JSON",
+        "0.7% (2 of 302)",
+        f"field {MARKUP}",
+        shown[1],
+    ]
+    assert shown[9:16] == ["Q", "wrong in", MARKUP, '{"b": 2}', "expected", wanted, "Q"]
+    assert shown[16:18] == ["not valid JSON", MARKUP] and "190 more wrong answers, of 291" in shown
+
+
 @pytest.mark.long
 def test_a_run_rewrites_its_page_with_its_answers_and_warnings(pool, job, tmp_path):
-    (tmp_path / "prompts.txt").write_text("<b>cat\n" + "dog " * 30)
+    (tmp_path / "prompts.txt").write_text("<b>cat\ndog")
     flags = *job, "--max-steps 4 --eval-every 2 --prompts", tmp_path / "prompts.txt"
     out = pool(2).train(tmp_path / "out", *flags, "--stop-after 2")
     assert "Paused at step 2 of 4" in Parsed(out / "report.html").text
+    (out / "metrics.jsonl").write_text("")
     parsed = Parsed(pool(2).train(out, *flags) / "report.html")
-    assert "Finished at step 4 of 4" in parsed.text and "fills --seq-len" in parsed.text
+    assert "Finished at step 4 of 4" in parsed.text and "metrics.jsonl is damaged" in parsed.text
     assert parsed.after("Answers")[0] == "<b>cat" and f"{summary(out)['val_loss']:.4f}" in parsed.text
 
 

@@ -22,6 +22,11 @@ def samples(out, step=None):
 
 
 def greedy(folder, text, limit):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return tokenizer.decode(greedy_ids(folder, text, limit)[1], skip_special_tokens=True)
+
+
+def greedy_ids(folder, text, limit):
     """One prompt at a time, with no cache and no padding."""
     lm, tokenizer = reference.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
     ids, new = tokenizer.encode(text), []
@@ -31,7 +36,7 @@ def greedy(folder, text, limit):
         if token == tokenizer.eos_token_id:
             break
         new.append(token)
-    return tokenizer.decode(new, skip_special_tokens=True)
+    return ids, new
 
 
 @pytest.fixture
@@ -59,7 +64,13 @@ def pairs(tmp_path):
         ("llama", {}, "--pipeline 2 --lora 4", 4),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, "--pipeline 2", 2),
         ("mixtral", {}, "--balance-loss 0.01", 2),
-        ("gemma2", {}, "--pipeline 2", 2),  # its attention is of another kind, so it has no cache
+        ("gemma2", {}, "--pipeline 2", 2),
+        ("qwen3_5_text", {}, "--pipeline 2", 2),
+        ("lfm2", {}, "--pipeline 2 --lora 4", 2),
+        ("nemotron_h", {}, "--pipeline 2", 2),
+        ("falcon_h1", {}, "--pipeline 2", 2),
+        ("granitemoehybrid", {}, "--shard model", 2),
+        ("llama", {}, "--shard model --lora 4 --shares 1,0", 2),
         ("bloom", {}, "", 2),
     ],
 )
@@ -89,10 +100,16 @@ def tokens_computed(ranks, flags):
     return widths
 
 
-def test_prompts_go_in_one_batch_and_each_token_is_computed_once(pool, short, model, prompts, tmp_path):
-    flags = words(*short(model("llama")), "--micro-batch-size 6 --prompts", prompts, "--out", tmp_path / "out")
-    shapes = pool(1).call(tokens_computed, flags)[0]
-    assert {lines for lines, _ in shapes} == {4} and sum(width > 1 for _, width in shapes) == 2 < len(shapes)
+@pytest.mark.parametrize("way", ["", "--shard model"])
+@pytest.mark.long(but_every=2)
+def test_the_ranks_divide_the_prompts_and_each_token_is_computed_once(pool, short, model, prompts, tmp_path, way):
+    flags = words(*short(model("llama")), "--micro-batch-size 3 --prompts", prompts, way, "--out", tmp_path / "out")
+    by_rank = pool(2).call(tokens_computed, flags)
+    assert [max(lines for lines, _ in shapes) for shapes in by_rank] == [2, 2]
+    # A reply's last token is not computed, and each rank measures its cache on two tokens.
+    texts = [greedy_ids(folder, each, 16) for folder in (model("llama"), tmp_path / "out/model") for each in QUESTIONS]
+    needed = sum(min(15, len(ids) + len(new)) for ids, new in texts)
+    assert sum(lines * width for shapes in by_rank for lines, width in shapes) == needed + 2 * 2
 
 
 @pytest.mark.long
@@ -122,16 +139,16 @@ def test_samples_change_no_result_and_a_resume_neither_repeats_nor_loses_any(poo
 
 def on_a_slow_model(ranks, flags):
     """Each pass over the prompts seems to take 25 s."""
-    from running import greedy, samples
+    from running import samples
 
-    now, answer = [0.0], greedy.Decoder.answer
+    now, answer = [0.0], samples.RunSampler.replies
 
-    def slowly(self, prompts):
+    def slowly(self, requests):
         now[0] += 25
-        return answer(self, prompts)
+        return answer(self, requests)
 
     clock = mock.Mock(monotonic=lambda: now[0])
-    with mock.patch.object(samples, "time", clock), mock.patch.object(greedy.Decoder, "answer", slowly):
+    with mock.patch.object(samples, "time", clock), mock.patch.object(samples.RunSampler, "replies", slowly):
         train(ranks, flags)
 
 
@@ -144,8 +161,9 @@ def test_samples_that_would_take_too_long_are_left_out_except_the_first_and_the_
 @pytest.mark.long
 def test_a_private_run_answers_only_prompts(pool, model, chats, prompts, tmp_path):
     flags = "--model", model("llama"), "--data", chats, "--noise-multiplier 1 --max-steps 2 --val-fraction 0.3"
-    assert not (pool(2).train(tmp_path / "a", *flags, "--device cpu --samples 3") / "samples.jsonl").exists()
-    assert "give --prompts" in pool(2).output
+    with pytest.raises(Refused, match="takes no samples from its data; give --prompts"):
+        pool(2).train(tmp_path / "a", *flags, "--device cpu --samples 3")
+    assert not (pool(2).train(tmp_path / "a", *flags, "--device cpu") / "samples.jsonl").exists()
     out = pool(2).train(tmp_path / "b", *flags, "--device cpu --samples 2 --prompts", prompts)
     assert [row["prompt"] for row in samples(out)] == 2 * list(QUESTIONS)[:2]
 
@@ -166,7 +184,7 @@ def test_bad_prompts_are_named_and_a_users_own_samples_file_is_kept(pool, job, t
             pool(1).train(tmp_path / "out", *job, "--prompts", tmp_path / name)
     (tmp_path / "long.txt").write_text("cat " * 30 + "\ndog\n")
     out = pool(1).train(tmp_path / "out", *job, "--max-steps 1 --prompts", tmp_path / "long.txt")
-    assert {row["prompt"] for row in samples(out)} == {"dog"} and "fills --seq-len" in pool(1).output
+    assert samples(out, 1)[0]["answer"] == greedy(out / "model", "cat " * 29 + "cat", 128)  # longer than --seq-len
     (out / "samples.jsonl").write_text('{"text": "mine"}\n')
     pool(1).train(out, *job, "--max-steps 1 --overwrite")
     assert (out / "samples.jsonl").read_text() == '{"text": "mine"}\n' and "rename it" in pool(1).output

@@ -76,6 +76,14 @@ def test_of_its_training_data_a_run_scores_the_held_out_part_unless_told(pool, r
     assert summary(out) == summary(runs[0])
 
 
+def test_a_new_score_leaves_every_earlier_line_as_it_is(pool, runs, other, tmp_path):
+    out = shutil.copytree(runs[0], tmp_path / "run")
+    first = (out / "scores.jsonl").read_bytes()
+    (out / "scores.jsonl").write_bytes(earlier := first + b"# my note \xff\r\n" + first[:20])
+    pool(1).train(out, "--eval-only --data", other)
+    assert (out / "scores.jsonl").read_bytes() == earlier + b"\n" + first
+
+
 def test_a_run_of_the_release_scores_a_new_file(pool, other, tmp_path):
     from test_release import MODEL, STORED
 
