@@ -52,6 +52,7 @@ class Strategy:
     val_loss: Callable[[Job, LanguageModel, Loader], float]
     # For samples: one micro-batch through a split model, without gradients. A whole model is simply called.
     forward: Callable[[Job, LanguageModel, MicroBatch], object] | None = None
+    across_stages: Callable[[Tensor], Tensor] = lambda numbers: numbers  # their maximum over a pipeline's stages
     state: Callable[[nn.Module, torch.optim.Optimizer], NamedTensors]  # for a checkpoint; all ranks call it
     load_state: Callable[[nn.Module, torch.optim.Optimizer, NamedTensors], None]
     save: Callable[[Job, dict[str, Any], NamedTensors], None]  # all ranks call it

@@ -24,13 +24,13 @@ def use_in(lm: nn.Module) -> None:
     for module in lm.modules():
         if "forward" in vars(module):  # the user's own, or that of 4-bit weights
             continue
-        if _is_plain_adapter(module):
+        if is_plain_adapter(module):
             module.forward = partial(_adapted_linear, module)
         elif (epsilon := _epsilon_of_plain_rms_norm(module)) is not None:
             module.forward = partial(_rms_norm, module, epsilon)
 
 
-def _is_plain_adapter(layer: Any) -> bool:
+def is_plain_adapter(layer: Any) -> bool:
     """Tell whether this is peft's wrapper of a linear layer, with one ordinary adapter that has no bias."""
     if type(getattr(layer, "base_layer", None)) not in (nn.Linear, Conv1D) or type(layer).__name__ != "Linear":
         return False
@@ -39,10 +39,10 @@ def _is_plain_adapter(layer: Any) -> bool:
 
 
 def _adapted_linear(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or args or kwargs or _needs_peft(layer, x):
+    if torch.compiler.is_compiling() or args or kwargs or needs_peft(layer, x):
         return type(layer).forward(layer, x, *args, **kwargs)
     base, down, up = layer.base_layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    rows, frozen = x.to(working_dtype(x)).flatten(0, -2), _frozen_weight(base)
+    rows, frozen = x.to(working_dtype(x)).flatten(0, -2), frozen_weight(base)
     out = _AdapterProduct.apply(rows, down, up, layer.scaling["default"], frozen)
     # Activation checkpointing stops recomputing at the last tensor that is saved. Nothing is saved from here on,
     # so a block's last product, a quarter of its work, is never computed twice.
@@ -53,7 +53,7 @@ def _adapted_linear(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return out.unflatten(0, x.shape[:-1])
 
 
-def _needs_peft(layer: Any, x: Tensor) -> bool:
+def needs_peft(layer: Any, x: Tensor) -> bool:
     """Tell whether the fused product would leave something out. A script may change any of this at any time."""
     base, down, up = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
     hooked = any(part._forward_hooks or part._forward_pre_hooks for part in (base, down, up))  # as by Opacus
@@ -69,7 +69,7 @@ def _autocasts(x: Tensor) -> bool:
     return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 
-def _frozen_weight(base: Any) -> Frozen:
+def frozen_weight(base: Any) -> Frozen:
     if hasattr(base, "packed"):
         packed = base.packed["weight"]
         return partial(packed.unpack, packed.codes, packed.scales)

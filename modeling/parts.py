@@ -1,7 +1,6 @@
 """Find the parts of any Hugging Face model: its blocks, its experts and routers, and a vision tower."""
 
 import copy
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -79,9 +78,3 @@ def placeholder_copy(lm: nn.Module) -> Any:
 def move_buffers(lm: nn.Module, device: torch.device) -> None:
     for buffer in lm.buffers():
         buffer.data = buffer.data.to(device)
-
-
-def cache_argument(lm: Any) -> str:
-    """Name the argument by which the model takes a KV cache. It differs between the transformers that we accept."""
-    bare = lm.get_base_model() if hasattr(lm, "get_base_model") else lm
-    return "cache" if "cache" in inspect.signature(type(bare).forward).parameters else "past_key_values"

@@ -12,7 +12,8 @@ from errors import UserError
 from modeling import attention, fused_lora, host_embedding, hybrids, probes, recompute, sdpa
 from modeling.compiling import compile_blocks
 from modeling.derived import Derived
-from modeling.parts import blocks, cache_argument
+from modeling.kv_cache import cache_argument
+from modeling.parts import blocks
 from system import console, memory
 
 

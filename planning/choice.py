@@ -70,6 +70,7 @@ class Choice:
             "micro_batch_size": mine.micro_batch_size,
             "micro_batch_tokens": mine.tokens,
             "planned_memory": mine.total,
+            "memory_budget": mine.budget,
             "layers": mine.layers,
             "shares": shares,
             "bytes_per_step": int(step_time.traffic(technique, plan.team, plan.loads[ranks.rank])),

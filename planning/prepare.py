@@ -25,8 +25,9 @@ from planning.peak_memory import disk_bytes
 from planning.records import RankPlan
 from planning.resolve import Resolved, resolve
 from planning.technique_choice import technique_for, with_technique
+from reading.prompts import read_prompts
 from run_files.base_files import TRAINED_TOKENIZER
-from running import best, length, run_folder, samples
+from running import best, length, run_folder
 from strategy import Strategy
 from system import console, cpu_products, hardware, launcher, memory
 from technique import Plain
@@ -133,7 +134,7 @@ def _check_start(
     if cfg.quantize or cfg.lean:
         import_extra("bitsandbytes", "--lean" if cfg.lean else "--quantize")
     if cfg.prompts and ranks.rank == 0:
-        samples.read_prompts(cfg)
+        read_prompts(cfg.prompts, cfg.encoding)
     if cfg.tensorboard and ranks.rank == 0:
         import_extra("tensorboard", "--tensorboard")
     technique.shares(ranks, workers)  # to refuse those that are for other ranks

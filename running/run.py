@@ -331,6 +331,7 @@ class Run:
         finished = self.step >= self.length.max_steps or self.best.out_of_patience
         if ended and trained:
             self.samples.take(self.step)
+            self.samples.score_held_out(self.step)
         if ended:
             launcher.mark(Mark.FINISHED)
         elif launcher.elastic() and not self.peers.from_rank_0(lambda: launcher.marked(Mark.LEAVING)):
@@ -370,4 +371,5 @@ class Run:
     def write_summary(self, by_rank: dict[str, list[float]]) -> None:
         reached = {"steps": self.step, "tokens": self.tokens, "val_loss": self.val_loss}
         facts, speed = self.best.facts() | self.strategy.facts(), self.overall.rates() | by_rank
+        facts |= self.samples.facts()
         summary.write(self.job, reached, facts, speed, trained=self.step > self.first_step)

@@ -131,13 +131,13 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def byte_progress(label: str, total: int) -> Iterator[Any]:
-    """Show a progress bar, and yield the function to call with each count of bytes done."""
-    done, shown = 0, time.monotonic()
-    with tqdm(desc=label, total=total or None, unit="B", unit_scale=True, leave=False, file=sys.stdout,
+def byte_progress(label: str, total: int, unit: str = "B") -> Iterator[Any]:
+    """Show a progress bar, and yield the function to call with each count of bytes, or of another unit, done."""
+    done, shown, spelt = 0, time.monotonic(), size if unit == "B" else lambda count: plural(int(count), unit)
+    with tqdm(desc=label, total=total or None, unit=unit, unit_scale=unit == "B", leave=False, file=sys.stdout,
               disable=None if speaks() else True) as bar:  # fmt: skip
         if bar.disable:
-            row(label, size(total) if total else "...")
+            row(label, spelt(total) if total else "...")
 
         def advance(count: int) -> None:
             nonlocal done, shown
@@ -145,6 +145,6 @@ def byte_progress(label: str, total: int) -> Iterator[Any]:
             bar.update(count)
             if bar.disable and time.monotonic() - shown > PLAIN_SECONDS:
                 shown = time.monotonic()
-                row(label, size(done) + (f" of {size(total)}" if total else ""))
+                row(label, spelt(done) + (f" of {spelt(total)}" if total else ""))
 
         yield advance

@@ -140,6 +140,7 @@ def apply(plain: Strategy, job: Job) -> Strategy:
         after_step=pipe.after_step,
         val_loss=pipe.val_loss,
         forward=pipe.infer,
+        across_stages=pipe.maximum,
         state=pipe.state,
         load_state=pipe.load_state,
     )
@@ -298,6 +299,10 @@ class Pipeline:
             return output
         dist.send(output.contiguous(), self.ranks.rank + self.replicas, self.chain)
         return 0.0
+
+    def maximum(self, numbers: Tensor) -> Tensor:
+        dist.all_reduce(numbers, dist.ReduceOp.MAX, self.chain)
+        return numbers
 
     def val_loss(self, job: Job, model: nn.Module, loader: Loader) -> float:
         micros = self.replica_loader(loader).validation(job.val, job.shares)

@@ -124,9 +124,8 @@ def test_names_and_a_models_words_cannot_steer_the_terminal(pool, job, tmp_path,
     console.show_error(f"no file {HOSTILE}")
     monkeypatch.setattr("sys.argv", ["generate.py", folder, "--prompt", HOSTILE, *words("--temperature 1e-300")])
     generate.main()
-    streamer = talking.Streamer(coder := tiny.tokenizer())
-    streamer.put(talking.torch.tensor(coder.encode(f"{HOSTILE}\nend")))
-    streamer.end()
+    streamer = talking.Streamer(talking.ReplyReader(coder := tiny.tokenizer(), (), is_chat=False), "")
+    streamer.watch(0, coder.encode(f"{HOSTILE}\nend"), has_ended=True)
     printed, errors = capsys.readouterr()
     escaped = "it's 猫 \\x1b[2J\\x9b\\u202e$(a)\\r"
     assert printed.startswith(escaped) and printed.endswith(f"{escaped}\nend\n") and f"no file {escaped}\n" in errors

@@ -230,7 +230,7 @@ def test_training_with_bos_matches_the_reference_and_generate_writes_it(pool, by
     for prompt in ("The", "long " * 99):
         monkeypatch.setattr("sys.argv", ["generate.py", str(out), "--prompt", prompt])
         with (
-            mock.patch.object(transformers.LlamaForCausalLM, "generate", side_effect=KeyError) as asked,
+            mock.patch.object(transformers.LlamaForCausalLM, "__call__", side_effect=KeyError) as asked,
             pytest.raises(KeyError),
         ):
             generate.main()
