@@ -64,7 +64,7 @@ class NewTokens:
             derived = derived if self.awaits_weights else self.with_untrained_rows(derived)
         self.show(derived)
         if spec.tokenizer and not spec.from_scratch:
-            self.warn_if_renumbered()
+            self.check_numbering(is_new=not saved)
         return derived
 
     @cached_property
@@ -90,7 +90,8 @@ class NewTokens:
         if names := [repr(self.tokenizer.convert_ids_to_tokens(number)) for number in derived.token_rows]:
             console.row("tokens", f"LoRA also trains the rows of {some(names, 6)}, which the model has not learnt")
 
-    def warn_if_renumbered(self) -> None:
+    def check_numbering(self, is_new: bool) -> None:
+        """Full tuning can learn another tokenizer, which may be the aim. LoRA cannot, as its embedding is frozen."""
         spec = self.spec
         if Path(spec.tokenizer or "") == Path(spec.base):
             return
@@ -101,7 +102,9 @@ class NewTokens:
         except UserError:  # the model comes without one
             return
         theirs = self.tokenizer.get_vocab()
-        if sum(theirs.get(token) != number for token, number in own.items()) > len(own) / 10:
-            console.warn(
-                f"{spec.tokenizer} numbers its tokens differently from {spec.model}, which must learn them all anew"
-            )
+        if sum(theirs.get(token) != number for token, number in own.items()) <= len(own) / 10:
+            return
+        fault = f"{spec.tokenizer} numbers its tokens differently from {spec.model}"
+        if is_new and self.chooses_rows:
+            raise UserError(f"{fault}, and LoRA cannot learn them anew; drop --tokenizer, or drop --lora")
+        console.warn(f"{fault}, which must learn them all anew")

@@ -57,7 +57,7 @@ def flags(model, text, tmp_path):
 def chat_row(chat):
     asked, answer = (message["content"] for message in chat["messages"])
     prompt = f"User:\n{asked}\n\nAssistant:\n"
-    start, ids = len(TOKENIZER.encode(prompt)), TOKENIZER.encode(f"{prompt}{answer}<|endoftext|>")[:97]
+    start, ids = len(TOKENIZER.encode(prompt)), TOKENIZER.encode(f"{prompt}{answer}<|endoftext|>")
     return ids[:-1], [-100] * (start - 1) + ids[start:]
 
 
@@ -92,7 +92,9 @@ def batches(sources, quotas, size, steps):
 )
 @pytest.mark.long(but_every=5)
 def test_it_follows_one_plain_process(pool, flags, model, text, tmp_path, size, family, way):
-    val = "--val-data", shutil.copy(text, tmp_path), shutil.copy(flags()[4], tmp_path / "val.jsonl")
+    (tmp_path / "val.txt").write_text(tiny.text(30, seed=1))
+    others = [{"messages": chat["messages"][:2]} for chat in tiny.chats(5, seed=1)]
+    val = "--val-data", tmp_path / "val.txt", test_dpo.write(tmp_path / "val.jsonl", others)
     out = pool(size).train(tmp_path / "out", *flags(family), way, *val)
     sources = reference.cut(reference.stream(model(family), text), 96), list(map(chat_row, CHATS))
     total, lm = sum(map(len, sources)), reference.load(model(family))
@@ -103,7 +105,8 @@ def test_it_follows_one_plain_process(pool, flags, model, text, tmp_path, size, 
         for n, rows in enumerate(batches(sources, quotas, 4, 5), 1)
     ]
     assert_follows(out, *map(list, zip(*log, strict=True)))
-    wanted = [reference.mean_loss(lm, rows).item() for rows in (*sources, sum(sources, []))]
+    held = reference.cut(reference.stream(model(family), val[1]), 96), list(map(chat_row, others))
+    wanted = [reference.mean_loss(lm, rows).item() for rows in (*held, sum(held, []))]
     for found in (metrics(out, "val_loss")[-1], summary(out)):
         assert [found[f"val_loss{end}"] for end in ("_source_1", "_source_2", "")] == pytest.approx(wanted, rel=1e-4)
 
@@ -153,11 +156,11 @@ def test_a_file_named_twice_is_said_to_count_once(pool, job, text, tmp_path):
 
 
 def test_mistakes_name_their_source(pool, flags, text, tmp_path):
-    (tmp_path / "one.jsonl").write_text(json.dumps(CHATS[0]))
+    (one := tmp_path / "one.jsonl").write_text(json.dumps(CHATS[0]))
     for given, message in [
         (("--data", text, text, "--data-weights 1 1"), "every file of .*text.txt is named before"),
         (("--data-weights 1 1e-9",), "gives .*a&b.jsonl less than one row"),
-        (("--data", text, tmp_path / "one.jsonl"), "no data of .*one.jsonl is left"),
+        (("--data", text, one, "--val-data", shutil.copy(one, tmp_path / "2.jsonl")), "is a copy of .*one.jsonl"),
     ]:
         with pytest.raises(Refused, match=message):
             pool(1).train(tmp_path / "out", *flags(), *given)

@@ -13,10 +13,11 @@ from tokenizing import cache, held_out_chats, held_out_text
 from tokenizing.held_out_chats import Candidates, Kinship
 from tokenizing.held_out_text import BOILERPLATE, Holder
 from tokenizing.passages import Passages
-from tokenizing.spans import Spans, spans_of, where
+from tokenizing.spans import Spans, sizes, spans_of, where
 from tokenizing.tokens import VERSION, Tokens
 
 VAL_FRACTION, VAL_TOKENS = 0.05, 32_768  # held out by default: the smaller of the two
+FORMULAIC = 4  # if the text keeps less than one in so many of its held-out tokens, passages get so many times as long
 REMEMBERED = 2**24  # tokens; for more, the answer is kept in the cache, since finding it reads them all
 
 Sides = tuple[Spans, Spans]
@@ -62,7 +63,16 @@ def _passage_length(parts: Sequence[Tokens]) -> int:
 
 
 def _from_within(parts: Sequence[Tokens], fraction: float | None) -> list[Sides]:
-    (texts, chats), length = _by_kind(parts), _passage_length(parts)
+    """Text such as a log repeats its phrases everywhere. If that leaves too little, only longer passages count."""
+    sides = _with_passages(parts, fraction, _passage_length(parts))
+    texts = [(part, held) for part, (held, _) in zip(parts, sides, strict=True) if not len(part.chats)]
+    if FORMULAIC * sum(sizes(held).sum() for _, held in texts) >= sum(budget(part, fraction) for part, _ in texts):
+        return sides
+    return _with_passages(parts, fraction, FORMULAIC * _passage_length(parts))
+
+
+def _with_passages(parts: Sequence[Tokens], fraction: float | None, length: int) -> list[Sides]:
+    texts, chats = _by_kind(parts)
     holder = Holder([part.ids for part in texts], [budget(part, fraction) for part in texts], length)
     groups, candidates = [], []
     if chats:

@@ -8,6 +8,7 @@ from tokenizing.passages import Passages
 from tokenizing.spans import Spans, Spliced, merged, outside, sizes, spans_of, without
 
 PIECES, SHORTEST, LONG_ENOUGH = 8, 16, 256  # it aims for at least so many pieces, within these lengths in tokens
+MANY = 200  # documents
 GOLDEN = 0.618034  # its multiples fall evenly between 0 and 1
 BOILERPLATE = 10  # a passage that stands in the data more often is no copy of a document, and is always trained on
 
@@ -23,6 +24,7 @@ def pieces(ids: np.ndarray, tokens: float) -> Spans:
     """Take about so many tokens: a piece of each document, or of evenly spaced ones if the pieces would be too short.
 
     The first piece is its document's end. The others lie at varying places, so that endings are learnt too.
+    But a piece of a short record would be a scrap, and leave a scrap, so among many documents those are taken whole.
     """
     ends = _ends(ids)
     lengths = np.diff(ends, prepend=0)
@@ -30,11 +32,13 @@ def pieces(ids: np.ndarray, tokens: float) -> Spans:
     due = tokens * lengths / max(1, lengths.sum())
     least = min(tokens, np.clip(tokens / PIECES, SHORTEST, LONG_ENOUGH))
     wanted = np.maximum(due, np.minimum(least, lengths / 3)).clip(2)
+    is_whole = (lengths < 3 * SHORTEST) & (len(lengths) >= MANY)
+    wanted = np.where(is_whole, lengths, wanted)
     gives = np.diff(np.floor(np.cumsum(due / wanted) + 0.5), prepend=0) > 0
     gives[-1:] |= not gives.any()
-    size = np.minimum(wanted.round(), lengths - 1)[gives]
-    stops = ends[gives] - np.floor((lengths[gives] - 1 - size) * (GOLDEN * np.arange(len(size)) % 1))
-    return spans_of(stops - size, stops)
+    size = np.minimum(wanted.round(), lengths - ~is_whole)[gives]
+    stops = ends[gives] - np.floor((lengths[gives] - 1 - size).clip(0) * (GOLDEN * np.arange(len(size)) % 1))
+    return merged(spans_of(stops - size, stops), len(ids))
 
 
 class Holder:

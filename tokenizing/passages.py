@@ -1,6 +1,6 @@
 """Find where the passages of a little text stand in a lot of text, with a rolling hash of the tokens.
 
-A passage is any run of tokens of a given length, or the whole of a document that is shorter than that.
+A passage is any run of so many tokens in a document, or the whole of a document that is shorter than that.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +23,7 @@ def passage_length(tokens: int, size: int) -> int:
 
 @cache
 def _powers(exponent: int) -> np.ndarray:
-    return np.cumprod(np.full(SLICE + PASSAGE_BYTES, pow(BASE, exponent, 2**64), np.uint64))
+    return np.cumprod(np.full(2 * SLICE, pow(BASE, exponent, 2**64), np.uint64))
 
 
 def _hashed(stream: Stream, length: int, end: int) -> Iterator[tuple[np.ndarray, np.ndarray, int | np.ndarray]]:
@@ -32,9 +32,11 @@ def _hashed(stream: Stream, length: int, end: int) -> Iterator[tuple[np.ndarray,
         ids = stream[first : first + SLICE + length - 1]
         sums = np.append(np.uint64(0), np.cumsum((ids + np.uint64(1)) * _powers(1)[: len(ids)]))
         scales = _powers(-1)  # they make a hash the same at any place
-        count = max(0, len(ids) - length + 1)
-        yield (sums[length:] - sums[:count]) * scales[:count], np.arange(first, first + count), length
-        edges = np.flatnonzero(ids == end) + 1
+        count, is_end = max(0, len(ids) - length + 1), ids == end
+        ended = np.append(0, np.cumsum(is_end, dtype=np.int32))
+        starts = np.flatnonzero(ended[length - 1 :][:count] == ended[:count])  # of those within one document
+        yield ((sums[length:] - sums[:count]) * scales[:count])[starts], first + starts, length
+        edges = np.flatnonzero(is_end) + 1
         edges = np.append(0, edges) if not first or stream[first - 1 : first][0] == end else edges
         is_short = (np.diff(edges) < length) & (edges[:-1] < SLICE)
         starts, stops = edges[:-1][is_short], edges[1:][is_short]

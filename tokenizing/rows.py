@@ -23,7 +23,7 @@ class TextRows(Dataset[Row]):
 
     A model that was trained with BOS first leans on it, and Gemma fails without. So a row cut from the middle of a
     document gets that `opening` too, and takes that much less of the stream. BOS is never a target, and nor is
-    the token after a seam, where something was left out of the stream.
+    the token after a seam, where a part of a document was left out of the stream.
     """
 
     def __init__(self, stream: Stream, seq_len: int, opening: Sequence[int] = (), end: int | None = None) -> None:
@@ -39,7 +39,9 @@ class TextRows(Dataset[Row]):
             np.subtract.at(self.targets, found // stride, 1)
         self.seams = np.empty(0, dtype=np.int64)
         if isinstance(stream, Spliced):
-            self.seams = stream.offsets[1:-1][~np.isin(stream.ids[stream.spans[1:, 0]], self.unwritten)]
+            ids, starts, stops = stream.ids, stream.spans[1:, 0], stream.spans[:-1, 1]
+            between_documents = (ids[stops - 1] == end) & (ids[starts - 1] == end)
+            self.seams = stream.offsets[1:-1][~(between_documents | np.isin(ids[starts], self.unwritten))]
             np.subtract.at(self.targets, (self.seams - 1) // stride, 1)
 
     def __len__(self) -> int:
@@ -180,6 +182,10 @@ def split_rows(
     train = mixed(tokens, trains, weights) if tokens.parts else trains[0]
     if val_tokens:
         return train, all_rows(val_tokens, seq_len)
+    if fraction != 0 and not secret and not any(map(len, vals)):
+        console.row(
+            "held out", "nothing, as the data is too small or all of it repeats; --val-data gives a validation loss"
+        )
     return train, mixed(tokens, vals) if tokens.parts else vals[0]
 
 

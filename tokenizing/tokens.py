@@ -160,7 +160,8 @@ def write_tokens(
         raise UserError(f"no pair in {corpus.sources[0].name} has answers that differ; add some")
     if not info["documents"]:
         raise UserError(f"no conversation in {corpus.sources[0].name} has an assistant's reply; check the roles")
-    info["passage"] = passages.passage_length(len(sample), len(tokenizer.decode(sample).encode()))
+    size = len(tokenizer.decode(sample, skip_special_tokens=True).encode())
+    info["passage"] = passages.passage_length(len(sample), size)
     if info["chat"]:
         digest.update(sha256(folder / "is_target.bin").encode())
     if is_chat and apart:  # they go into model/, so they must not depend on which turns the private data has

@@ -129,16 +129,28 @@ def test_the_same_holds_for_a_sample_of_the_passages_and_from_the_cache(tmp_path
     assert learnt(split_rows(found, None, 64, 0.1)[1]) == learnt(val)
 
 
-def test_copies_of_short_documents_are_found_too(tmp_path):
-    short = [prose(40, seed) for seed in range(200)]
+@pytest.mark.parametrize("count", [100, 400])
+def test_copies_of_short_documents_are_found_too_and_many_such_are_never_divided(tmp_path, count):
+    short = [prose(40, seed) for seed in range(count)]
     train, val = split_rows(load(tmp_path, short + short[::2]), None, 64)
-    assert val.targets.sum() > 200 and shared(train, val, 12) == []
+    assert val.targets.sum() > count and shared(train, val, 12) == []
+    for side in (train, val) if count == 400 else ():
+        assert set(learnt(side).split("<|eos|>")[1:-1]) <= set(short)
 
 
 def test_text_that_is_all_repeats_is_all_trained_on(tmp_path):
     found = load(tmp_path, [NOTES[0][:200] * 50])
     train, val = split_rows(found, None, 64)
     assert (train.targets.sum(), len(val)) == (len(found.ids) - 1, 0)
+
+
+def test_formulaic_text_still_gets_validation_that_is_no_copy(tmp_path):
+    lines = [
+        f"{n * 7919 % 1000}: the pump in the north shed was checked, and it was found in order.\n" for n in range(999)
+    ]
+    notes = ["".join(lines[at : at + 40]) for at in range(0, 999, 40)]
+    train, val = split_rows(load(tmp_path, notes + notes[::4]), None, 64)
+    assert val.targets.sum() > 1500 and shared(train, val, 200) == []
 
 
 def test_the_sources_of_a_mix_keep_out_of_each_others_validation(tmp_path):

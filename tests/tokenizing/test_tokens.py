@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import transformers
-from harness import lined_up
+from harness import Refused, lined_up
 from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
 from torch.utils.data import DistributedSampler
 
@@ -173,3 +173,13 @@ def test_the_sampler_seeks_and_its_steps_do_not_depend_on_the_ranks():
     alone = steps("equal", 1)
     assert alone == steps("equal", 7) == steps("3,1", 2) and alone[7:] == steps("equal", 2, done=7)
     assert sorted(sum(alone[:5], [])) == sorted(sum(alone[5:10], [])) == list(range(23)) and alone[:5] != alone[5:10]
+
+
+@pytest.mark.long
+def test_lora_refuses_a_tokenizer_with_other_numbers(pool, job, tmp_path):
+    tiny.byte_tokenizer().save_pretrained(tmp_path / "bytes")
+    flags = (*job, "--dry-run --tokenizer", tmp_path / "bytes")
+    with pytest.raises(Refused, match="numbers its tokens differently .* LoRA cannot learn them"):
+        pool(1).train(tmp_path / "out", *flags, "--lora 2")
+    pool(1).train(tmp_path / "out", *flags)
+    assert "must learn them all anew" in pool(1).output

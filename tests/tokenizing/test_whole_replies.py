@@ -248,3 +248,14 @@ def test_a_run_with_longer_rows_goes_on_and_is_scored(pool, long_job, tmp_path, 
 def test_private_data_never_decides_the_length(pool, long_job, tmp_path, way):
     with pytest.raises(Refused, match="--seq-len 1024"):
         pool(2).train(tmp_path / "out", *long_job, "--lora 2 --dry-run", way)
+
+
+@pytest.mark.long
+def test_the_planner_advises_no_length_that_would_be_refused(pool, long_job, tmp_path):
+    turns = written(tmp_path / "b.jsonl", [chat(*(tiny.text(20, n) for n in range(12)))])
+    for data, advised in ((long_job[3], []), (turns, ["448"])):
+        pool(1).train(tmp_path / "out", *long_job, "--data", data, "--from-scratch --dry-run --memory-gb 0.01")
+        assert re.findall(r"does not fit even .*--seq-len (\d+)", pool(1).output) == advised
+        assert "does not fit" in pool(1).output
+    pool(1).train(tmp_path / "out", *long_job, "--data", turns, "--dry-run --seq-len 448")
+    assert "1 conversation beyond --seq-len, split between turns" in pool(1).output
