@@ -105,8 +105,10 @@ def write_text(path: Path, text: str, tokenizer: Any, seq_len: int) -> Path:
 
 
 def write_chats(path: Path, records: Iterable[Any], tokenizer: Any, seq_len: int) -> Path:
-    """Write conversations for hometrain, and beside them the peers' rows."""
-    write_json(Path(f"{path}.rows"), chat_rows(write_lines(path, records), tokenizer, seq_len))
+    """Write the conversations that fit in a row, since hometrain cuts none, and beside them the peers' rows."""
+    rows = chat_rows(write_lines(path, records := list(records)), tokenizer, 2**20)
+    fitting = [record for record, row in zip(records, rows, strict=True) if len(row["input_ids"]) <= seq_len + 1]
+    write_json(Path(f"{path}.rows"), chat_rows(write_lines(path, fitting), tokenizer, seq_len))
     return path
 
 

@@ -16,6 +16,7 @@ from unittest import mock
 import inputs
 import tokenizers
 import torch
+import transformers
 from common import (
     ENV,
     RECIPE,
@@ -292,7 +293,9 @@ def mixing(options: Options) -> None:
     """Train both runs on the same rows of the book. The other chats are of a kind that neither trains on."""
     others = write_lines(options.work / "others.jsonl", read_json(options.file("dummy_conversation.json"))[::20])
     base, scores, rows = inputs.model(options, SMOL), options.work / "scores", list[list[Any]]()
-    data = "--data", options.file("botchan_sjis.txt"), options.file("alpaca_en_demo.json")
+    chats, tokenizer = read_json(options.file("alpaca_en_demo.json")), transformers.AutoTokenizer.from_pretrained(base)
+    short = inputs.write_chats(options.work / "alpaca.jsonl", chats, tokenizer, 256)
+    data = "--data", options.file("botchan_sjis.txt"), short
 
     def on_others(model: Path) -> float:
         run(python(TRAIN, "--eval-only --seq-len 256 --model", model, "--val-data", others, "--out", scores))

@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from errors import Stopped, UserError
 from job import Job
 from model import LanguageModel
+from modeling import architecture
 from modeling.sampling import Request
 from reading.fields import Chat
 from reading.prompts import read_prompts
@@ -100,7 +101,9 @@ def _from_row(job: Job, rows: Rows, number: int) -> Prompt:
         end = cut + ANSWER_TOKENS
         text, limit = tokenizer.decode(ids[:cut].tolist(), skip_special_tokens=True), ANSWER_TOKENS
     reply = [token for token in ids[cut:end].tolist() if token not in job.end_ids]
-    request = Request(ids[:cut].tolist(), min(limit, job.cfg.seq_len + 1 - cut))
+    # The longest conversation fills a row, and the model's own answer may be longer than the data's.
+    room = (is_chat and architecture.context(job.architecture)) or job.cfg.seq_len
+    request = Request(ids[:cut].tolist(), min(limit, room + 1 - cut))
     return Prompt(text, request, reply, is_chat and bool(tokenizer.chat_template))
 
 

@@ -53,7 +53,7 @@ def test_torchrun_takes_none_of_our_flags_for_its_own():
 def test_mistakes_about_the_model_and_the_data(pool, job, model, text, tmp_path):
     (tmp_path / "empty.txt").touch()
     (tmp_path / "blank.txt").write_text(" \n\n")
-    (tmp_path / "one.txt").write_text("a")
+    (tmp_path / "one.txt").write_text("a cat")
     for name, settings in {"t5": {"model_type": "t5"}, "bare": {"model_type": "gpt2", "n_layer": 1}}.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(settings))
@@ -68,7 +68,7 @@ def test_mistakes_about_the_model_and_the_data(pool, job, model, text, tmp_path)
         (["--data", tmp_path / "missing.txt"], "no file or folder .*missing.txt"),
         (["--data", tmp_path / "empty.txt"], "empty.txt is empty"),
         (["--data", tmp_path / "blank.txt"], "no text in .*blank.txt"),
-        (["--data", tmp_path / "one.txt"], "no data is left"),
+        (["--data", tmp_path / "one.txt", "--val-fraction 0.9"], "no data is left"),
         (["--val-data", text], "--val-data is the same"),
         (["--seq-len 129"], "--seq-len 129 is beyond .* 128"),
         (["--from-scratch --width 30 --heads 4"], "does not divide"),

@@ -41,7 +41,7 @@ def alike(tmp_path_factory):
 
 def flags(folder, data, *more):
     common = "--val-data", data.with_name("val.jsonl"), "--batch-size 12 --max-steps 3 --warmup-steps 1 --lr 1e-3"
-    data.with_name("val.jsonl").write_bytes(data.read_bytes())
+    data.with_name("val.jsonl").write_text(data.read_text().replace(".", "!"))  # a copy would be refused
     return words("--model", folder, "--data", data, *common, "--shares equal --samples 0", *more)
 
 
@@ -90,7 +90,8 @@ def test_it_follows_a_trainer_that_takes_each_row_alone(pool, model, alike, tmp_
     lm, rows = reference.load(folder), chat_rows(folder, alike)
     lm = reference.with_adapters(lm, 4) if "lora" in way else lm
     assert_follows(tmp_path, *reference.run(lm, rows, 12, 3, 1e-3, 1))
-    assert summary(tmp_path)["val_loss"] == pytest.approx(reference.mean_loss(lm, rows).item(), rel=2e-5)
+    held = chat_rows(folder, alike.with_name("val.jsonl"))
+    assert summary(tmp_path)["val_loss"] == pytest.approx(reference.mean_loss(lm, held).item(), rel=2e-5)
 
 
 def test_the_banner_gives_what_an_epoch_saves(pool, model, alike, tmp_path):

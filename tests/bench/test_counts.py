@@ -213,7 +213,7 @@ def write_inputs(work: Path) -> None:
     """Write tiny models, the demo's text, and conversations cut from it whose lengths are as skewed as people's."""
     text, rng, tokenizer = demo_text(), random.Random(0), demo_tokenizer(1000)
     (work / "text.txt").write_text(text[:60_000], encoding="utf-8")
-    spans = [(rng.randrange(len(text) - 9000), 20 + int(rng.expovariate(1 / 500))) for _ in range(1000)]
+    spans = [(rng.randrange(len(text) - 9000), 20 + int(rng.expovariate(1 / 500)) % 400) for _ in range(1000)]
     chats = [{"prompt": text[at : at + 80], "completion": text[at + 80 : at + 80 + length]} for at, length in spans]
     write_lines(work / "chats.jsonl", chats)
     for family, sizes in FAMILIES.items():

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 import reference
+import tiny
 import torch
 import transformers
 from harness import ROOT, TRAIN, assert_identical, assert_same_to_rounding, column, python, summary, weights
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.slow
 
 
 def chat_rows(folder, chats, seq_len=128):
-    """The simple template, spelled out by hand."""
+    """The simple template, spelled out by hand. A chat's second exchange gets a row of its own if it does not fit."""
     tokenizer, rows = transformers.AutoTokenizer.from_pretrained(folder), []
     for line in chats.read_text().splitlines():
         ids, labels = [], []
@@ -32,8 +33,11 @@ def chat_rows(folder, chats, seq_len=128):
         for asked, answered in zip(turns[::2], turns[1::2], strict=True):
             prompt = tokenizer.encode("\n" * bool(ids) + f"User:\n{asked}\n\nAssistant:\n")
             reply = [*tokenizer.encode(answered), tokenizer.eos_token_id]
+            if len(ids + prompt + reply) > seq_len + 1:
+                rows.append((ids[:-1], labels[1:]))
+                ids, labels, prompt = [], [], prompt[1:]
             ids, labels = ids + prompt + reply, labels + [-100] * len(prompt) + reply
-        rows.append((ids[:-1][:seq_len], labels[1:][:seq_len]))
+        rows.append((ids[:-1], labels[1:]))
     return rows
 
 
@@ -161,21 +165,15 @@ def test_muon_makes_a_cpu_multiply_no_bf16(model):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.long
-def test_lora_is_exact_over_ranks_and_exports_both_forms(pool, job, model, text, tmp_path, family):
+def test_lora_is_exact_over_ranks_and_exports_both_forms(pool, job, model, tmp_path, family):
     peft = pytest.importorskip("peft")
-    flags = (
-        *job,
-        "--model",
-        model(family),
-        "--val-data",
-        shutil.copy(text, tmp_path / "val.txt"),
-        "--lora 4 --max-steps 4",
-    )
+    (val := tmp_path / "val.txt").write_text(tiny.text(45, seed=1))
+    flags = (*job, "--model", model(family), "--val-data", val, "--lora 4 --max-steps 4")
     alone = pool(1).train(tmp_path / "alone", *flags)
     out = pool(3).train(tmp_path / "three", *flags, "--activation-checkpointing --micro-batch-size 1")
     assert_same_to_rounding(out, alone)
     assert all("lora_" in name for name, _ in checkpoint.read(out / "checkpoints" / "step-4"))
-    rows = reference.cut(reference.stream(model(family), text), 16)
+    rows = reference.cut(reference.stream(model(family), val), 16)
     adapted = peft.PeftModel.from_pretrained(reference.load(model(family)), out / "adapter")
     for loaded in (adapted, reference.load(out / "model")):
         assert reference.mean_loss(loaded, rows).item() == pytest.approx(summary(out)["val_loss"], rel=1e-5)

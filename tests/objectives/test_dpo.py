@@ -52,7 +52,7 @@ def log_prob(lm, tokenizer, prompt, answer):
     ends = {"user": "\n\n", "assistant": "<|endoftext|>\n"}
     asked = "".join(f"{m['role'].capitalize()}:\n{m['content']}{ends[m['role']]}" for m in prompt) + "Assistant:\n"
     start, ids = len(tokenizer.encode(asked)), tokenizer.encode(asked + answer[0]["content"] + "<|endoftext|>")
-    ids = torch.tensor(ids[:129])
+    ids = torch.tensor(ids)
     return -F.cross_entropy(lm(ids[None, :-1]).logits[0, start - 1 :], ids[start:], reduction="sum")
 
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import reference
+import tiny
 from harness import (
     LAUNCH,
     ROOT,
@@ -33,7 +34,7 @@ def deep(model):
 @pytest.fixture
 def flags(deep, text, tmp_path):
     shape = "--seq-len 32 --batch-size 8 --lr 1e-2 --warmup-steps 1 --eval-every 2 --samples 0 --shares equal"
-    (tmp_path / "val.txt").write_text(text.read_text()[:300])
+    (tmp_path / "val.txt").write_text(tiny.text(10, seed=1))
     return words("--model", deep, "--data", text, "--val-data val.txt", shape, "--max-steps", STEPS, "--out out")
 
 

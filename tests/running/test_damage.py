@@ -303,7 +303,8 @@ def open_to_others(folder):
 
 def test_what_is_private_is_its_owners_alone_and_no_warning_repeats(home, chats, tmp_path, monkeypatch):
     pytest.importorskip("opacus")
-    home.flags += ("--data", chats, "--lora 2 --noise-multiplier 9 --batch-size 3 --micro-batch-size 1 --max-steps 2")
+    home.flags += ("--data", chats, "--seq-len 128 --lora 2 --noise-multiplier 9")
+    home.flags += ("--batch-size 3 --micro-batch-size 1 --max-steps 2",)
     home.pool(1).call(strict_about_warnings, words(*home.flags, "--stop-after 1 --eval-every 9"), home.folder)
     assert open_to_others(home.folder) <= {home.out, home.out / ".lock"}
     for path in {*home.folder.rglob("*")} - {*home.folder.glob("cache/bases"), *home.folder.glob("cache/bases/*")}:

@@ -20,7 +20,7 @@ def home(pool, model, tmp_path_factory):
     home = tmp_path_factory.mktemp("secret-home")
     shutil.copytree(model("llama"), home / "base")
     (home / "base" / "README.md").write_text(BASES)
-    (home / "a `diary` <b>.txt").write_text("Confidential words. " * 200)
+    (home / "a `diary` <b>.txt").write_text("".join(f"Confidential {n:05}. " for n in range(200)))
     data = ("--data", home / "a `diary` <b>.txt", SHAPE)
     pool(1).train(home / "books", "--model", home / "base", *data, "--add-tokens Confidential")
     pool(1).train(home / "persona", "--model", home / "books" / "model", *data, "--lora 2 --lr 2e-2")

@@ -115,14 +115,14 @@ def test_the_ranks_divide_the_prompts_and_each_token_is_computed_once(pool, shor
 @pytest.mark.long
 def test_a_held_out_conversation_is_asked_with_the_templates_own_prompt(pool, model, chats, pairs, tmp_path):
     flags = "--model", model("llama"), "--data", chats, "--val-data", pairs, "--max-steps 4 --eval-every 2 --device cpu"
-    out = pool(2).train(tmp_path / "out", *flags, "--seq-len 40")
+    out = pool(2).train(tmp_path / "out", *flags, "--seq-len 80")
     assert sorted({row["step"] for row in samples(out)}) == [0, 2, 4]
     assert {row["prompt"]: row["expected"] for row in samples(out, 4)} == QUESTIONS
     tokenizer = transformers.AutoTokenizer.from_pretrained(out / "model")
     for row in samples(out, 4):
         asked = [{"role": "user", "content": row["prompt"]}]
         text = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
-        assert tokenizer.chat_template == SIMPLE_TEMPLATE and row["answer"] == greedy(out / "model", text, 41)
+        assert tokenizer.chat_template == SIMPLE_TEMPLATE and row["answer"] == greedy(out / "model", text, 129)
 
 
 @pytest.mark.long

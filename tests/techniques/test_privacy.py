@@ -329,10 +329,12 @@ def test_a_card_without_bf16_gets_fp32():
 
 @pytest.mark.long
 def test_private_clients_keep_their_own_ledgers_and_send_only_noised_updates(pool, private, tmp_path):
+    public = write(tmp_path / "public.jsonl", [tiny.text(2, seed=99 + number) for number in range(DOCUMENTS)])
+
     def run(name, longer):
         for client, count in enumerate((40, 20)):
             write(tmp_path / f"{client}.jsonl", [text * longer for text in TEXTS[:count]])
-        flags = (*private, "--data", tmp_path / "{client}.jsonl", "--val-data", tmp_path / "documents.jsonl")
+        flags = (*private, "--data", tmp_path / "{client}.jsonl", "--val-data", public)
         flags = [word for word in words(*flags) if word not in ("--val-fraction", "0")]
         settings = "--federated --local-steps 2 --epsilon 4 --seq-len 64 --memory-gb 9 --out"
         flags += words(settings, tmp_path / name)
