@@ -22,6 +22,7 @@ from reading import (
     cleaning,
     decoding,
     documents,
+    mail,
     passwords,
     records,
     sheets,
@@ -69,7 +70,7 @@ class Corpus(Interpreter):
     def of(self, sources: list[Source], earlier: Sequence[Source] = ()) -> "Corpus":
         """Make a corpus of other files that are read in the same way."""
         seen: dict[str, Any] = {"encodings": set(), "field_names": set(), "notes": Counter(), "unused": set()}
-        seen |= {"speakers": Counter(), "not_prose": Counter(), "unreadable": {}}
+        seen |= {"speakers": Counter(), "exports": {}, "not_prose": Counter(), "unreadable": {}}
         return replace(self, sources=sources, earlier=earlier if "duplicates" in self.clean else (), **seen)
 
     @property
@@ -95,7 +96,7 @@ class Corpus(Interpreter):
     @cached_property
     def _slack_channels(self) -> dict[Source, tuple[list[Source], Source | None]]:
         """For each day of Slack's export: all the days of its channel, and the file of users."""
-        if self.preferences or self.text_field or self.version < 3:  # earlier releases read each file as records
+        if self.preferences or self.version < 3 or (self.text_field and self.version < 4):  # they were read as records
             return {}
         found = chat_records.slack_channels(self.sources)
         channels = [(days, chat_records.slack_users_file(days[0])) for days in found]
@@ -111,9 +112,9 @@ class Corpus(Interpreter):
                 deque(apart.cleaned(source, lambda count: None, own), maxlen=0)
                 self.hashes[source] = own
             seen |= self.hashes[source]
-        for counts in (self.notes, self.speakers, self.not_prose):
+        for counts in (self.notes, self.speakers, self.exports, self.not_prose):
             counts.clear()
-        answered = self.speaker == (chat_logs.PLAIN,)
+        answered = False
         first: tuple[str, bool] | None = None
         for source in self.sources:
             for number, (place, document) in enumerate(self.cleaned(source, advance, seen)):
@@ -125,23 +126,29 @@ class Corpus(Interpreter):
                     raise UserError(f"{chat} is a conversation but {text} is plain text; {fix}")
                 answered |= isinstance(document, chat_logs.Log)
                 yield place, document
-        if self.speakers and not answered and not self.notes["repeated documents"]:
-            raise chat_logs.no_answers(self._first_log(), self.speaker, self.speakers)
+        self._check_speaker(answered or self.notes["repeated documents"] + self.notes[cleaning.ONLY_SECRETS] > 0)
         if first is None and self.unreadable:
             raise documents.Unreadable(next(iter(self.unreadable)).name, next(iter(self.unreadable.values())))
         if first is None and self.notes["rows labelled false"]:
             raise UserError(f"every row of {self.sources[0].name} is labelled false; add some that are true")
         if first is None and self.notes["repeated documents"]:
             raise UserError(f"all of {self.sources[0].name} repeats an earlier source; leave it out")
-        if first is None and self.preferences:
+        if first is None and (self.preferences or self.speakers or self.sources[0].kind == "mail"):
             why = ", ".join(f"{what}: {count:,}" for what, count in (+self.notes).items()) or "it is empty"
-            raise UserError(f"there is no pair to learn from in {self.sources[0].name} ({why}); add some")
+            noun = "pair" if self.preferences else "message"
+            raise UserError(f"there is no {noun} to learn from in {self.sources[0].name} ({why}); add some")
         if first is None:
             raise UserError(f"there is no text in {self.sources[0].name}; give a file with text in it")
 
-    def _first_log(self) -> str:
-        alone = (self.of([source]) for source in self.sources)
-        return next(each.sources[0].name for each in alone if each.has_conversations() is not None and each.speakers)
+    def _check_speaker(self, answered: bool) -> None:
+        """Refuse logs that give no conversation, or of which one would be dropped whole."""
+        if self.chosen == (chat_logs.PLAIN,) or not self.speakers:
+            return
+        exports = [export for export in self.exports.values() if export.speakers]
+        if not answered:
+            raise chat_logs.no_answers(exports[0].file, self.speaker, self.speakers)
+        if self.version > 3 and (silent := [export for export in exports if not export.has_speaker]):
+            raise chat_logs.no_answers(silent[0].file, self.speaker, silent[0].speakers, others_have=True)
 
     def has_conversations(self) -> bool | None:
         """Tell whether the first source has conversations, and not plain text. Return None if it has nothing."""
@@ -149,17 +156,22 @@ class Corpus(Interpreter):
         return isinstance(first[1], Chat) if first else True if self.speakers else None
 
     def cleaned(self, source: Source, advance: Callable[[int], None], seen: set[bytes]) -> cleaning.Documents:
-        if self.preferences and source.kind in ("text", "zip", *documents.MODULES):
+        if self.preferences and source.kind in ("text", "mail", "zip", *documents.MODULES):
             raise UserError(f"{source.name} is plain text, but --dpo needs chosen and rejected answers; leave it out")
-        found = ((place, self._masked(self._as_prose(place, each))) for place, each in self.read(source, advance))
+        self.file = source.name
+        found: cleaning.Documents = (
+            (place, self._masked(source, self._as_prose(place, each))) for place, each in self.read(source, advance)
+        )
+        found = cleaning.without_replies_of_secrets(found, self.notes)
         yield from cleaning.without_repeats(found, seen, self.notes) if "duplicates" in self.clean else found
         if watch := self.watches.get(source.file):
             watch.confirm_stamp() if source.member else watch.confirm()
 
-    def _masked(self, document: Document) -> Document:
+    def _masked(self, source: Source, document: Document) -> Document:
         is_personal = self.masks and isinstance(document, chat_logs.Log | Personal)
         masker = Masker(self.notes, is_personal or "contacts" in self.clean)
-        if is_personal and self.private:  # one document more must change no other
+        # In a private run, one document more must change no other.
+        if is_personal and (self.private or not (self.speaker or source.kind == "mail")):
             masker.known = passwords.Known().learn(
                 as_text(document) if isinstance(document, Chat) else "".join(document)
             )
@@ -222,6 +234,8 @@ class Corpus(Interpreter):
             rows = load_dataset(source) if source.kind == "hub" else parquet_rows(source)
             yield from self.interpret(f"{source.name}, row", enumerate(rows, 1), padded=True)
             advance(source.size)
+        elif source.kind == "mail":
+            yield from mail.messages(Path(source.name), advance, self.notes, in_context=self.whole_logs)
         elif source.kind == "zip":
             yield from archives.texts(Path(source.name), self.encoding, self.encodings, self.notes)
             advance(source.size)
@@ -261,5 +275,9 @@ class Corpus(Interpreter):
     def _read_text(self, path: Path, start: str, blocks: Iterator[str]) -> Iterator[tuple[str, Document]]:
         if reader := chat_texts.reader_for(start):
             yield from self._read_log(f"{path}, line", reader(records.lines(path, blocks)))
-        else:
+        elif self.version < 4 or not chat_texts.is_another_log(start):
             yield str(path), blocks
+        elif self.speaker in ((), (chat_logs.PLAIN,)):
+            yield str(path), Personal(blocks)
+        else:
+            raise chat_logs.not_a_log(str(path))

@@ -53,9 +53,6 @@ def show_data(
             show_files(label, corpus, part)
     for line in folders.explained(skipped):
         row("skipped", line)
-    parts = [part for tokens in encoded for part in tokens.parts or [tokens]]
-    if corpora[0].speaker and not any(part.info.get("messages") for part in parts):
-        warn("--speaker does nothing, since no file is a chat log; for a table, add --text-field SPEAKER,TEXT")
     targets = [f"{len(rows):,} ({plural(int(rows.targets.sum()), 'target')})" for rows in (train, val)]
     row("rows", f"{targets[0]} to score" if train is val else f"{targets[0]} for training, {targets[1]} for validation")
     for rows in train.parts if isinstance(train, MixedRows) else [train]:

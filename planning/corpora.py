@@ -14,7 +14,7 @@ from typing import Any
 from config import Config
 from corpus import Corpus, Document, Source
 from errors import UserError
-from reading import sources
+from reading import chat_logs, sources
 from reading.fields import Chat
 from reading.sources import DEMO
 
@@ -60,6 +60,12 @@ def find(
         speaker=cfg.speaker,
     )
     return [whole.of(sources) for sources in (train, val) if sources], skipped + also_skipped
+
+
+def check_speaker(cfg: Config, data: Corpus, own: bool, messages: int) -> None:
+    """Refuse a --speaker that no log has met, since everybody's words would be learnt. A score takes its run's flag."""
+    if cfg.speaker not in ((), (chat_logs.PLAIN,)) and not (messages or own or cfg.eval_only) and data.version > 3:
+        raise chat_logs.not_a_log(data.sources[0].name)
 
 
 def check_early(cfg: Config) -> None:

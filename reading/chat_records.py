@@ -1,11 +1,10 @@
-"""Chat logs that come as records: ChatGPT's, Slack's and Discord's exports, and any table of speaker and text."""
+"""Chat logs that come as records: the apps' exports, Slack's folders, and any table of speaker and text."""
 
-import html
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, islice
@@ -13,8 +12,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from errors import UserError
-from reading import archives, change_check, decoding, fields, records, shapes
-from reading.chat_logs import CALLS, MEDIA, NOTICES, PLAIN, Said, why_left_out
+from reading import archives, change_check, chat_apps, decoding, fields, records, shapes
+from reading.chat_apps import APPS, DISCORD_LEFT_OUT, OWN_DISCORD
+from reading.chat_logs import NOTICES, PLAIN, Said, why_left_out
 from reading.records import column_name
 from reading.sources import Source
 
@@ -25,37 +25,28 @@ SURE_SPEAKERS = ("speaker", "話者", "発言者")
 MAYBE_SPEAKERS = ("sender", "author", "from", "name", "user", "username", "character", "role", "送信者", "名前")
 SAID = ("message", "utterance", "msg", "line", "dialogue", "発話", "発言", "メッセージ", "セリフ")
 DATES, TIMES = ("timestamp", "datetime", "created_at", "date", "日時", "日付"), ("time", "時刻", "時間")
-# DiscordChatExporter's CSV file has no column for a message's kind, only these words of its own.
-DISCORD_LEFT_OUT = {
-    MEDIA: r"https://(tenor\.com|cdn\.discordapp\.com)/\S+",
-    CALLS: r"Started a call that lasted [\d,]+ minutes\.",
-    NOTICES: r"(Pinned a message|Started a thread|Joined the server|Left the group|(Added|Removed) a recipient"
-    r"|(Added .+ to|Removed .+ from) the group|Changed the channel (name|icon)|(A poll|.+'s poll.*) has closed)\."
-    r"|Changed the channel name: .+",
-}
-# ChatGPT's page draws these as a name, such as a city's, and the others as citations and widgets.
-CHATGPT_NAME = re.compile(r'\ue200\w*entity\ue202\[\s*"[^"]*",\s*"((?:[^"\\]|\\.)*)"[^\ue201]*\ue201')
-CHATGPT_MARKS = re.compile(r" ?(\ue200[^\ue201]*\ue201|【\d+(:\d+)?†[^】]*】)")
+MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError)
+ODD = "conversations or messages that are not as the app writes them"
 LONGEST_NAME = 40
 SLACK_DAY = re.compile(r"\d{4}-\d\d-\d\d\.json")  # the name of a file in a channel's folder
 
 
-def reader_for(sample: Sequence[Any], given: str | None, chosen: Sequence[str]) -> Reader | None:
-    """Choose the function that reads a file with these first records, if it is a chat log.
+def app_reader(sample: Sequence[Any], chosen: Sequence[str]) -> Reader | None:
+    """Choose the function that reads a file with these first records, if an app exported it. `chosen` is --speaker."""
+    chats = [chat for record in sample for chat in _chats(record)[:100]]
+    app = next((app for app in APPS if any(_is_of(app, chat) for chat in chats)), None)
+    if app == OWN_DISCORD and list(chosen) != [PLAIN]:
+        raise ValueError(
+            f"{app} has only your own side of each chat, so it makes no conversations; read it as plain text with "
+            f"--speaker {PLAIN}, or export the chats with DiscordChatExporter"
+        )
+    return _slack if app == "Slack" else partial(_export, app, APPS[app].said) if app else None
 
-    `given` is --text-field, and `chosen` is --speaker.
-    """
+
+def table_reader(sample: Sequence[Any], given: str | None, chosen: Sequence[str]) -> Reader | None:
+    """The same for a table of speaker and text. `given` is --text-field."""
     if not sample or not all(isinstance(record, dict) for record in sample):
         return None
-    if not given:
-        first = sample[0]
-        inner = first["messages"][:1] if isinstance(first.get("messages"), list) else []
-        if isinstance(first.get("mapping"), dict) and "current_node" in first:
-            return _chatgpt
-        if _is_of_slack(first):
-            return _slack
-        if any(map(_is_of_discord, [first, *inner])) or first.keys() >= {"guild", "channel", "messages"}:
-            return _discord
     sample = [_lower(record) for record in sample]
     names = {name: 0 for record in sample for name, value in record.items() if not isinstance(value, list | dict)}
     if given:
@@ -76,14 +67,45 @@ def reader_for(sample: Sequence[Any], given: str | None, chosen: Sequence[str]) 
 
 
 def messages(where: str, reader: Reader, rows: Rows) -> list[Said]:
-    log: list[Said] = []
-    try:
-        log.extend(reader(rows))
-        fields.as_json("".join(said.text for said in log))
-    except (LookupError, TypeError, AttributeError, UnicodeError) as error:
-        place = f"{where} {log[-1].place if log else 1}"
-        raise UserError(f"{place} or after: a message is not as the app writes it ({error}); export it again") from None
+    log = [said if _is_text(said) else Said((), "", said.place, left_out=ODD) for said in reader(rows)]
+    if log and all(said.left_out == ODD for said in log):
+        raise UserError(f"{where} {log[0].place}: no message is as the app writes it; export it again")
     return log
+
+
+def _is_text(said: Said) -> bool:
+    with suppress(TypeError, UnicodeError):  # half of a surrogate pair cannot be tokenized
+        "".join([*said.names, said.text, said.stamp, said.thread]).encode()
+        return bool(said.names or said.left_out)
+    return False
+
+
+def _is_of(app: str, record: Any) -> bool:
+    with suppress(*MISSHAPEN):
+        return bool(APPS[app].is_own(record))
+    return False
+
+
+def _chats(record: Any) -> list[Any]:
+    """Telegram's export of a whole account has all its chats in one record."""
+    with suppress(*MISSHAPEN):
+        return [*record["chats"]["list"], *record.get("left_chats", {}).get("list", [])]
+    return [record]
+
+
+def _export(app: str, read: Callable[[Any], Said], rows: Rows) -> Iterator[Said]:
+    """Read an app's records. A conversation or a message that is odd is counted, and the others are still read."""
+    for thread, (number, chat) in enumerate((number, chat) for number, record in rows for chat in _chats(record)):
+        inner: list[Any] = [None]
+        with suppress(*MISSHAPEN):
+            inner = APPS[app].messages(chat)
+        for message in inner:
+            said = Said((), "", left_out=ODD)
+            with suppress(*MISSHAPEN):
+                said = read(message)
+            said.place, said.app = number, app
+            said.thread = said.thread if message is chat else str(thread)
+            yield said
 
 
 def _lower(record: dict[str, Any]) -> dict[str, Any]:
@@ -106,39 +128,9 @@ def _table(speaker: str, said: str, rows: Rows) -> Iterator[Said]:
         )
         name, thread = cells.get(speaker, "").strip() or name, key or thread  # a sheet may give them in merged cells
         text = cells.get(said, "")
-        why = why_left_out(text, DISCORD_LEFT_OUT) if "authorid" in cells else ""
-        yield Said((name,), text, number, f"{when} {time}", thread, why if name else NOTICES)
-
-
-def _chatgpt(rows: Rows) -> Iterator[Said]:
-    """Read ChatGPT's export. A record is a tree with a branch for each edit, and current_node ends the shown one."""
-    for thread, (number, record) in enumerate(rows):
-        nodes, key, branch = dict(record["mapping"]), record["current_node"], []
-        while node := nodes.pop(key, None):
-            branch.append(node.get("message"))
-            key = node.get("parent")
-        for message in filter(None, reversed(branch)):
-            role, content = message["author"]["role"], message["content"]
-            text = "\n".join(filter(None, map(_chatgpt_text, content.get("parts") or [])))
-            is_shown = (
-                role in ("user", "assistant")
-                and content["content_type"] in ("text", "multimodal_text")
-                and message.get("recipient", "all") == "all"
-                and not (message.get("metadata") or {}).get("is_visually_hidden_from_conversation")
-            )
-            yield Said((role,), text, number, thread=str(thread), left_out="" if is_shown else NOTICES)
-
-
-def _chatgpt_text(part: Any) -> str:
-    if isinstance(part, dict) and part.get("content_type") == "audio_transcription":
-        part = part["text"]
-    if not isinstance(part, str):
-        return ""
-    return CHATGPT_MARKS.sub("", CHATGPT_NAME.sub(lambda name: name[1].replace('\\"', '"'), part))
-
-
-def _is_of_slack(record: Any) -> bool:
-    return isinstance(record, dict) and record.get("type") == "message" and "ts" in record
+        app = "Discord" if "authorid" in cells else ""
+        why = why_left_out(text, DISCORD_LEFT_OUT) if app else ""
+        yield Said((name,), text, number, f"{when} {time}", thread, why if name else NOTICES, app=app)
 
 
 def _slack_profiles(rows: Rows) -> dict[str, Any]:
@@ -149,24 +141,7 @@ def _slack_profiles(rows: Rows) -> dict[str, Any]:
 
 def _slack(rows: Rows, profiles: dict[str, Any] | None = None) -> Iterator[Said]:
     rows = list(rows)
-    profiles = profiles or _slack_profiles(rows)
-
-    def names(user: str) -> tuple[str, ...]:
-        return (*filter(None, map(profiles.get(user, {}).get, ("real_name", "display_name", "name"))), user)
-
-    def as_shown(markup: re.Match[str]) -> str:
-        target, _, label = markup[1].partition("|")
-        if target[0] in "@#!":
-            return target[0].replace("!", "@") + (label.lstrip("@") or names(target[1:])[0])
-        return label or target
-
-    for number, message in rows:
-        kind = message.get("subtype")
-        why = "" if kind in (None, "thread_broadcast", "file_share", "me_message") else NOTICES
-        text = html.unescape(re.sub("<([^<>]+)>", as_shown, message.get("text") or ""))
-        why = CALLS if kind in ("huddle_thread", "sh_room_created") else why
-        thread = message.get("thread_ts", "")
-        yield Said(names(message.get("user", "")), text, number, str(message["ts"]), thread, why, bool(thread))
+    return _export("Slack", partial(chat_apps.slack, profiles=profiles or _slack_profiles(rows)), rows)
 
 
 def slack_channels(sources: Iterable[Source]) -> list[list[Source]]:
@@ -175,7 +150,7 @@ def slack_channels(sources: Iterable[Source]) -> list[list[Source]]:
     for source in sorted(sources, key=_path):
         if SLACK_DAY.fullmatch(_path(source).name):
             folders.setdefault((source.file if source.member else "", _path(source).parent), []).append(source)
-    return [days for days in folders.values() if any(_is_of_slack(row) for _, row in _rows(days[0], 1))]
+    return [days for days in folders.values() if any(_is_of("Slack", row) for _, row in _rows(days[0], 1))]
 
 
 def slack_users_file(day: Source) -> Source | None:
@@ -215,20 +190,3 @@ def _rows(source: Source, most: int | None = None) -> list[tuple[int, Any]]:
     with archives.extracted(source.member, source.name) if source.member else nullcontext(Path(source.name)) as path:
         blocks = decoding.text_blocks(path, decoding.detect(path, None), lambda count: None)
         return list(islice(records.json_records(path, blocks, Counter()), most))
-
-
-def _is_of_discord(record: Any) -> bool:
-    has_author = isinstance(record, dict) and isinstance(record.get("author"), dict)
-    return has_author and "timestamp" in record and "content" in record
-
-
-def _discord(rows: Rows) -> Iterator[Said]:
-    """Read Discord's messages, as DiscordChatExporter writes them or as the API gives them."""
-    for number, record in rows:
-        for message in record.get("messages", [record]):
-            author, kind = message["author"], message.get("type", 0)
-            names = tuple(filter(None, map(author.get, ("nickname", "global_name", "name", "username", "id"))))
-            why = "" if kind in ("Default", "Reply", 0, 19) else CALLS if kind in ("Call", 3) else NOTICES
-            text = message["content"] or ""
-            why = why or (MEDIA if re.fullmatch(DISCORD_LEFT_OUT[MEDIA], text) else "")
-            yield Said(names, text, number, message["timestamp"], left_out=why)

@@ -1,4 +1,4 @@
-"""--clean duplicates drops a document that differs from an earlier one in nothing but white space."""
+"""What is dropped after reading: replies that only gave a secret, and with --clean duplicates, copies."""
 
 import hashlib
 import tempfile
@@ -6,10 +6,33 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from reading.chat_logs import Log
 from reading.decoding import BLOCK
-from reading.fields import Chat, as_json
+from reading.fields import Chat, Message, as_json
+from reading.masking import MASK
 
 Documents = Iterator[tuple[str, Iterable[str] | Chat]]
+FEW_WORDS = 40  # characters
+ONLY_SECRETS = "replies that only give a secret"
+
+
+def without_replies_of_secrets(documents: Documents, notes: Counter[str]) -> Documents:
+    """Make context of a log's replies such as "call me on [masked phone]". A model would begin them, and invent."""
+
+    def gives_a_secret(turn: Message) -> bool:
+        rest, masks = MASK.subn("", turn["content"])
+        return turn["role"] == "assistant" and masks > 0 and len(rest) < FEW_WORDS
+
+    for place, document in documents:
+        if isinstance(document, Log) and (count := sum(map(gives_a_secret, document.messages))):
+            notes[ONLY_SECRETS] += count
+            turns = [turn | {"weight": 0} if gives_a_secret(turn) else turn for turn in document.messages]
+            while turns and turns[-1].get("weight") == 0:
+                del turns[-2:]  # with its question
+            if not turns:
+                continue
+            document = Log(turns)
+        yield place, document
 
 
 def without_repeats(documents: Documents, seen: set[bytes], notes: Counter[str]) -> Documents:
@@ -37,5 +60,7 @@ def _with_hashes(documents: Documents) -> Iterator[tuple[str, Iterable[str] | Ch
 
 
 def _without_spaces(chat: Chat) -> Chat:
-    messages = [message | {"content": "".join(message["content"].split())} for message in chat.messages]
+    """Drop only the spaces at the ends of lines. The others may be what a reply or a pair teaches, as in code."""
+    lines = (map(str.rstrip, message["content"].strip().split("\n")) for message in chat.messages)
+    messages = [message | {"content": "\n".join(own)} for message, own in zip(chat.messages, lines, strict=True)]
     return replace(chat, messages=messages, rejected=chat.rejected and _without_spaces(chat.rejected))

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from errors import UserError
 from reading import chat_logs, chat_records, fields, pairs, records, shapes, transcripts
+from reading.chat_logs import Export
 from reading.fields import Chat
 from reading.masking import Personal
 from reading.sources import Source
@@ -33,10 +34,12 @@ class Interpreter:
     preferences: bool = False  # then every record is a chosen and a rejected answer
     speaker: tuple[str, ...] = ()  # as --speaker has it
     whole_logs: bool = False  # then a chat log is one text, whoever the speaker is
+    file: str = ""  # that is being read
     field_names: set[str] = field(default_factory=set)
     notes: Counter[str] = field(default_factory=Counter)  # what was left out or masked, and how often
     unused: set[str] = field(default_factory=set)  # fields that had something in them
     speakers: Counter[str] = field(default_factory=Counter)  # the messages of chat logs, by who wrote them
+    exports: dict[str, Export] = field(default_factory=dict)  # the same, by file or by app
     not_prose: Counter[str] = field(default_factory=Counter)  # documents that hold a conversation which was not read
     known_names: ClassVar[set[str]] = shapes.KNOWN_NAMES  # that give a header away
     log_names: ClassVar[set[str]] = {
@@ -46,10 +49,17 @@ class Interpreter:
 
     def _read_log(self, where: str, log: list[chat_logs.Said]) -> Iterator[tuple[str, Document]]:
         if self.whole_logs:
-            yield where, Personal(["\n".join(said.text for _, said in chat_logs.in_order(log))])
-            return
-        for first, conversation in chat_logs.conversations(log, self.speaker, self.speakers, self.notes):
-            yield f"{first.where or where} {first.place}", conversation
+            yield where, Personal(["\n".join(said.text for _, said in chat_logs.in_order(log) if not said.left_out)])
+        elif log:
+            name = log[0].app if log[0].app in chat_logs.MANY_FILES else self.file
+            self.exports.setdefault(name, Export(self.file)).add(log, self.chosen)
+            for first, conversation in chat_logs.conversations(log, self.chosen, self.speakers, self.notes):
+                yield f"{first.where or where} {first.place}", conversation
+
+    @property
+    def chosen(self) -> tuple[str, ...]:
+        """The speakers whose messages in a log are the answers."""
+        return self.speaker
 
     def read_table(self, path: Path, blocks: Iterator[str], trim: bool) -> Iterator[tuple[str, Document]]:
         given = [self.text_field, *self.text_field.split(",")] if self.text_field else []
@@ -110,7 +120,9 @@ class Interpreter:
             raise UserError(f"{where} {number}: {error}") from None
 
     def _log_reader(self, sample: list[Any]) -> chat_records.Reader | None:
-        return chat_records.reader_for(sample, self.text_field, self.speaker)
+        return chat_records.app_reader(sample, self.chosen) or chat_records.table_reader(
+            sample, self.text_field, self.speaker
+        )
 
     def _unpacked(self, record: shapes.Record) -> shapes.Record:
         given = self.text_field.split(",") if self.text_field else []

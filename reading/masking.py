@@ -22,6 +22,9 @@ COUNTED = "masked "  # begins the names of the counts
 MASK = re.compile(rf"\[masked (?:{'|'.join(KINDS)})\]")  # not [key] or [email], which code and forms have too
 REACH = 2**15  # characters; no secret is longer, with the words that give it away
 
+# Keys are looked for only in long stretches of their letters, which are found several times as fast.
+KEY_LETTERS = bytes(ord("k" if re.match(rb"[\w./+=-]", bytes([code])) else " ") for code in range(256))
+LONG_STRETCH = re.compile(b"k" * 13 + b"+")
 KEY = re.compile(
     r"(?:sk[-_]|rk_live_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|xai-|gsk_|pplx-|whsec_|ya29\.|GOCSPX-)"
     r"(?=[\w-]{10})(?=(?:[A-Za-z_-]{0,40}\d){3}|[\w-]{0,20}[^\W_]{20})[\w-]{1,400}"  # unlike sk-learn-tutorial
@@ -30,12 +33,12 @@ KEY = re.compile(
     r"|hooks\.slack\.com/services/[\w/]{20,99}|discord\.com/api/webhooks/[\w/-]{20,200}",
     re.ASCII,
 )
-NAMED_KEY = re.compile(  # in lower case
-    r"(?:key|token|secret|bearer|キー|トークン)[\"']?(?: is | ?[:=：は] ?| )[\"'「]?"
+NAMED_KEY = re.compile(
+    r"(?i)(?:key|token|secret|bearer|キー|トークン)[\"']?(?: is | ?[:=：は] ?| )[\"'「]?"
     r"((?=[a-z_+/-]{0,40}[0-9])[a-z0-9_+/-]{16,400}={0,2})(?![a-z0-9_(]|\.[a-z])"
 )
 OF_A_SECRET = re.compile(
-    r"(?:api|secret|access|auth|bot|private|アクセス|シークレット)[ _-]?(?:key|token|キー|トークン)|secret|bearer"
+    r"(?i)(?:api|secret|access|auth|bot|private|アクセス|シークレット)[ _-]?(?:key|token|キー|トークン)|secret|bearer"
 )
 BREAK, BASE64 = r"(?:[\s>\"']|\\[nr])", "[A-Za-z0-9+/=]"  # a key may be quoted in a mail, or be a string in JSON
 PRIVATE_KEY = re.compile(
@@ -81,14 +84,17 @@ PHONE = re.compile(phone_pattern(PHONES + LOOSE_PHONES) + "(?![a-f]{2})")  # nor
 
 
 def keys(text: str) -> Iterator[Secret]:
-    for found in chain(KEY.finditer(text), PRIVATE_KEY.finditer(text)):
-        before = text[found.start() - 2 : found.start()]
-        if found.re is PRIVATE_KEY or not re.search(r"(?<!\\)[A-Za-z0-9]\Z", before):  # as in task-1234567890
-            yield *found.span(), "key"
-    lower = text.replace("İ", "I").lower()  # that letter alone grows in lower case
-    for found in NAMED_KEY.finditer(lower):
-        if OF_A_SECRET.search(lower, max(0, found.start() - 9), found.start(1)):
-            yield *found.span(1), "key"
+    yield from ((*found.span(), "key") for found in PRIVATE_KEY.finditer(text))
+    for stretch in LONG_STRETCH.finditer(text.encode("ascii", "replace").translate(KEY_LETTERS)):
+        start, end = stretch.span()
+        for found in KEY.finditer(text, start, end):
+            if not re.search(
+                r"(?<!\\)[A-Za-z0-9]\Z", text[max(0, found.start() - 2) : found.start()]
+            ):  # task-1234567890
+                yield *found.span(), "key"
+        for found in NAMED_KEY.finditer(text, max(0, start - 12), end + 1):
+            if found.end() <= end and OF_A_SECRET.search(text, max(0, found.start() - 9), found.start(1)):
+                yield *found.span(1), "key"
 
 
 def contacts(text: str, phone: re.Pattern[str] = PHONE) -> Iterator[Secret]:

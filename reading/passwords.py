@@ -21,11 +21,12 @@ TOKEN = re.compile(r"[!-~！-～]+")
 AROUND = "\"'`.,:;=()<>[]{}*?！？（）：．，＝"  # marks that may stand beside a password, and are no part of it
 UNLIKE_A_WORD = re.compile(r"\d|[a-z][A-Z]|\w[!@#$%&+]+\w|\w-\w+-\w")
 NO_PASSWORD = re.compile(  # a time, a date or a year, a link, code
-    r"\d\d?([:.]\d\d)?([ap]m|st|nd|rd|th)?|(19|20)\d\d|\d{1,4}([-/.]\d\d?){2}\d{0,2}|[\d.]+ghz|.*(://|[(\[]).*", re.I
+    r"\d\d?([:.]\d\d){0,2}([ap]m|st|nd|rd|th)?|(19|20)\d\d|\d{1,4}([-/.]\d\d?){2}\d{0,2}|[\d.]+ghz|.*(://|[(\[]).*",
+    re.I,
 )
 # A password of plain words is all the rest of a clause, or stands in quotes.
 PLAIN = re.compile(
-    r"[\"'`“‘「『](?P<quoted>[^\n\"'`”’」』]{3,64})[\"'`”’」』]"
+    r"[\"'`“‘「『](?P<quoted>[^\n\"'`”’」』,?]{3,40})[\"'`”’」』]"
     r"|(?P<words>[A-Za-z]{3}[A-Za-z_-]{0,40}(?: [A-Za-z]{1,20}){0,4}?)(?= ?(?:[.,!;](?!\w)|[^ -~]|$))"
     r"|(?P<kana>[ぁ-んァ-ヶー]{3,20}?)(?:です|だよ|だ|ね|よ){0,2}(?:[。！!、\s]|$)"
 )

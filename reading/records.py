@@ -25,7 +25,7 @@ class TooLarge(UserError):
 def too_large(path: Path, line: int) -> UserError:
     return TooLarge(
         f"{path}, line {line}: one record has over {MAX_RECORD:,} characters; look for an unclosed quote, "
-        "or write one record a line (a .txt file has no limit)"
+        "write one record a line (a .txt file has no limit), or export each chat by itself"
     )
 
 

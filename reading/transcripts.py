@@ -8,6 +8,7 @@ from typing import Any
 
 from reading import fields, shapes
 from reading.fields import Chat, Message
+from reading.records import is_message
 from reading.shapes import Record
 
 OPENERS = (  # of a turn, each with the speaker as its group
@@ -20,6 +21,7 @@ OPENERS = (  # of a turn, each with the speaker as its group
 ENDS = r"<\|im_end\|>|<\|eot_id\|>|<end_of_turn>|<\|end\|>|<\|endoftext\|>|<\|end_of_text\|>|<eos>"
 BEGINNING = re.compile(r"\s*(<\|begin_of_text\|>|<bos>|<s>)?\s*")
 MARKERS = re.compile("|".join([*OPENERS[:-1], r"\[/INST\]", r"\n\nHuman: (?s:.{1,9999}?)\n\nAssistant:"]))
+TURNS = re.compile(r'"(messages|conversations?|turns)":\s*\[|"(role|from)":\s*"(user|human|assistant|gpt)"')
 OTHER_NAMES = {"preferred_output": "chosen", "non_preferred_output": "rejected"}  # OpenAI's
 QUESTIONS = (("question", "answer"), ("質問", "回答"))
 SIDES = ("chosen", "rejected")
@@ -34,6 +36,8 @@ def unpacked(record: Record, given: Sequence[str]) -> Record:
             others = record.keys() & {*fields.KNOWN_NAMES, *SIDES} - {"document"}
             if question in record and answer in record and not others:
                 record["prompt"], record["completion"] = record.pop(question), record.pop(answer)
+    for name in given[1:] if given[2:] else SIDES:
+        _unpack_json(record, name)
     prompts = [name for name in (given[:-1][:1] or shapes.PROMPTS) if name in record]
     answers = [name for name in (given[1:] or (*SIDES, *shapes.ANSWERS)) if name in record]
     for name in prompts if answers else []:
@@ -46,19 +50,29 @@ def unpacked(record: Record, given: Sequence[str]) -> Record:
     return record
 
 
-def _unpack_prompt(record: Record, name: str) -> bool:
-    """Split a prompt that is a transcript into turns. Return whether it was one, as the answers may then be too."""
-    value = record[name]
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):  # a table can hold messages only as JSON
+def _unpack_json(record: Record, name: str) -> bool:
+    """Take the messages out of a field that is {"messages": [...]}. Return whether it was."""
+    value = record.get(name)
+    if isinstance(value, str) and value.lstrip().startswith("{"):  # a table can hold messages only as JSON
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
-    if isinstance(value, dict) and isinstance(value.get("messages"), list):
-        record |= {name: value["messages"]} | ({"tools": value["tools"]} if value.get("tools") else {})
-    elif isinstance(record[name], str) and (turns := messages(record[name])):
+    if not (
+        isinstance(value, dict) and isinstance(turns := value.get("messages"), list) and all(map(is_message, turns))
+    ):
+        return False
+    record |= {name: turns} | ({"tools": value["tools"]} if value.get("tools") else {})
+    return True
+
+
+def _unpack_prompt(record: Record, name: str) -> bool:
+    """Split a prompt that is a transcript into turns. Return whether it was one, as the answers may then be too."""
+    if _unpack_json(record, name):
+        return False
+    if isinstance(record[name], str) and (turns := messages(record[name])):
         if turns[-1] == {"role": "assistant", "content": ""}:  # else it is about a conversation, and not in one
             record[name] = turns[:-1]
             return True
-    elif isinstance(value, list) and isinstance(parsed := shapes.structured(record[name]), list):
+    elif isinstance(parsed := shapes.structured(record[name]), list):
         record[name] = parsed
     return False
 
@@ -80,14 +94,14 @@ def _without_end(text: str) -> str:
 
 
 def not_prose(document: str | Chat) -> set[str]:
-    """Name what is left in a document that may be a format, such as JSON, and not what the user means to teach."""
+    """Name what is left in a document that may be a conversation's format, and not what the user means to teach."""
     sides = [] if isinstance(document, str) else [side for side in (document, document.rejected) if side]
     texts = [m["content"] for side in sides for m in side.messages if m["role"] != "tool"] if sides else [document]
-    found = {"JSON" for text in texts if _is_json(text)}
+    found = {"JSON" for text in texts if _is_a_chat_in_json(text)}
     return found | {"a chat template's markers" for text in texts if MARKERS.search(str(text))}
 
 
-def _is_json(text: Any) -> bool:
+def _is_a_chat_in_json(text: Any) -> bool:
     with suppress(ValueError, RecursionError):
-        return bool(re.match(r'\s*(\{\s*"|\[\s*[\[{"])', text) and json.loads(text))
+        return bool(re.match(r'\s*(\{\s*"|\[\s*[\[{"])', text) and TURNS.search(text) and json.loads(text))
     return False

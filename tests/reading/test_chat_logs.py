@@ -283,6 +283,11 @@ def test_a_long_conversation_is_cut_into_rows_that_have_every_answer(tmp_path):
     assert len(tokens.load_tokens(log, coder, 9000, apart=True).chats) == 1  # privacy protects each row by itself
 
 
+def test_a_speaker_that_no_log_has_met_is_refused(pool, job, tmp_path):
+    with pytest.raises(Refused, match="text.txt is no chat log of a known app"):
+        pool(1).train(tmp_path, *job, "--dry-run --speaker Ann")
+
+
 def test_a_run_on_an_export_masks_and_keeps_its_speaker(pool, job, text, tmp_path):
     flags = (*job, "--val-fraction 0 --seq-len 128 --max-steps 2 --data", CASES / "line_export.txt", text)
     with pytest.raises(Refused, match=r"line_export.txt is a chat log.*'自分' \(6\), '相手' \(4\)"):
@@ -291,7 +296,7 @@ def test_a_run_on_an_export_masks_and_keeps_its_speaker(pool, job, text, tmp_pat
     assert "stamps, pictures and files: 4; calls: 2" in pool(2).output
     assert "電話は[masked phone]ね" in pool(2).output and not re.search("090|19:", pool(2).output)
     pool(2).train(tmp_path, *flags, "--speaker 自分 --stop-after 1")
-    with pytest.raises(Refused, match=r"--speaker \(自分, now 相手\)"):
-        pool(2).train(tmp_path, *flags, "--speaker 相手")
+    with pytest.raises(Refused, match=r"--speaker \(自分, now none\)"):
+        pool(2).train(tmp_path, *flags, "--speaker none")
     pool(2).train(tmp_path, "--eval-only")
     assert "at step 1" in pool(2).output

@@ -24,6 +24,7 @@ from tokenizing.tokenizer import train_tokenizer
 
 BODY = "\n".join(["MIIEvQIBADANBgkqhkiG9w0BAQEFAASC" * 2] * 25 + ["c2Vj=="])
 PEM = f"{'-' * 5}BEGIN RSA PRIVATE KEY-----\n{BODY}\n-----END RSA PRIVATE KEY-----"
+MORE = " There is a good deal more to say about that."
 KEY = "sk-FAKE1234abcd"
 KEYS = [KEY, "sk-ant-api03-" + "aB3-" * 20, "ghp_" + "FAKE" * 9, "AKIA" + "FAKE" * 4, "hf_" + "aBcd" * 9]
 KEYS += ["AIza" + "aB3dE" * 7, "xoxb-" + "1234-" * 4 + "abc", "eyJhbGciOiJIUzI1.eyJzdWIiOiIxMjM0.c2lnbmF0dXJl"]
@@ -157,7 +158,7 @@ def test_prepared_data_loses_only_its_keys_in_every_part(tmp_path):
 
 
 def test_a_password_is_masked_wherever_any_log_repeats_it(tmp_path):
-    train = saved(tmp_path / "a.txt", log("It won't connect", "retry plum4471!", "And upstairs?", "marmalade, I think"))
+    train = saved(tmp_path / "a.txt", log("It won't connect", f"retry plum4471!{MORE}", "marmalade, I think", "Yes"))
     val = saved(tmp_path / "b.txt", log("Hi", "Hi", "password upstairs?", "marmalade", "my password is plum4471"))
     for speaker in ("Ann", "none"):
         cfg = config.parse(["--data", str(train), "--val-data", str(val), "--speaker", speaker])
@@ -174,18 +175,30 @@ def test_a_common_word_that_once_answered_the_question_stays_elsewhere(tmp_path)
 
 
 def test_in_a_private_run_no_document_changes_another(tmp_path):
-    path = saved(tmp_path / "a.txt", log("password?", "plum4471\nA\nB\nC\nagain, plum4471", "Room?", "plum4471"))
+    path = saved(tmp_path / "a.txt", log("password?", "plum4471\nA\nB\nC\nagain, plum4471" + MORE, "Room?", "plum4471"))
     first, second = map(str, read(path, speaker=("Ann",), private=True))
     assert "plum" not in first and "plum" in second
 
 
 def test_a_mask_is_no_target_but_a_users_own_brackets_are(tmp_path):
-    path = saved(tmp_path / "a.txt", log("Mail?", "a@example.com or user[email]", "Key?", KEY))
+    path = saved(tmp_path / "a.txt", log("Mail?", "a@example.com or user[email]" + MORE, "Key?", KEY))
     found = tokens.load_tokens(
         corpus.Corpus(find([str(path)])[0], speaker=("Ann",)), coder := tiny.byte_tokenizer(), 99
     )
     assert "[masked email] or" in coder.decode(found.ids.tolist())
-    assert coder.decode(found.ids[found.is_target].tolist(), skip_special_tokens=True).strip() == "or user[email]"
+    assert (
+        coder.decode(found.ids[found.is_target].tolist(), skip_special_tokens=True).strip() == "or user[email]" + MORE
+    )
+
+
+def test_a_reply_that_only_gives_a_secret_is_only_context(tmp_path):
+    talk = (
+        log("Number?", "call 415 555 0134") + log("Thanks", "Any time") + log("Key?", KEY) + log(*"ab", "PIN?", "4471")
+    )
+    (chat,) = read(saved(tmp_path / "a.txt", talk), speaker=("Ann",))
+    replies = [(turn["content"], turn.get("weight")) for turn in chat["messages"][1::2]]
+    assert replies == [("call [masked phone]", 0), ("Any time", None), ("[masked key]", 0), ("b", None)]
+    assert read.corpus.notes["replies that only give a secret"] == 3
 
 
 @pytest.mark.parametrize("kind", [SecondCorpus, ThirdCorpus])
