@@ -30,6 +30,7 @@ BENCHMARKS = {
     "facts": ("quality:facts", "whether notes become answers"),
     "mixing": ("quality:mixing", "a book with and without a share of chats"),
     "secrets": ("exports:secrets", "whether a model gives away the secrets in a chat log"),
+    "exports": ("exports:speed", "how fast chat exports and mail are read, and secrets masked"),
     "slow-link": ("between_pcs:slow_link", "DDP, compression and local steps on a slow link; needs root"),
     "outer": ("between_pcs:outer", "the outer optimizer's settings"),
     "federated": ("between_pcs:federated", "federated training beside each client alone and pooled data"),

@@ -99,6 +99,8 @@ def resolve(
         config = architecture.configure(spec, original, tokenizer)
         if reading["version"] < 3 and ranks.rank == 0:
             rules_2.warn_if_wrong(spec, found[0], tokenizer)
+    messages = sum(part.info.get("messages", 0) for each in encoded for part in each.parts or [each])
+    corpora.check_speaker(asked, found[0], technique.own_data, messages)
     new_tokens = NewTokens(technique, spec, config, tokenizer, encoded, ranks)
     derived = new_tokens.make_room(saved)
 

@@ -1,8 +1,10 @@
 """Which files of a folder or a zip file are not the user's data, and what to tell them about each."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import PurePath
+
+from reading import chat_folders
 
 MOST_LISTED = 50  # files with one reason; an export may have thousands of pictures
 NAME_IT = "name it, to read it"
@@ -18,13 +20,6 @@ ADVICE = {  # by suffix
     "mp3 wav m4a ogg opus flac mp4 mov mkv webm": "a program for speech recognition could turn it into .txt",
     "7z rar tar tgz bz2 xz lzh zst zip": "unpack it",
 }
-# An app's export is known by these files. Beside them are its settings and its lists, and copies of the chats.
-EXPORTS = (
-    ("Slack", "channels.json", "users.json"),
-    ("ChatGPT", "conversations.json", "chat.html"),
-    ("ChatGPT", "user.json", "chat.html"),
-    ("ChatGPT", "conversations.json", "user.json"),
-)
 
 
 class Skipped(str):
@@ -65,17 +60,9 @@ def explained(skipped: Iterable[str]) -> list[str]:
 
 def beside_the_data(kinds: dict[PurePath, str]) -> dict[PurePath, str]:
     """Find the files that only come with a data set or an export, such as a README, and give each one's reason."""
-    reasons = {path: reason for path in kinds if (reason := _part_of_an_export(path, kinds))}
+    reasons = chat_folders.without_chats(kinds)
     about = [path for path in kinds if ABOUT_THE_DATA.fullmatch(path.name)]
     others = {kinds[path] for path in kinds.keys() - about - reasons.keys()}
     if others and others <= {"json", "table", "parquet", "sheets"}:  # among notes, a README is one of them
         reasons |= dict.fromkeys(about, f"describes the data beside it; {NAME_IT}")
     return reasons
-
-
-def _part_of_an_export(path: PurePath, paths: Collection[PurePath]) -> str | None:
-    if path.suffix in (".json", ".html") and not re.fullmatch(r"conversations(-\d+)?\.json", path.name):
-        for app, *signs in EXPORTS:
-            if all(path.with_name(sign) in paths for sign in signs):
-                return f"is a part of {app}'s export that has no chats of its own"
-    return None

@@ -17,6 +17,7 @@ from system.checksums import sha256
 
 KINDS = {".txt": "text", ".md": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
 KINDS |= {".csv": "table", ".tsv": "table", ".parquet": "parquet"}
+KINDS |= {".mbox": "mail", ".eml": "mail"}
 KINDS |= {".xlsx": "sheets", ".zip": "zip", **documents.KINDS}
 RUN_MARKER, SCORES = "run.json", "scores.jsonl"
 SCORED_ANSWERS, HELD_OUT_ANSWERS = "scored-answers.jsonl", "held-out-answers.jsonl"
