@@ -48,6 +48,8 @@ def claim(cfg: Config, ranks: Ranks, technique: Plain) -> Iterator[Saved | None]
         if (ranks.rank == 0 or leads_a_client) and not cfg.dry_run:
             stack.enter_context(locked(cfg.folder))
             stack.enter_context(peers.at_the_end(lambda: leave_no_trace(cfg.folder, absent)))
+            if cfg.folder in absent or os.listdir(cfg.folder) == [".lock"]:
+                private.close([cfg.folder])  # its samples and its model repeat the data
             refuse_foreign_files(cfg)
             stack.enter_context(kept_private(cfg.folder, technique.secret_data or (cfg.folder / LEDGER).exists()))
         if ranks.peers.local_rank == 0:
@@ -90,9 +92,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def kept_private(folder: Path, secret_data: bool) -> Iterator[None]:
-    """Samples and models repeat the data. A folder that has other files stays open, and our files in it do not."""
-    if os.listdir(folder) == [".lock"]:
-        private.close([folder])
+    """Close the run's files one by one, if the data is secret or the folder is open because it has other files."""
     for place in (folder, cache.place()) if secret_data else ():
         private.warn_if_modeless(place)
     with ExitStack() as stack:

@@ -114,8 +114,9 @@ class Technique(local_steps.Technique):
 def for_other_clients(saved: Saved) -> Saved:
     """The checkpoint's facts, without those that name or identify client 0's data."""
     settings = saved.state["settings"] | dict.fromkeys(
-        ("data", "val_data", "text_field", "encoding", "chat_template", "out")
+        ("data", "val_data", "text_field", "encoding", "chat_template", "out", "resume", "prompts")
     )
+    settings |= {} if launcher.one_pc() else {"speaker": []}  # on one PC, a score takes it from the run
     identity = {name: saved.state["identity"][name] for name in ("model", "tokenizer")}
     hidden = {"settings": settings, "identity": identity, "tokenizer": None, "tokens": 0, "metrics": None, "chat": None}
     return Saved("client 0's checkpoint", saved.state | hidden)

@@ -58,6 +58,7 @@ def test_the_reply_is_transformers_and_the_users_ollama_is_left_alone(name, olla
         with pytest.raises(BlockingIOError):
             users.accept()
     assert not list(home.iterdir()) and left_in(folder) == ["Modelfile", file.name]
+    assert tmp_path.name.encode() not in file.read_bytes() + file.with_name("Modelfile").read_bytes()
     said = capsys.readouterr().out
     assert "in Ollama's greedy replies" in said and "llama-cli" not in said and "warning" not in said
     assert_greedy_reply(folder, ollama(file))

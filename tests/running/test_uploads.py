@@ -23,7 +23,7 @@ peft, gguf = map(pytest.importorskip, ("peft", "gguf"))
 pytestmark = pytest.mark.slow
 PLANTED = re.compile(rb"(?i)zorana|quixley|pytest-|/home/")  # the second is in every path, as the third is
 DATA, BASE = "Chat with Zorana.jsonl", "quixley-base"
-SHAPE = "--seq-len 32 --lr 1e-2 --max-steps 2 --device cpu"
+SHAPE = "--seq-len 128 --lr 1e-2 --max-steps 2 --device cpu"
 UPLOADED = ("model", "adapter", "best", "best-adapter", "gguf")
 
 
@@ -76,7 +76,7 @@ def test_a_lora_run_in_the_default_folder(pool, home):
 KINDS = {
     "every weight": f"--model {BASE}",
     "a teacher": f"--model {BASE} --teacher {BASE}",
-    "from scratch": f"--model {BASE} --from-scratch --tokenizer {BASE} --chat-template zorana.jinja --seq-len 128",
+    "from scratch": f"--model {BASE} --from-scratch --tokenizer {BASE} --chat-template zorana.jinja",
     "private": f"--model {BASE} --lora 2 --noise-multiplier 1",
     "federated": f"--model {BASE} --lora 2 --federated --local-steps 1",
     "a speaker": f"--model {BASE} --data log.txt --speaker Zorana --val-fraction 0",
@@ -93,7 +93,7 @@ def test_every_kind_of_run_and_a_run_on_it(pool, home, kind):
     Path("log.txt").write_text("".join(lines))
     pool(1).call(in_folder, home, words("--data", home / DATA, SHAPE, KINDS[kind], "--out zorana"))
     start = "zorana/adapter" if "--lora" in KINDS[kind] else "zorana/model --lora 2"
-    pool(1).call(in_folder, home, words("--data", home / DATA, SHAPE, "--seq-len 128 --out next --model", start))
+    pool(1).call(in_folder, home, words("--data", home / DATA, SHAPE, "--out next --model", start))
     for run in (Path("zorana"), Path("next")):
         to_gguf.main(words(run, "--skip-check"))
         assert_clean(run, "model", "gguf")

@@ -31,9 +31,11 @@ from harness import (
 from worker import train
 
 import checkpoint
+import config
 from control import Peers
 from model import LanguageModel
 from modeling import fingerprint
+from techniques.federated import for_other_clients
 
 pytestmark = pytest.mark.slow
 SENTENCES = [90, 12, 30]
@@ -188,6 +190,14 @@ def test_only_adapters_counts_and_losses_travel(pool, federated, tmp_path):
     torch.testing.assert_close(
         weights(tmp_path / "secret-out"), weights(tmp_path / "secret-out/client-1"), rtol=0, atol=0
     )
+
+
+def test_other_pcs_learn_no_name_from_client_0s_checkpoint(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    flags = "--data secret.txt --speaker secret --prompts secret.txt --out secret --federated --local-steps 2"
+    settings = vars(config.parse(words(flags))) | {"resume": "secret", "typed": {}}
+    saved = checkpoint.Saved("secret", {"settings": settings, "identity": {"model": "a", "tokenizer": "b"}})
+    assert "secret" not in json.dumps(vars(for_other_clients(saved)))
 
 
 def client_1_breaks(ranks, flags, how):
