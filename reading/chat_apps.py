@@ -160,24 +160,26 @@ def slack(message: Json, profiles: Mapping[str, Json]) -> Said:
     return Said(names(message.get("user", "")), text, 1, str(message["ts"]), thread, why, is_reply=bool(thread))
 
 
-def _first_has(record: Json, *keys: str) -> bool:
-    return bool(record.get("messages", [record])[0].keys() >= set(keys))
+def _with_keys(record: Json, *keys: str) -> list[Json]:
+    """Those of a record's first messages that have these keys. The very first may be odd."""
+    first = record.get("messages", [record])[:10]
+    return [message for message in first if isinstance(message, dict) and message.keys() >= set(keys)]
 
 
 def _is_of_telegram(record: Json) -> bool:
-    return _first_has(record, "id", "type", "date", "text") and _inner(record)[0]["type"] in ("message", "service")
+    return any(each["type"] in ("message", "service") for each in _with_keys(record, "id", "type", "date", "text"))
 
 
 def _is_of_messenger(record: Json) -> bool:
     if record.keys() >= {"participants", "messages"} and record.keys() & {"thread_path", "threadName"}:
         return True
-    return _first_has(record, "sender_name", "timestamp_ms")
+    return bool(_with_keys(record, "sender_name", "timestamp_ms"))
 
 
 def _is_of_discord(record: Json) -> bool:
     if record.keys() >= {"guild", "channel", "messages"}:
         return True
-    return _first_has(record, "author", "timestamp", "content") and isinstance(_inner(record)[0]["author"], dict)
+    return any(isinstance(each["author"], dict) for each in _with_keys(record, "author", "timestamp", "content"))
 
 
 OWN_DISCORD = "Discord's data package"

@@ -127,6 +127,8 @@ def _messages(lines: Iterable[str], head: re.Pattern[str], has_days: bool = Fals
             log.append((Said((name,), "", number, f"{day} {found['stamp']}"), [found["text"]]))
         elif log and not (has_days and re.match(r"\[LINE\] |保存日時|Saved on", line)):  # exports may be joined
             log[-1][1].append(line)
+        elif head is WHATSAPP_MESSAGE and line.strip():  # it writes no title, so this is counted as a notice
+            log.append((Said(("",), "", number), [line]))
     for said, parts in log:
         said.text, said.left_out = "".join(parts).strip(), "" if said.names[0] else NOTICES
     return [said for said, _ in log]

@@ -11,7 +11,7 @@ from datetime import date
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
-DATE = r"(\d{1,4})[-/.年년] ?(\d\d?)[-/.月월] ?(\d{1,4})"
+DATE = r"(\d{1,4})[-/.年년]\s?(\d\d?)[-/.月월]\s?(\d{1,4})"
 CLOCK = r"(\d\d?)(?:[:.時]| h )(\d\d)"
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 MONTH = rf"\b(?P<month>{'|'.join(MONTHS)})[a-z]*"

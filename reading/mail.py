@@ -85,6 +85,8 @@ def _texts(part: Message) -> Iterator[Message]:
 
 def _body(message: Message) -> str:
     for part in sorted(_texts(message), key=lambda part: part.get_content_subtype() != "plain"):
+        if transfer := part["Content-Transfer-Encoding"]:  # with a space after it, base64 would be taken for text
+            part.replace_header("Content-Transfer-Encoding", str(transfer).strip())
         encoding, content = codecs.lookup(part.get_content_charset("utf-8")).name, part.get_payload(decode=True)
         assert isinstance(content, bytes)
         text = re.sub("\r\n?", "\n", content.decode(READ_AS.get(encoding, encoding)))

@@ -109,6 +109,17 @@ def test_supported_answers_are_kept_and_one_wording_is_held_out(make, scripted, 
     assert "2 documents" in pool(1).output and "3 conversations" in pool(1).output
 
 
+def test_no_secret_is_sent_to_the_server_unless_asked(make, scripted, tmp_path, capsys):
+    (tmp_path / "notes/c.md").write_text("The router has the key sk-FAKE1234abcd.")
+    (tmp_path / "notes/d.txt").write_text(
+        "1/31/26, 7:02 PM - Bob: router password?\n1/31/26, 7:03 PM - Ann: plum4471\n"
+    )
+    make()
+    assert len(scripted.asked) == 4 and not any(word in str(scripted.asked) for word in ("FAKE", "plum", "masked"))
+    make("--no-mask")
+    assert "FAKE" in str(scripted.asked) and "plum" in str(scripted.asked) and "--no-mask" in capsys.readouterr().out
+
+
 def test_the_advised_command_reads_the_notes_in_the_same_way(make, tmp_path, capsys):
     (tmp_path / "notes/c.csv").write_bytes("title,memo\nA,The router costs £5. Call 090-1234-5678.\n".encode("cp1252"))
     (tmp_path / "notes/d.txt").write_text("1/31/26, 7:02 PM - Bob: The router?\n1/31/26, 7:03 PM - Ann: Off.\n")
