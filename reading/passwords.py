@@ -14,8 +14,9 @@ Span = tuple[int, int]
 NAMES = re.compile(  # in lower case
     r"pass(?:word|phrase|code|wd)(?![a-z])|pass(?=\s?[:=：は])|wi-?fi (?:pass|key|code)(?![a-z])"
     r"|p(?<![a-z]p)(?:wd?(?![a-z])|in(?= ?[:=：は?]| (?:is|was|code|number|for|\d{4})))|cv[vc](?![a-z])"
-    r"|(?:door|gate|alarm|security|access) code|api[ _-]?(?:key|キー)"
-    r"|パス(?:ワード|コード|フレーズ|(?=[は：:]))|ｐｗ|暗証番号|合言葉|暗号化キー|セキュリティー?コード"
+    r"|(?:door|gate|alarm|security|access|verification) code|code for the (?:door|gate|alarm)|login(?= is|:)"
+    r"|api[ _-]?(?:key|キー)"
+    r"|パス(?:ワード|コード|フレーズ|(?=[は：:]))|ｐｗ|暗証番号|合言葉|暗号化キー|認証コード|セキュリティー?コード"
 )
 TOKEN = re.compile(r"[!-~！-～]+")
 AROUND = "\"'`.,:;=()<>[]{}*?！？（）：．，＝"  # marks that may stand beside a password, and are no part of it
@@ -30,8 +31,9 @@ PLAIN = re.compile(
     r"|(?P<words>[A-Za-z]{3}[A-Za-z_-]{0,40}(?: [A-Za-z]{1,20}){0,4}?)(?= ?(?:[.,!;](?!\w)|[^ -~]|$))"
     r"|(?P<kana>[ぁ-んァ-ヶー]{3,20}?)(?:です|だよ|だ|ね|よ){0,2}(?:[。！!、\s]|$)"
 )
+FIRST_WORD = re.compile(r"(?P<word>[A-Za-z]{4,40}) ")  # of a clause that is too long to be the password
 IS = re.compile(
-    r"[\"']?(?: (?:for|to|of|on|at) [\w' -]{1,30}?)?(?: (?:is|was)(?: now| still)?:? |\s?[:=：＝は]、?\s*|'s )"
+    r"[\"']?(?: (?:for|to|of|on|at) [\w' -]{1,30}?)?(?: (?:is|was)(?: now| still)?:? |\s?[:=：＝は]、?\s*|'s | [-–→] )"
 )
 IT_IS = re.compile(r"(?i)(?:(?:it['’]?s|it is|try|use)(?: still| just)? )?")
 SPEAKER = re.compile(r"(?:[^:\n]{1,40}: )?")  # as a log that is read as text has it
@@ -39,8 +41,9 @@ USUAL_WORDS = re.compile(  # with which a sentence about a password goes on, if 
     r"(?i)(the|not|too|very|still|same|your?|our|his|her|their|that|this|there|here|what|which|where|why|how|who|for"
     r"|under|behind|being|also|just|only|now|never|always|all|ask|yes|yeah|nope|sure|okay|sorry|thanks?|dunno|wait|hang"
     r"|hold|let|one sec|found|check|wrong|incorrect|invalid|weak|strong|secure|different|written|case"
-    r"|str|string|none|null|password"
-    r"|\w{3,}(ed|ing|ly))\b|なに|なん|どこ|どれ|いつも|これ|それ|あとで|わから|しらな|ちょっと|ありがと|ごめん"
+    r"|str|string|none|null|password|stolen|forgotten|lost|sent|reset|given|kept"
+    r"|again|please|changed|expired|required|missing|\w{3,}(ed|ing|ly) \w+)\b"
+    r"|なに|なん|どこ|どれ|いつも|これ|それ|あとで|わから|しらな|ちょっと|ありがと|ごめん"
 )
 LINE = re.compile(r"\S[^\n]*")
 NEAR, SHORT = 60, 160  # characters: from a name to its password, and of a line that may ask or answer
@@ -57,8 +60,10 @@ def named(text: str) -> Iterator[Span]:
         line = text[start : name.end() + SHORT].partition("\n")[0]
         end, said = start + len(line), _after(SPEAKER, text, start, name.start())
         found = [*_odd_tokens(text, name.end(), end, name.end() + NEAR)]
-        if not found and (verb := IS.match(text, name.end(), end)):
-            found = _plain(text, verb.end(), end)
+        if verb := IS.match(text, name.end(), end):
+            found += _plain(text, verb.end(), end) or _plain(text, verb.end(), end, FIRST_WORD)
+        elif re.search(r"(?i)wi-?fi $", text[start : name.start()]):
+            found += _plain(text, name.end() + 1, end)
         if not found and re.search(r"( is (the|my|our) [\w -]{0,20}|が[^、。]{0,10})$", text[said : name.start()]):
             found = [*_odd_tokens(text, said, name.start())]
         yield from found or (_answers(text, end, line) if end < name.end() + SHORT else [])
@@ -94,9 +99,9 @@ def _odd_tokens(text: str, start: int, end: int, latest: int | None = None) -> I
             yield first, first + len(bare)
 
 
-def _plain(text: str, start: int, end: int) -> list[Span]:
-    found = PLAIN.match(text, start, end)
-    if not found or (not found["quoted"] and USUAL_WORDS.match(found[0])):
+def _plain(text: str, start: int, end: int, pattern: re.Pattern[str] = PLAIN) -> list[Span]:
+    found = pattern.match(text, start, end)
+    if not found or (found.lastgroup != "quoted" and USUAL_WORDS.match(text, start, end)):
         return []
     return [found.span(str(found.lastgroup))]
 
@@ -110,7 +115,8 @@ class Known:
 
     def learn(self, text: str) -> "Known":
         self.words.update(WORD.findall(text))
-        for password in {text[start:end].rstrip("!") for start, end in named(text)}:
+        found = {text[start:end].rstrip("!") for start, end in named(text)}
+        for password in found | {each.partition(" ")[0] for each in found}:  # "swordfish btw" is one word
             if len(password) >= (6 if password.isalpha() else 4) and (words := WORD.findall(password)):
                 self.by_word.setdefault(max(words, key=len), set()).add(password)
         return self

@@ -92,6 +92,12 @@ def test_a_secret_is_masked_wherever_a_block_ends(kind, secret):
         "«plum4471» is the wifi password",
         "My PIN is «4471» and the door code «90210»",
         "PIN: «1984»",
+        "Password - «tigerlily»",
+        "wifi password «Sterling»",
+        "password is «swordfish» and do not tell anybody else about it",
+        "the login is «ann@example.com» / «Tiger2019»",
+        "The code for the door is «4471»",
+        "パスワードは「«sakura»」です。カードは«4111-1111-1111-1111»です",
         "exp 12/28, cvv «123»",
         "pw «otterPlum»",
         "パスワードは«ume4471»です",
@@ -159,7 +165,7 @@ def test_prepared_data_loses_only_its_keys_in_every_part(tmp_path):
 
 def test_a_password_is_masked_wherever_any_log_repeats_it(tmp_path):
     train = saved(tmp_path / "a.txt", log("It won't connect", f"retry plum4471!{MORE}", "marmalade, I think", "Yes"))
-    val = saved(tmp_path / "b.txt", log("Hi", "Hi", "password upstairs?", "marmalade", "my password is plum4471"))
+    val = saved(tmp_path / "b.txt", log("Hi", "Hi", "password upstairs?", "marmalade btw", "my password is plum4471"))
     for speaker in ("Ann", "none"):
         cfg = config.parse(["--data", str(train), "--val-data", str(val), "--speaker", speaker])
         both = corpora.find(cfg, False, False, False)[0]
