@@ -38,6 +38,14 @@ def member(archive: str, name: str) -> Member | None:
     return None
 
 
+def start(member: Member, size: int) -> bytes:
+    """The member's first bytes, or none if it does not open. Reading it will then say why."""
+    with suppress(UserError), _damage_explained(member.archive):
+        check_members(member.archive, [member])
+        return _opened(member.archive).open(member.name).read(size)
+    return b""
+
+
 def check_members(archive: str, wanted: list[Member]) -> None:
     if wanted:
         check(Path(archive), [_opened(archive).getinfo(member.name) for member in wanted])

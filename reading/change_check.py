@@ -16,6 +16,15 @@ def stamp(path: Path) -> tuple[int, ...]:
     return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
 
 
+def digest_of_the_start(path: Path, size: int) -> str:
+    """The hash that the file had at that size, if it has only been added to."""
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(min(2**20, size - file.tell())):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 class Watch:
     def __init__(self, path: Path) -> None:
         self.path, self.stamp, self.digest = path, stamp(path), sha256(path)

@@ -9,16 +9,35 @@ from reading import chat_folders
 MOST_LISTED = 50  # files with one reason; an export may have thousands of pictures
 NAME_IT = "name it, to read it"
 HIDDEN, EMPTY = f"is hidden; {NAME_IT}", "is empty"
-ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|copying|citation|dataset_infos?)([-_.].*)?")
+ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|copying|citation|dataset_infos?)([-_.].*)?|.*\.ipynb")
 ADVICE = {  # by suffix
-    "doc odt rtf pages": "save it as .docx",
-    "ppt odp key": "save it as .pptx",
+    "doc pages wpd wps jtd hwp fodt": "save it as .docx",
+    "ppt pps key": "save it as .pptx",
     "xls xlsm ods numbers": "save it as .xlsx or .csv",
-    "mobi azw azw3": "convert it to .epub",
+    "mobi azw azw3 fb2": "convert it to .epub",
     "mht mhtml webarchive": "save it as .html",
-    "png jpg jpeg gif webp heic tif tiff bmp": "a program for OCR could turn it into .txt",
+    "ps eps xps djvu": "convert it to .pdf",
+    "ass ssa sbv smi ttml lrc": "convert it to .srt",
+    "msg pst ost emlx": "export it as .eml or .mbox",
+    "vcf ics": "export it as .csv",
+    "png jpg jpeg gif webp heic avif tif tiff bmp svg": "a program for OCR could turn it into .txt",
     "mp3 wav m4a ogg opus flac mp4 mov mkv webm": "a program for speech recognition could turn it into .txt",
     "7z rar tar tgz bz2 xz lzh zst zip": "unpack it",
+}
+# How a file begins gives its format away, even under another name: TextEdit saves RTF, and players take any subtitles.
+SIGNATURES = {
+    "pdf": r"%PDF-\d",
+    "rtf": r"\{\\rtf",
+    "vtt": r"WEBVTT\b",
+    "srt": r"\d+\s+\d+:\d\d:\d\d[,.]\d+ *-->",
+    "ass": r"\[Script Info]",
+    "ps": r"%!PS",
+    "svg": r"(<[?!][^<>]*>\s*)*<svg\b",
+    "ipynb": r'\{\s*("nbformat":|"cells":\s*\[\s*\{[^][]*"cell_type":)',
+    "mht": r'([\w-]+:.*\n|[ \t].*\n)*Content-Type: multipart/related;\s+type="text/html',
+    "mbox": r"From \S+ .*\d:\d\d.*\r?\n[\w-]+:",
+    "eml": r"([\w-]+:.*\n|[ \t].*\n)*MIME-Version: 1",
+    "html": r"(<[?!][^<>]*>\s*)*<html\b|<!doctype html",
 }
 
 
@@ -37,8 +56,16 @@ def is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name == "__MACOSX"
 
 
+def true_name(path: PurePath, start: bytes) -> PurePath:
+    """The file's name, with the suffix of the format that its start shows. HTML in a .txt or .md file stays text."""
+    text = start.replace(b"\0", b"").decode("ascii", "ignore").lstrip()  # in UTF-16 too, and without a BOM
+    found = next((suffix for suffix, signature in SIGNATURES.items() if re.match(signature, text, re.I)), None)
+    is_text = not found or (found == "html" and path.suffix.lower() in (".txt", ".md"))
+    return path if is_text else path.with_name(f"{path.name}.{found}")
+
+
 def advice_for(name: str) -> str | None:
-    suffix = PurePath(name.lower()).suffix[1:]
+    suffix = PurePath(name.lower().removesuffix(".gz")).suffix[1:]
     return next((advice for suffixes, advice in ADVICE.items() if suffix in suffixes.split()), None)
 
 

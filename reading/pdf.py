@@ -1,27 +1,27 @@
-"""A PDF's text as paragraphs. pdfminer finds the lines, and this undoes the wrapping and the pages.
+"""A PDF's text as paragraphs. PDFium reads the characters, and this leaves out furigana and joins the lines.
 
-The lines stay in the order in which they were drawn. Programs draw text as it is read, column after column, so that
-order is right more often than one that is guessed from the positions.
+The lines stay in the order in which they were drawn, which is the order of reading more often than any guess is.
 """
 
-import logging
+import ctypes
+import math
 import re
 import unicodedata
-import zlib
 from bisect import bisect
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice, pairwise
-from pathlib import Path
-from statistics import median
+from itertools import pairwise
+from statistics import median_low
 from typing import Any
 
-from reading import decoding
+import pypdfium2
+from pypdfium2 import raw
 
-JAPANESE = "、-ヿ㐀-鿿豈-﫿！-ﾟ"
-SPACE_BY_JAPANESE = re.compile(f"(?<=[{JAPANESE}]) +| +(?=[{JAPANESE}])")
+from reading.inline import JAPANESE
+
+IS_JAPANESE, RIGHT_TO_LEFT = re.compile(f"[{JAPANESE}]"), re.compile("[\u0590-\u08ff]")
+KANA = re.compile(" ?[ぁ-ヿ]")
+NOT_TEXT = re.compile(f"(?<=[{JAPANESE} ]) | (?=[{JAPANESE}])|(?<=[가-힣]) (?=[.,?!])|[\0-\x08\n-\x1f]")
 # Fonts name some glyphs by a look-alike: radicals for kanji, ligatures, and the vertical forms of punctuation.
 GLYPHS: dict[int, Any] = {
     code: unicodedata.normalize("NFKC", chr(code)) for code in (*range(0x2E80, 0x2FD6), *range(0xFB00, 0xFB07))
@@ -29,26 +29,29 @@ GLYPHS: dict[int, Any] = {
 GLYPHS |= str.maketrans(
     "︐︑︒︓︕︖︙︱︵︶︷︸︹︺︻︼︽︾︿﹀﹁﹂﹃﹄﹇﹈", "，、。：！？…—（）｛｝〔〕【】《》〈〉「」『』［］"
 )
-GLYPHS |= str.maketrans("⺠⻄⻑⻘⻝⻤⻨⻩⻫⻭⻯⻲\xa0", "民西長青食鬼麦黄斉歯竜亀 ")
+GLYPHS |= str.maketrans("⺠⻄⻑⻘⻝⻤⻨⻩⻫⻭⻯⻲\xa0\2", "民西長青食鬼麦黄斉歯竜亀 -")  # \2 is PDFium's last hyphen
 PAGE_NUMBER = re.compile(
     r"(?i)[-–—−－(（\[\s]*(page|p\.)?\s*(\d{1,4}|[ivx]{1,5})(\s*(of|[/／])\s*\d+)?\s*(ページ|頁)?[-–—−－)）\]\s]*"
 )
 # A running head that has the page's number says so, or rules it off. "Invoice 1001" does neither.
-NUMBER_IN_A_HEAD = re.compile(r"(?i)\b(page|p\.) ?\d+|\d+ ?(ページ|頁)|\d+( of | ?/ ?)\d+$|^\d+ [|·•–—-]|[|·•–—-] \d+$")
+NUMBER_IN_A_HEAD = re.compile(
+    r"(?i)\b(page|p\.) ?\d+|\d+ ?(ページ|頁)|\d+( of | ?/ ?)\d+$|^\d+(\t| [|·•–—-])|(\t|[|·•–—-] )\d+$"
+)
 NEW_ITEM, SENTENCE_END = re.compile(r"[　•・●○■□◆※*–-]|\d{1,2}[.)] "), re.compile(r"[。！？」』.!?:]$")
-MARGIN, SHORTEST_WRAPPED, PAGES_AT_ONCE = 0.09, 8, 16  # a share of the page; a length in ems
-DOUBLE_SPACED = 1.9  # ems from one line to the next
+MARGIN, SHORTEST_WRAPPED, DOUBLE_SPACED = 0.2, 8, 1.9  # a share of the page, and two lengths in ems
 LARGEST_HEAD = 12  # points; a running head of this size may stand over a body in small print
 
 
-@dataclass
+@dataclass(slots=True)
 class _Line:
+    """A line, or one character of it."""
+
     text: str
     start: float  # along the direction of writing
     end: float
-    low: float  # across it
+    base: float  # across it
     size: float
-    has_cells: bool = False
+    order: int = 0  # of drawing
     room: float = 0.0  # from its start to the next column, or to the page's margin
 
     @property
@@ -56,31 +59,38 @@ class _Line:
         return self.end - self.start
 
 
-def paragraphs(path: Path) -> Iterator[str]:
-    """The text in pieces, each of which is one line of the page."""
-    before, line, words = None, None, set[str]()
-    for lines, usual in _pages(path):
-        words.update(word for each in lines for word in re.findall("[a-z]+", each.text.lower()))
-        pitch = median([above.low - below.low for above, below in pairwise(lines)] or [0])
+def text(content: bytes) -> str:
+    raw.FPDF_SetSystemFontInfo(None)  # so that the text is the same on every PC, and no font file is opened
+    pages = [_page(page) for page in pypdfium2.PdfDocument(content)]
+    heads = Counter(head for _, edges, _ in pages for head in set(edges.values()))
+    words = {word for lines, _, _ in pages for line in lines for word in re.findall("[a-z]+", line.text.lower())}
+    found, before, line, usual, earlier = [], None, None, 0.0, list[_Line]()
+    for drawn, edges, extent in pages:
+        lines = [each for at, each in enumerate(drawn) if at not in edges or (edges[at] and heads[edges[at]] < 2)]
+        lengths = sorted(each.length for each in lines)
+        if len(lengths) > 3 or (lengths and lengths[-1] > usual):  # a last page may have no full line
+            usual = lengths[len(lengths) * 3 // 4]
+        pitch = median_low([above.base - below.base for above, below in pairwise(lines)] or [0])
+        starts, earlier = sorted(each.start for each in lines + earlier), lines
         for following in lines:
-            if line and _wraps(before, line, following, usual, pitch):
-                yield _joined(line.text, following.text, words)
-            elif line:
-                yield line.text + "\n"
+            column = bisect(starts, following.end)  # the two margins are taken to be alike
+            following.room = (starts[column] if column < len(starts) else extent - starts[0]) - following.start
+            if line:
+                wraps = _wraps(before, line, following, usual, pitch)
+                found.append(_joined(line.text, following.text, words) if wraps else line.text + "\n")
             before, line = line, following
-    if line:
-        yield line.text + "\n"
+    return "".join(found) + (line.text if line else "")
 
 
 def _wraps(before: _Line | None, line: _Line, following: _Line, usual: float, pitch: float) -> bool:
     """Whether the line ends only because it is full. The page's full lines are `usual` long, and `pitch` apart."""
-    if line.has_cells or NEW_ITEM.match(following.text) or line.length < SHORTEST_WRAPPED * line.size:
+    if "\t" in line.text or NEW_ITEM.match(following.text) or line.length < SHORTEST_WRAPPED * line.size:
         return False
     # In a list of short lines the usual one is not full. A wide gap calls for more proof than a narrow one.
-    least = 0.8 if line.low - following.low > DOUBLE_SPACED * line.size else 0.4
+    least = 0.8 if line.base - following.base > DOUBLE_SPACED * line.size else 0.4
     if line.length < least * line.room and not (following.text[0].islower() or line.text.endswith((",", "、"))):
         return False
-    is_full, is_set_apart = line.length > 0.95 * usual, line.low - following.low > 1.2 * pitch
+    is_full, is_set_apart = line.length > 0.95 * usual, line.base - following.base > 1.2 * pitch
     if SENTENCE_END.search(line.text):
         return is_full and not is_set_apart and following.size < 1.1 * line.size
     if is_full or is_set_apart or line.length < 0.4 * usual:
@@ -94,131 +104,87 @@ def _joined(line: str, following: str, words: set[str]) -> str:
     head, tail = re.search("([a-z]+)-$", line.lower()), re.match("[a-z]+", following)
     if head and tail and head[1] + tail[0] in words:
         return line[:-1]
-    is_tight = re.search(f"[{JAPANESE}]$|\\w-$", line) or re.match(f"[{JAPANESE}]", following)
+    is_tight = IS_JAPANESE.search(line[-1] + following[0]) or re.search(r"\w-$", line)
     return line if is_tight else line + " "
 
 
-def _pages(path: Path) -> Iterator[tuple[list[_Line], float]]:
-    """Each page's lines, without its number and running heads, and the length of a full one."""
-    pages, in_margins, usual = _drawn_lines(path), Counter[str](), 0.0
-    lines: list[_Line] = []
-    while some := list(islice(pages, PAGES_AT_ONCE)):
-        for _, height, drawn in some:
-            in_margins.update({_margin_text(line, height) for line in drawn} - {""})
-        for width, height, drawn in some:
-            body = _body(drawn, height, in_margins)
-            vertical = sum(line.height - line.width for line in body) > 0
-            earlier, lines = lines, _whole_lines(body, vertical, height)
-            _measure_room(lines, earlier, height if vertical else width)
-            lengths = sorted(line.length for line in lines)
-            if len(lengths) > 3 or (lengths and lengths[-1] > usual):  # a last page may have no full line
-                usual = lengths[len(lengths) * 3 // 4]
-            yield lines, usual
+def _page(page: Any) -> tuple[list[_Line], dict[int, str], float]:
+    """The page's lines, those that may be running heads by their place ("" for its number), and the room for a line."""
+    (width, height), drawn = page.get_size(), _characters(page)
+    page.close()
+    size = median_low([each.size for each in drawn] or [0])
+    drawn = [each for each in drawn if each.size > 0.65 * size or not KANA.fullmatch(each.text)]  # without furigana
+    # A running head is in the margin, and a gap that is wider than the body's sets it apart.
+    rows = sorted({each.base for each in drawn})
+    pitch = median_low([high - low for low, high in pairwise(rows) if high - low > size / 2] or [0])
+    gaps = [(low, high) for low, high in pairwise(rows) if high - low > max(1.7 * size, min(1.3 * pitch, 4 * size))]
+    gaps += [(rows[0], rows[0])] if len(rows) == 1 else []  # a scan may have only its number
+    foot = min([low for low, _ in gaps if low < MARGIN * height] or [-math.inf])
+    head = max([high for _, high in gaps if high > (1 - MARGIN) * height] or [math.inf])
+    body = [each for each in drawn if foot < each.base < head]
+    downward = sum(abs(a.start - b.start) < a.size / 2 < a.base - b.base < 1.1 * a.size for a, b in pairwise(body))
+    if vertical := downward > len(body) / 5:  # PDFium sorts such columns from left to right
+        body.sort(key=lambda each: each.order)
+        body = [_Line(c.text, height - c.base - c.size, height - c.base, c.start, c.size) for c in body]
+    above, body = _lines([each for each in drawn if each.base >= head]), _lines(body)
+    lines = above + body + _lines([each for each in drawn if each.base <= foot])
+    edges = {
+        at: "" if PAGE_NUMBER.fullmatch(line.text) else NUMBER_IN_A_HEAD.sub("0", line.text)
+        for at, line in enumerate(lines)
+        if not 0 <= at - len(above) < len(body) and line.size < 1.15 * max(size, LARGEST_HEAD)
+    }
+    return lines, edges, height if vertical else width
 
 
-def _measure_room(lines: list[_Line], earlier: list[_Line], extent: float) -> None:
-    """The two margins are taken to be alike. A last page may lack the columns that the one before it shows."""
-    starts = sorted(line.start for line in lines + earlier)
-    for line in lines:
-        column = bisect(starts, line.end)
-        line.room = (starts[column] if column < len(starts) else extent - starts[0]) - line.start
+def _lines(characters: list[_Line]) -> list[_Line]:
+    """PDFium would end a line at furigana, and does not know vertical lines."""
+    lines = [characters[:1]] if characters else []
+    for last, each in pairwise(characters):
+        if abs(each.base - last.base) > 0.8 * max(each.size, last.size):
+            lines.append([])
+        elif each.start > last.end + 2 * last.size and not RIGHT_TO_LEFT.search(last.text + each.text):
+            each.text = "\t" + each.text.lstrip()  # it begins a table's cell
+        elif last.text[-1].isdigit() and each.size < 0.85 * last.size and each.base > last.base + last.size / 5:
+            each.text = "^" + each.text.lstrip()
+        lines[-1].append(each)
+    return [line for line in map(_merged, lines) if line.text]
 
 
-def _margin_text(line: Any, height: float) -> str:
-    is_inside = line.y1 > MARGIN * height and line.y0 < (1 - MARGIN) * height
-    return "" if is_inside else NUMBER_IN_A_HEAD.sub("0", line.get_text().strip())
+def _merged(line: list[_Line]) -> _Line:
+    text = "".join(each.text for each in line).encode("utf-16", "surrogatepass").decode("utf-16", "ignore")
+    ends = min(each.start for each in line), max(each.end for each in line)
+    usual = median_low(each.base for each in line), median_low(each.size for each in line)
+    return _Line(NOT_TEXT.sub("", text.translate(GLYPHS)).strip(" \t"), *ends, *usual)
 
 
-def _body(drawn: list[Any], height: float, in_margins: Counter[str]) -> list[Any]:
-    """The lines without page numbers and running heads, which are small and stand apart from all other text."""
-    size = median([_type_size(line) for line in drawn for _ in line.get_text()] or [0])
-    apart = [
-        line
-        for line in drawn
-        if (in_margins[_margin_text(line, height)] > 1 or _may_be_page_number(line, drawn, height))
-        and _type_size(line) < 1.15 * max(size, LARGEST_HEAD)
-    ]
-    body = [line for line in drawn if line not in apart]
-    gaps = [above.y0 - below.y1 for above, below in pairwise(body) if above.y0 > below.y0 + size / 2]
-    near = min(size, max(0, median(gaps)) + 1) if gaps else size / 2
-    for line in body:  # it grows, so that a column of numbers is followed to its end
-        body += (close := [other for other in apart if max(line.y0 - other.y1, other.y0 - line.y1) < near])
-        apart = [other for other in apart if other not in close]
-    return [line for line in drawn if line not in apart]
-
-
-def _type_size(line: Any) -> float:
-    from pdfminer.layout import LTTextLineVertical
-
-    return float(line.width if isinstance(line, LTTextLineVertical) else line.height)
-
-
-def _may_be_page_number(line: Any, lines: list[Any], height: float) -> bool:
-    if not PAGE_NUMBER.fullmatch(line.get_text()):
-        return False
-    others = [other for other in lines if other is not line]
-    is_below = line.y1 < 0.2 * height and all(other.y1 > line.y1 for other in others)
-    is_above = line.y0 > 0.8 * height and all(other.y0 < line.y0 for other in others)
-    return is_below or is_above or bool(_margin_text(line, height))
-
-
-def _whole_lines(drawn: list[Any], vertical: bool, height: float) -> list[_Line]:
-    """pdfminer ends a line at a table's cell, at ruby, and at digits that stand across a vertical line."""
-    parts = [
-        _Line(text, height - part.y1, height - part.y0, part.x0, part.width)
-        if vertical
-        else _Line(text, part.x0, part.x1, part.y0, part.height)
-        for part in drawn
-        if (text := re.sub(r"\(cid:\d+\)|[\0-\x1f\ud800-\udfff]", "", part.get_text()).translate(GLYPHS)).strip()
-    ]
-    size = median([part.size for part in parts for _ in part.text] or [0])
-    lines: list[_Line] = []
-    for part in parts:
-        if part.size < 0.65 * size and re.fullmatch(r"[ぁ-ヿ\s]+", part.text):
-            continue  # it is ruby
-        last = lines[-1] if lines else None
-        if last and abs(part.low - last.low) < 0.7 * last.size and part.start > last.end - last.size:
-            is_cell = part.start > last.end + 2 * last.size
-            last.text += ("\t" if is_cell else " " if part.start > last.end + last.size / 8 else "") + part.text
-            last.end, last.has_cells = part.end, last.has_cells or is_cell
-        else:
-            lines.append(part)
-    for line in lines:
-        line.text = SPACE_BY_JAPANESE.sub("", re.sub(" +", " ", line.text)).strip(" ")
-    return lines
-
-
-def _drawn_lines(path: Path) -> Iterator[tuple[float, float, list[Any]]]:
-    """Each page's width and height, and pdfminer's lines."""
-    from pdfminer import converter, layout, pdfinterp, pdfpage
-
-    def characters(items: Iterable[Any]) -> Iterator[Any]:
-        for item in items:
-            yield from (
-                characters(item) if isinstance(item, layout.LTFigure) else [item] * isinstance(item, layout.LTChar)
-            )
-
-    logging.getLogger("pdfminer").setLevel(logging.ERROR)  # it warns of every font that lacks a box
-    _check_size(path)
-    fonts = pdfinterp.PDFResourceManager()
-    device = converter.PDFPageAggregator(fonts)
-    with open(path, "rb") as file:
-        for source in pdfpage.PDFPage.get_pages(file):
-            pdfinterp.PDFPageInterpreter(fonts, device).process_page(source)
-            page = device.get_result()
-            drawn = list(characters(page))
-            # On a horizontal page, looking for vertical lines would join short lines that begin below each other.
-            downward = sum(abs(a.x0 - b.x0) < a.width / 2 and b.y0 < a.y0 for a, b in pairwise(drawn))
-            rules = layout.LAParams(detect_vertical=downward > len(drawn) / 5)
-            yield page.width, page.height, list(page.group_objects(rules, drawn)) if drawn else []
-
-
-def _check_size(path: Path) -> None:
-    """pdfminer unpacks a stream whole, however large it turns out to be."""
-    content, size = memoryview(path.read_bytes()), 0
-    for stream in re.finditer(rb"(?<!end)stream\r?\n", content):
-        unpacker, at = zlib.decompressobj(), stream.end()
-        with suppress(zlib.error):  # then it is not packed in this way
-            while not unpacker.eof and (block := content[at : (at := at + 2**14)]):
-                size += len(unpacker.decompress(block))
-                decoding.check_unpacked(path, size, len(content), "save its text as .txt")
+def _characters(page: Any) -> list[_Line]:
+    """The characters, each with any space before it, placed as if the page were upright and read from the left."""
+    objects = {ctypes.addressof(each.raw.contents): each for each in page.get_objects([raw.FPDF_PAGEOBJ_TEXT])}
+    for each in objects.values():  # PDFium skips text whose font lacks the glyphs, unless a stroke gives it a width
+        if (bounds := each.get_bounds())[2] - bounds[0] < 0.1:
+            raw.FPDFTextObj_SetTextRenderMode(each, raw.FPDF_TEXTRENDERMODE_STROKE)
+            raw.FPDFPageObj_Transform(each, 1, 0, 0, 1, 0, 0)
+    turn, read = pypdfium2.PdfMatrix().rotate(page.get_rotation()), page.get_textpage()
+    if count := len(RIGHT_TO_LEFT.findall(read.get_text_range())):
+        for each in objects.values():  # PDFium would read a word backwards if it is marked with its ActualText
+            while raw.FPDFPageObj_CountMarks(each) > 0:
+                raw.FPDFPageObj_RemoveMark(each, raw.FPDFPageObj_GetMark(each, 0))
+        turn, read = turn.mirror(count > read.count_chars() / 3, False), page.get_textpage()
+    turn = turn.translate(*(-edge for edge in turn.on_rect(*page.get_bbox())[:2]))
+    order, found, space = {address: number for number, address in enumerate(objects)}, [], ""
+    box, matrix, x, y = raw.FS_RECTF(), raw.FS_MATRIX(), ctypes.c_double(), ctypes.c_double()
+    for at in range(read.count_chars()):
+        letter = chr(raw.FPDFText_GetUnicode(read.raw, at))
+        if letter in " \t\r\n" or not (drawn := raw.FPDFText_GetTextObject(read.raw, at)):
+            space = " "
+            continue
+        raw.FPDFText_GetLooseCharBox(read.raw, at, box)
+        raw.FPDFText_GetCharOrigin(read.raw, at, x, y)
+        raw.FPDFText_GetMatrix(read.raw, at, matrix)
+        start, base = turn.on_point(x.value, y.value)
+        width = box.top - box.bottom if abs(turn.b) > 0.5 else box.right - box.left
+        size = abs(raw.FPDFText_GetFontSize(read.raw, at)) * math.hypot(matrix.c, matrix.d)
+        size = size if size > 1 else box.top - box.bottom  # a bitmap font from TeX states no true size
+        found.append(_Line(space + letter, start, start + width, base, size, order[ctypes.addressof(drawn.contents)]))
+        space = ""
+    return found

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -25,6 +25,8 @@ RUN_FILES = ("summary.json", "metrics.jsonl", "loss.svg", SCORES, SCORED_ANSWERS
 SAMPLES, REPORT, FLAGS = "samples.jsonl", "report.html", "flags.txt"  # a user's own file of such a name is left alone
 SUPERSEDED = "superseded"  # a folder of earlier exports that other runs need
 RUN_FOLDERS = ("model", "adapter", "best", "best-adapter", "checkpoints", "tensorboard")
+NOT_READ_THEN = "was not read by the release that began this run; a new run may read it"
+START = 2**13  # bytes of a file that tell its format
 DEMO = "the Python language reference"
 
 
@@ -57,18 +59,29 @@ class Source:
 
 
 def kind_of(path: PurePath) -> str | None:
-    name = path.name.lower()
-    kind = KINDS.get(Path(name.removesuffix(".gz")).suffix)
-    return None if name.endswith(".gz") and kind in documents.MODULES and kind != "html" else kind
+    return KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def _to_read(sources: list[Source], skipped: list[str], zips: bool) -> list[Source]:
-    """Choose which of one argument's files to read. Each zip file is replaced by the files in it."""
+def _by_content(path: Path, member: archives.Member | None = None, named: bool = False) -> PurePath:
+    """The name that tells how to read a file. One that would be learnt as it stands is looked into first."""
+    if kind_of(path) not in ("text", "json") and (kind_of(path) or not named):
+        return path
+    if member:
+        return folders.true_name(path, archives.start(member, START))
+    with open(path, "rb") as file:
+        return folders.true_name(path, file.read(START))
+
+
+def _to_read(sources: list[Source], skipped: list[str], zips: bool, later: tuple[str, ...] = ()) -> list[Source]:
+    """Choose which of one argument's files to read, but none that ends in `later`. A zip file stands for its files."""
     if not zips and any(source.kind != "zip" for source in sources):
         why = f"may repeat the files beside it; {folders.NAME_IT}"
         skipped += [Skipped(source.name, why) for source in sources if source.kind == "zip"]
         sources = [source for source in sources if source.kind != "zip"]
     sources = [each for source in sources for each in (_in_zip(source, skipped) if source.kind == "zip" else [source])]
+    new = [source for source in sources if source.in_folder and source.name.lower().endswith(later)]
+    skipped += [Skipped(source.name, NOT_READ_THEN) for source in new]
+    sources = [source for source in sources if not (source.in_folder and source.name.lower().endswith(later))]
     paths = [PurePath(source.file, source.member.name.lstrip("/") if source.member else "") for source in sources]
     reasons = folders.beside_the_data({path: source.kind for path, source in zip(paths, sources, strict=True)})
     wanted = []
@@ -86,7 +99,7 @@ def _to_read(sources: list[Source], skipped: list[str], zips: bool) -> list[Sour
 def _in_zip(archive: Source, skipped: list[str]) -> list[Source]:
     wanted = []
     for member in archives.members(archive.name):
-        name, path = f"{archive.name}, {member.name}", PurePath(member.name)
+        name, path = f"{archive.name}, {member.name}", _by_content(Path(member.name), member)
         if any(folders.is_litter(part) for part in path.parts if part != ".."):
             skipped.append(Skipped(name, "is hidden; unpack it and name it, to read it"))
         elif (kind := kind_of(path)) and kind != "zip" and member.size:
@@ -123,14 +136,20 @@ def find(
     return list(found.values()), [name for name in dict.fromkeys(skipped) if name not in read]
 
 
+# A run that began with version 3 of the rules for tokens keeps its files, though a folder may have more for today's.
+_LATER: tuple[str, ...] = (".odt", ".odp", ".rtf", ".ipynb", ".srt", ".vtt", ".mbox", ".eml")
+_LATER += tuple(f"{suffix}.gz" for suffix in (*_LATER, ".pdf", ".docx", ".pptx", ".epub"))
+find_as_in_version_3 = partial(find, choose=partial(_to_read, later=_LATER))
+
+
 def _named_by(name: str, skipped: list[str]) -> list[Source]:
     path = Path(name).expanduser()
     if name and path.is_file():
         if not path.stat().st_size:
             raise UserError(f"{name} is empty; give a file with text in it")
-        if not kind_of(path) and (advice := folders.advice_for(path.name)) and b"\0" in _start(path):
-            raise UserError(f"{name} is of a kind that is not read; {advice}")
-        return [Source(str(path), kind_of(path) or "text")]
+        if not (kind := kind_of(true := _by_content(path, named=True))) and folders.advice_for(true.name):
+            raise UserError(f"{name} {folders.of_no_known_kind(true.name)}")
+        return [Source(str(path), kind or "text")]
     if name and path.exists() and not path.is_dir():
         raise UserError(f"{name} is a pipe or a device, which cannot be read twice; save it to a file")
     if matches := name and ([path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))):
@@ -138,11 +157,6 @@ def _named_by(name: str, skipped: list[str]) -> list[Source]:
     if name.startswith("hf:") or (re.fullmatch(r"[\w-]+/[\w-]+", name) and not path.parent.exists()):
         return [Source(name, "hub")]
     raise UserError(f"there is no file or folder {name!r}; check the path")
-
-
-def _start(path: Path) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(4096)
 
 
 def is_run_output(path: Path) -> bool:
@@ -163,10 +177,10 @@ def walk(path: Path, skipped: list[str], above: frozenset[Path] = frozenset()) -
                 yield from walk(child, skipped, above | {path.resolve()})
     elif not path.is_file():
         skipped.append(Skipped(path, "is a broken or circular link, or a device"))
-    elif (kind := kind_of(path)) and path.stat().st_size:
+    elif (kind := kind_of(true := _by_content(path))) and path.stat().st_size:
         yield Source(str(path), kind, in_folder=True)
     else:
-        skipped.append(Skipped(path, folders.of_no_known_kind(path.name) if path.stat().st_size else folders.EMPTY))
+        skipped.append(Skipped(path, folders.of_no_known_kind(true.name) if path.stat().st_size else folders.EMPTY))
 
 
 def demo_text() -> str:

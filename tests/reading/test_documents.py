@@ -1,11 +1,15 @@
-"""PDF, Word, PowerPoint, EPUB and HTML files give the text that was put into them, or the reason why not."""
+"""Documents give the text that was put into them, or the reason why not."""
 
+import gzip
 import io
+import json
+import random
+import re
 import shutil
 import subprocess
 import sys
 import textwrap
-import zlib
+import zipfile
 
 import pytest
 from harness import CASES
@@ -13,7 +17,7 @@ from test_cleaning import saved, zipped
 
 import corpus
 from errors import UserError
-from reading import decoding, folders
+from reading import folders
 from reading.sources import find
 
 docx, pptx, canvas = map(pytest.importorskip, ("docx", "pptx", "reportlab.pdfgen.canvas"))
@@ -172,7 +176,7 @@ def test_slides_are_read_from_the_top_with_their_notes(tmp_path):
         slide.shapes[-1].text, slide.shapes.title.text = "7", title
     slide.notes_slide.notes_text_frame.text = "Speak slowly."
     deck.save(tmp_path / "a.pptx")
-    assert read(tmp_path / "a.pptx") == ["一枚目\nabove\nbelow\n\nSecond\nabove\nbelow\nSpeak slowly.\n\n"]
+    assert read(tmp_path / "a.pptx") == ["一枚目\n\nabove\n\nbelow\n\nSecond\n\nabove\n\nbelow\n\nSpeak slowly.\n"]
 
 
 def test_a_power_in_word_and_a_table_on_a_slide(tmp_path):
@@ -183,7 +187,7 @@ def test_a_power_in_word_and_a_table_on_a_slide(tmp_path):
     for cell, text in zip(table.iter_cells(), ("Plan", "A\nmonth", "A year", "Basic", "", "50"), strict=True):
         cell.text = text
     deck.save(tmp_path / "b.pptx")
-    assert read(tmp_path) == ["10^3\n", "Plan | A month | A year\nBasic |  | 50\n\n"]
+    assert read(tmp_path) == ["10^3\n", "Plan | A month | A year\nBasic |  | 50\n"]
 
 
 @pytest.mark.parametrize(
@@ -200,11 +204,28 @@ def test_a_power_in_word_and_a_table_on_a_slide(tmp_path):
         ('<aside epub:type="footnote"><a href="#r">1</a> <a href=x>A source</a></aside>', "1 A source"),
         ("<aside>Warning: unplug first. <a href=x>more</a></aside>", "Warning: unplug first. more"),
         ("<header>Site<nav><a href=a>Products</a></nav><script>let a = 'long';</script></header>Body", "Body"),
+        ("<nav class=navbar><div class=menu><a href=a>Home</a></div></nav><p>Body", "Body"),
+        ("<p>오늘\n정원에</p><p>　今日は\r\n雨", "오늘 정원에\n\n　今日は雨"),
+        ("A<table><tr><th><th>B<tr><td><p>C<td>D<td></table>E", "A\n | B\nC | D\nE"),
+        ("<label><input type=radio>Yes</label> <i style='display: none'>No</i><iframe><p>Ad</iframe>", "Yes"),
+        ("<math><mn>1</mn><mfrac><mn>1</mn><mrow><mi>a</mi><mo>+</mo><mn>2</mn></mrow></mfrac></math>", "1 1/(a+2)"),
+        ("<math><msqrt><msubsup><mi>x</mi>\n <mi>i</mi>\n <mn>2</mn></msubsup></msqrt></math>", "√(x_i^2)"),
+        ("<i style='display: none'><math><mi>x</mi><annotation>{x}</annotation></math></i><img alt=x>", "x"),
         ("<aside>See <a href=a>other posts</a></aside><div role=banner><a href=b>Top</a></div>Body", "Body"),
     ],
 )
 def test_a_page_reads_as_a_browser_shows_it(tmp_path, page, expected):
     assert read(saved(tmp_path / "a.html", page)) == [expected + "\n"]
+
+
+def test_no_nesting_of_tags_loses_or_reorders_a_word(tmp_path):
+    tags = "p div span b a ul ol li dl dt dd pre h2 section blockquote label details summary sup sub br hr figure"
+    tags += " figcaption form fieldset legend center font object main article code address menu dialog"
+    for seed in range(300):
+        rng = random.Random(seed)
+        pieces = ((f"<{tag}>", f"</{tag}>", f" w{n} ") for n, tag in enumerate(rng.choices(tags.split(), k=40)))
+        page = "".join(map(rng.choice, pieces))
+        assert re.findall(r"w\d+", read(saved(tmp_path / "a.html", page))[0]) == re.findall(r"w\d+", page), page
 
 
 @pytest.mark.parametrize(
@@ -236,7 +257,15 @@ def epub(**more):
 
 def test_a_book_is_read_in_the_order_of_its_spine_without_ruby(tmp_path):
     book = epub(encryption='<CipherReference URI="o/font.otf"/>')
-    assert read(saved(tmp_path / "a.epub", book)) == ["一\n\n吾輩は猫である。\n\nSecond.\n\n"]
+    assert read(saved(tmp_path / "a.epub", book)) == ["一\n\n吾輩は猫である。\n\nSecond.\n"]
+
+
+@pytest.mark.parametrize("encoding", ["UTF-16", "Shift_JIS", "utf-8"])
+def test_a_chapter_is_in_the_encoding_that_it_declares(tmp_path, encoding):
+    with zipfile.ZipFile(io.BytesIO(epub())) as book:
+        parts = {name: book.read(name).decode() for name in book.namelist()}
+    parts["o/t/b 1.xhtml"] = parts["o/t/b 1.xhtml"].replace("UTF-8", encoding).encode(encoding)
+    assert read(saved(tmp_path / "a.epub", zipped(parts))) == ["一\n\n吾輩は猫である。\n\nSecond.\n"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp932", "utf-16"])
@@ -253,9 +282,10 @@ UNREADABLE = [
     ("locked.pdf", lambda: pdf_of(["a"], encrypt="secret"), "is locked"),
     ("locked.docx", lambda: b"\xd0\xcf\x11\xe0" + bytes(600), "is locked"),
     ("locked.epub", lambda: epub(encryption='<CipherReference URI="o/t/n%201.xhtml"/>'), "is locked"),
+    ("cut.ipynb", lambda: '{"cells": [', "is damaged"),
     ("cut.pdf", lambda: pdf_of(["a"])[:300], "is damaged"),
     ("cut.epub", lambda: epub()[:-40], "is damaged"),
-    ("other.pptx", epub, "is damaged, or is no pptx"),
+    ("other.pptx", lambda: zipped({"a": "<a/>"}), "is damaged, or is no pptx"),
     ("bytes.html", lambda: b"<p>a\0b", "is damaged, or its encoding is not known"),
     ("app.html", lambda: "<script>draw()</script>", "has no text"),
 ]
@@ -271,22 +301,11 @@ def test_what_cannot_be_read_is_an_error_if_named_and_is_skipped_in_a_folder(tmp
 
 
 def test_without_the_extra_a_folder_still_trains(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pdfminer", None)
-    with pytest.raises(UserError, match="a.pdf needs the documents extra.*pip install pdfminer.six"):
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
+    with pytest.raises(UserError, match="a.pdf needs the documents extra.*pip install pypdfium2"):
         read(saved(tmp_path / "a.pdf", pdf_of(["a"])))
     saved(tmp_path / "b.txt", "b")
     assert read(tmp_path) == ["b"] and "documents extra" in folders.explained(find([str(tmp_path)])[1])[0]
-
-
-def test_a_document_may_unpack_to_only_so_much(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "ANY_SIZE", 2**20)
-    stream = b"%PDF-1.4\n1 0 obj<</Filter/FlateDecode>>stream\n" + zlib.compress(bytes(2**23)) + b"\nendstream"
-    for name, content in (
-        ("a.pdf", stream),
-        *((f"a.{kind}", zipped({"a": bytes(2**23)})) for kind in ("docx", "epub")),
-    ):
-        with pytest.raises(UserError, match=f"{name} unpacks to over 200 times"):
-            read(saved(tmp_path / name, content))
 
 
 def test_a_zip_file_is_read_like_its_folder(tmp_path):
@@ -321,3 +340,172 @@ def test_the_banner_lists_every_skipped_file_with_its_reason_also_from_the_cache
             assert any(files in line and advice in line for line in skipped)
     with pytest.raises(UserError, match="old.doc is of a kind that is not read; save it as .docx"):
         read(notes / "old.doc")
+
+
+RIGHT = {
+    "nav_with_class.html": "The plum tree by the shed flowered a week late.",
+    "korean_wrapped.html": "오늘 정원에 매화가 피었습니다",
+    "ruby.docx": "庭の紫陽花が咲いた。",
+    "equation.docx": "The plot measures A=s^2 in all.",
+    "drop_cap.docx": "Winter came early to the orchard.",
+    "korean.pdf": "오늘 정원에 매화가 피었습니다",
+    "right_to_left.pdf": "הגינה שלי ירוקה מאוד\nالحديقة خضراء اليوم",
+    "bold_by_overprint.pdf": "梅の手入れ\nPruning the plum\nCut in winter.",
+    "mathml.epub": "Add 3/4 of a cup. A litre is 10^3 millilitres.",
+    "picture_in_spine.epub": "The orchard lay under frost.",
+    "letter.rtf": "Dear Odile,\n\nThe café by the bridge has opened again.",
+    "notebook.ipynb": "# Rainfall\nMarch was the wettest month.\n\nplot(rain)",
+    "talk.srt": "Welcome back to the allotment.\nToday we lift the potatoes.",
+    "talk.vtt": "Welcome back to the allotment.\nToday we lift the potatoes.",
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_document_has_its_right_text_also_when_packed(tmp_path, name):
+    content = (CASES / "documents" / name).read_bytes()
+    packed = saved(tmp_path / f"{name}.gz", gzip.compress(content)), saved(tmp_path / "a.zip", zipped({name: content}))
+    assert read(CASES / "documents" / name, *packed) == [RIGHT[name] + "\n"] * 3
+
+
+@pytest.mark.parametrize("name", ["korean.pdf", "letter.rtf", "notebook.ipynb", "talk.srt", "talk.vtt"])
+def test_a_document_under_another_name_is_known_by_its_start(tmp_path, name):
+    content = (CASES / "documents" / name).read_bytes()
+    (folder := tmp_path / "notes").mkdir()
+    saved(folder / "a.txt", content)
+    named = [saved(tmp_path / other, content) for other in ("download", "a.doc", "a.json")]
+    assert read(folder, *named, saved(tmp_path / "a.zip", zipped({"a.md": content}))) == [RIGHT[name] + "\n"] * 5
+
+
+def test_html_is_source_only_in_a_text_file_and_code_is_text(tmp_path):
+    page, code = "<!DOCTYPE html>\n<p>Hello</p>", "print('<html>')\n"
+    files = {"index.php": page, "page.txt": page, "a.py": code}
+    assert read(*(saved(tmp_path / name, text) for name, text in files.items())) == ["Hello\n", page, code]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "advice"),
+    [
+        ("ass", "[Script Info]\nTitle: a\n[Events]\nDialogue: 0,0:00:01.00,0:00:02.00,Hi", "convert it to .srt"),
+        ("svg", '<?xml version="1.0"?>\n<!-- a -->\n<svg><path d="M0 0"/></svg>', "OCR"),
+        ("mht", 'From: <Saved by Blink>\r\nContent-Type: multipart/related;\r\n\ttype="text/html";', "as .html"),
+        ("eps", "%!PS-Adobe-3.0\n0 0 moveto", "convert it to .pdf"),
+    ],
+)
+def test_a_format_that_is_not_read_is_refused_under_any_name(tmp_path, suffix, content, advice):
+    for name, encoding in ((f"a.{suffix}", "utf-8"), ("b.txt", "utf-16"), ("c", "utf-8-sig")):
+        with pytest.raises(UserError, match=f"{name} is of a kind that is not read; .*{advice}"):
+            read(saved(tmp_path / name, content.encode(encoding)))
+    saved(tmp_path / "note.md", "A note.")
+    assert read(tmp_path) == ["A note."]
+    assert any("b.txt" in line and advice in line for line in folders.explained(find([str(tmp_path)])[1]))
+
+
+def test_a_notebook_beside_a_data_set_only_describes_it(tmp_path):
+    shutil.copy(CASES / "documents" / "notebook.ipynb", tmp_path)
+    saved(tmp_path / "data.jsonl", json.dumps({"text": "A record."}))
+    assert read(tmp_path) == ["A record."]
+
+
+def test_subtitles_lose_their_times_tags_and_rolling_repeats(tmp_path):
+    rolling = (
+        "WEBVTT\nKind: captions\n\nNOTE by a program\n\nintro\n00:00.000 --> 00:02.000 align:start\n \n"
+        "we<00:00:00.480><c> lift</c>\n\n00:02.000 --> 00:04.000\nwe lift\n"
+        "<v.loud Ann>pots &amp; <ruby>鍋<rt>なべ</rt></ruby>"
+    )
+    tight = (
+        "1\r\n00:00:01,000 --> 00:00:02,000\r\n{\\an8}Café, 1 < 2\r\n2\r\n00:00:03,000 --> 00:00:04,000\r\n1984\r\n\r\n"
+    )
+    files = saved(tmp_path / "a.vtt", rolling), saved(tmp_path / "a.srt", tight.encode("utf-16"))
+    assert read(*files) == ["we lift\npots & 鍋\n", "Café, 1 < 2\n1984\n"]
+
+
+def word_file(body):
+    """ruby.docx with this body."""
+    with zipfile.ZipFile(CASES / "documents" / "ruby.docx") as package:
+        parts = {name: package.read(name).decode() for name in package.namelist()}
+    start = parts["word/document.xml"].partition("<w:body>")[0]
+    return zipped(parts | {"word/document.xml": f"{start}<w:body>{body}</w:body></w:document>"})
+
+
+def run(text, style=""):
+    return f'<w:r><w:rPr>{style}</w:rPr><w:t xml:space="preserve">{text}</w:t></w:r>'
+
+
+def equation(tag, **parts):
+    inner = "".join(f"<m:{name}><m:r><m:t>{text}</m:t></m:r></m:{name}>" for name, text in parts.items())
+    return f"<m:oMath><m:{tag}>{inner}</m:{tag}></m:oMath>"
+
+
+def field(code):
+    begin, end = (f'<w:r><w:fldChar w:fldCharType="{kind}"/></w:r>' for kind in ("begin", "end"))
+    return f'{begin}<w:r><w:instrText xml:space="preserve">{code}</w:instrText></w:r>{end}'
+
+
+UP, DOWN = (f'<w:vertAlign w:val="{kind}script"/>' for kind in ("super", "sub"))
+
+
+@pytest.mark.parametrize(
+    ("paragraph", "expected"),
+    [
+        (run("10") + run("-", UP) + run("6", UP) + run(" of H") + run("2", DOWN) + run("O"), "10^-6 of H2O"),
+        (f"<w:pPr><w:rPr>{UP}</w:rPr></w:pPr>" + run("Plain") + run("2"), "Plain2"),
+        (run("Take ") + equation("f", num="a+b", den="2"), "Take (a+b)/2"),
+        (run("Take ") + equation("rad", e="x"), "Take $\\sqrt{x}$"),
+        (field("PAGE") + run("庭の") + field(r'EQ \* jc2 \* "Font:明朝" \* hps10 \o\ad(\s\up 9(うめ),梅)'), "庭の梅"),
+        (
+            run("Kept") + "<w:del><w:r><w:delText> gone</w:delText></w:r></w:del><w:ins>" + run(" new") + "</w:ins>",
+            "Kept new",
+        ),
+    ],
+)
+def test_what_word_keeps_outside_its_plain_runs(tmp_path, paragraph, expected):
+    assert read(saved(tmp_path / "a.docx", word_file(f"<w:p>{paragraph}</w:p>"))) == [expected + "\n"]
+
+
+def test_lists_keep_their_numbers(tmp_path):
+    document = docx.Document()
+    for text, style in (("Dig", "List Number"), ("Sow", "List Number"), ("Then:", None), ("Wait", "List Bullet")):
+        document.add_paragraph(text, style)
+    document.save(tmp_path / "a.docx")
+    assert read(tmp_path / "a.docx") == ["1. Dig\n2. Sow\n\nThen:\n\n• Wait\n"]
+
+
+def test_furigana_and_powers_in_rtf_and_opendocument(tmp_path):
+    rtf = (
+        r"{\rtf1\ansi\ansicpg932{\fonttbl{\f0\fcharset128 Mincho;}}\f0 \'92\'eb\'82\'cc{\field\flddirty{\*\fldinst "
+        r"{\rtlch\fcs1 \af0 EQ \\* jc2 \\* hps10 \\o\\ad(\\s\\up 9(}{\fs10 \'82\'a4\'82\'df}{),\'94\'7e)}}{\fldrslt }}"
+        r" 10{\super\insrsid7 3} 10\super 2\nosupersub  m\par}"
+    )
+    names = " ".join(f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "text", "style"))
+    content = f"""<office:document-content {names}><office:automatic-styles><style:style style:name="T1"
+    style:family="text"><style:text-properties style:text-position="super 58%"/></style:style></office:automatic-styles>
+    <office:body><office:text><text:p>庭の<text:ruby><text:ruby-base>梅</text:ruby-base><text:ruby-text>うめ</text:ruby-text
+    ></text:ruby> 10<text:span text:style-name="T1">3</text:span></text:p></office:text></office:body>
+    </office:document-content>""".replace("\n    >", ">")
+    odt = zipped({"mimetype": "application/vnd.oasis.opendocument.text", "content.xml": content})
+    assert read(saved(tmp_path / "a.rtf", rtf), saved(tmp_path / "a.odt", odt)) == [
+        "庭の梅 10^3 10^2 m\n",
+        "庭の梅 10^3\n",
+    ]
+
+
+def test_a_turned_page_and_a_power_in_a_pdf(tmp_path):
+    page = canvas.Canvas(str(tmp_path / "a.pdf"))
+    page.setPageRotation(90)
+    page.rotate(90)
+    text = page.beginText(60, -100)
+    for part, size, rise in (("A litre is 10", 12, 0), ("3", 8, 5), (" ml.", 12, 0)):
+        text.setFont("Helvetica", size)
+        text.setRise(rise)
+        text.textOut(part)
+    page.drawText(text)
+    page.drawString(60, -120, "So they say.")
+    page.save()
+    assert read(tmp_path / "a.pdf") == ["A litre is 10^3 ml.\nSo they say.\n"]
+
+
+def test_a_page_of_unclosed_tags_and_a_repeated_chapter_are_read_whole_and_once(tmp_path):
+    lines = [f"line {number}" for number in range(12_000)]
+    page = saved(tmp_path / "a.html", "".join(f"<font color=red>{line}<br>\n" for line in lines))
+    assert read(page)[0].splitlines() == lines
+    assert read(CASES / "documents" / "repeated_chapter.epub")[0].split() == ["word"] * 200_000

@@ -1,0 +1,123 @@
+"""The text of Word, PowerPoint, OpenDocument, RTF and EPUB files. anydoc reads them all into one kind of tree."""
+
+import html
+import io
+import re
+import zipfile
+from collections.abc import Iterable
+from typing import Any
+from xml.dom import minidom
+
+import anydoc
+
+from reading import web_pages
+from reading.inline import END, GROUP, SUB, SUP, spelt_out
+
+OLE = b"\xd0\xcf\x11\xe0"  # how an Office file begins if it has a password, or is in the format from before 2007
+# anydoc would drop the word under furigana or run the two together, and it reads 10³ as 103. So the source is
+# rewritten first, by these patterns and their replacements.
+XML: dict[str, Any] = {
+    r"<w:ruby>.*?<w:rubyBase>": "</w:r>",
+    r"</w:rubyBase>\s*</w:ruby>": "<w:r>",
+    r'("superscript"\s*/>(?:(?!</w:r>|</w:pPr>).)*?<w:t\b[^<>]*>)([^<]*)': rf"\1{SUP}\2{END}",
+    r'("subscript"\s*/>(?:(?!</w:r>|</w:pPr>).)*?<w:t\b[^<>]*>)([^<]*)': rf"\1{SUB}\2{END}",
+    r'<w:fldChar [^<>]*"begin"/>((?:(?!<w:fldChar).)*?>\s*EQ \\\* jc.*?)<w:fldChar [^<>]*"end"/>': lambda field: field[
+        1
+    ].replace("w:instrText", "w:t"),
+    r'(w:dropCap="(?:drop|margin)".*?)</w:p>\s*<w:p\b[^<>]*>\s*(?:<w:pPr>.*?</w:pPr>)?': r"\1",
+    r'(<a:rPr\b[^<>]* baseline="[1-9](?:(?!</a:r>|</a:fld>).)*?<a:t>)([^<]*)': rf"\1{SUP}\2{END}",
+    r"<text:ruby-text\b.*?</text:ruby-text>": "",
+    r"<dc:title\b.*?</dc:title>": "",  # a book's title page has it already
+}
+RTF = {
+    r"\\field(?:\\fld[a-z]+)*\s*\{\\\*\\fldinst ?(?=(?:[\s{}]|\\[a-z]+-?\d*)*EQ )": "{",  # FURIGANA then finds it
+    r"(\\super(?:\s*\\[a-z]+-?\d*)*\s)([^\\{}]+)": rf"\1{{\\uc0\\u{ord(SUP)} }}\2{{\\uc0\\u{ord(END)} }}",
+}
+MARKUP = re.compile(
+    rb"""(\xff\xfe<|\xfe\xff\0<)|[\s\xef\xbb\xbf]*<(?:\?xml[^<>]+encoding=["']([\w-]+))?|application/"""
+)
+FURIGANA = re.compile(r" ?EQ \\\* jc\d[^()]*\(\\s\\(?:up|do) ?\d+\([^()]*\)[,;]([^()]*)\)")
+RAISED_STYLE = re.compile(r'style:name="([^"]+)"[^<>]*>\s*<[^<>]*text-position="(?:super|[1-9])')  # in OpenDocument
+
+
+def text(content: bytes) -> str:
+    if content.startswith(OLE):
+        raise PermissionError("it has a password")
+    if content.startswith(b"PK"):
+        content = _repacked(content)
+    elif content.lstrip().startswith(rb"{\rtf"):
+        content = _rewritten(content.decode("latin-1"), RTF).encode("latin-1")
+    document = anydoc.to_document(content)
+    found = _blocks([*document.blocks, *(block for note in document.notes for block in note.blocks)], "\n\n")
+    return spelt_out(FURIGANA.sub(r"\1", found.replace(END + SUP, "")))
+
+
+def _rewritten(source: str, rules: dict[str, Any]) -> str:
+    for pattern, replacement in rules.items():
+        source = re.sub(pattern, replacement, source, flags=re.DOTALL)
+    return source
+
+
+def _repacked(content: bytes) -> bytes:
+    """The zip file with its XML rewritten, and with its pictures and films empty."""
+    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(packed := io.BytesIO(), "w") as new:
+        for name in dict.fromkeys(old.namelist()):
+            markup = MARKUP.match(old.open(name).read(99))
+            encoding = markup and ("utf-16" if markup[1] else (markup[2] or b"utf-8-sig").decode())
+            source = old.read(name).decode(encoding, "ignore") if encoding else ""
+            new.writestr(name, _part(name, re.sub(r"^\W*<\?xml[^<>]*>", "", source)))
+    return packed.getvalue()
+
+
+def _part(name: str, source: str) -> str:
+    if name == "META-INF/encryption.xml" and re.search(r"\.x?html?[\"']", source):  # without DRM it may list fonts
+        raise PermissionError("its chapters are encrypted")
+    if re.search(r"<html\b", source):
+        return f"<html><body><pre>{html.escape(web_pages.text(source.encode()))}</pre></body></html>"
+    if name.startswith("ppt/slides/slide"):
+        source = _from_the_top(source)
+    if raised := "|".join(map(re.escape, RAISED_STYLE.findall(source))):
+        source = re.sub(f'(<text:span text:style-name="(?:{raised})">)([^<]*)', rf"\1{SUP}\2{END}", source)
+    return _rewritten(source, XML)
+
+
+def _from_the_top(source: str) -> str:
+    """A slide has its shapes in the order in which they were added, and people read them from the top down."""
+
+    def place(shape: Any) -> list[int]:
+        return [int(at.getAttribute(axis)) for at in shape.getElementsByTagName("a:off")[:1] for axis in "yx"]
+
+    for tree in (slide := minidom.parseString(source)).getElementsByTagName("p:spTree"):
+        for shape in sorted((each for each in tree.childNodes if each.attributes is not None), key=place):
+            tree.appendChild(shape)
+    return str(slide.toxml())
+
+
+def _blocks(blocks: Iterable[Any], gap: str) -> str:
+    return gap.join(filter(str.strip, map(_block, blocks)))
+
+
+def _block(block: Any) -> str:
+    if items := block.list:
+        labels = ("•" if items.marker == "bullet" else f"{number}." for number in range(items.start, 2**31))
+        lines = (
+            f"{item.marker_label or label} " + _blocks(item.blocks, "\n")
+            for item, label in zip(items.items, labels, strict=False)
+        )
+        return "\n".join(line.replace("\n", "\n  ") for line in lines)
+    if table := block.table:
+        rows = (" | ".join(_blocks(slot.cell.blocks, " ") for slot in row if slot.cell) for row in table.grid)
+        return "\n".join(filter(None, (row.rstrip(" |") for row in rows)))
+    return _blocks(block.blocks, "\n\n") if block.blocks else "".join(map(_inline, block.content or [block]))
+
+
+def _inline(part: Any) -> str:
+    if part.kind == "math":
+        return _typed(part.text)
+    return "\n" if part.kind == "line_break" else part.text or "".join(map(_inline, part.content or ()))
+
+
+def _typed(latex: str) -> str:
+    """Write an equation as people type it, if it has only fractions and powers. Any other stays LaTeX."""
+    typed = re.sub(r"\\frac(\{[^{}]*\})(?=\{)", r"\1/", latex)
+    return f"${latex}$" if "\\" in typed else typed.replace("{", GROUP).replace("}", END)
