@@ -5,7 +5,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from errors import UserError, import_extra
 BLOCK = 2**20
 MOST_PACKING, ANY_SIZE = 200, 2**26  # prose packs 3 times and logs 30; a small file may pack as it likes
 NO_IDEA = 0.01  # chardet names an encoding for any bytes, such as damaged UTF-8, but with less confidence than this
+EMBEDDED = re.compile(r"data:[\w/+.-]+;base64,(?:[A-Za-z0-9+/=]{200,}|[A-Za-z0-9+/=]*\Z)")  # a short one is an example
 # UTF-8 that is also valid in these encodings, as rubbish: its English and Japanese, and its quotes and accents.
 UTF8_INSIDE = {
     **dict.fromkeys(("utf-16", "utf-16-le", "utf-16-be"), rb"([a-z]{2,20} ){2}[a-z]{2}|([\xe3-\xe9][\x80-\xbf]{2}){5}"),
@@ -93,6 +94,16 @@ def excerpt(path: Path) -> bytes:
     if sample.isascii() or 0 in sample:
         return sample
     return re.sub(rb"([\0-\x7f]{8})[\0-\x7f]+([\0-\x7f]{8})", rb"\1\2", sample)
+
+
+def without_pictures(blocks: Iterable[str]) -> Iterator[str]:
+    """Leave out the base64 of pictures, which Google Docs and notebooks embed in Markdown. It may span blocks."""
+    begun = ""
+    for block in blocks:
+        parts = EMBEDDED.split(begun + block)
+        begun = "data:a/b;base64," + "A" * 200 if parts[1:] and not parts[-1] else ""
+        if text := "".join(parts):
+            yield text
 
 
 def read_text(path: Path, given: str | None = None) -> str:

@@ -86,7 +86,7 @@ def _decoded(path: Path, given: str | None) -> str:
 def notebook(content: bytes) -> str:
     """The cells' text and code, without their outputs, and without the pictures that are pasted into the text."""
     cells = ("".join(cell["source"]).strip("\n") for cell in json.loads(content)["cells"])
-    return re.sub(r"data:[\w/+.-]+;base64,[\w+/=]*", "", "\n\n".join(filter(None, cells)))
+    return decoding.EMBEDDED.sub("", "\n\n".join(filter(None, cells)))
 
 
 def subtitles(content: bytes) -> str:

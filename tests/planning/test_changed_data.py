@@ -118,3 +118,13 @@ def test_a_fresh_start_is_from_before_every_run_that_read_the_data(pool, offered
     settings = summary(tmp_path / "run-2-2")["settings"]
     assert os.path.basename(settings["model"]) == os.path.basename(model("llama"))
     assert (settings["lora"], settings["clean"]) == (2, ["contacts"])
+
+
+def test_a_run_that_was_not_masked_is_not_built_on(pool, model, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text(tiny.text(5) + " The key is ghp_" + "a1B2c3" * 6 + " for now.")
+    flags = "--model", model("llama"), "--data", notes, "--seq-len 16 --max-steps 2 --samples 0"
+    pool(1).train(tmp_path / "run", *flags, "--no-mask")
+    with pytest.raises(Refused, match="start afresh") as refusal:
+        pool(1).train(tmp_path / "run", *flags)
+    command = shlex.split(str(refusal.value).rpartition("as it is now: ")[2])
+    assert model_in(command) == model("llama").name and "--no-mask" not in command

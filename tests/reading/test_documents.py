@@ -17,7 +17,7 @@ from test_cleaning import saved, zipped
 
 import corpus
 from errors import UserError
-from reading import folders
+from reading import decoding, folders
 from reading.sources import find
 
 docx, pptx, canvas = map(pytest.importorskip, ("docx", "pptx", "reportlab.pdfgen.canvas"))
@@ -398,6 +398,16 @@ def test_a_format_that_is_not_read_is_refused_under_any_name(tmp_path, suffix, c
     saved(tmp_path / "note.md", "A note.")
     assert read(tmp_path) == ["A note."]
     assert any("b.txt" in line and advice in line for line in folders.explained(find([str(tmp_path)])[1]))
+
+
+@pytest.mark.parametrize("block", [100, 2**20])
+def test_a_picture_that_is_embedded_in_markdown_is_left_out(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(decoding, "BLOCK", block)
+    text = "![plot](PICTURE) is written like `data:text/plain;base64,SGk=`.\n"
+    picture = "data:image/png;base64," + "iVBOR+/w" * 100
+    cells = {"cells": [{"source": text.replace("PICTURE", picture)}]}
+    files = saved(tmp_path / "a.md", cells["cells"][0]["source"]), saved(tmp_path / "a.ipynb", json.dumps(cells))
+    assert read(*files) == [text.replace("PICTURE", "")] * 2
 
 
 def test_a_notebook_beside_a_data_set_only_describes_it(tmp_path):
