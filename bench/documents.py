@@ -118,8 +118,8 @@ def growth(options: Options) -> None:
         paths = [options.work / f"{count}-{name}" for count in (5, usual, 10 * usual)]
         for path in paths:
             write(path, int(path.name.split("-")[0]))
-        for number in range(many):
-            (folder / f"{number}-{name}").write_bytes(paths[0].read_bytes())
+        for number in range(many):  # neighbours differ, since the last file's text is remembered
+            write(folder / f"{number}-{name}", 4 + 2 * (number % 2))
         for side, checkout in {"hometrain": ROOT, "release": options.checkout}.items():
             if checkout:
                 one, ten, small = (seconds(checkout, paths[0], p, options.repeats(3)) for p in (*paths[1:], folder))

@@ -73,6 +73,9 @@ def text(path: Path, kind: str, encoding: str | None) -> list[str]:
 def _decoded(path: Path, given: str | None) -> str:
     """Decode a file as Unicode, or else by the first that fits of --encoding, its declaration and a guess."""
     page, declared = b"".join(decoding.byte_blocks(path)), None
+    lenient = page.decode("utf-8-sig", "replace")
+    if 0 < 3 * lenient.count("\ufffd") <= len(lenient) - len(lenient.encode("ascii", "ignore")) and 0 not in page:
+        return lenient  # it is UTF-8 in which a site has cut a character in two, and a guess would garble the rest
     if found := DECLARED.search(page):
         with suppress(LookupError, UnicodeError):
             "".encode(name := codecs.lookup(found[1].decode()).name)  # some codecs are not for text

@@ -17,7 +17,7 @@ ADVICE = {  # by suffix
     "mobi azw azw3 fb2": "convert it to .epub",
     "mht mhtml webarchive": "save it as .html",
     "ps eps xps djvu": "convert it to .pdf",
-    "ass ssa sbv smi ttml lrc": "convert it to .srt",
+    "ass ssa sbv ttml lrc": "convert it to .srt",
     "msg pst ost emlx": "export it as .eml or .mbox",
     "vcf ics": "export it as .csv",
     "png jpg jpeg gif webp heic avif tif tiff bmp svg": "a program for OCR could turn it into .txt",

@@ -16,26 +16,24 @@ from reading.inline import END, GROUP, SUB, SUP, spelt_out
 OLE = b"\xd0\xcf\x11\xe0"  # how an Office file begins if it has a password, or is in the format from before 2007
 # anydoc would drop the word under furigana or run the two together, and it reads 10³ as 103. So the source is
 # rewritten first, by these patterns and their replacements.
+RUNS_TEXT = r"(?:(?!</w:r>|</w:pPr>|</a:r>).)*?<[wa]:t\b[^<>]*>"  # from a run's style to its text
+FIELD = r'<w:fldChar [^<>]*"begin"/>((?:(?!<w:fldChar).)*?>\s*EQ \\\* jc.*?)<w:fldChar [^<>]*"end"/>'
 XML: dict[str, Any] = {
     r"<w:ruby>.*?<w:rubyBase>": "</w:r>",
     r"</w:rubyBase>\s*</w:ruby>": "<w:r>",
-    r'("superscript"\s*/>(?:(?!</w:r>|</w:pPr>).)*?<w:t\b[^<>]*>)([^<]*)': rf"\1{SUP}\2{END}",
-    r'("subscript"\s*/>(?:(?!</w:r>|</w:pPr>).)*?<w:t\b[^<>]*>)([^<]*)': rf"\1{SUB}\2{END}",
-    r'<w:fldChar [^<>]*"begin"/>((?:(?!<w:fldChar).)*?>\s*EQ \\\* jc.*?)<w:fldChar [^<>]*"end"/>': lambda field: field[
-        1
-    ].replace("w:instrText", "w:t"),
-    r'(w:dropCap="(?:drop|margin)".*?)</w:p>\s*<w:p\b[^<>]*>\s*(?:<w:pPr>.*?</w:pPr>)?': r"\1",
-    r'(<a:rPr\b[^<>]* baseline="[1-9](?:(?!</a:r>|</a:fld>).)*?<a:t>)([^<]*)': rf"\1{SUP}\2{END}",
     r"<text:ruby-text\b.*?</text:ruby-text>": "",
+    FIELD: lambda field: field[1].replace("w:instrText", "w:t"),  # FURIGANA then finds it
+    rf'((?:"superscript"\s*/>|<a:rPr\b[^<>]* baseline="[1-9]){RUNS_TEXT})([^<]*)': rf"\1{SUP}\2{END}",
+    rf'("subscript"\s*/>{RUNS_TEXT})([^<]*)': rf"\1{SUB}\2{END}",
+    r'(w:dropCap="(?:drop|margin)".*?)</w:p>\s*<w:p\b[^<>]*>\s*(?:<w:pPr>.*?</w:pPr>)?': r"\1",  # it is a paragraph
     r"<dc:title\b.*?</dc:title>": "",  # a book's title page has it already
 }
 RTF = {
     r"\\field(?:\\fld[a-z]+)*\s*\{\\\*\\fldinst ?(?=(?:[\s{}]|\\[a-z]+-?\d*)*EQ )": "{",  # FURIGANA then finds it
     r"(\\super(?:\s*\\[a-z]+-?\d*)*\s)([^\\{}]+)": rf"\1{{\\uc0\\u{ord(SUP)} }}\2{{\\uc0\\u{ord(END)} }}",
 }
-MARKUP = re.compile(
-    rb"""(\xff\xfe<|\xfe\xff\0<)|[\s\xef\xbb\xbf]*<(?:\?xml[^<>]+encoding=["']([\w-]+))?|application/"""
-)
+# How a part begins that is no picture: XML in UTF-16, XML that may declare its encoding, or the package's mimetype.
+MARKUP = re.compile(rb"""(\xff\xfe<|\xfe\xff\0<)|[\s\xef\xbb\xbf]*<(?:\?xml.+?encoding=["']([\w-]+))?|application/""")
 FURIGANA = re.compile(r" ?EQ \\\* jc\d[^()]*\(\\s\\(?:up|do) ?\d+\([^()]*\)[,;]([^()]*)\)")
 RAISED_STYLE = re.compile(r'style:name="([^"]+)"[^<>]*>\s*<[^<>]*text-position="(?:super|[1-9])')  # in OpenDocument
 
@@ -76,9 +74,8 @@ def _part(name: str, source: str) -> str:
         return f"<html><body><pre>{html.escape(web_pages.text(source.encode()))}</pre></body></html>"
     if name.startswith("ppt/slides/slide"):
         source = _from_the_top(source)
-    if raised := "|".join(map(re.escape, RAISED_STYLE.findall(source))):
-        source = re.sub(f'(<text:span text:style-name="(?:{raised})">)([^<]*)', rf"\1{SUP}\2{END}", source)
-    return _rewritten(source, XML)
+    raised = "|".join(["Superscript", *map(re.escape, RAISED_STYLE.findall(source))])
+    return _rewritten(source, XML | {f'(<text:span text:style-name="(?:{raised})">)([^<]*)': rf"\1{SUP}\2{END}"})
 
 
 def _from_the_top(source: str) -> str:
@@ -119,5 +116,6 @@ def _inline(part: Any) -> str:
 
 def _typed(latex: str) -> str:
     """Write an equation as people type it, if it has only fractions and powers. Any other stays LaTeX."""
-    typed = re.sub(r"\\frac(\{[^{}]*\})(?=\{)", r"\1/", latex)
+    typed = re.sub(r"\\mathrm\{([^{}]*)\}|\\(?:left|right)(?=[()])", r"\1", latex)
+    typed = re.sub(r"\\frac(\{[^{}]*\})(?=\{)", r"\1/", typed)
     return f"${latex}$" if "\\" in typed else typed.replace("{", GROUP).replace("}", END)

@@ -10,7 +10,7 @@ import unicodedata
 from bisect import bisect
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from statistics import median_low
 from typing import Any
 
@@ -20,7 +20,7 @@ from pypdfium2 import raw
 from reading.inline import JAPANESE
 
 IS_JAPANESE, RIGHT_TO_LEFT = re.compile(f"[{JAPANESE}]"), re.compile("[\u0590-\u08ff]")
-KANA = re.compile(" ?[ぁ-ヿ]")
+KANA = re.compile("[ ぁ-ヿ]+")
 NOT_TEXT = re.compile(f"(?<=[{JAPANESE} ]) | (?=[{JAPANESE}])|(?<=[가-힣]) (?=[.,?!])|[\0-\x08\n-\x1f]")
 # Fonts name some glyphs by a look-alike: radicals for kanji, ligatures, and the vertical forms of punctuation.
 GLYPHS: dict[int, Any] = {
@@ -38,7 +38,8 @@ NUMBER_IN_A_HEAD = re.compile(
     r"(?i)\b(page|p\.) ?\d+|\d+ ?(ページ|頁)|\d+( of | ?/ ?)\d+$|^\d+(\t| [|·•–—-])|(\t|[|·•–—-] )\d+$"
 )
 NEW_ITEM, SENTENCE_END = re.compile(r"[　•・●○■□◆※*–-]|\d{1,2}[.)] "), re.compile(r"[。！？」』.!?:]$")
-MARGIN, SHORTEST_WRAPPED, DOUBLE_SPACED = 0.2, 8, 1.9  # a share of the page, and two lengths in ems
+MARGIN, HEADS = 0.2, 0.09  # the shares of a page in which its number and its running heads may stand
+SHORTEST_WRAPPED, DOUBLE_SPACED = 8, 1.9  # ems
 LARGEST_HEAD = 12  # points; a running head of this size may stand over a body in small print
 
 
@@ -113,7 +114,8 @@ def _page(page: Any) -> tuple[list[_Line], dict[int, str], float]:
     (width, height), drawn = page.get_size(), _characters(page)
     page.close()
     size = median_low([each.size for each in drawn] or [0])
-    drawn = [each for each in drawn if each.size > 0.65 * size or not KANA.fullmatch(each.text)]  # without furigana
+    runs = ((small, [*run]) for small, run in groupby(drawn, lambda each: each.size < 0.65 * size))  # of furigana
+    drawn = [c for small, run in runs if not (small and all(KANA.fullmatch(c.text) for c in run)) for c in run]
     # A running head is in the margin, and a gap that is wider than the body's sets it apart.
     rows = sorted({each.base for each in drawn})
     pitch = median_low([high - low for low, high in pairwise(rows) if high - low > size / 2] or [0])
@@ -132,6 +134,7 @@ def _page(page: Any) -> tuple[list[_Line], dict[int, str], float]:
         at: "" if PAGE_NUMBER.fullmatch(line.text) else NUMBER_IN_A_HEAD.sub("0", line.text)
         for at, line in enumerate(lines)
         if not 0 <= at - len(above) < len(body) and line.size < 1.15 * max(size, LARGEST_HEAD)
+        if PAGE_NUMBER.fullmatch(line.text) or not HEADS < line.base / height < 1 - HEADS
     }
     return lines, edges, height if vertical else width
 
@@ -178,6 +181,8 @@ def _characters(page: Any) -> list[_Line]:
         if letter in " \t\r\n" or not (drawn := raw.FPDFText_GetTextObject(read.raw, at)):
             space = " "
             continue
+        if raw.FPDFText_HasUnicodeMapError(read.raw, at) and _has_a_named_font(drawn):
+            continue  # its code is only a glyph's number
         raw.FPDFText_GetLooseCharBox(read.raw, at, box)
         raw.FPDFText_GetCharOrigin(read.raw, at, x, y)
         raw.FPDFText_GetMatrix(read.raw, at, matrix)
@@ -188,3 +193,8 @@ def _characters(page: Any) -> list[_Line]:
         found.append(_Line(space + letter, start, start + width, base, size, order[ctypes.addressof(drawn.contents)]))
         space = ""
     return found
+
+
+def _has_a_named_font(drawn: Any) -> bool:
+    """TeX's bitmap fonts have neither a name nor a map to Unicode, and their codes are ASCII."""
+    return bool(raw.FPDFFont_GetBaseFontName(raw.FPDFTextObj_GetFont(drawn), None, 0) > 1)

@@ -8,7 +8,7 @@ import pkgutil
 import resource
 import sys
 import time
-from functools import cache
+from functools import cache, lru_cache
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from subprocess import DEVNULL, Popen
@@ -30,6 +30,7 @@ def _server(parent: int) -> tuple[Popen[bytes], Connection]:
     return Popen(command, cwd=root, stdin=theirs.fileno(), stderr=DEVNULL, start_new_session=True), ours
 
 
+@lru_cache(1)  # the first file is read once to learn its kind, and again for its tokens
 def call(converter: str, content: bytes) -> str:
     """Return what `module:function` gives. Raise ValueError if it fails, and EOFError at a limit or a crash."""
     (process, pipe), reply = _server(os.getpid()), b""

@@ -237,6 +237,12 @@ def test_a_page_is_in_the_encoding_that_it_declares_unless_it_is_unicode(tmp_pat
     assert read(tmp_path) == ["Café – it’s £5\n"]
 
 
+@pytest.mark.parametrize("text", ["Сегодня в саду расцвела слива.", JAPANESE[1], "Café – it’s £5"])
+def test_a_character_that_a_site_has_cut_in_two_does_not_garble_the_page(tmp_path, text):
+    page = b'<meta name=description content="' + "梅".encode()[:2] + f'"><p>{text}'.encode()
+    assert read(saved(tmp_path / "a.html", page)) == [text + "\n"]
+
+
 def epub(**more):
     def page(body):
         return f'<?xml version="1.0" encoding="UTF-8"?><html><head><title/></head><body>{body}</body></html>'
@@ -497,6 +503,30 @@ def test_furigana_and_powers_in_rtf_and_opendocument(tmp_path):
         "庭の梅 10^3 10^2 m\n",
         "庭の梅 10^3\n",
     ]
+
+
+def test_small_print_keeps_its_kana_and_furigana_goes(tmp_path):
+    from reportlab.pdfbase import cidfonts, pdfmetrics
+
+    pdfmetrics.registerFont(cidfonts.UnicodeCIDFont("HeiseiMin-W3"))
+    page = canvas.Canvas(str(tmp_path / "a.pdf"))
+    parts = [(60, 500, 24, "今年も庭の"), (180, 524, 12, "うめ"), (180, 500, 24, "梅が早くも咲いた。")]
+    for x, y, size, text in [*parts, (60, 400, 12, "写真は去年のもの")]:
+        page.setFont("HeiseiMin-W3", size)
+        page.drawString(x, y, text)
+    page.save()
+    assert read(tmp_path / "a.pdf")[0].replace("。\n", "。") == "今年も庭の梅が早くも咲いた。写真は去年のもの\n"
+
+
+def test_a_line_that_opens_every_page_of_the_body_is_no_running_head(tmp_path):
+    pages = [["Dear customer,", "", f"Your {thing}", "is ready", "today."] for thing in ("coat", "hat")]
+    assert drawn(tmp_path, pages, 760).count("Dear customer,") == 2
+
+
+def test_glyph_numbers_are_not_taken_for_characters(tmp_path):
+    content = (CASES / "documents" / "korean.pdf").read_bytes().replace(b"/ToUnicode", b"/ToNothing")
+    with pytest.raises(UserError, match="has no text.*OCR"):
+        read(saved(tmp_path / "a.pdf", content))
 
 
 def test_a_turned_page_and_a_power_in_a_pdf(tmp_path):
