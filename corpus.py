@@ -276,7 +276,7 @@ class Corpus(Interpreter):
         if reader := chat_texts.reader_for(start):
             yield from self._read_log(f"{path}, line", reader(records.lines(path, blocks)))
         elif self.version < 4 or not chat_texts.is_another_log(start):
-            yield str(path), blocks
+            yield str(path), decoding.without_pictures(blocks)
         elif self.speaker in ((), (chat_logs.PLAIN,)):
             yield str(path), Personal(blocks)
         else:

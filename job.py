@@ -42,6 +42,7 @@ class Job:
     micro_batch_tokens: int = 0  # what the plan allows, where conversations are counted in tokens and not in rows
     memory_budget: int = 0  # the bytes that this rank may take, of which the sampler uses what is left
     reading: dict[str, Any] = field(default_factory=dict)  # for the checkpoint: by which rules the data is read
+    reread: str = ""  # if the same files may now give other tokens: "files" if each is one document, else "records"
     run_id: str = ""  # the same in all of a run's checkpoints, on whichever PC
     origin: Origin = field(default_factory=Origin)  # the fingerprints of the models and the data
     flags: dict[str, Any] = field(default_factory=dict)  # those that the user gave, for --resume and flags.txt

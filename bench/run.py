@@ -22,6 +22,7 @@ BENCHMARKS = {
     "balance": ("speed:balance", "--shares auto beside equal shares, with one rank slowed"),
     "memory": ("large:memory", "the memory plan beside the measured peak"),
     "largest": ("large:largest", "the largest model that the planner fits on common cards"),
+    "documents": ("documents:growth", "the time to read each kind of document, at ten times the size too"),
     "scratch": ("quality:scratch", "--size beside nanoGPT's recipe"),
     "size-rules": ("quality:size_rules", "the choices of --size beside their neighbours"),
     "lean": ("quality:lean", "--lean beside AdamW"),

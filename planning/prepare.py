@@ -213,7 +213,7 @@ def _ready_to_load(asked: Config, job: Job, chosen: Choice, run: Resolved) -> Jo
     made_from = inputs.origin_of(technique, ranks, run.corpora)
     job = replace(job, origin=made_from, flags=inputs.flags_to_record(asked, job.cfg, made_from))
     if job.saved and not asked.eval_only:
-        changed_data.refuse(job)
+        job = changed_data.settle(job, run.corpora)
     elif not asked.eval_only:
         inputs.warn_if_not_as_pinned(asked, made_from)
     return job

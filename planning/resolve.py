@@ -26,7 +26,7 @@ from planning import banner, corpora, mixing, row_length, scoring, sizing
 from planning.new_tokens import NewTokens
 from planning.sizing import Flags
 from reading.fields import Chat
-from reading.sources import RUN_MARKER, find
+from reading.sources import RUN_MARKER, find, find_as_in_version_3
 from running import length, score
 from system import console
 from technique import Plain
@@ -178,7 +178,7 @@ def find_corpora(
     technique: Plain, objective: Objective, version: int = tokens.VERSION
 ) -> tuple[list[Corpus], list[str]]:
     """The training corpus, the validation corpus if there is one, and the files passed over."""
-    find_sources = rules_2.find if version < 3 else find
+    find_sources = rules_2.find if version < 3 else find_as_in_version_3 if version == 3 else find
     kind_of_corpus = rules_2.SecondCorpus if version < 3 else rules_3.ThirdCorpus if version == 3 else Corpus
     twice: list[str] = []
     reads = technique.secret_data, technique.own_data, objective.reads_pairs

@@ -151,7 +151,8 @@ class Best:
 
     def recall(self, now: int) -> tuple[list[Evaluation], list[Evaluation], list[int]]:
         """The evaluations so far, the gains among those whose weights still exist, and the checkpoints' steps."""
-        evaluations = metrics_log.evaluations(self.folder)
+        corrected = self.job.reading.get("corrected", -1)  # up to that step, the losses are of other text
+        evaluations = [item for item in metrics_log.evaluations(self.folder) if item[0] > corrected]
         at_hand = (0, now, exported_step(self.folder))
         usable = [item for item in evaluations if item[0] in at_hand or place(self.folder, item[0]).exists()]
         while (found := gains(usable)) and found[-1][0] not in at_hand and not is_whole(self.folder, *found[-1]):

@@ -18,7 +18,7 @@ from data import Loader
 from errors import UserError
 from job import Job
 from model import LanguageModel
-from reading.sources import REPORT, RUN_MARKER, SCORED_ANSWERS, SCORES, find
+from reading.sources import REPORT, RUN_MARKER, SCORED_ANSWERS, SCORES, find, find_as_in_version_3
 from run_files import exports, marking, metrics_log, origin, page
 from running import identity, resume, run_folder, summary
 from running.answering import CannotSample
@@ -42,7 +42,8 @@ def names_the_runs_files(cfg: Config, saved: Saved) -> bool:
     """Whether the flags name the data that the run read: by content, or by name if the run has no fingerprints."""
     old, known = saved.state["settings"], saved.state["origin"]["data"]
     if known:
-        named = {flag: find(getattr(cfg, flag), None, "aozora" in old["clean"])[0] for flag in _FILES}
+        finder = find_as_in_version_3 if saved.state["reading"]["version"] == 3 else find
+        named = {flag: finder(getattr(cfg, flag), None, "aozora" in old["clean"])[0] for flag in _FILES}
         held_out = {source.identity for source in named["val_data"]}
         named["data"] = [source for source in named["data"] if source.identity not in held_out]
         found = {flag: origin.of_data(corpus.Corpus(sources, None, None)) for flag, sources in named.items() if sources}

@@ -128,12 +128,20 @@ def check_against_reports(path: Path, history: History) -> None:
 
 class Ledger:
     def __init__(
-        self, cfg: Config, documents: int, digest: str, step: int, anew: bool, guest: bool = False, new: bool = False
+        self,
+        cfg: Config,
+        documents: int,
+        digest: str,
+        step: int,
+        anew: bool,
+        guest: bool = False,
+        new: bool = False,
+        reread: str = "",
     ) -> None:
         """`step` is where the run stands, and `anew` that --overwrite is about to set the last ledger aside.
 
         A guest is a federated client other than 0. It may have missed rounds, so its ledger may be behind the run,
-        and a `new` one has none yet.
+        and a `new` one has none yet. `reread` is as in Job.
         """
         self.cfg, self.path, self.documents, self.digest = cfg, cfg.folder / LEDGER, documents, digest
         self.rate, self.delta = cfg.batch_size / documents, cfg.delta or min(1e-5, 0.1 / documents)
@@ -143,7 +151,7 @@ class Ledger:
             found = load(self.path)
             self.history, self.earlier = found["history"], max(self.earlier, found["earlier"], key=len)
             if found["data"] != digest and self.history:
-                raise UserError(f"{self.path} is the ledger of other documents; restore them, or choose another --out")
+                self.carry_over(reread, found["documents"])
             if found["format"] == 1 and not cfg.federated:  # whose reports may be of another client
                 check_against_reports(self.path, self.history)
         behind = not self.path.exists() if guest else sum(steps for *_, steps in self.history) < step
@@ -160,6 +168,17 @@ class Ledger:
             f"epsilon {planned:.3f} by the end, at delta {self.delta:g}; noise multiplier {self.noise:.4f}, "
             f"sample rate {self.rate:.4g} of {documents:,} documents"
         )
+
+    def carry_over(self, reread: str, documents: int) -> None:
+        """Count the steps so far against the corrected text. They bound a document only if it was one then too."""
+        if not reread:
+            raise UserError(f"{self.path} is the ledger of other documents; restore them, or choose another --out")
+        if reread != "files" and documents != self.documents:
+            raise UserError(
+                f"the run's files now read as {self.documents:,} documents and not {documents:,}, so its epsilon would "
+                "not hold for them; finish it with the release that began it, or start anew with --overwrite"
+            )
+        console.row("privacy", "the documents now read differently, and the steps so far still count against them")
 
     def calibrate(self, steps: int) -> float:
         budget, before = self.cfg.epsilon or 0.0, self.history[-1][0] if self.history else math.inf

@@ -121,7 +121,7 @@ class Private:
             anew, guest = not step and run_folder.overwrites(cfg), ranks.peers.rank > 0
             name = launcher.client(ranks.peers.rank)
             new = job.saved is not None and name not in (job.saved.state.get("clients") or [name])
-            self.ledger = Ledger(cfg, documents, job.digests["data"], step, anew, guest, new)
+            self.ledger = Ledger(cfg, documents, job.digests["data"], step, anew, guest, new, job.reread)
             console.row("privacy", self.ledger.description)
         if (spent := Path(cfg.model).parent / run_folder.LEDGER).exists():
             if not job.saved and checksums.read_record(spent).get("data") == job.digests["data"]:
