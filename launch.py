@@ -1,4 +1,4 @@
-"""Find the GPUs, test their link, run torchrun, and end on the cause if it fails."""
+"""Find the GPUs and any other PCs, test their link, run torchrun, and end on the cause if it fails."""
 
 import argparse
 import gc
@@ -6,30 +6,29 @@ import logging
 import os
 import runpy
 import signal
-import socket
 import sys
 import threading
 import time
 from concurrent.futures import Future
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import config
 from config import Config
-from errors import RESUME, UserError, first_line
-from flags import checks, flag_file, run_flags
+from errors import RESUME, UserError, first_line, import_extra
+from flags import checks, command_line, flag_file, run_flags
 from flags.arguments import number
+from joining.code import Code
 from planning import corpora
 from system import console, launcher, network
 from system.launcher import Mark
 from system.shares import fixed_shares
 
 HERE = Path(__file__).resolve().parent
-PORT = 29500  # between PCs, where both must know it
 LINK_SECONDS = 60
 ELASTIC_TIMEOUT = 30  # the default --timeout where PCs come and go: a power cut is silence, too
-LOOPBACK = "127.0.0.1"
+MOST_PCS = 16  # in a range or with a code
+CODE = "HOMETRAIN_JOIN"  # a variable that stands for --join
 PARENT = os.getppid()
 
 
@@ -43,60 +42,80 @@ def add_flags(parser: config.Parser) -> config.Parser:
     port = number(int, "a port from 1 to 65535", lambda x: 0 < x < 2**16)
     add("--nproc-per-node", type=config.COUNT, metavar="N", help="ranks on this PC (default: its GPUs, or 2 on CPUs)")
     add("--nnodes", type=count_or_range, default=1, metavar="N|MIN:MAX", help="how many PCs take part (default: 1)")
-    add("--node-rank", type=config.WHOLE, metavar="R", help="this PC's number; PC 0 writes --out (default: 0)")
-    add("--master-addr", default=os.environ.get("MASTER_ADDR"), metavar="A", help="PC 0's address (default: 127.0.0.1)")
+    add("--join", metavar="CODE", help="take part in another PC's run, by the code that it shows (default: off)")
+    add(
+        "--node-rank",
+        type=config.WHOLE,
+        metavar="R",
+        help="with --trusted-network, this PC's number, in place of a code (default: PC 0 gives out the numbers)",
+    )
+    add(
+        "--master-addr",
+        default=os.environ.get("MASTER_ADDR"),
+        metavar="A",
+        help="the address at which the other PCs reach PC 0 (default: its address on the LAN)",
+    )
     add(
         "--master-port",
         type=port,
         default=os.environ.get("MASTER_PORT"),
         metavar="PORT",
-        help=f"where the ranks meet (default: a free one, or {PORT} with several PCs)",
+        help="where the ranks meet (default: a free one, or 29500 with several PCs)",
     )
     add("--max-restarts", type=config.WHOLE, default=0, metavar="N", help="after a rank dies (default: 0)")
-    parser.advanced |= {"nnodes", "node_rank", "master_addr", "master_port", "max_restarts"}
+    parser.advanced |= {"node_rank", "master_addr", "master_port", "max_restarts"}
     return parser
 
 
 def parse(argv: list[str]) -> tuple[argparse.Namespace, Config, list[str]]:
+    """The launcher's own flags, and the others as a Config and as words. With --join, PC 0 will complete those."""
     argv = flag_file.expand(argv, add_flags(config.make_parser()))
     add_flags(config.make_parser()).parse_args(argv)  # for --help, and for mistakes in either kind of flag
     own, rest = add_flags(config.Parser(allow_abbrev=False)).parse_known_args(argv)
     checks.check_limits(vars(own))
     own.least, own.nnodes = own.nnodes if isinstance(own.nnodes, tuple) else (None, own.nnodes)
+    if own.join is not None:
+        if own.nnodes > 1 or own.node_rank is not None or {"--resume", "--overwrite"} & {x.split("=")[0] for x in rest}:
+            raise UserError("with --join, PC 0 decides --nnodes, --node-rank, --resume and --overwrite; drop them here")
+        return own, Config(), rest
     if own.least:
         rest = ["--timeout", str(ELASTIC_TIMEOUT), *rest]
-        check_range(own, config.parse(rest))
-    if own.nnodes > 1 and (own.node_rank is None or (own.node_rank and not own.master_addr)):
-        raise UserError("several PCs need --node-rank (0 on one, 1 on the next) and PC 0's address as --master-addr")
-    own.node_rank, own.master_addr = own.node_rank or 0, (own.nnodes > 1 and own.master_addr) or LOOPBACK
-    if own.node_rank >= own.nnodes:
+    cfg = config.parse(rest)
+    if (own.node_rank or 0) >= own.nnodes:
         raise UserError(f"--node-rank counts from 0, so it must be below --nnodes {own.nnodes}")
-    return own, config.parse(rest), rest
+    if (own.least or own.nnodes > 1) and not launcher.has_agent():
+        check_several_pcs(own, cfg)
+    elif own.nnodes == 1:
+        own.master_addr = network.LOOPBACK
+    return own, cfg, rest
 
 
-def check_range(own: argparse.Namespace, cfg: Config) -> None:
-    from system.rendezvous import MOST
-
-    named = own.master_addr if own.master_addr != "localhost" and any(map(str.isalpha, own.master_addr or "")) else ""
+def check_several_pcs(own: argparse.Namespace, cfg: Config) -> None:
+    has_code, in_a_range = own.node_rank is None, "--nnodes MIN:MAX"
     # fmt: off
     for wrong, message in [
-        (not own.least <= own.nnodes <= MOST or own.nnodes == 1, f"needs MIN at most MAX, and MAX from 2 to {MOST}"),
-        (own.node_rank is None or not own.master_addr,
-         "needs a --node-rank on every PC, and PC 0's address as --master-addr, on PC 0 too"),
-        (named and network.resolved(named).startswith("127."),
-         f"needs PC 0's IP address as --master-addr: here {named} is a loopback address, which no other PC reaches"),
-        ((own.master_port or 0) + MOST > 2**16, f"uses {MOST} ports from --master-port upwards; lower it"),
-        (own.max_restarts, "restarts by itself; drop --max-restarts"),
-        (cfg.overwrite, "would delete the run whenever PC 0 came back; drop --overwrite, and choose another --out"),
-        (cfg.dry_run or cfg.eval_only, "is for training; to plan or to score, give one number of PCs"),
-        (fixed_shares(cfg.shares), "changes the number of ranks; give --shares auto or equal"),
-        (cfg.technique == "federated" and cfg.early_stop, "changes which clients are measured; drop --early-stop"),
-        (cfg.technique == "federated" and not cfg.max_steps,
-         "needs --max-steps, since an epoch depends on the clients that are here"),
+        (not has_code and not cfg.trusted_network, f"with --node-rank, {command_line.OPEN_NETWORK}"),
+        (own.node_rank and not own.master_addr, "with --node-rank, give PC 0's address as --master-addr"),
+        (has_code and own.nnodes > MOST_PCS, f"a code is for {MOST_PCS} PCs at most; lower --nnodes"),
+        (has_code and (cfg.eval_only or cfg.cards), "--eval-only and --cards invite no other PC; drop --nnodes"),
+        ((own.master_port or 0) + own.nnodes > 2**16, "PC N listens on --master-port plus N; lower it"),
+        (own.least and (not own.least <= own.nnodes <= MOST_PCS or own.nnodes == 1),
+         f"{in_a_range} needs MIN at most MAX, and MAX from 2 to {MOST_PCS}"),
+        (own.least and own.max_restarts, f"{in_a_range} restarts by itself; drop --max-restarts"),
+        (own.least and cfg.overwrite,
+         f"{in_a_range} would delete the run whenever PC 0 came back; drop --overwrite, and choose another --out"),
+        (own.least and (cfg.dry_run or cfg.eval_only),
+         f"{in_a_range} is for training; to plan or to score, give one number of PCs"),
+        (own.least and fixed_shares(cfg.shares),
+         f"{in_a_range} changes the number of ranks; give --shares auto or equal"),
+        (own.least and cfg.technique == "federated" and cfg.early_stop,
+         f"{in_a_range} changes which clients are measured; drop --early-stop"),
+        (own.least and cfg.technique == "federated" and not cfg.max_steps,
+         f"{in_a_range} needs --max-steps, since an epoch depends on the clients that are here"),
     ]:
         # fmt: on
         if wrong:
-            raise UserError(f"--nnodes MIN:MAX {message}")
+            raise UserError(message)
 
 
 def count_ranks(cfg: Config, asked: int | None) -> tuple[int, int]:
@@ -113,50 +132,19 @@ def count_ranks(cfg: Config, asked: int | None) -> tuple[int, int]:
     return ranks, gpus
 
 
-def claim_port(own: argparse.Namespace) -> int:
-    wanted = own.master_port or (PORT if own.nnodes > 1 else 0)
-    if own.node_rank:
-        return int(wanted)
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("" if own.nnodes > 1 else LOOPBACK, wanted))
-        except OSError as error:
-            raise UserError(f"cannot use port {wanted} ({error.strerror}); choose another with --master-port") from None
-        return int(probe.getsockname()[1])
+def ready_the_cards(cfg: Config, asked: int | None) -> tuple[int, list[str]]:
+    """Find a way for this PC's cards to talk, and set its variables. Returns the ranks, and any flags that it needs."""
+    ranks, gpus = count_ranks(cfg, asked)
+    if not gpus:
+        # glibc's caches of small blocks keep the space between freed tensors from merging, and the heap grows.
+        os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")
+    if 1 < ranks <= gpus and cfg.backend == "auto":
+        from system import link
 
-
-def open_store(own: argparse.Namespace, port: int, seconds: float) -> Any:
-    """Open the ranks' store, on only the address that leads to the other PCs."""
-    if own.nnodes > 1:
-        address = network.address_towards(own.master_addr)
-        given = address and address == network.resolved(own.master_addr) and not address.startswith("127.")
-        own.master_addr = address if given or launcher.elastic() else network.first_visited(port, seconds)
-        if not own.master_addr:
-            raise UserError(not_all_there(own, seconds))
-    return network.store_on(own.master_addr, port)
-
-
-def not_all_there(own: argparse.Namespace, timeout: float) -> str:
-    return (
-        f"not all {own.nnodes} PCs were there within {timeout:g} s (--timeout); "
-        "start each with its own --node-rank, and check --master-addr and the firewalls"
-    )
-
-
-def wait_for_pc_0(address: str, port: int, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while (left := deadline - time.monotonic()) > 0:
-        try:
-            return socket.create_connection((address, port), min(left, 5)).close()
-        except socket.gaierror:
-            raise UserError(f"--master-addr {address} does not resolve; give PC 0's IP address") from None
-        except OSError:
-            time.sleep(0.2)
-    raise UserError(
-        f"PC 0 did not answer at {address}:{port} within {seconds:g} s (--timeout); "
-        "start it there with --node-rank 0, and check the address and its firewall"
-    )
+        variables, backend = link.find_working([sys.executable, link.__file__], ranks, min(LINK_SECONDS, cfg.timeout))
+        os.environ.update(variables)
+        return ranks, ["--backend=gloo"] * (backend == "gloo")
+    return ranks, []
 
 
 def run_torchrun(arguments: list[str], folder: Path) -> tuple[BaseException | None, int]:
@@ -188,13 +176,13 @@ def run_torchrun(arguments: list[str], folder: Path) -> tuple[BaseException | No
     logging.disable(logging.CRITICAL)
     threading.Thread(target=work, daemon=True).start()
     while not outcome.done():
-        if launcher.elastic() and os.getppid() != PARENT:
-            raise SystemExit(1)  # the elastic agent was killed
+        if launcher.has_agent() and os.getppid() != PARENT:
+            raise SystemExit(1)  # the agent was killed
         time.sleep(0.1)
     return outcome.result(), received[0] if received else 0
 
 
-def cause(error: BaseException, folder: Path, own: argparse.Namespace, timeout: float) -> str:
+def cause(error: BaseException, folder: Path) -> str:
     said, failures = launcher.last_error(folder), getattr(error, "failures", {})
     killed = {rank: -failure.exitcode for rank, failure in failures.items() if failure.exitcode < 0}
     killed = {rank: number for rank, number in killed.items() if number != signal.SIGTERM}  # that was torchrun
@@ -210,55 +198,66 @@ def cause(error: BaseException, folder: Path, own: argparse.Namespace, timeout: 
         return f"rank {rank} crashed with {signal.Signals(sent).name}; {RESUME}"
     if failures:
         return f"rank {min(failures)} ended with status {failures[min(failures)].exitcode}; its own message is above"
-    if own.nnodes > 1:
-        return not_all_there(own, timeout)
     return f"torchrun could not start the ranks ({first_line(error)})"
 
 
 def launch(argv: list[str]) -> int:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # we explain failures ourselves; read as torch is imported
-    own, cfg, flags = parse(argv)
-    if cfg.resume and cfg.low_bandwidth and own.nnodes == 1:  # each rank is a worker, so their number sets the result
-        own.nproc_per_node = own.nproc_per_node or run_flags.recorded_ranks(cfg.folder)
+    hidden = os.environ.pop(CODE, None)
+    own, cfg, flags = parse([*argv, f"--join={hidden}"] if hidden else argv)
     launcher.note_own_flags(argv)
-    if own.nnodes == 1 and not launcher.elastic():  # else the ranks must meet first, so that every PC hears the cause
-        corpora.check_early(cfg)
-        if cfg.cards:
-            return plan_here(flags)
-    ranks, gpus = count_ranks(cfg, 1 if cfg.cards else own.nproc_per_node)
-    if not gpus:
-        # glibc's caches of small blocks keep the space between freed tensors from merging, and the heap grows.
-        os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")
-    if 1 < ranks <= gpus and cfg.backend == "auto" and not launcher.elastic():  # the elastic agent tests it once
-        from system import link
+    if launcher.has_agent():  # which has started us for one team, and has seen to the cards
+        return run_ranks(own, cfg, own.nproc_per_node, flags)
+    if (
+        own.join is not None and not hidden
+    ):  # every user of this PC can read a command line, so the code moves out of it
+        Code.read(own.join)
+        flags += [f"--nproc-per-node={own.nproc_per_node}"] * bool(own.nproc_per_node)
+        os.execve(sys.executable, [sys.executable, __file__, *flags], os.environ | {CODE: own.join})
+    if hidden or own.nnodes > 1:
+        return run_agent(own, cfg, flags)
+    if cfg.resume and cfg.low_bandwidth:  # each rank is a worker, so their number sets the result
+        own.nproc_per_node = own.nproc_per_node or run_flags.recorded_ranks(cfg.folder)
+    corpora.check_early(cfg)
+    if cfg.cards:
+        return plan_here(flags)
+    ranks, more = ready_the_cards(cfg, own.nproc_per_node)
+    return run_ranks(own, cfg, ranks, [*flags, *more])
 
-        variables, backend = link.find_working([sys.executable, link.__file__], ranks, min(LINK_SECONDS, cfg.timeout))
-        os.environ.update(variables)
-        if backend == "gloo":
-            flags += ["--backend", "gloo"]
-    if own.nnodes > 1 and not launcher.elastic():
-        network.warn_if_public(own.master_addr)  # before a port opens; the ranks say it again, of any PC's address
-    if own.least:
-        return run_elastic(own, cfg, [f"--nproc-per-node={ranks}", *flags])
-    port = claim_port(own)
-    if own.nnodes > 1 and not launcher.elastic():
-        console.say(f"PC {own.node_rank} of {own.nnodes}: waiting up to {cfg.timeout:g} s for the others")
-    if own.node_rank:
-        wait_for_pc_0(own.master_addr, port, cfg.timeout)
-    store = None if own.node_rank else open_store(own, port, cfg.timeout)
-    seconds = int(cfg.timeout) if own.nnodes > 1 else 60
-    with nullcontext() if launcher.elastic() else launcher.new_folder():  # the elastic agent has made one
+
+def run_ranks(own: argparse.Namespace, cfg: Config, ranks: int, flags: list[str]) -> int:
+    store = None if own.node_rank else network.store_on(own.master_addr, own.master_port or 0)
+    with nullcontext() if launcher.has_agent() else launcher.new_folder():  # the agent has made one
         folder = Path(os.environ[launcher.FOLDER])
         arguments = [
-            *(f"--nproc-per-node={ranks}", f"--nnodes={own.nnodes}", f"--node-rank={own.node_rank}"),
-            *(f"--master-addr={own.master_addr}", f"--master-port={port}", f"--max-restarts={own.max_restarts}"),
-            *(f"--rdzv-conf=timeout={seconds}", f"--log-dir={folder}", str(HERE / "train_ddp.py"), *flags),
+            *(f"--nproc-per-node={ranks}", f"--nnodes={own.nnodes}", f"--node-rank={own.node_rank or 0}"),
+            *(f"--master-addr={own.master_addr}", f"--master-port={store.port if store else own.master_port}"),
+            *(f"--max-restarts={own.max_restarts}", f"--rdzv-conf=timeout={max(60, int(cfg.timeout))}"),
+            *(f"--log-dir={folder}", str(HERE / "train_ddp.py"), *flags),
         ]
         error, stopped_by = run_torchrun(arguments, folder)
         del store
         if error:
-            raise UserError(cause(error, folder, own, cfg.timeout))
+            raise UserError(cause(error, folder))
     return 128 + stopped_by if stopped_by else 0
+
+
+def run_agent(own: argparse.Namespace, cfg: Config, flags: list[str]) -> int:
+    """Meet the other PCs, and start launch.py again for each team of them."""
+    if own.join is None and own.node_rank is None:  # by --node-rank, the others would wait in vain for the cause
+        corpora.check_early(cfg)
+    import_extra("asyncssh", "a run on several PCs")
+    from joining import roles
+
+    def command(cfg: Config, flags: list[str]) -> list[str]:
+        ranks, more = ready_the_cards(cfg, own.nproc_per_node)
+        more += [f"--nproc-per-node={ranks}", f"--max-restarts={own.max_restarts}"]
+        return [sys.executable, str(HERE / "launch.py"), *flags, *more]
+
+    if own.join is not None:
+        typed = command_line.typed(flags, config.make_parser(), config.flag_defaults(), config.path_flags())
+        return roles.join(Code.read(own.join), typed, flags, command)
+    return (roles.invite if own.node_rank is None else roles.by_node_rank)(own, cfg, flags, command)
 
 
 def plan_here(flags: list[str]) -> int:
@@ -266,23 +265,6 @@ def plan_here(flags: list[str]) -> int:
     sys.argv = [str(HERE / "train_ddp.py"), *flags]
     runpy.run_path(sys.argv[0], run_name="__main__")
     return 0
-
-
-def run_elastic(own: argparse.Namespace, cfg: Config, flags: list[str]) -> int:
-    import checkpoint
-    from system.elastic_agent import ElasticAgent
-
-    return ElasticAgent(
-        pc=own.node_rank,
-        least=own.least,
-        most=own.nnodes,
-        pc_0=network.resolved(own.master_addr),
-        port=own.master_port or PORT,
-        timeout=cfg.timeout,
-        command=[sys.executable, str(HERE / "launch.py"), *flags],
-        has_checkpoint=lambda: bool(checkpoint.listed(cfg.folder)),
-        pools_cards=cfg.pools_cards,
-    ).run()
 
 
 def main() -> None:

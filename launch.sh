@@ -28,4 +28,9 @@ if [ ! -x "$venv/bin/python" ] || ! cmp -s "$here/requirements.txt" "$venv/requi
   cp "$here/requirements.txt" "$venv/requirements.txt"
 fi
 
+if [[ " $* " =~ \ --(join|nnodes)[\ =] ]] && ! "$venv/bin/python" -c 'import asyncssh' 2>/dev/null; then
+  echo "Installing asyncssh, which links the PCs." >&2
+  "$venv/bin/python" -m pip install asyncssh >&2 || fail "pip could not install asyncssh (see above); check the network"
+fi
+
 exec "$venv/bin/python" "$here/launch.py" "$@"

@@ -1,5 +1,7 @@
 """What the techniques that send less cost and gain: on a slow link, with each outer optimizer, and in a federation."""
 
+import os
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -27,6 +29,26 @@ CLIENT = "--from-scratch --layers 2 --heads 2 --width 128 --seq-len 64 --max-ste
 CATEGORIES, CLIENT_BATCH = (42, 24, 11), 6  # Each client takes so many of Banking77's, in the file's order.
 
 
+def invite_and_join(cable: netns.Cable, stack: ExitStack, out: Path, *flags: object) -> list[Background]:
+    """Start PC 0 with these flags, and PC 1 with its code. Each has a core and a cache of its own."""
+    first = start_on(cable, stack, 0, out, "--nnodes 2", *flags)
+    while not (code := netns.code_in(first.log.read_text())):
+        time.sleep(0.1) if first.running else first.fail()
+    consent = "--trusted-network" * ("--trusted-network" in first.command)
+    return [first, start_on(cable, stack, 1, out.with_name(f"{out.name}-guest"), "--join", code, consent)]
+
+
+def start_on(cable: netns.Cable, stack: ExitStack, pc: int, out: Path, *flags: object) -> Background:
+    command = [
+        "taskset",
+        "--cpu-list",
+        str(sorted(os.sched_getaffinity(0))[pc]),
+        *cable.launch(pc, *flags, "--out", out),
+    ]
+    own = {"HOMETRAIN_CACHE": f"{ENV['HOMETRAIN_CACHE']}-{pc}"}
+    return stack.enter_context(Background(command, Path(f"{out}.log"), own))
+
+
 def on_a_cable(options: Options, name: str, flags: str, rate: str, stretches: list[tuple[int, int]]) -> list[str]:
     """Limit the link only in the timed stretches, since it changes the speed and never the result."""
     out, counted, end = options.work / f"{name}-0", {}, 750 if options.toy else 1950
@@ -36,8 +58,7 @@ def on_a_cable(options: Options, name: str, flags: str, rate: str, stretches: li
     lead = 50 if "local" in flags else 10  # The link changes one row of the log before the timing starts.
     with netns.two_pcs() as cable, ExitStack() as stack:
         cable.shape(None)
-        commands = [cable.launch(pc, 2, *shared, "--out", options.work / f"{name}-{pc}") for pc in (0, 1)]
-        pcs = [stack.enter_context(Background(each, Path(f"{each[-1]}.log"))) for each in commands]
+        pcs = invite_and_join(cable, stack, out, *shared)
         for step in pcs[0].steps(out):
             if step in (stretches[0][0], end):  # The bytes include the evaluations and saves between steps.
                 counted[step] = cable.sent()

@@ -15,7 +15,7 @@ import checkpoint
 from checkpoint import Saved
 from config import Config
 from control import Ranks
-from errors import UserError
+from errors import UserError, refusal
 from job import Job
 from reading.sources import RUN_FILES, RUN_FOLDERS, RUN_MARKER
 from reading.upgrade import upgrade
@@ -93,7 +93,7 @@ def furthest(technique: Plain, ranks: Ranks, saved: Saved | None, own: str | Non
         return saved
     where = f"PC {ahead['pc']} has the run's furthest checkpoint, of step {ahead['step']}"
     if ahead["private"] or technique.secret_data or cfg.eval_only:
-        raise UserError(f"{where}; give that PC --node-rank 0, or copy its --out to PC 0")
+        raise UserError(f"{where}; copy its --out to PC 0")
     console.row("fetching", where)
     if cfg.dry_run:
         return saved
@@ -124,6 +124,15 @@ def fetch(cfg: Config, ranks: Ranks, source: int, path: Path) -> Saved | None:
     return saved and Saved(saved.path, upgrade(saved.state))
 
 
+def as_told(path: str, state: dict[str, Any]) -> Saved:
+    """A checkpoint that another PC describes. Its step names a folder here, and its models' paths mean nothing here."""
+    if type(state["step"]) is not int:
+        raise refusal(f"the step {state['step']}")
+    for model in state.get("origin", {}).get("models", {}).values() if launcher.has_code() else ():
+        model["paths"] = []
+    return Saved(path, state)
+
+
 def is_whole(path: Path) -> bool:
     with suppress(ValueError):
         return bool(checkpoint.verify(path))
@@ -133,4 +142,4 @@ def is_whole(path: Path) -> bool:
 def sent(ranks: Ranks, source: int, path: Path) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
     """A checkpoint's facts and tensors on every rank. Only the source looks at `path`."""
     facts = ranks.peers.gather(json.loads((path / "state.json").read_bytes()) if ranks.rank == source else None)
-    return facts[source], checkpoint.broadcast(lambda: checkpoint.read(path), ranks, source)
+    return as_told(str(path), facts[source]).state, checkpoint.broadcast(lambda: checkpoint.read(path), ranks, source)

@@ -126,8 +126,7 @@ def ranks_may_restart(peers: Peers) -> Iterator[None]:
     try:
         yield
     except restart.LeaveOut as wish:
-        peers.gather()
-        peers.closed.set()
+        peers.part()
         restart.with_only(peers.rank, peers.size, wish)
 
 

@@ -10,7 +10,12 @@ from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 
-FOLDER, PC = "HOMETRAIN_LAUNCHER", "HOMETRAIN_PC"  # variables
+FOLDER = "HOMETRAIN_LAUNCHER"  # a variable
+# With several PCs, the agent (joining/agent.py) sets these too. ADDRESS is where ranks listen behind its tunnel.
+PC, ELASTIC, HAS_CODE, JOINED, ADDRESS = (
+    f"HOMETRAIN_{name}" for name in ("PC", "ELASTIC", "HAS_CODE", "JOINED", "ADDRESS")
+)
+TUNNEL = "tunnel"  # the agent's socket, in the folder
 OWN_FLAGS = "HOMETRAIN_LAUNCH_FLAGS"  # a variable too, for a rank that prints a command to paste
 
 
@@ -20,6 +25,7 @@ class Mark(str, Enum):
     # The launcher tells its ranks these.
     STOP = "stop"  # save and end
     LEAVING = "leaving"  # this PC is leaving for good, and not only to meet a new team
+    BROKEN_UP = "broken-up"  # another PC has left the team
 
     # The ranks tell their launcher the rest.
     STARTED = "started"  # they are watching for STOP
@@ -48,7 +54,7 @@ def new_folder() -> Iterator[None]:
 
 
 def note_own_flags(typed: list[str]) -> None:
-    """Tell the ranks which of the launcher's flags the user typed. An elastic agent's own launchers add others."""
+    """Tell the ranks which of the launcher's flags the user typed. An agent's own launchers add others."""
     names = "nproc.per.node|nnodes|node.rank|master.addr|master.port|max.restarts"
     flags = [at for at, word in enumerate(typed) if re.fullmatch(f"--({names})(=.*)?", word)]
     os.environ.setdefault(OWN_FLAGS, " ".join(" ".join(typed[at : at + 2 - ("=" in typed[at])]) for at in flags))
@@ -88,19 +94,39 @@ def saving(local_rank: int) -> Iterator[None]:
         mark(own, False)
 
 
-def elastic() -> bool:
-    """Do PCs come and go? Then torchrun numbers only those that are here."""
+def set_role(number: int, is_elastic: bool, has_code: bool = False, joined: Path | None = None) -> None:
+    """Say what the functions below answer, in this process and in those that it starts."""
+    role = {PC: str(number), ELASTIC: "1" * is_elastic, HAS_CODE: "1" * has_code, JOINED: str(joined or "")}
+    os.environ.update(role)
+
+
+def has_agent() -> bool:
     return PC in os.environ
 
 
+def elastic() -> bool:
+    """Do PCs come and go? Then torchrun numbers only those that are here."""
+    return bool(os.environ.get(ELASTIC))
+
+
+def has_code() -> bool:
+    """Tell whether the PCs have met by a join code, and not by --node-rank."""
+    return bool(os.environ.get(HAS_CODE))
+
+
+def joined() -> Path | None:
+    """On a PC that was started with --join, return its folder in the cache for what it knows of the run."""
+    return Path(os.environ[JOINED]) if os.environ.get(JOINED) else None
+
+
 def pc() -> int:
-    """Return the --node-rank that this PC was given."""
+    """Return this PC's number in the run."""
     return int(os.environ.get(PC, os.environ.get("GROUP_RANK", "0")))
 
 
 def one_pc() -> bool:
     """Tell whether the run has only this PC, now and later. Then each rank is a worker or a client of its own."""
-    return os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE") and not elastic()
+    return os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE") and not has_agent()
 
 
 def client(rank: int) -> int:

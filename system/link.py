@@ -94,12 +94,13 @@ def timed_sum(length: int, device: torch.device, group: Any = None) -> float | N
 def test(group: Any, device: torch.device, peers: Peers, thrifty: bool = False) -> float:
     """Check the run's own group, in a PC or between PCs. Returns the bytes a second that a rank can send.
 
-    `thrifty` is for a run with low bandwidth: only a tiny message goes between PCs, and nothing is measured.
+    `thrifty` is for a run with low bandwidth: no large message goes between PCs.
     """
     if peers.size == 1:
         return 0.0
     advice = "set NCCL_P2P_DISABLE=1 or give --backend gloo (launch.sh tries both), and between PCs check the firewalls"
-    deadline, length = min(SECONDS, peers.timeout), 16
+    deadline, length, latency = min(SECONDS, peers.timeout), 16, 0.0
+    largest = LARGE // 16 if thrifty and not launcher.one_pc() else LARGE
 
     def give_up() -> None:
         if peers.longest_silence() > SUSPECT:
@@ -118,10 +119,9 @@ def test(group: Any, device: torch.device, peers: Peers, thrifty: bool = False) 
             alarm.cancel()
         if None in timings:
             raise UserError(f"an all-reduce returns a wrong sum; {advice}")
-        if thrifty and not launcher.one_pc():
-            return 0.0
         seconds = min(peers.gather(timings[1]))  # the last rank to start has waited for nobody
-        if length >= LARGE or (length > 16 and seconds > 0.05):  # a slow link is spared the large messages
+        seconds, latency = max(seconds - latency, seconds / 4), latency or seconds  # the first message is next to empty
+        if length >= largest or (length > 16 and seconds > 0.05):  # a slow link is spared the large messages
             return 2 * (peers.size - 1) / peers.size * 4 * length / seconds
         length = max(2**15, 16 * length)
 

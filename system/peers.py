@@ -1,6 +1,6 @@
 """Infrequent messages between the ranks: who is alive, when to stop, and which error ended the run.
 
-It is JSON in torchrun's key-value store, where a rank may wait for as long as the others are alive: a thread in
+It is JSON in torch's key-value store, where a rank may wait for as long as the others are alive: a thread in
 each rank keeps a heartbeat going. It never touches a GPU.
 """
 
@@ -16,18 +16,19 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NoReturn, cast
 
 import torch.distributed as dist
 
 from errors import LOST_CONTACT, RESUME, SILENT, Cause, first_line
-from system import console, launcher, network, restart
+from system import console, launcher, network, restart, storage
 from system.launcher import Mark
 from system.state_lock import StateLock
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 BEAT = 0.25  # seconds
-SUSPECT, IMPATIENT = 3, 6  # seconds of silence: before we look whether a rank has died, and before a stop gives it up
+SUSPECT, IMPATIENT = 3, 6  # seconds of silence: before we give up a rank whose PC has left, and before a stop does
 CHORES: list[Callable[[], None]] = []
 
 
@@ -71,10 +72,6 @@ class Peers:
         self.failing = threading.Lock()
         self.state_lock = StateLock()
         self.last_resort: Callable[[], None] | None = None  # saves the run without the others
-        self.doors: dict[int, tuple[str, int] | None] = {}
-        if self.node and (address := network.address_towards(os.environ.get("MASTER_ADDR", ""))):
-            self.door = socket.create_server((address, 0))  # nothing is read from it; it closes when we die
-            self.store.set(f"door/{rank}", json.dumps(self.door.getsockname()))
         self.closed = threading.Event()
         self.watch_over_the_process()
 
@@ -95,6 +92,8 @@ class Peers:
     def open_store(self) -> dist.Store:
         if "RANK" not in os.environ:
             return dist.HashStore()
+        if folder := self.folder_of_plain_torchrun():
+            return self.own_store(folder / f"store-{restart.note().count}")
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             try:
                 socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 60).close()
@@ -105,10 +104,37 @@ class Peers:
         attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}.{restart.note().count}"
         return dist.PrefixStore(f"attempt-{attempt}", store)
 
-    def close(self) -> None:
-        self.has_work_to_save = True  # a late signal must not be reported as an early one
+    def folder_of_plain_torchrun(self) -> Path | None:
+        """On one PC, torchrun's private folder for this attempt. launch.py needs none, since its store is closed."""
+        named = os.environ.get("TORCHELASTIC_ERROR_FILE")  # ATTEMPT/LOCAL_RANK/error.json
+        return Path(named).parent.parent if named and launcher.one_pc() and launcher.FOLDER not in os.environ else None
+
+    def own_store(self, note: Path) -> dist.Store:
+        """Anybody on the network can write in torchrun's store. So rank 0 opens one on loopback, and notes its port."""
+        timeout = timedelta(seconds=max(self.timeout, 60))
+        if self.rank == 0:
+            store: dist.TCPStore = network.store_on(network.LOOPBACK, 0)
+            store.set_timeout(timeout)
+            storage.write_text(note, str(store.port))
+            return store
+        while not note.exists():
+            if os.getppid() != self.parent:
+                leave(1)
+            time.sleep(0.02)
+        return dist.TCPStore(network.LOOPBACK, int(note.read_text()), timeout=timeout)
+
+    def part(self) -> None:
+        """Meet the others a last time. The store may end with rank 0, so that one waits until all are done with it."""
         self.gather()
         self.closed.set()
+        with suppress(RuntimeError):
+            self.store.set(f"parted/{self.rank}", "")
+            if self.rank == 0:
+                self.store.wait([f"parted/{rank}" for rank in range(self.size)])
+
+    def close(self) -> None:
+        self.has_work_to_save = True  # a late signal must not be reported as an early one
+        self.part()
         launcher.mark(Mark.ENDED)
         for thread in self.threads:
             thread.join(5)  # a thread that is inside torch while Python shuts down aborts the process
@@ -147,8 +173,6 @@ class Peers:
                         count = self.side_line.add(f"beat/{rank}", int(rank == self.rank))
                         if count != beats[rank]:
                             beats[rank], self.heard[rank] = count, time.monotonic()
-                        if count and self.rank == 0 and self.has_died(rank):
-                            self.lose(f"{LOST_CONTACT} (rank {rank} has died)")
                 if self.side_line.add("news", int(self.stop.is_set())):
                     self.read_news()
                 self.closed.wait(BEAT)
@@ -158,18 +182,6 @@ class Peers:
 
     def longest_silence(self) -> float:
         return time.monotonic() - min(self.heard.values())
-
-    def has_died(self, rank: int) -> bool:
-        """Tell a dead rank from a slow or frozen one, by whether its listening port (its door) refuses us.
-
-        A rank whose door we have never reached is given --timeout instead.
-        """
-        if rank not in self.doors:
-            key = f"door/{rank}"
-            door = json.loads(self.side_line.get(key)) if self.side_line.check([key]) else None
-            self.doors[rank] = door if door and network.knock(*door) else None
-        door, silent = self.doors[rank], time.monotonic() - self.heard[rank] > SUSPECT
-        return bool(door and silent and network.knock(*door) is False and not self.closed.is_set())
 
     def read_news(self) -> None:
         if self.side_line.add("stop", int(self.stop.is_set())):
@@ -207,8 +219,12 @@ class Peers:
             hurried = self.stop.is_set() and self.last_resort and self.timeout > IMPATIENT
             limit, flag = (IMPATIENT, "") if hurried else (self.timeout, " (--timeout)")
             silent = [rank for rank, when in self.heard.items() if now - when > limit and rank != self.rank]
-            if silent and not self.failing.locked():
-                message = f"rank {silent[0]} {SILENT} {limit:g} s{flag}: it hangs, or its PC or the network is down"
+            message = (
+                silent and f"rank {silent[0]} {SILENT} {limit:g} s{flag}: it hangs, or its PC or the network is down"
+            )
+            if not message and self.longest_silence() > SUSPECT and launcher.marked(Mark.BROKEN_UP):
+                message = f"{LOST_CONTACT} (its PC has left): it died, or the network is down"
+            if message and not self.failing.locked():
                 threading.Thread(target=self.lose, args=[message], daemon=True).start()
 
     def lose(self, what: str) -> NoReturn:

@@ -1,6 +1,6 @@
 """Start the ranks afresh in their own processes, so that it works under plain torchrun as under the launcher.
 
-Each rank replaces itself with the command that started it. torchrun sees the same processes and keeps its store.
+Each rank replaces itself with the command that started it. torchrun sees the same processes.
 What the next start must know travels in one variable.
 """
 

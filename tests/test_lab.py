@@ -1,11 +1,10 @@
-"""PCs that come and go. Each is a launcher with an --out of its own, and they meet on loopback."""
+"""PCs that come and go. Each is a launcher with an --out and a cache, and they meet on loopback by a code."""
 
-import itertools
 import re
 import shutil
 import signal
-from unittest import mock
 
+import netns
 import pytest
 from harness import (
     LAUNCH,
@@ -24,9 +23,6 @@ from test_rounds import as_pcs
 
 import launch
 from errors import UserError
-from system import launcher, network
-from system.elastic_agent import ElasticAgent
-from system.rendezvous import Status
 
 # So low a rate keeps rounding from growing over the hundreds of steps that pass while a PC starts.
 LONG = "--max-steps 100000 --warmup-steps 0 --lr 1e-5 --val-fraction 0.1 --eval-every 20"
@@ -34,15 +30,26 @@ LONG = "--max-steps 100000 --warmup-steps 0 --lr 1e-5 --val-fraction 0.1 --eval-
 
 @pytest.fixture
 def pc(start, job, model):
-    """pc(1, "1:3") starts that PC."""
-    port = free_port()
+    """pc(0, "1:3") starts PC 0, and then pc(1) one that joins. With `on`, they are namespaces and not on loopback."""
+    port, codes = free_port(), []
 
-    def run(number, nnodes, *flags, script=LAUNCH):
-        where = f"--nnodes {nnodes} --node-rank {number} --master-addr 127.0.0.1 --master-port {port}"
-        own = f"--nproc-per-node 1 --out pc{number}"
-        return start(python(script, *job, "--model", model("llama"), LONG, where, own, *flags))
+    def run(number, nnodes=None, *flags, script=LAUNCH, on=None, usual=(*job, LONG)):
+        env = {"HIDDEN_PACKAGES": "", "HOMETRAIN_CACHE": f"cache{number}"}
+        program = [*(on.on(number) if on else ()), *python(script, f"--nproc-per-node 1 --out pc{number}")]
+        if number:
+            return start([*program, *words("--device cpu", *flags)], env | {launch.CODE: codes[0]})
+        where = f"--nnodes {nnodes} --master-port {port}", "" if on else "--master-addr 127.0.0.1"
+        first = start([*program, *words(*usual, "--model", model("llama"), *where, *flags)], env)
+        first.until(lambda: netns.code_in(first.output))
+        codes.append(netns.code_in(first.output))
+        assert codes[-1] == codes[0]
+        return first
 
     return run
+
+
+def only_on_loopback(*runs):
+    return all(address.endswith("7F") for run in runs for address in run.listening())
 
 
 @pytest.fixture
@@ -66,37 +73,38 @@ def steps_on(run, out):
 
 
 @pytest.mark.long
-def test_with_fixed_pcs_a_survivor_saves_and_its_checkpoint_is_used(pc, assert_unbroken, tmp_path):
+def test_with_fixed_pcs_a_survivor_saves_and_waits_and_its_checkpoint_is_used(
+    pc, pool, job, model, assert_unbroken, tmp_path
+):
     out = tmp_path / "pc0"
-    first, second = pc(0, 2), pc(1, 2)
+    first, second = pc(0, 2), pc(1)
     steps_on(first, out)
-    assert {*first.listening()} == {*second.listening()} == {"0100007F"}
+    assert only_on_loopback(first, second)
     first.kill()
-    assert second.wait(30) == 1 and "lost contact" in second.errors[0] and "Traceback" not in second.output
+    second.until(lambda: re.search("lost contact.*\n.*waiting for PC 0", second.output), 30)
     (saved,) = checkpoints(tmp_path / "pc1")
     assert abs(saved - last(out)) <= 1 and not checkpoints(out)
 
-    first, second = pc(0, 2), pc(1, 2)
+    first = pc(0, 2)
     first.until(lambda: last(out) > saved + 3)
     assert re.search(f"PC 1 has.*step {saved}\n(.*\n)*resuming", first.output)
+    assert second.output.count("fetching the") == 2 and "Traceback" not in second.output  # the model and the tokens
     second.signal_all(signal.SIGSTOP)
     first.popen.send_signal(signal.SIGINT)
     assert first.wait(30) == 1 and "rank 1 has been silent" in first.errors[0]
     assert f"has saved step {last(out)} " in first.output and checkpoints(out)[-1] == last(out)
     second.kill()
-    pc(0, 1, "--stop-after", last(out) + 1).succeed()
+    pool(1).train(out, *job, "--model", model("llama"), LONG, "--stop-after", last(out) + 1)
     assert_unbroken(out)
 
 
 @pytest.mark.long
 def test_pcs_come_and_go(pc, assert_unbroken, tmp_path):
     out, other = tmp_path / "pc0", tmp_path / "pc1"
-    second = pc(1, "1:3")
-    second.until(lambda: "waiting for PC 0" in second.output)
-    first = pc(0, "1:3")
+    first, second = pc(0, "1:3"), pc(1)
     first.until(lambda: re.search(r"starting with PC 0, PC 1\n(.*\n)*step \d+/", first.output))
     steps_on(first, out)
-    assert {*first.listening()} == {*second.listening()} == {"0100007F"}
+    assert only_on_loopback(first, second)
 
     first.popen.send_signal(signal.SIGINT)  # only this PC leaves
     assert first.wait(30) == 130 and summary(out)["steps"] == last(out)
@@ -104,17 +112,18 @@ def test_pcs_come_and_go(pc, assert_unbroken, tmp_path):
     assert f"from step {last(out)} " in second.output
 
     first = pc(0, "1:3")
-    first.until(lambda: "resuming" in first.output)
+    first.until(lambda: re.search("fetching(.*\n)*resuming", first.output))
     steps_on(first, out)
+    starts = first.output.count("resuming")
     assert "fetching" in first.output and "to take in PC 0" in second.output
 
-    stranger = pc(2, "1:3", "--seed 1")
+    stranger = pc(2, None, "--seed 1")
     assert stranger.wait() == 1 and "--seed" in stranger.errors[0]
-    first.until(lambda: first.output.count("resuming") == 2)
+    first.until(lambda: first.output.count("resuming") == starts + 1)
     steps_on(first, out)
 
     second.kill()
-    first.until(lambda: first.output.count("resuming") == 3, 60)
+    first.until(lambda: first.output.count("resuming") == starts + 2, 60)
     first.popen.send_signal(signal.SIGTERM)
     assert first.wait(30) == 143 and not first.errors and "Traceback" not in first.output + second.output
     assert_unbroken(out)
@@ -124,7 +133,7 @@ def test_pcs_come_and_go(pc, assert_unbroken, tmp_path):
 def test_a_split_model_goes_on_if_the_cards_hold_it_and_else_waits(pc, tmp_path):
     """PC 0 can hold the model alone only as long as it has the memory."""
     out, flags = tmp_path / "pc0", "--pipeline 2 --save-every 5"
-    first, second = pc(0, "1:2", flags), pc(1, "1:2", flags)
+    first, second = pc(0, "1:2", flags), pc(1)
     first.until(lambda: checkpoints(out))
     second.kill()
     first.until(lambda: "resuming" in first.output, 60)
@@ -135,11 +144,14 @@ def test_a_split_model_goes_on_if_the_cards_hold_it_and_else_waits(pc, tmp_path)
 
 
 @pytest.mark.long
-def test_a_range_that_finishes_ends_every_pc(pc, tmp_path):
-    flags = "--federated --no-secure-sum --local-steps 2 --max-steps 4"
-    runs = [pc(number, "2:3", flags) for number in (0, 2)]
+def test_federated_pcs_name_their_own_data_and_a_range_that_finishes_ends_them_all(pc, text, tmp_path):
+    (tmp_path / "own.txt").write_text(text.read_text()[::-1])
+    first = pc(0, "2:3", "--federated --local-steps 2 --max-steps 4 --no-secure-sum")
+    assert "no data will be sent" in first.output and "--data ITS_FILES --no-secure-sum" in first.output
+    runs = [first, pc(1, None, "--data own.txt --no-secure-sum")]
     assert all("finished at step 4" in run.succeed() for run in runs)
-    assert "val_loss_client_2" in summary(tmp_path / "pc0") and (tmp_path / "pc2" / "model").exists()
+    assert "val_loss_client_1" in summary(tmp_path / "pc0") and (tmp_path / "pc1" / "model").exists()
+    assert "own.txt" not in first.output and "fetching the tokens" not in runs[1].output
 
 
 @pytest.mark.long
@@ -149,7 +161,7 @@ def test_a_checkpoint_on_another_pc_is_fetched_with_its_log_and_best_step(pool, 
     assert 0 < summary(tmp_path / "unbroken/pc0")["best_step"] < 6
     pool(2).call(as_pcs, [*flags, "--stop-after", "6"], tmp_path)
     (tmp_path / "pc0").rename(tmp_path / "pc1")
-    with pytest.raises(Refused, match="PC 1 has the run's furthest checkpoint, of step 6; give that PC --node-rank 0"):
+    with pytest.raises(Refused, match="PC 1 has the run's furthest checkpoint, of step 6; copy its --out"):
         pool(2).call(as_pcs, [*flags, "--eval-only"], tmp_path)
     pool(2).call(as_pcs, flags, tmp_path)
     assert "from step 6" in pool(2).output and "warning" not in pool(2).output
@@ -180,30 +192,6 @@ def test_a_flag_that_changes_the_start_up_is_named_if_only_one_pc_has_it(pool, j
         pool(2).call(as_pcs, words(*job, "--local-steps 2"), tmp_path, [[], ["--federated"]])
 
 
-def test_a_pc_that_reaches_only_part_of_the_team_waits_and_stops_nobody(tmp_path, monkeypatch, capsys):
-    """The statuses are those that the roll call gives when PC 1 hears both others, and they not each other."""
-    hears = {0: "1", 1: "02", 2: "1"}
-    statuses = {pc: Status(pc, "127.0.0.1", hears=dict.fromkeys(hears[pc], "127.0.0.1")) for pc in hears}
-
-    def lab(pc, looks):
-        made = ElasticAgent(pc, 1, 3, "127.0.0.1", 0, 30, [], lambda: True, False)
-        here = {other: statuses[other] for other in (pc, *map(int, hears[pc]))}
-        made.rendezvous = mock.Mock(mine=statuses[pc], here=here, changed=-1e9, silence=lambda pc: 0)
-        count = itertools.count()
-        made.look = lambda: made.signals.extend([2] * (next(count) >= looks)) or here
-        return made
-
-    team = lab(0, 1).wait_for_a_team()
-    assert list(team["turns"]) == ["0", "1"]
-    assert lab(2, 1).wait_for_a_team() is None and "waiting for a link to PC 0" in capsys.readouterr().out
-    monkeypatch.setenv(launcher.FOLDER, str(tmp_path))
-    for now_linked in (False, True):
-        statuses[0].hears.update({"2": ""} if now_linked else {})
-        statuses[2].hears.update({"0": ""} if now_linked else {})
-        lab(1, 9).watch(mock.Mock(poll=iter([None, 0]).__next__), team)
-        assert launcher.marked("stop") == now_linked
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -211,27 +199,15 @@ def test_a_pc_that_reaches_only_part_of_the_team_waits_and_stops_nobody(tmp_path
         ("--nnodes 0:2", "above 0"),
         ("--nnodes 1:99", "MAX from 2 to 16"),
         ("--node-rank 3", "below --nnodes 3"),
-        ("--master-addr desktop", "PC 0's IP address"),
         ("--overwrite", "drop --overwrite"),
         ("--dry-run", "one number of PCs"),
         ("--shares 2,1", "--shares auto"),
         ("--federated --local-steps 2 --data a", "--max-steps"),
     ],
 )
-def test_what_a_range_refuses(flags, message, monkeypatch):
-    monkeypatch.setattr("socket.gethostbyname", {"desktop": "127.0.1.1"}.get)  # as Debian has it
+def test_what_a_range_refuses(flags, message):
     with pytest.raises(UserError, match=message):
-        launch.parse(words("--nnodes 1:3 --node-rank 0 --master-addr 127.0.0.1", flags))
-
-
-@pytest.mark.parametrize(
-    ("address", "public"),
-    [("8.8.8.8", True), ("100.101.102.103", False), ("192.168.1.10", False), ("10.8.0.1", False), ("::1", False)],
-)
-def test_a_public_address_gets_a_warning(capsys, address, public):
-    """Nothing is sent to it. Tailscale's addresses look public, and are not."""
-    network.warn_if_public(None, address)
-    assert (f"{address} is a public address" in capsys.readouterr().out) == public
+        launch.parse(words("--nnodes 1:3", flags))
 
 
 WAITS_IN_STEP_17 = """
@@ -250,13 +226,18 @@ loop.main(dataclasses.replace(loop.PLAIN_DDP, gradients=gradients))
 
 
 @pytest.mark.long
-def test_with_local_steps_both_sides_of_a_cut_link_save_the_round_and_go_on_exactly(pc, pool, job, model, tmp_path):
+def test_with_local_steps_both_sides_of_a_cut_link_save_the_round_and_go_on_exactly(start, pool, job, model, tmp_path):
     """PC 1 is frozen in the middle of the third round, until PC 0 has given it up."""
     copy = copy_of_the_checkout(tmp_path / "copy", "techniques")
     (copy / "train_ddp.py").rename(copy / "loop.py")
     (copy / "train_ddp.py").write_text(WAITS_IN_STEP_17)
     flags, out = "--local-steps 7 --outer-bits 2 --timeout 8", tmp_path / "pc0"
-    first, second = pc(0, 2, flags), pc(1, 2, flags, script=copy / "launch.py")
+    usual = *job, "--model", model("llama"), LONG, flags, "--trusted-network --nnodes 2 --nproc-per-node 1"
+    where = f"--master-addr 127.0.0.1 --master-port {free_port()}"
+    first, second = (
+        start(python(script, *usual, where, f"--node-rank {n} --out pc{n}"), {"HIDDEN_PACKAGES": ""})
+        for n, script in enumerate([LAUNCH, copy / "launch.py"])
+    )
     second.until((tmp_path / "waiting").exists)
     second.signal_all(signal.SIGSTOP)
     assert first.wait(40) == 1 and checkpoints(out) == [last(out)] == [14]

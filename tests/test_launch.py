@@ -7,14 +7,17 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import netns
 import pytest
+import torch
 from harness import (
     LAUNCH,
     ROOT,
+    TRAIN,
     assert_same_to_rounding,
     checkpoints,
     copy_of_the_checkout,
@@ -22,6 +25,7 @@ from harness import (
     metrics,
     python,
     summary,
+    torchrun,
     words,
 )
 
@@ -65,10 +69,10 @@ def test_a_killed_worker_is_explained_last(start, job, tmp_path):
 def test_a_busy_port_is_named_and_the_users_own_is_respected(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
-        assert launch.claim_port(launch.parse([])[0]) not in (0, port)
         monkeypatch.setenv("MASTER_PORT", str(port))
+        own, cfg, flags = launch.parse([])
         with pytest.raises(UserError, match=f"port {port}.*--master-port"):
-            launch.claim_port(launch.parse([])[0])
+            launch.run_ranks(own, cfg, 1, flags)
 
 
 def test_a_rank_for_each_visible_gpu(monkeypatch):
@@ -166,17 +170,18 @@ def test_the_real_probe_catches_a_wrong_sum(capsys, monkeypatch):
 
 @pytest.fixture
 def pcs(start, model, text, tmp_path):
-    """Start PC 0 or 1, each with a folder, a cache and copies of the files of its own."""
+    """Start PC 0 or 1 on a trusted network, each with a folder, a cache and copies of the files of its own."""
     port = free_port()
     for pc in (0, 1):
         shutil.copytree(model("gpt2"), tmp_path / f"pc{pc}" / f"model{pc}")
         shutil.copy(text, tmp_path / f"pc{pc}" / "text.txt")
 
     def run(pc, *flags, prefix=(), address="127.0.0.1"):
-        where = f"--nnodes 2 --node-rank {pc} --master-addr {address} --master-port {port} --nproc-per-node 1"
+        where = f"--trusted-network --nnodes 2 --node-rank {pc} --master-port {port} --nproc-per-node 1"
+        where += f" --master-addr {address}" if address else ""
         own = f"--model model{pc} --data text.txt --out out"
         command = [*prefix, *python(LAUNCH, *flags[:-1], where, own, flags[-1])]
-        return start(command, cwd=tmp_path / f"pc{pc}", env={"HOMETRAIN_CACHE": "cache", "OMP_NUM_THREADS": "1"})
+        return start(command, cwd=tmp_path / f"pc{pc}", env={"HOMETRAIN_CACHE": "cache", "HIDDEN_PACKAGES": ""})
 
     return run
 
@@ -203,27 +208,64 @@ def test_what_differs_between_pcs_is_named_on_both(pcs, job, model, tmp_path, wh
         assert run.wait(60) == 1 and run.errors == run.output.splitlines()[-1:] and what in run.errors[0]
 
 
-@pytest.mark.parametrize(("pc", "message"), [(0, "not all 2 PCs were there within 2 s"), (1, "PC 0 did not answer")])
+@pytest.mark.parametrize(("pc", "message"), [(0, "waiting for PC 1"), (1, "waiting for PC 0: 127.0.0.1, port")])
 @pytest.mark.long(but_every=2)
-def test_a_pc_that_never_comes(pcs, job, pc, message):
-    run = pcs(pc, *job, "--timeout 2")
-    assert run.wait(30) == 1 and message in run.output.splitlines()[-1]
+def test_a_pc_that_does_not_come_is_awaited_beyond_the_time_out(pcs, job, pc, message):
+    run = pcs(pc, *job, "--timeout 1")
+    run.until(lambda: message in run.output)
+    run.popen.send_signal(signal.SIGINT)
+    assert run.wait(10) == 130 and not run.errors
+
+
+@pytest.mark.parametrize("script", ["launch.py", "train_ddp.py"])
+def test_several_pcs_with_no_code_are_refused_unless_the_network_is_trusted(monkeypatch, script):
+    if script == "train_ddp.py":
+        monkeypatch.setenv("GROUP_WORLD_SIZE", "2")  # as torchrun sets it
+    parse, flags = (launch.parse, "--nnodes 2 --node-rank 0") if script == "launch.py" else (config.parse, "")
+    with pytest.raises(UserError, match="code that the other PCs join with.*add --trusted-network"):
+        parse(words(flags))
+    parse(words(flags, "--trusted-network"))
+
+
+@pytest.mark.long
+def test_on_one_pc_the_ranks_ignore_what_a_stranger_writes_in_torchruns_store(start, job, tmp_path):
+    command = torchrun(2, TRAIN, *job, LONG, "--out out")
+    run = start(command)
+    run.until(lambda: metrics(tmp_path / "out"))
+    port = int(re.search(r"--master-port=(\d+)", " ".join(command))[1])
+    store = torch.distributed.TCPStore("127.0.0.1", port)
+    keys = store.list_keys()
+    assert keys and not any(word in key for key in keys for word in ("beat/", "gather/", "cpu/"))
+    store.add("attempt-0.0/stop", 1), store.add("attempt-0.0/news", 1)
+    time.sleep(2)
+    steps = len(metrics(tmp_path / "out"))
+    run.until(lambda: len(metrics(tmp_path / "out")) > steps)
+
+
+@contextmanager
+def namespaces(count):
+    with ExitStack() as stack:
+        try:
+            made = stack.enter_context(netns.two_pcs(count))
+        except (subprocess.CalledProcessError, FileNotFoundError):
+            pytest.skip("needs the right to make network namespaces")
+        yield made
 
 
 @pytest.fixture
 def cable():
-    with ExitStack() as stack:
-        try:
-            yield stack.enter_context(netns.two_pcs())
-        except (subprocess.CalledProcessError, FileNotFoundError):
-            pytest.skip("needs the right to make network namespaces")
+    with namespaces(2) as made:
+        yield made
 
 
 @pytest.mark.long
 def test_across_namespaces_a_pulled_cable_ends_both_and_one_pc_goes_on(pcs, cable, pool, job, tmp_path):
-    """PC 0 knows itself only as 127.0.0.1, and nobody names an interface."""
+    """PC 0 is given no address, and nobody names an interface."""
     out, flags = tmp_path / "pc0" / "out", (*job, LONG, "--save-every 2", "--timeout 20")
-    runs = [pcs(0, *flags, prefix=cable.on(0)), pcs(1, *flags, prefix=cable.on(1), address=netns.ADDRESSES[0])]
+    runs = [
+        pcs(0, *flags, prefix=cable.on(0), address=None),
+        pcs(1, *flags, prefix=cable.on(1), address=netns.ADDRESSES[0]),
+    ]
     runs[0].until(lambda: checkpoints(out))
     cable.run(1, "ip link set wire1 down")
     for run in runs:

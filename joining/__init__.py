@@ -1,0 +1,1 @@
+"""How the PCs of a run find, admit and reach each other."""

@@ -1,0 +1,181 @@
+"""What a PC accepts from another: flags, models, tokens, checkpoints and pickles."""
+
+import hashlib
+import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import words
+from torch.distributed import distributed_c10d
+
+import config
+from errors import UserError
+from joining import offer
+from modeling import fingerprint
+from planning import received, sent_tokens
+from running import peer_checkpoints
+from system import launcher, unpickling
+
+
+@pytest.fixture
+def invited(model, tmp_path, monkeypatch):
+    """Gives PC 0's offer for some flags, and a function that returns the Config of a PC that takes it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOMETRAIN_CACHE", str(tmp_path / "cache"))
+    shutil.copytree(model("llama"), "base")
+    paths = {}
+
+    def make(*flags):
+        return json.loads(json.dumps(offer.make(config.parse(words("--model base", *flags)), paths)))
+
+    def take(given, *flags):
+        own = config.parse(words("--local-steps 1 --federated --data a", *flags)).typed
+        own = {name: value for name, value in own.items() if config.spelling(name) in words(*flags)}
+        offer.check(given, own)
+        return config.parse(
+            [*offer.words(given, own, lambda digest: iter([paths[digest].read_bytes()])), *words(*flags)]
+        )
+
+    return make, take
+
+
+def test_the_training_flags_and_the_models_own_files_travel_and_nothing_else(invited, tmp_path):
+    make, take = invited
+    for name in ("diary.txt", ".env", "script.py"):
+        Path("base", name).write_text("private")
+    Path("template.jinja").write_text("{{ messages }}")
+    flags = (
+        "--data my/diary.txt b --data-weights 1 2 --betas 0.8 0.9 --add-tokens <a> @b --chat-template template.jinja"
+    )
+    given = make(flags, "--speaker Mika --memory-gb 3 --out mine --teacher some/one --timeout 7")
+    assert not any(word in json.dumps(given) for word in ("diary", ".env", "script", "Mika", "mine", str(tmp_path)))
+    cfg = take(given, "--timeout 9")
+    assert (cfg.betas, cfg.add_tokens, cfg.teacher, cfg.timeout) == ((0.8, 0.9), ("<a>", "@b"), "some/one", 9)
+    assert len(cfg.data) == 2 and cfg.memory_gb is None and Path(cfg.chat_template).read_text() == "{{ messages }}"
+    assert Path(cfg.model).is_relative_to(tmp_path / "cache") and fingerprint.of(cfg.model) == fingerprint.of("base")
+
+
+def test_an_adapter_comes_with_its_base_whatever_folder_its_settings_name(invited, tmp_path):
+    make, take = invited
+    Path("adapter").mkdir()
+    settings = {"peft_type": "LORA", "r": 2, "base_model_name_or_path": str(tmp_path / "base")}
+    Path("adapter/adapter_config.json").write_text(json.dumps(settings))
+    Path("adapter/adapter_model.safetensors").write_text("weights")
+    given = make("--model adapter")
+    cfg = take(given)
+    assert Path(cfg.base).is_relative_to(tmp_path / "cache") and fingerprint.of(cfg.base) == fingerprint.of("base")
+    assert fingerprint.of(cfg.model) == fingerprint.of("adapter")
+    given["files"]["model"]["base"] = None
+    assert take(given).base != settings["base_model_name_or_path"]
+
+
+def test_a_models_code_comes_only_to_a_pc_that_trusts_it(invited):
+    make, take = invited
+    given = make()
+    files = given["files"]["model"]["files"]
+    files["modeling.py"] = files["config.json"]
+    assert not list(Path(take(given).model).glob("*.py"))
+    given["consent"] = ["trust_remote_code"]
+    with pytest.raises(UserError, match="PC 0 has given --trust-remote-code.*add it here"):
+        take(given)
+    assert list(Path(take(given, "--trust-remote-code").model).glob("*.py"))
+
+
+def named(*names):
+    return {"name": "m", "base": None, "files": {name: [hashlib.sha256(b"").hexdigest(), 0] for name in names}}
+
+
+NOT_ACCEPTED = [
+    *(("flags", name, value) for name, value in [("trust_remote_code", True), ("out", "/tmp"), ("overwrite", True)]),
+    *(("flags", name, value) for name, value in [("data", ["own.txt"]), ("resume", "base"), ("pin", ["base@1"])]),
+    *(("flags", name, value) for name, value in [("no_secure_sum", True), ("eval_only", True), ("join", "x")]),
+    *(("flags", "add_tokens", ["a", word]) for word in ("--trust-remote-code", "--trust_remote_code", "@own.txt")),
+    *(("flags", "seed", value) for value in ([1, "--overwrite"], [1, "@own.txt"])),
+    *(("files", "model", name) for name in ("/etc", "../x", "~", ".", "a/b/c", "a/..")),
+    *(("files", "model", named(name)) for name in ("../x", "/x", "a/../../x", ".base-paths", "origin.json", "a\\b")),
+    *(("files", flag, "own.txt") for flag in ("prompts", "data", "base_model")),
+]
+
+
+@pytest.mark.parametrize(("part", "name", "value"), NOT_ACCEPTED)
+def test_what_would_reach_beyond_the_cache_is_refused(invited, part, name, value):
+    make, take = invited
+    Path("own.txt").write_text("--trust-remote-code")
+    given = make()
+    given[part][name] = value
+    with pytest.raises(UserError, match="which this PC does not accept"):
+        take(given)
+
+
+@pytest.mark.parametrize(
+    ("change", "own", "message"),
+    [
+        ({"files": {"model": "base"}}, "", "means base on the Hub, and this folder has"),
+        ({"versions": {"hometrain": "0"}, "commit": "1" * 40}, "", "another version of hometrain; (run: git|install)"),
+        ({"versions": {"torch": "1.2.3"}}, "", "PC 0 has torch 1.2.3.*pip install torch==1.2.3"),
+        ({"flags": {"lora": 8}}, "", "--lora needs peft; install it with: .*pip install peft"),
+        ({"consent": ["trusted_network"]}, "", "--trusted-network.*add it here"),
+        ({}, "--trusted-network", "drop it here"),
+        ({"flags": {"federated": True}}, "", "add --data"),
+        ({}, "--data own.txt", "not federated.*drop --data"),
+    ],
+)
+def test_what_this_pc_lacks_is_named_with_its_fix(invited, monkeypatch, change, own, message):
+    make, take = invited
+    given = make()
+    given |= {part: given[part] | value if isinstance(value, dict) else value for part, value in change.items()}
+    monkeypatch.setattr(offer.util, "find_spec", lambda name: None)
+    with pytest.raises(UserError, match=message):
+        take(given, own)
+
+
+def test_a_file_that_is_damaged_or_endless_is_not_kept_and_a_whole_one_is_fetched_once(invited, tmp_path):
+    listing = {"a": [hashlib.sha256(b"right").hexdigest(), 5]}
+    for blocks in ([b"wrong"], [b"rig"], iter(lambda: b"right", None)):
+        with pytest.raises(UserError, match="fails its checksum"):
+            received.files("model", listing, lambda digest, blocks=blocks: iter(blocks))
+    assert not list(tmp_path.glob("cache/*/a"))
+    folder = received.files("model", listing, lambda digest: iter([b"ri", b"ght"]))
+    assert received.files("model", listing, None) == folder and (folder / "a").read_bytes() == b"right"
+
+
+def test_what_the_ranks_hear_never_becomes_a_path_or_an_object(monkeypatch):
+    monkeypatch.setenv(launcher.HAS_CODE, "1")
+    given = vars(config.Config())
+    received.check_paths(given, {"tokenizer": "bpe:300"})
+    for refused in (
+        lambda: received.check_paths(given, {"tokenizer": "/home"}),
+        lambda: received.name("../../x"),
+        lambda: received.pins(["gpt2@../../x"]),
+        lambda: peer_checkpoints.as_told("", {"step": "1/../../.."}),
+    ):
+        with pytest.raises(UserError, match="does not accept"):
+            refused()
+    state = {"step": 1, "origin": {"models": {"base": {"paths": ["/home"]}}}}
+    assert peer_checkpoints.as_told("", state).state["origin"]["models"]["base"]["paths"] == []
+    assert not any(np.dtype(each).hasobject for each in sent_tokens.DTYPES.values())
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+def test_torchs_collectives_unpickle_plain_data_and_no_code(monkeypatch, tmp_path):
+    def through_torch(value):
+        sent = torch.tensor(list(pickle.dumps(value)), dtype=torch.uint8)
+        return distributed_c10d._tensor_to_object(sent, len(sent), None)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(distributed_c10d, "_unpickler", pickle.Unpickler)  # so that it is put back
+    unpickling.restrict()
+    plain = {"shape": torch.Size([2, 3]), "type": torch.bfloat16, "rows": [1.5, None, ("a", b"b")]}
+    assert through_torch(plain) == plain
+    with pytest.raises(UserError, match="pickle of posix.mkdir"):
+        through_torch(MakesAFolder())
+    assert not Path("made").exists()
