@@ -45,7 +45,7 @@ def start_on(cable: netns.Cable, stack: ExitStack, pc: int, out: Path, *flags: o
         str(sorted(os.sched_getaffinity(0))[pc]),
         *cable.launch(pc, *flags, "--out", out),
     ]
-    own = {"HOMETRAIN_CACHE": f"{ENV['HOMETRAIN_CACHE']}-{pc}"}
+    own = {"HOMETRAIN_CACHE": f"{ENV['HOMETRAIN_CACHE']}-{pc}", "HF_HUB_OFFLINE": "1"}
     return stack.enter_context(Background(command, Path(f"{out}.log"), own))
 
 
@@ -83,7 +83,6 @@ def on_a_cable(options: Options, name: str, flags: str, rate: str, stretches: li
 def slow_link(options: Options) -> None:
     # A namespace cannot reach the Hub, so a run of one step fills the cache beforehand.
     options.train("fetch", RECIPE, "--data", options.file("tinyshakespeare.txt"), "--stop-after 1 --val-fraction 0")
-    ENV["HF_HUB_OFFLINE"] = "1"
     rows = [
         on_a_cable(options, name, flags, rate, stretches[:1] if options.toy else stretches)
         for name, (flags, rate, stretches) in options.pick(METHODS).items()

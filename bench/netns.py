@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from common import ROOT, python
 
@@ -17,6 +18,7 @@ ADDRESSES = ("10.77.0.1", "10.77.0.2", "10.77.0.3")  # they exist only inside th
 class Cable:
     count: int  # of PCs
     names: tuple[str, ...]  # theirs, then a router's, then the switch's
+    root: Path  # the checkout that they run
 
     def on(self, pc: int) -> list[str]:
         """The prefix that runs a command on that PC."""
@@ -24,7 +26,7 @@ class Cable:
 
     def launch(self, pc: int, *flags: object) -> list[str]:
         """The command that starts one rank on that PC."""
-        return [*self.on(pc), "env", "OMP_NUM_THREADS=1", *python(ROOT / "launch.py", "--nproc-per-node 1", *flags)]
+        return [*self.on(pc), "env", "OMP_NUM_THREADS=1", *python(self.root / "launch.py", "--nproc-per-node 1", *flags)]
 
     def run(self, pc: int, command: str) -> str:
         return subprocess.run([*self.on(pc), *command.split()], check=True, capture_output=True, text=True).stdout
@@ -47,9 +49,9 @@ def code_in(output: str) -> str | None:
 
 
 @contextmanager
-def two_pcs(count: int = 2, nat: bool = False) -> Iterator[Cable]:
+def two_pcs(count: int = 2, nat: bool = False, root: Path = ROOT) -> Iterator[Cable]:
     """Or three. With `nat`, PC 1 is behind a router, so it can call the others and cannot be called."""
-    cable = Cable(count, tuple(f"hometrain-{os.getpid()}-{number}" for number in range(count + 2)))
+    cable = Cable(count, tuple(f"hometrain-{os.getpid()}-{number}" for number in range(count + 2)), root)
 
     def plug(into: int, port: str, pc: int, wire: str, address: str) -> None:
         cable.run(into, f"ip link add {port} type veth peer name {wire} netns {cable.names[pc]}")

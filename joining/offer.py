@@ -11,6 +11,7 @@ from subprocess import run
 from typing import Any
 
 import config
+from checkpoint import Saved
 from config import Config, spelling
 from errors import UserError, refusal
 from flags import flag_file
@@ -20,7 +21,6 @@ from modeling import architecture, fingerprint
 from planning import inputs, received
 from reading.adapters import adapter_settings
 from run_files import base_files, origin
-from running import run_folder
 from system import checksums, console, hub
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -43,9 +43,8 @@ def versions() -> dict[str, str]:
     return {"hometrain": code} | {name: metadata.version(name).partition("+")[0] for name in ("torch", "transformers")}
 
 
-def make(cfg: Config, paths: dict[str, Path]) -> dict[str, Any]:
+def make(cfg: Config, saved: Saved | None, paths: dict[str, Path]) -> dict[str, Any]:
     """Describe the run, and add each file that may be fetched to `paths`, by its SHA-256."""
-    saved = None if cfg.overwrite else run_folder.find_checkpoint(cfg)
     now = vars(cfg) | inputs.places(cfg, saved)
     spec = config.ModelSpec.of(now)
     architecture.load_config(spec)  # a mistake in --model is named before anybody is invited

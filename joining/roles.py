@@ -23,6 +23,8 @@ from joining import offer, ssh
 from joining.agent import SETTLE, Agent, Task
 from joining.code import PUBLIC, SECRET_BYTES, Code
 from joining.rendezvous import LOOK, Rendezvous, token
+from reading.upgrade import newest_state
+from running import repeated_command
 from running.summary import training_command
 from system import checksums, console, launcher, network, private, storage
 from tokenizing import cache
@@ -66,11 +68,15 @@ def by_node_rank(own: Namespace, cfg: Config, flags: list[str], command: Command
 def invite(own: Namespace, cfg: Config, flags: list[str], command: Command) -> int:
     """Be PC 0: show the code, and give the run to every PC that has it."""
     file, paths = cfg.folder / INVITATION, dict[str, Path]()
-    kept = {} if cfg.overwrite and checkpoint.listed(cfg.folder) else checksums.read_record(file)
+    repeated_command.note(cfg)
+    state = newest_state(cfg.folder)
+    replaces = state and cfg.overwrite and not repeated_command.began_the_run(cfg)  # another run gets another code
+    kept = {} if replaces else checksums.read_record(file)
     kept = {"secret": secrets.token_hex(SECRET_BYTES), "numbers": {}, "address": None, "port": PORT} | kept
     kept |= {"address": own.master_addr or kept["address"], "port": own.master_port or kept["port"]}
     code = Code(kept["address"] or network.own_address(), kept["port"], bytes.fromhex(kept["secret"]))
-    made = offer.make(cfg, paths) | {"least": own.least, "most": own.nnodes, "max_restarts": own.max_restarts}
+    made = offer.make(cfg, checkpoint.Saved("", state) if state and not replaces else None, paths)
+    made |= {"least": own.least, "most": own.nnodes, "max_restarts": own.max_restarts}
     launcher.set_role(0, bool(own.least), has_code=True)
     task = _task(cfg, command(cfg, flags), own.least or own.nnodes, _hash(made))
 

@@ -15,10 +15,11 @@ from planning import received
 from system import console, launcher, storage
 from technique import Plain
 from tokenizing import prompting, template
+from tokenizing.exchanges import EXCHANGE
 from tokenizing.tokens import CHAT, PAIR, Tokens
 
-ARRAYS = ("ids", "is_target", "chats")
-DTYPES = {str(each): each for each in (*map(np.dtype, ("<u2", "<u4", "?", "<f8")), CHAT, PAIR)}  # none holds objects
+ARRAYS = ("ids", "is_target", "chats", "exchanges")
+DTYPES = {str(each): each for each in (*map(np.dtype, ("<u2", "<u4", "?", "<f8")), CHAT, PAIR, EXCHANGE)}  # no objects
 PACKET = 2**20  # bytes; each must cross a slow link within --timeout
 
 
@@ -26,17 +27,18 @@ def are_awaited(technique: Plain) -> bool:
     return bool(launcher.joined()) and not technique.own_data
 
 
-def share(technique: Plain, ranks: Ranks, own: list[Tokens], tokenizer: Any, reading: dict[str, Any]) -> list[Tokens]:
-    """Return the run's tokens, which are `own` on a PC that reads the data. All ranks call it."""
+def share(
+    technique: Plain, ranks: Ranks, own: list[Tokens], most: int, tokenizer: Any, reading: dict[str, Any]
+) -> tuple[list[Tokens], int]:
+    """Return the tokens, and the length that they were split at. A PC that reads the data has its own. All call it."""
     if not launcher.has_code() or technique.own_data:
-        return own
+        return own, most
     peers, home, arrays = ranks.peers, launcher.joined(), dict[str, np.ndarray]()
+    index: dict[str, Any] = {"most": most, "thinking": reading.get("thinking")}
     if home and ranks.rank == 0:  # PC 0 is away
         index = json.loads((home / "tokens.json").read_bytes())
-        own, thinking = [_opened(each) for each in index["tokens"]], index["thinking"]
-    else:
-        thinking = reading.get("thinking")
-    index = peers.from_rank_0(lambda: {"tokens": [_described(each, arrays) for each in own], "thinking": thinking})
+        own = [_opened(each) for each in index["tokens"]]
+    index = peers.from_rank_0(lambda: index | {"tokens": [_described(each, arrays) for each in own]})
     for rank, asks in enumerate(peers.gather(bool(home and ranks.rank and not peers.local_rank))):
         if asks and ranks.rank == 0:
             _serve(ranks, rank, arrays)
@@ -47,7 +49,7 @@ def share(technique: Plain, ranks: Ranks, own: list[Tokens], tokenizer: Any, rea
             storage.write_text(home / "tokens.json", json.dumps(index))
         peers.gather()
     if not home:
-        return own
+        return own, most
     encoded = [_opened(each) for each in index["tokens"]]
     # Tokenizing would have done these to the tokenizer.
     if index["thinking"] and not reading.get("thinking"):
@@ -57,7 +59,7 @@ def share(technique: Plain, ranks: Ranks, own: list[Tokens], tokenizer: Any, rea
         template.choose(tokenizer)
     count = sum(len(part.ids) for each in encoded for part in each.parts or [each])
     console.row("data", f"{console.plural(count, 'token')} from PC 0")
-    return encoded
+    return encoded, int(index["most"])
 
 
 def _described(tokens: Tokens, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -103,6 +105,6 @@ def _opened(described: dict[str, Any], ranks: Ranks | None = None) -> Tokens:
         return np.memmap(path, dtype, mode="r").view(np.ndarray) if path.exists() else np.empty(0, dtype)
 
     folder = received.files("tokens", described["files"], fetch)
-    ids, is_target, chats = (mapped(folder / name) for name in ARRAYS)
+    arrays = {name: mapped(folder / name) for name in ARRAYS}
     parts = tuple(_opened(part, ranks) for part in described["parts"])
-    return Tokens(ids, is_target, chats, described["info"] | {"folder": str(folder)}, parts)
+    return Tokens(**arrays, info=described["info"] | {"folder": str(folder)}, parts=parts)

@@ -31,7 +31,7 @@ def invited(model, tmp_path, monkeypatch):
     paths = {}
 
     def make(*flags):
-        return json.loads(json.dumps(offer.make(config.parse(words("--model base", *flags)), paths)))
+        return json.loads(json.dumps(offer.make(config.parse(words("--model base", *flags)), None, paths)))
 
     def take(given, *flags):
         own = config.parse(words("--local-steps 1 --federated --data a", *flags)).typed
