@@ -63,7 +63,7 @@ def add_flags(parser: config.Parser) -> config.Parser:
         help="where the ranks meet (default: a free one, or 29500 with several PCs)",
     )
     add("--max-restarts", type=config.WHOLE, default=0, metavar="N", help="after a rank dies (default: 0)")
-    parser.advanced |= {"node_rank", "master_addr", "master_port", "max_restarts"}
+    parser.advanced |= {"nnodes", "join", "node_rank", "master_addr", "master_port", "max_restarts"}
     return parser
 
 
@@ -96,7 +96,7 @@ def check_several_pcs(own: argparse.Namespace, cfg: Config) -> None:
     for wrong, message in [
         (not has_code and not cfg.trusted_network, f"with --node-rank, {command_line.OPEN_NETWORK}"),
         (own.node_rank and not own.master_addr, "with --node-rank, give PC 0's address as --master-addr"),
-        (has_code and own.nnodes > MOST_PCS, f"a code is for {MOST_PCS} PCs at most; lower --nnodes"),
+        (has_code and not own.least and own.nnodes > MOST_PCS, f"a code is for {MOST_PCS} PCs at most; lower --nnodes"),
         (has_code and (cfg.eval_only or cfg.cards), "--eval-only and --cards invite no other PC; drop --nnodes"),
         ((own.master_port or 0) + own.nnodes > 2**16, "PC N listens on --master-port plus N; lower it"),
         (own.least and (not own.least <= own.nnodes <= MOST_PCS or own.nnodes == 1),

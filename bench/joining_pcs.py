@@ -42,7 +42,9 @@ def all_reduce(options: Options) -> Rows:
         for number, (way, flag) in enumerate(WAYS.items()):
             with netns.two_pcs(nat=not flag, root=copy) as cable, ExitStack() as stack:  # direct traffic crosses no NAT
                 cable.shape("1gbit")
-                pcs = invite_and_join(cable, stack, options.work / f"sum-{turn}-{number}", "--from-scratch --size 1M", flag)
+                pcs = invite_and_join(
+                    cable, stack, options.work / f"sum-{turn}-{number}", "--from-scratch --size 1M", flag
+                )
                 for pc in pcs:
                     pc.finish()
             seconds[way].append(median(map(float, re.findall(r"seconds (\S+)", pcs[0].log.read_text()))))
@@ -71,7 +73,10 @@ def lora(options: Options) -> Rows:
     return [
         ["LoRA on SmolLM2 at 100 Mbit/s, against one PC", f"{ratio(together, alone)} times"],
         ["the banner", *re.findall("speed-up +(.*)", pcs[0].log.read_text())],
-        ["largest difference", f"{apart(one, two, 'adapter/adapter_model.safetensors'):.1e} in a weight, {losses:.1e} in a loss"],
+        [
+            "largest difference",
+            f"{apart(one, two, 'adapter/adapter_model.safetensors'):.1e} in a weight, {losses:.1e} in a loss",
+        ],
     ]
 
 
@@ -83,7 +88,7 @@ def capture(options: Options) -> Rows:
     for number, (way, flag) in enumerate(WAYS.items()):
         file = options.work / f"{number}.pcap"
         with netns.two_pcs(nat=not flag) as cable, ExitStack() as stack:
-            command = [*cable.on(0), *"tcpdump -i wire0 -U -B 65536 -Z root -w".split(), str(file)]
+            command = [*cable.on(0), *["tcpdump", "-i", "wire0", "-U", "-B", "65536", "-Z", "root", "-w"], str(file)]
             recorder = stack.enter_context(Background(command, file.with_suffix(".log")))
             flags = "--model", model, "--data", data, "--max-steps 20 --seed 424242 --val-fraction 0.01", flag
             for pc in invite_and_join(cable, stack, options.work / f"heard-{number}", *flags):
@@ -91,9 +96,16 @@ def capture(options: Options) -> Rows:
             recorder.signal(signal.SIGINT)
             recorder.finish()
         heard = file.read_bytes()
-        tokens = max(Path(f"{ENV['HOMETRAIN_CACHE']}-1").glob("*/ids"), key=lambda path: path.stat().st_mtime).read_bytes()
-        pieces = {name: [whole[at : at + 64] for at in (0, 999, 9999)] for name, whole in [("data", tokens), ("tensors", weights)]}
-        found = [name for name, each in (pieces | {"flags": [b"424242"]}).items() if any(piece in heard for piece in each)]
+        tokens = max(
+            Path(f"{ENV['HOMETRAIN_CACHE']}-1").glob("*/ids"), key=lambda path: path.stat().st_mtime
+        ).read_bytes()
+        pieces = {
+            name: [whole[at : at + 64] for at in (0, 999, 9999)]
+            for name, whole in [("data", tokens), ("tensors", weights)]
+        }
+        found = [
+            name for name, each in (pieces | {"flags": [b"424242"]}).items() if any(piece in heard for piece in each)
+        ]
         rows.append([f"found in a capture of {len(heard) / 1e6:.0f} MB, {way}", ", ".join(found) or "nothing"])
     return rows
 
@@ -115,7 +127,12 @@ def mishaps(options: Options) -> Rows:
             restarts = first.log.read_text().count("starting with") - starts
             second.signal(signal.SIGKILL)
             second.process.wait()
-            killed = steps_together(first, start_on(cable, stack, 1, out.with_name(f"{out.name}-guest"), "--join", netns.code_in(first.log.read_text())))
+            killed = steps_together(
+                first,
+                start_on(
+                    cable, stack, 1, out.with_name(f"{out.name}-guest"), "--join", netns.code_in(first.log.read_text())
+                ),
+            )
             first.process.send_signal(signal.SIGINT)
             first.process.wait()
         alone = options.train(f"alone-{number}", *flags, "--stop-after", metrics(out)[-1]["step"])

@@ -26,7 +26,12 @@ class Cable:
 
     def launch(self, pc: int, *flags: object) -> list[str]:
         """The command that starts one rank on that PC."""
-        return [*self.on(pc), "env", "OMP_NUM_THREADS=1", *python(self.root / "launch.py", "--nproc-per-node 1", *flags)]
+        return [
+            *self.on(pc),
+            "env",
+            "OMP_NUM_THREADS=1",
+            *python(self.root / "launch.py", "--nproc-per-node 1", *flags),
+        ]
 
     def run(self, pc: int, command: str) -> str:
         return subprocess.run([*self.on(pc), *command.split()], check=True, capture_output=True, text=True).stdout

@@ -8,7 +8,7 @@ import secrets
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from errors import UserError
 from joining import offer, ssh
 from joining.agent import SETTLE, Agent, Task
 from joining.code import PUBLIC, SECRET_BYTES, Code
-from joining.rendezvous import LOOK, Rendezvous, token
+from joining.rendezvous import LOOK, RETRY, Rendezvous, token
 from reading.upgrade import newest_state
 from running import repeated_command
 from running.summary import training_command
@@ -45,10 +45,14 @@ def _hash(value: Any) -> str:
 
 
 def _keep(path: Path, record: dict[str, Any]) -> None:
-    with private.new_files():
-        path.parent.parent.mkdir(parents=True, exist_ok=True)
-        path.parent.mkdir(exist_ok=True)
-        storage.write_text(path, json.dumps(record))
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with private.new_files():
+            storage.write_text(path, json.dumps(record))
+    except OSError as error:
+        raise UserError(
+            f"cannot write in {path.parent} ({error.strerror}); check the path and its permissions"
+        ) from None
 
 
 def by_node_rank(own: Namespace, cfg: Config, flags: list[str], command: Command) -> int:
@@ -127,6 +131,7 @@ def join(code: Code, typed: dict[str, Any], flags: list[str], command: Command) 
     )  # never a name of PC 0's choosing, which could be another run's
     home = cache.place().absolute() / f"joined-{_hash([code.name, os.path.abspath(out)])[:16]}"
     kept: dict[str, Any] = {"identity": token()} | checksums.read_record(home / "run.json")
+    cache.place().mkdir(0o700, parents=True, exist_ok=True)
     _keep(home / "run.json", kept)
     with ExitStack() as stack:
         try:
@@ -149,6 +154,7 @@ def join(code: Code, typed: dict[str, Any], flags: list[str], command: Command) 
                 raise UserError("PC 0 has come back with another --nnodes or number for this PC; run the command again")
             offer.check(given, typed)
             theirs = offer.words(given, typed, lambda digest: _fetched(rendezvous, digest))
+            console.row("flags", console.command(*theirs))
             cfg = config.parse(words := [*theirs, f"--out={out}", *flags])
             rendezvous.timeout, restarts = cfg.timeout, f"--max-restarts={int(given['max_restarts'])}"
             digest = _hash({name: value for name, value in given.items() if name != "pc"})
@@ -159,9 +165,8 @@ def join(code: Code, typed: dict[str, Any], flags: list[str], command: Command) 
                 try:
                     found = task_for(json.dumps(given := rendezvous.offer or first))
                     break
-                except ssh.BROKEN:
-                    if 0 in rendezvous.links:
-                        raise
+                except ConnectionAbortedError:
+                    time.sleep(RETRY)
                     _first_offer(rendezvous, None)
             now = {"offer": given, "addresses": rendezvous.mine.addresses}
             if kept | now != kept:
@@ -187,8 +192,11 @@ def _first_offer(rendezvous: Rendezvous, earlier: dict[str, Any] | None) -> dict
 
 
 def _fetched(rendezvous: Rendezvous, digest: str) -> Iterator[bytes]:
-    if not (link := rendezvous.links.get(0)):
-        raise ConnectionError
-    reader, _ = rendezvous.do(ssh.ask(link.connection, want="file", sha256=digest))
-    while block := rendezvous.do(reader.read(4 * ssh.CHUNK)):
-        yield block
+    with suppress(*ssh.BROKEN, KeyError):
+        connection = rendezvous.links[0].connection
+        reader, _ = rendezvous.do(ssh.ask(connection, want="file", sha256=digest))
+        while block := rendezvous.do(reader.read(4 * ssh.CHUNK)):
+            yield block
+        if not connection.is_closed():
+            return
+    raise ConnectionAbortedError

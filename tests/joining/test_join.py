@@ -1,7 +1,9 @@
 """Whole runs in which a PC joins with nothing but the code."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import netns
 import pytest
@@ -16,6 +18,7 @@ from harness import (
 )
 from test_lab import LONG, pc, steps_on  # noqa: F401
 from test_launch import namespaces
+from test_rounds import as_pcs
 
 from joining.code import Code
 
@@ -85,3 +88,20 @@ def test_across_namespaces_only_one_port_is_open_and_a_pipeline_crosses_it(pc, p
         for run in runs:
             run.succeed()
     assert_same_to_rounding(tmp_path / "pc0", pool(1).train(tmp_path / "one", *job, LONG, *flags[1:]))
+
+
+def with_a_link_of(ranks, speed, flags, folder):
+    with mock.patch("planning.devices.products_a_second", lambda *_: 1e9):
+        as_pcs(replace(ranks, link_speed=speed), flags, folder)
+
+
+def test_the_banner_says_whether_the_other_pc_helps_and_what_would_make_it(pool, job, model, tmp_path):
+    def said(speed, *flags):
+        pool(2).call(with_a_link_of, speed, words(*job, "--max-steps 500 --dry-run", *flags), tmp_path)
+        return re.search("speed-up +(.*)", pool(2).output)[1]
+
+    assert 1.5 <= float(re.match(r"about (\S+) times as fast with PC 1", said(1e10))[1]) <= 2
+    slow = said(1e6)
+    assert slow.startswith("slower with PC 1") and "--local-steps 50" in slow and "--lora" not in slow
+    assert "times as fast" in said(1e6, "--local-steps 50")
+    assert "no flag would make it pay" in said(1)
