@@ -50,7 +50,7 @@ ADVANCED = (
     *("device", "precision", "micro_batch_size", "shares", "memory_gb", "cards", "activation_checkpointing"),
     *("compile", "no_compile", "timeout", "shard", "offload", "pipeline", "pipeline_layers"),
     *("backend", "bucket_mb", "compress", "powersgd_rank", "local_steps", "federated"),
-    *("secure_sum", "no_secure_sum"),
+    *("secure_sum", "no_secure_sum", "trusted_network"),
     *("outer_lr", "outer_momentum", "outer_optimizer", "outer_bits"),
     *("epsilon", "noise_multiplier", "delta", "per_example_clip"),
     *("log_every", "eval_every", "samples", "prompts", "save_every", "stop_after", "early_stop", "eval_only"),
@@ -219,6 +219,8 @@ class Config(ModelSpec):
 
     backend: str = flag("communication", "auto", "what carries the gradients; auto is NCCL with a GPU for each rank",
                         choices=["auto", "gloo"], resume=PER_PC)
+    trusted_network: bool = flag("communication", False, "connect PCs directly, with no encryption or authentication",
+                                 resume=PER_PC)
     bucket_mb: float = flag("communication", 25.0, "gradients travel in buckets of this size",
                             type=POSITIVE, metavar="MB", resume=SILENT)
     compress: str = flag("communication", "none", "send smaller gradients; changes the result",

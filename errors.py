@@ -55,6 +55,10 @@ def import_extra(name: str, needed_by: str) -> ModuleType:
         raise UserError(f"{needed_by} needs {package} ({first_line(error)}); install it with: {install}") from None
 
 
+def refusal(what: str) -> UserError:
+    return UserError(f"another PC has sent {what}, which this PC does not accept; train only with PCs that you know")
+
+
 def compiler_reason(error: BaseException) -> str:
     """torch.compile wraps the error of its back end, and only that one names the cause."""
     return first_line(getattr(error, "inner_exception", error))

@@ -33,6 +33,7 @@ BENCHMARKS = {
     "secrets": ("exports:secrets", "whether a model gives away the secrets in a chat log"),
     "exports": ("exports:speed", "how fast chat exports and mail are read, and secrets masked"),
     "slow-link": ("between_pcs:slow_link", "DDP, compression and local steps on a slow link; needs root"),
+    "join": ("joining_pcs:join", "the join code's speed, secrecy and recovery; needs root, nftables and tcpdump"),
     "outer": ("between_pcs:outer", "the outer optimizer's settings"),
     "federated": ("between_pcs:federated", "federated training beside each client alone and pooled data"),
     "faults": ("faults:campaign", "kills and damaged files, under every strategy"),

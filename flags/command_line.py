@@ -15,6 +15,11 @@ from flags.run_flags import CLIENT
 from reading.adapters import adapter_settings
 from system import launcher
 
+OPEN_NETWORK = (
+    "anybody on the network could read the traffic or take part; give launch.sh --nnodes and no --node-rank, for a "
+    "code that the other PCs join with, or in a tunnel or on a private link add --trusted-network on every PC"
+)
+
 
 def this_client() -> str:
     """What {client} stands for in this rank's paths."""
@@ -55,6 +60,8 @@ def run_folder(out: str, model: str, data: Sequence[str]) -> Path:
 def with_implied(typed: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """The values of all flags for this rank, with those that follow from others."""
     values = {**defaults, **({"model": BUILT_IN} if typed.get("size") else {}), **typed}
+    if os.environ.get("GROUP_WORLD_SIZE", "1") != "1" and not (launcher.has_agent() or values["trusted_network"]):
+        raise UserError(f"with torchrun across PCs, {OPEN_NETWORK}")
     if values["eval_only"] and not values["data"]:
         values["data"] = values["val_data"]  # there is nothing to train on, and this is no demo
     values["dry_run"] |= bool(values["show_rows"] or values["cards"])  # they train nothing, and write nothing

@@ -21,6 +21,7 @@ _HEADER = "# hometrain writes this file whenever the run trains. To repeat the r
 _CHANGED = "# These flags hold since step {}. A repeat takes them from the start, and so ends with other weights."
 # These belong to one command and not to the run. Only the person at the keyboard can trust a model's code.
 OF_A_COMMAND = {"out", "resume", "overwrite", "stop_after", "eval_only", "dry_run", "show_rows", "trust_remote_code"}
+OF_A_COMMAND |= {"trusted_network"}
 # A flag that is typed after --resume takes the place of the run's flags that would contradict it.
 _SPLITS = ("shard", "offload", "pipeline", "pipeline_layers")
 _REPLACES = {

@@ -53,7 +53,7 @@ def _changes(
         yield values, profile
     if profile.bf16 and kind == "cuda" and not (cfg.lean or cfg.lora or scores_a_run):
         with suppress(UserError):  # Config knows what combines
-            _with(cfg, values | {"lean": True})
+            with_flags(cfg, values | {"lean": True})
             lean = values | {"lean": True}, replace(profile, trained_bytes=2, saved_once=0)
             yield lean
             values, profile = lean if cfg.from_scratch else (values, profile)
@@ -61,24 +61,24 @@ def _changes(
         rank, may_change = cfg.lora or 16, cfg.base == cfg.model  # an adapter keeps its rank and its layers
         if not cfg.lora:
             values = values | {"lora": rank} | ({"lean": False} if cfg.lean else {})
-            profile = _with_adapters(profile, rank * profile.lora_sides, lora=False)
+            profile = with_adapters(profile, rank * profile.lora_sides, lora=False)
             yield values, profile
         if not cfg.quantize:
             values = values | {"quantize": "4bit"}
             yield values, profile
         if may_change and {"auto", "all"} & set(cfg.lora_targets) and profile.attention_sides:
             values = values | {"lora_targets": ("attention",)}
-            profile = _with_adapters(profile, rank * profile.attention_sides, lora=True)
+            profile = with_adapters(profile, rank * profile.attention_sides, lora=True)
             yield values, profile
         if may_change and rank > 8:
-            values, profile = values | {"lora": 8}, _with_adapters(profile, profile.trainable * 8 // rank, True)
+            values, profile = values | {"lora": 8}, with_adapters(profile, profile.trainable * 8 // rank, True)
             yield values, profile
     lengths = sorted({max(length, shortest) for length in LENGTHS}, reverse=True)  # a reply is never cut
     for length in (n for n in lengths if n * profile.texts_in_a_row < profile.length):
         yield values | {"seq_len": length}, profile.at_length(length * profile.texts_in_a_row)
 
 
-def _with_adapters(profile: ModelProfile, adapters: int, lora: bool) -> ModelProfile:
+def with_adapters(profile: ModelProfile, adapters: int, lora: bool) -> ModelProfile:
     """A rough profile with so many parameters in adapters. `lora` is whether it has adapters already."""
     base = profile.parameters - (profile.trainable if lora else 0)
     table = profile.frozen_embedding if lora else 0 if profile.tied else profile.vocab * profile.width
@@ -87,7 +87,7 @@ def _with_adapters(profile: ModelProfile, adapters: int, lora: bool) -> ModelPro
     return replace(profile, parameters=base + adapters, trainable=adapters, can_stream=can_stream, **frozen)
 
 
-def _with(cfg: Config, values: Values) -> Config:
+def with_flags(cfg: Config, values: Values) -> Config:
     """The Config of another command, which has these flags in place of the user's."""
     return replace(cfg, **values, typed={name: value for name, value in cfg.typed.items() if name not in values})
 
@@ -136,7 +136,7 @@ def advise(asked: Config, request: Request, team: Team, profiler: Profiler, resu
 
     def plans_with(values: Values, profile: ModelProfile) -> list[Plan]:
         try:
-            technique = technique_for(_with(cfg, values))
+            technique = technique_for(with_flags(cfg, values))
         except UserError:  # these flags do not combine
             return []
         return [plan for plan in search.all_plans(technique, profile, team) if not request.obstacle(plan)]
@@ -148,7 +148,7 @@ def advise(asked: Config, request: Request, team: Team, profiler: Profiler, resu
         found, furthest = plans_with(values, profile), f"even {in_words(values)}"
         if _best(found) and values.keys() - OF_THE_HARDWARE:
             with suppress(UserError):  # without peft, the rough profile has to do
-                exact = profiler.measure(_with(cfg, values))
+                exact = profiler.measure(with_flags(cfg, values))
                 found = plans_with(values, profile := exact.compiled() if profile.derived.compiled else exact)
         if plan := _best(found):
             for names in (OF_THE_HARDWARE[1:], OF_THE_HARDWARE[:1]):  # the user's own stay if they can
@@ -173,6 +173,6 @@ def _with_command(asked: Config, values: Values, plan: Plan, resumes: bool) -> A
     on_disk = run_folder.disk_needed(technique, *disk_bytes(technique, plan.loads[0].profile, len(plan.team.workers)))
     if cfg.lora and not cfg.skip_merge and on_disk > run_folder.disk_free(cfg.folder):
         words, values = f"{words}, and --skip-merge spares the disk", values | {"skip_merge": True}
-        plan = replace(plan, technique=technique_for(_with(cfg, {"skip_merge": True})))
+        plan = replace(plan, technique=technique_for(with_flags(cfg, {"skip_merge": True})))
     flags = {name: value for name, value in (asked.typed_flags | values).items() if name not in _dropped(values)}
     return Advice(words, "" if technique.own_data else command(flags), plan)  # each client has its own command

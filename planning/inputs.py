@@ -14,6 +14,7 @@ from errors import UserError
 from flags.checks import BUILT_IN
 from flags.run_flags import CLIENT, OF_A_COMMAND
 from modeling import files, fingerprint
+from planning import received
 from reading.adapters import adapter_settings
 from run_files import base_files, exports, origin
 from run_files.origin import Origin, Reference
@@ -41,10 +42,10 @@ def _on_each_pc(ranks: Ranks, work: Callable[[], Any]) -> Any:
 
 def settle(cfg: Config, ranks: Ranks, saved: Saved | None) -> dict[str, Any]:
     """The flags that put each model at the place where it is now, and each name on the Hub at one revision."""
-    if changes := _on_each_pc(ranks, lambda: _places(cfg, saved)):
+    if changes := _on_each_pc(ranks, lambda: places(cfg, saved)):
         changes["out"] = str(cfg.folder)  # the default folder is named after --model
     run_folder.refuse_to_replace_inputs(cfg, changes)
-    changes["pin"] = tuple(ranks.peers.from_rank_0(lambda: _revisions(vars(cfg) | changes, saved)))
+    changes["pin"] = received.pins(ranks.peers.from_rank_0(lambda: _revisions(vars(cfg) | changes, saved)))
     spec = ModelSpec.of(vars(cfg) | changes)
     if not (cfg.dry_run or cfg.eval_only or cfg.from_scratch):  # on every PC, though one may have a local copy
         _on_each_pc(ranks, lambda: _fetch_small_files(spec.base, spec.revision(spec.base)))
@@ -61,7 +62,7 @@ def _fetch_small_files(name: str, revision: str | None) -> None:
             hub.fetch_optional(name, file, revision)
 
 
-def _places(cfg: Config, saved: Saved | None) -> dict[str, Any]:
+def places(cfg: Config, saved: Saved | None) -> dict[str, Any]:
     """The flags that name a model which is now somewhere else, with its present place."""
     began, reads = Origin.read(saved.state["origin"], cfg.folder).models if saved else {}, not cfg.dry_run
     now = {flag: getattr(cfg, flag) for flag in (*_MODELS, "base_model", "tokenizer")}

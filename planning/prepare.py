@@ -16,7 +16,20 @@ from control import Ranks
 from errors import UserError, import_extra
 from job import Job
 from objective import Objective
-from planning import advice, banner, cards, changed_data, choice, fast_path, inputs, plan_report, row_profile, scoring
+from planning import (
+    advice,
+    banner,
+    cards,
+    changed_data,
+    choice,
+    fast_path,
+    inputs,
+    plan_report,
+    received,
+    row_profile,
+    scoring,
+    speedup,
+)
 from planning.choice import Choice, Request
 from planning.model_profile import Profiler
 from planning.objective_choice import objective_for, with_objective
@@ -88,7 +101,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
         dtype=dtype,
         workers=workers,
         reading=run.reading,
-        run_id=ranks.peers.from_rank_0(lambda: run_folder.begun(run.cfg, saved) or secrets.token_hex(4)),
+        run_id=received.name(ranks.peers.from_rank_0(lambda: run_folder.begun(run.cfg, saved) or secrets.token_hex(4))),
     )
     _show(job, chosen)
     if instead and not asked.dry_run:
@@ -96,6 +109,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
     objective.check(job.course)
     if not asked.eval_only:
         plan_report.show_link(chosen.plan, len(job.train))
+        speedup.show(asked, chosen.plan)
     if asked.show_rows:
         banner.show_rows(job.tokenizer, all_rows(run.encoded[0], job.cfg.seq_len), asked.show_rows)
     elif asked.dry_run:

@@ -22,7 +22,7 @@ from errors import UserError
 from modeling import architecture
 from modeling.derived import Derived
 from objective import Objective
-from planning import banner, corpora, mixing, row_length, scoring, sizing
+from planning import banner, corpora, mixing, received, row_length, scoring, sent_tokens, sizing
 from planning.new_tokens import NewTokens
 from planning.sizing import Flags
 from reading.fields import Chat
@@ -75,12 +75,14 @@ def resolve(
     if not (asked.data or asked.val_data):
         flags.setdefault("val_fraction", DEMO_VAL_FRACTION)
     reading = peers.from_rank_0(lambda: _rules_of_reading(asked, saved))
-    found, skipped = find_corpora(technique, objective, reading["version"])
+    reads = not sent_tokens.are_awaited(technique)
+    found, skipped = find_corpora(technique, objective, reading["version"]) if reads else ([], [])
     sizing.before_reading(asked, flags, found, saved, peers.from_rank_0)
+    received.check_paths(vars(asked) | places, flags)
     with peers.one_per_pc_first():
         original = _read_the_models_config(flags, is_demo=not asked.data)
     begin()
-    most = row_length.limit(technique, flags, original, found, saved, reading["version"], peers)
+    most = row_length.limit(technique, flags, original, found, saved, reading["version"], peers) if reads else 0
 
     spec = ModelSpec.of(flags)
     trained = peers.from_rank_0(lambda: _trained_tokenizer(spec, found, saved)) if spec.trains_tokenizer else None
@@ -91,16 +93,19 @@ def resolve(
         architecture.configure(ModelSpec.of(flags), original, tokenizer)  # for its errors, ahead of the slow part
         if name := asked.chat_template:
             template.choose(tokenizer, name, spec.trust_remote_code, spec.revision(name))
-        if reading.get("thinking") or (not saved and _needs_thinking(technique, found[0], tokenizer)):
+        if reading.get("thinking") or (reads and not saved and _needs_thinking(technique, found[0], tokenizer)):
             reading["thinking"] = True  # a checkpoint keeps this
             prompting.switch_thinking_on(tokenizer)
-        encoded = row_length.settle(flags, reading, _encode(technique, found, tokenizer, most, saved, reading), most)
-        spec = ModelSpec.of(flags)  # a new model's context is its --seq-len, which may have grown
-        config = architecture.configure(spec, original, tokenizer)
-        if reading["version"] < 3 and ranks.rank == 0:
-            rules_2.warn_if_wrong(spec, found[0], tokenizer)
+        encoded = _encode(technique, found, tokenizer, most, saved, reading) if reads else []
+        if reading["version"] < 3 and ranks.rank == 0 and reads:
+            rules_2.warn_if_wrong(ModelSpec.of(flags), found[0], tokenizer)
+    encoded, most = sent_tokens.share(technique, ranks, encoded, most, tokenizer, reading)
+    encoded = row_length.settle(flags, reading, encoded, most)
+    spec = ModelSpec.of(flags)  # a new model's context is its --seq-len, which may have grown
+    config = architecture.configure(spec, original, tokenizer)
     messages = sum(part.info.get("messages", 0) for each in encoded for part in each.parts or [each])
-    corpora.check_speaker(asked, found[0], technique.own_data, messages)
+    if reads:
+        corpora.check_speaker(asked, found[0], technique.own_data, messages)
     new_tokens = NewTokens(technique, spec, config, tokenizer, encoded, ranks)
     derived = new_tokens.make_room(saved)
 
@@ -119,7 +124,8 @@ def resolve(
     if (cfg.early_stop or cfg.finds_its_length) and not len(val):
         flag = "--early-stop" if cfg.early_stop else "--epochs auto"
         raise UserError(f"{flag} needs a validation loss; give --val-data, or a --val-fraction above 0")
-    banner.show_data(found, skipped, encoded, tokenizer, train, val)
+    if reads:
+        banner.show_data(found, skipped, encoded, tokenizer, train, val)
     mixing.show(train, val, cfg)
     sizing.show(cfg, epochs, train)
     _prepare_for_use(cfg, technique, tokenizer, encoded[0])

@@ -65,7 +65,7 @@ def _tokenizer(cfg: Config, size: int, corpora: list[Corpus]) -> str:
 
 
 def before_reading(
-    cfg: Config, flags: Flags, corpora: list[Corpus], saved: Saved | None, from_rank_0: Callable[..., str]
+    cfg: Config, flags: Flags, corpora: list[Corpus], saved: Saved | None, from_rank_0: Callable[..., Any]
 ) -> None:
     """The tokenizer and the length of a row. A run that goes on keeps all that it began with."""
     if not cfg.size:
@@ -73,13 +73,13 @@ def before_reading(
     if saved and (old := identity.saved_settings(saved))["size"]:
         names = [*SIZED, *([] if _has_a_length(flags) else ["max_steps", "epochs"])]
         return _fill(flags, **command_line.frozen({name: old[name] for name in names}))
-    size, data = cfg.size, corpora[0]
+    size, has_chats = cfg.size, from_rank_0(lambda: mixing.has_chats(corpora[0]))
     seq_len = min(1024, max(64, 2 ** round(math.log2(_usual_width(size)))))
     _fill(
         flags,
         # Another PC may have the same text in another encoding, and so in more bytes.
         tokenizer=cfg.tokenizer or from_rank_0(lambda: _tokenizer(cfg, size, corpora)),
-        seq_len=1024 if mixing.has_chats(data) else seq_len,  # a chat model needs room for a conversation
+        seq_len=1024 if has_chats else seq_len,  # a chat model needs room for a conversation
         optimizer="muon" if cfg.allows_muon else "adamw",
         schedule="linear",
         min_lr=0.0,

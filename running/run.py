@@ -356,7 +356,9 @@ class Run:
             console.say(summary.why_nothing_was_trained(self.cfg, self.step, finished))
         elif finished:
             length.say_if_too_short(self.technique, len(self.job.val) > 0)
-        console.say(summary.last_line(self.length, self.step, trained, self.best))
+        writer = self.peers.from_rank_0(launcher.pc)
+        elsewhere = writer if self.peers.node and not self.technique.own_data else None
+        console.say(summary.last_line(self.length, self.step, trained, self.best, elsewhere))
 
     def model_is_stale(self) -> bool:
         if not self.metrics:

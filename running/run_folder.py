@@ -60,7 +60,7 @@ def claim(cfg: Config, ranks: Ranks, technique: Plain) -> Iterator[Saved | None]
             own = saved.state["run"] if saved else _id_in_the_marker(cfg.folder)
             saved = peer_checkpoints.furthest(technique, ranks, saved, own, anew)
         told = ranks.peers.from_rank_0(lambda: saved and vars(technique.for_other_ranks(saved)))
-        technique.saved = saved or (Saved(**told) if told else None)
+        technique.saved = saved or (peer_checkpoints.as_told(**told) if told else None)
         yield technique.saved
 
 

@@ -167,13 +167,16 @@ def why_nothing_was_trained(cfg: Config, step: int, finished: bool) -> str:
     )
 
 
-def last_line(length: Length, step: int, trained: bool, best: Best) -> str:
+def last_line(length: Length, step: int, trained: bool, best: Best, elsewhere: int | None = None) -> str:
+    """`elsewhere` is the PC that has the model, if this one has not."""
     cfg = length.cfg
     verdict, to_try = best.in_words(step)
-    verdict = verdict and f"{verdict}; "
+    verdict = f"{verdict}; " if verdict and elsewhere is None else ""
     if step >= length.max_steps or best.out_of_patience:
         state = "finished" if trained else "already finished"
         early = f" of {length.max_steps}, by --early-stop {cfg.early_stop}" if step < length.max_steps else ""
+        if elsewhere is not None:
+            return f"{state} at step {step}{early}; the model is on PC {elsewhere}, in its --out"
         program = (
             (console.python(), console.nearby(ROOT / "generate.py")) if IN_A_CHECKOUT else ("hometrain", "generate")
         )

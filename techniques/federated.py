@@ -61,7 +61,7 @@ class Technique(local_steps.Technique):
 
     def masks_by_default(self) -> bool:
         """Between PCs it does, unless an earlier release began the run without masks."""
-        state = self.saved.state if self.saved else None
+        state = self.saved.state if self.saved and not launcher.has_code() else None  # PC 0 could claim anything
         began_without = (
             state and state["reading"]["version"] < FIRST_TO_MASK and not state["settings"].get("secure_sum")
         )

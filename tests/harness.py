@@ -24,6 +24,7 @@ CASES = ROOT / "tests" / "cases"
 # Each is above those that it imports.
 FOLDERS = [
     "techniques",
+    "joining",
     "objectives",
     "converting",
     "planning",

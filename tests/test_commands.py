@@ -12,6 +12,7 @@ import sys
 import threading
 from http.server import ThreadingHTTPServer
 
+import netns
 import pytest
 import tiny
 from harness import LAUNCH, ROOT, TRAIN, free_port, summary, torchrun
@@ -120,13 +121,13 @@ def test_the_flags_in_the_tables(pool, home, flags):
     assert ("finished at step" in pool(2).output) == (flags != "--dry-run")
 
 
-# A range alone is no whole command; test_lab.py runs those.
-@pytest.mark.parametrize("row", [row for row in ROWS if any("--node-rank" in flags for flags in row)])
-@pytest.mark.long(but_every=2)
-def test_the_rows_for_two_pcs(start, home, row):
-    env, command = (
-        {"MASTER_PORT": str(free_port())},
-        here(["bash", "launch.sh", "--model", "gpt2", "--data", "book.txt"]),
-    )
-    pcs = [start([*command, *flags.replace("PC0_IP", "127.0.0.1").split()], env=env) for flags in row]
-    assert len(pcs) == 2 and all("finished at step" in pc.succeed() for pc in pcs)
+# test_lab.py runs the ranges.
+@pytest.mark.parametrize("flags", sorted({flags for row in ROWS for flags in row if "--nnodes 2" in flags}))
+@pytest.mark.long(but_every=3)
+def test_the_rows_for_two_pcs(start, home, flags):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "HIDDEN_PACKAGES": ""}
+    command = here(["bash", "launch.sh", "--nproc-per-node=1"])
+    first = start([*command, *f"--model gpt2 --data book.txt --epochs 1 {flags}".split()], env)
+    first.until(lambda: netns.code_in(first.output))
+    pcs = first, start(command, env | {"HOMETRAIN_JOIN": netns.code_in(first.output)})
+    assert all("finished at step" in pc.succeed() for pc in pcs)

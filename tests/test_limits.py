@@ -34,7 +34,7 @@ RAW = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
 @pytest.mark.parametrize("name", [*checks.MOST, "lr", "epsilon", "weight_decay"])
 def test_a_flag_is_taken_up_to_its_limit_and_named_beyond_it(name):
     flag, most = config.spelling(name), checks.MOST.get(name, checks.ANY_FLOAT)
-    others = words("--data a --node-rank 0", "--from-scratch" * (name != "lora"), flag)
+    others = words("--data a --node-rank 0 --trusted-network", "--from-scratch" * (name != "lora"), flag)
     own, cfg, _ = launch.parse([*others, str(most)])
     assert (vars(own) | vars(cfg))[name] in (most, (most,))
     with pytest.raises(UserError, match=f"^{flag} .* is above the limit"):
@@ -79,7 +79,7 @@ def test_one_pc_listens_on_loopback_and_a_stop_does_not_wait_for_an_evaluations_
 def test_one_pc_ignores_an_address_that_was_meant_for_two(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "pc0.invalid")
     assert launch.parse([])[0].master_addr == "127.0.0.1"
-    assert launch.parse(words("--nnodes 2 --node-rank 1"))[0].master_addr == "pc0.invalid"
+    assert launch.parse(words("--nnodes 2 --node-rank 1 --trusted-network"))[0].master_addr == "pc0.invalid"
 
 
 def test_a_refused_command_leaves_nothing(pool, job, tmp_path):

@@ -131,7 +131,7 @@ def test_there_are_two_groups_on_cpus_too(pool):
 
 
 def test_our_code_uses_no_pickle():
-    for path in SOURCES:
+    for path in (path for path in SOURCES if path.name != "unpickling.py"):  # that one restricts torch's
         # torch's collectives that pickle have _object in their names. PDFium's get_objects is none of them.
         words = r"import pickle|torch\.load\(|torch\.save\(|(?<!tokenizer)(?<!\.get)_object(?!ive)"
         assert not re.search(words, path.read_text()), path

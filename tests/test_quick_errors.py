@@ -118,7 +118,7 @@ def test_it_refuses_nothing_that_the_ranks_may_accept(files, monkeypatch, capsys
             corpora.check_early(config.parse(words("--data log.txt", flags)))
     monkeypatch.setattr(launch, "count_ranks", mock.Mock(side_effect=InterruptedError))
     with mock.patch.dict(os.environ), pytest.raises(InterruptedError):  # giving up would leave the other PC waiting
-        launch.launch(words("--data missing.txt --nnodes 2 --node-rank 0"))
+        launch.launch(words("--data missing.txt --nnodes 2 --node-rank 0 --trusted-network"))
 
 
 def test_the_check_knows_which_objectives_read_pairs(model):

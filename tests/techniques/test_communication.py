@@ -116,7 +116,9 @@ def test_a_worker_is_a_pc_with_ddp_inside(start, job, model, text, tmp_path):
                 LAUNCH,
                 *flags,
                 f"--nnodes 2 --node-rank {pc} --nproc-per-node {2 - pc} --master-addr 127.0.0.1 --out out",
-            )
+                "--trusted-network",
+            ),
+            {"HIDDEN_PACKAGES": ""},
         )
         for pc in (0, 1)
     ]

@@ -258,11 +258,13 @@ def test_refusals(pool, federated, tmp_path, wrong, message):
 def test_two_pcs_where_one_is_lost_and_an_error_stays_at_home(start, pool, federated, model, sites, tmp_path):
     def both(*extra, second=()):
         where = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --timeout 300 --no-secure-sum"
+        where += " --trusted-network"
         return [
             start(
                 python(
                     LAUNCH, *federated, where, f"--node-rank {pc} --nproc-per-node {1 + pc} --out pc{pc}", *extra, *more
-                )
+                ),
+                {"HIDDEN_PACKAGES": ""},
             )
             for pc, more in enumerate([(), second])
         ]
