@@ -255,7 +255,7 @@ def test_bad_input_gets_its_cause_and_its_fix(trained, model, chats, talk, tmp_p
     (run / "checkpoints" / "step-2" / "part-0.safetensors").write_bytes(b"")
     strict = shutil.copytree(model("llama"), tmp_path / "strict")
     (strict / "chat_template.jinja").write_text("{{ raise_exception('no system role') }}")
-    scratch = trained("llama", "--data", chats, "--from-scratch --tokenizer bpe:280 --layers 1", "")
+    scratch = trained("llama", "--data", chats, "--from-scratch --tokenizer bpe:280 --layers 1 --seq-len 256", "")
     for arguments, message in [
         ([model("llama"), "--compare"], "is a plain model folder, so it has no base; drop --compare"),
         ([scratch, "--compare"], "was trained from scratch, so it has no base; drop --compare"),
