@@ -102,6 +102,8 @@ def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
     summary = summary if summary.get("steps") == steps else {}  # else it is of an earlier pause
     settings = (upgrade(summary) if "settings" in summary else state).get("settings", {})
     training, validation = metrics_log.curve(rows, "loss"), metrics_log.curve(rows, "val_loss")
+    if steps and [step for step, _ in validation] == [0]:  # that is the starting model's loss, and not the run's
+        validation = []
     latest = next((row for row in reversed(rows) if "tokens" in row), {}) | summary
     lowest = min(validation, key=lambda point: point[1], default=(None, None))
     planned = None if settings.get("epochs") == "auto" else settings.get("max_steps")

@@ -162,8 +162,8 @@ class Config(ModelSpec):
     max_steps: int = flag("training", 0, "length of the run in steps, or its limit with --epochs auto (default: from "
                           "--epochs)", type=COUNT)
     epochs: float | str | None = flag("training", None, "length of the run in passes over the data; auto goes on while "
-                                      "the held-out loss falls (default: 1)", type=or_word("auto", POSITIVE),
-                                      metavar="E|auto", resume=SILENT)
+                                      "the held-out loss falls (default: auto for small data, else 1)",
+                                      type=or_word("auto", POSITIVE), metavar="E|auto", resume=SILENT)
     optimizer: str = flag("training", "adamw", "muon suits --from-scratch", choices=["adamw", "muon"], resume=FIXED)
     balance_loss: float | None = flag("training", None, "the weight of the loss that keeps a mixture's experts equally "
                                       "busy (default: off)", type=POSITIVE, metavar="W", objective="balance.Balance")

@@ -29,7 +29,7 @@ from modeling.probes import Traits
 from system.shares import Shares, divide
 from tokenizing import packing, prefixes
 from tokenizing.mixture import MixedRows
-from tokenizing.rows import UNEVEN, Row, Rows
+from tokenizing.rows import Row, Rows
 
 
 class StepSampler(DistributedSampler["Share"]):
@@ -127,7 +127,7 @@ class Loader:
         return Batch(share.step, micros, int(rows.lengths[share.rows].sum()) - repeated, share.targets)
 
     def micro_batches(self, rows: Rows, numbers: Sequence[int]) -> Iterator["MicroBatch"]:
-        chats = isinstance(rows, UNEVEN)
+        chats = not rows.are_even
         width, packed = 0 if chats else self.cfg.seq_len, chats and bool(self.traits.unmasked)
         for lines in self.arrange(rows, numbers):
             yield self.finished(collate(lines, width, packed), [row for line in lines for row in line])
@@ -139,7 +139,7 @@ class Loader:
         if not self.traits.plain_head:  # it needs its whole logits, which the memory plan has not counted
             size, tokens = size if self.cfg.micro_batch_size else 1, 0
         groups: Iterable[list[list[int]]]
-        if not isinstance(rows, UNEVEN):  # text has rows of one length, so each gets a line
+        if rows.are_even:  # text has rows of one length, so each gets a line
             groups = ([[number] for number in numbers[at : at + size]] for at in range(0, len(numbers), size))
         elif self.traits.shares_prefixes:  # conversations that begin alike compute that part once
             groups = ([line] for line in self.by_prefix(rows, numbers))

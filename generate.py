@@ -72,8 +72,10 @@ def main() -> None:
             "or a model on the Hub, after `hf auth login` if it is gated"
         )
 
-    from run_files import talking
+    from run_files import overfitting, talking
 
+    if notice := overfitting.notice(Path(args.run)):
+        console.aside(notice)
     talking.answer_lines(args, not is_here, lines) if lines else talking.converse(args, not is_here)
 
 

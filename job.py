@@ -11,6 +11,7 @@ from control import Ranks
 from modeling.derived import Derived
 from objective import Course, Objective
 from run_files.origin import Origin
+from running.plateau import Plateau
 from system.shares import Shares
 from technique import Plain
 from tokenizing.rows import Rows
@@ -43,6 +44,7 @@ class Job:
     memory_budget: int = 0  # the bytes that this rank may take, of which the sampler uses what is left
     reading: dict[str, Any] = field(default_factory=dict)  # for the checkpoint: by which rules the data is read
     reread: str = ""  # if the same files may now give other tokens: "files" if each is one document, else "records"
+    plateau: Plateau = field(default_factory=Plateau)  # which --epochs auto fills in as the run goes
     run_id: str = ""  # the same in all of a run's checkpoints, on whichever PC
     origin: Origin = field(default_factory=Origin)  # the fingerprints of the models and the data
     flags: dict[str, Any] = field(default_factory=dict)  # those that the user gave, for --resume and flags.txt
@@ -50,4 +52,5 @@ class Job:
     @property
     def course(self) -> Course:
         done = self.saved.state["step"] if self.saved else 0
-        return Course(self.cfg, self.ranks, self.train, self.val, self.tokenizer, self.architecture, self.digests, done)
+        given = self.cfg, self.ranks, self.train, self.val, self.tokenizer, self.architecture, self.digests
+        return Course(*given, done, self.plateau.learns_held_out)

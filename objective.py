@@ -6,7 +6,7 @@ Every rank makes the same calls, in the order of this file.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -35,6 +35,7 @@ class Course:
     architecture: Any  # the model's Hugging Face config
     digests: dict[str, str]  # of the tokenizer and the data
     done: int = 0  # the steps that the run has taken before this command
+    learns_held_out: bool = False  # whether its last steps will train on `val` too
 
 
 @dataclass(frozen=True)
@@ -165,10 +166,17 @@ class Objective(Generic[Micro]):
 
 def rows_of_the_run(rows: Rows, cfg: Config, after: int = 0) -> list[int]:
     """List the rows that the run will train on, from the step after `after` up to --max-steps."""
-    met, steps = np.zeros(len(rows), dtype=bool), steps_per_epoch(rows, cfg.batch_size)
-    for epoch in range(after // steps, math.ceil(cfg.max_steps / steps)):
-        first, last = (max(0, step - epoch * steps) * cfg.batch_size for step in (after, cfg.max_steps))
-        met[epoch_order(rows, cfg.seed, epoch)[first:last]] = True
+    met = np.zeros(len(rows), dtype=bool)
+    for numbers in rows_by_epoch(rows, cfg, after, cfg.max_steps):
+        met[numbers] = True
         if met.all():
             break
     return list(np.flatnonzero(met).tolist())
+
+
+def rows_by_epoch(rows: Rows, cfg: Config, after: int, until: int) -> Iterator[np.ndarray]:
+    """Yield the rows of the steps in that range, in their order, an epoch at a time."""
+    steps = steps_per_epoch(rows, cfg.batch_size)
+    for epoch in range(after // steps, math.ceil(until / steps)):
+        first, last = (max(0, step - epoch * steps) * cfg.batch_size for step in (after, until))
+        yield epoch_order(rows, cfg.seed, epoch)[first:last]

@@ -10,6 +10,8 @@ from config import Config
 from optimizers.lean import LeanAdamW, pieces
 from optimizers.muon import MuonWithAdamW
 
+LORA_LR = 3e-4  # for a model that is at least 2,048 wide
+
 
 def make_optimizer(cfg: Config, model: Any) -> torch.optim.Optimizer:
     groups = parameter_groups(cfg, model)
@@ -76,7 +78,7 @@ def default_lr(cfg: Config, width: int) -> float:
     if cfg.from_scratch:
         # A wider layer sums more updates into each output, so it needs smaller ones.
         return (5e-3 if cfg.optimizer == "muon" else 1e-3) * min(1.0, 384 / width)
-    return 3e-4 if cfg.lora else 5e-5
+    return min(1e-3, LORA_LR * max(1.0, 2048 / width)) if cfg.lora else 5e-5  # and so it is with adapters
 
 
 def norms(grads: list[Tensor], order: float = 2.0) -> list[Tensor]:

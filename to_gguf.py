@@ -68,12 +68,13 @@ def _convert(args: Namespace) -> list[str]:
     import transformers
 
     from converting import conversion
+    from run_files import overfitting
 
     transformers.logging.set_verbosity_error()
     chosen = nullcontext(downloaded) if downloaded else conversion.newest_step(args.run, args.adapter, args.base_model)
     with chosen as found:
-        if (best := args.run / places.BEST).joinpath("config.json").exists():
-            console.row("model", f"the last step's; for the one with the lowest validation loss, name {best}")
+        if notice := overfitting.notice(args.run):
+            console.say(notice)
         if args.adapter:
             return conversion.convert_adapter(found, args.base, args.llama_cpp, args.base_model)
         return conversion.convert(found, args.type, args.llama_cpp, held_out, not args.skip_check)

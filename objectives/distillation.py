@@ -36,6 +36,7 @@ from run_files import exports, origin
 from system import console, storage
 from system.checksums import sha256
 from tokenizing import cache
+from tokenizing.mixture import JoinedRows
 from tokenizing.rows import Row, Rows
 from tokenizing.tokenizer import load_tokenizer, vocabulary_digest
 from tokenizing.tokens import short_hash
@@ -115,8 +116,10 @@ class Distillation(Objective[Taught]):
         # Models of one family may pad their embeddings to different sizes.
         self.shared = min(each.get_text_config().vocab_size for each in (config, course.architecture))
         self.top = min(self.cfg.teacher_top, self.shared - 1)
+        self.rows = JoinedRows(course.train, course.val) if course.learns_held_out else course.train
         self.needed = rows_of_the_run(course.train, course.cfg, course.done)
-        size = console.size(self.bytes_for(course.train, self.needed))
+        self.needed += range(len(course.train), len(self.rows))
+        size = console.size(self.bytes_for(self.rows, self.needed))
         weight = f"at a weight of {self.cfg.teacher_weight:g}"
         console.row("teacher", f"{name}: its {self.top} likeliest tokens, {weight}; {size} in {cache.place()}")
         if not course.cfg.dry_run:  # which downloads no weights
@@ -132,12 +135,12 @@ class Distillation(Objective[Taught]):
         key = [self.fingerprint, self.teacher.quantize, self.top, self.shared, course.digests["data"]]
         with peers.one_per_pc_first():  # the first removes any part that is damaged
             self.scores = _Scores(key, writes=peers.local_rank == 0)
-        keys = {short_hash(*course.train[number]): number for number in self.needed}  # copies of a row count once
+        keys = {short_hash(*self.rows[number]): number for number in self.needed}  # copies of a row count once
         lacking = peers.gather([number for key, number in keys.items() if key not in self.scores.places])
         if missing := sorted(set().union(*lacking)):
-            self.scores.check_room(self.bytes_for(course.train, missing))
+            self.scores.check_room(self.bytes_for(self.rows, missing))
             advice = "choose a smaller --teacher" if self.teacher.quantize else "add --teacher-quantize 4bit"
-            other_model(self.teacher, self.config, advice, partial(self.score, course.train, missing))
+            other_model(self.teacher, self.config, advice, partial(self.score, self.rows, missing))
         kept = len(keys) - len(missing)
         console.row("teacher", f"has scored {console.plural(len(missing), 'row')}; {kept:,} were scored before")
 

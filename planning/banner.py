@@ -23,7 +23,7 @@ from system.console import command, plural, printable, python, row, say, warn
 from system.hardware import Card
 from tokenizing.mixture import MixedRows
 from tokenizing.replies import ReplyEncoder
-from tokenizing.rows import UNEVEN, ChatRows, Rows
+from tokenizing.rows import ChatRows, Rows
 from tokenizing.tokens import Tokens
 
 NOT_PROSE_FIX = 'write each conversation as {"messages": [...]}'
@@ -196,7 +196,7 @@ def show_training(job: Job, plans: list[RankPlan]) -> None:
     plans = plans[: len(rows)]  # several ranks may work on one share
     micros = [math.ceil(count / plan.micro_batch_size) for count, plan in zip(rows, plans, strict=True)]
     split = " + ".join(map(str, rows)) + (" to begin with" if shares.auto else "")
-    width = f"up to {cfg.seq_len:,} tokens" if isinstance(train, UNEVEN) else f"{cfg.seq_len:,} tokens"
+    width = f"{cfg.seq_len:,} tokens" if train.are_even else f"up to {cfg.seq_len:,} tokens"
     sizes = " + ".join(
         f"{n} of {min(count, p.micro_batch_size)}" for n, count, p in zip(micros, rows, plans, strict=True)
     )

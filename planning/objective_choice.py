@@ -21,7 +21,7 @@ from job import Job
 from model import LanguageModel
 from objective import Objective
 from planning import other_model
-from running import identity
+from running import cool_down, identity
 from strategy import NamedTensors, Outcome, Strategy
 from system.peers import leave
 
@@ -37,6 +37,7 @@ def objective_for(cfg: Config) -> Objective:
 
 def with_objective(strategy: Strategy, job: Job) -> Strategy:
     """The strategy, learning the job's objective. It goes on top of any technique."""
+    strategy = cool_down.with_held_out_rows(strategy, job)
     if type(job.objective) is Objective:
         return strategy
     learning = _Learning(strategy, job)

@@ -93,6 +93,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
         end_ids=data.get("end_ids", []),
         train=run.train,
         val=run.val,
+        plateau=run.plateau,
         digests={
             "tokenizer": vocabulary_digest(run.tokenizer),
             "data": data["digest"],
@@ -202,7 +203,6 @@ def _show(job: Job, chosen: Choice) -> None:
         banner.show_padding(chosen.plan)
         if job.derived.shares_prefixes:
             row_profile.show(cfg, job.train, job.shares, shown)
-        length.say_if_too_short(technique, len(job.val) > 0)
 
 
 def _show_dry_run(job: Job, chosen: Choice, instead: advice.Advice | None) -> None:

@@ -5,7 +5,6 @@ collect in `flags`, beside those that the user has set, and become a Config at t
 default to work out is read from `asked`.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import date
@@ -22,12 +21,13 @@ from errors import UserError
 from modeling import architecture
 from modeling.derived import Derived
 from objective import Objective
-from planning import banner, corpora, mixing, received, row_length, scoring, sent_tokens, sizing
+from planning import banner, corpora, mixing, received, row_length, schedule, scoring, sent_tokens, sizing
 from planning.new_tokens import NewTokens
 from planning.sizing import Flags
 from reading.fields import Chat
 from reading.sources import RUN_MARKER, find, find_as_in_version_3
 from running import length, score
+from running.plateau import Plateau
 from system import console
 from technique import Plain
 from tokenizing import prompting, rules_1, rules_2, rules_3, template, tokens
@@ -36,7 +36,7 @@ from tokenizing.markers import Thoughts, has_reasoning
 from tokenizing.rows import Rows, split_rows
 from tokenizing.tokenizer import add_tokens, from_json, load_tokenizer
 
-DEMO_SEQ_LEN, DEMO_STEPS, DEMO_VAL_FRACTION, DEMO_LR = 128, 12, 0.02, 1e-4
+DEMO_SEQ_LEN, DEMO_VAL_FRACTION = 128, 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,7 @@ class Resolved:
     encoded: list[tokens.Tokens]  # of each corpus
     train: Rows
     val: Rows
+    plateau: Plateau
 
 
 def resolve(
@@ -118,7 +119,10 @@ def resolve(
     sizing.choose_training(asked, flags, train)
     epochs, batch_size = flags.get("epochs"), flags.get("batch_size", asked.batch_size)
     epoch = max(peers.gather(steps_per_epoch(train, batch_size)))  # of the largest client, if there are clients
-    _choose_schedule(asked, flags, epoch, optim.default_lr(asked, architecture.width(config)) * objective.lr_factor)
+    is_old, lr = reading["version"] < 4, optim.default_lr(asked, architecture.width(config))
+    if asked.lora and (is_old or objective.reads_pairs):  # their rates were not chosen by the model's width
+        lr = optim.LORA_LR
+    schedule.choose(technique, flags, train, val, epoch, lr * objective.lr_factor, is_old)
     cfg = replace(technique.with_defaults(), **flags)
 
     if (cfg.early_stop or cfg.finds_its_length) and not len(val):
@@ -141,6 +145,7 @@ def resolve(
         encoded=encoded,
         train=train,
         val=val,
+        plateau=length.plateau_of(cfg, saved, is_old),
     )
 
 
@@ -162,22 +167,6 @@ def _read_the_models_config(flags: Flags, is_demo: bool) -> Any:
     if architecture.quantization(config) == "4bit" and not spec.from_scratch:
         flags["quantize"] = "4bit"
     return config
-
-
-def _choose_schedule(asked: Config, flags: Flags, epoch: int, usual_lr: float) -> None:
-    """The run's length in steps, its learning rates and its evaluations. `epoch` is in steps."""
-    if (epochs := flags.get("epochs")) == "auto":  # the run ends by itself, and chooses its own evaluations
-        steps = flags.get("max_steps") or max(length.MOST_EPOCHS * epoch, length.MOST_STEPS)
-        warmup, eval_every = min(100, max(5, epoch // 10), steps // 10), steps
-    else:
-        by_epochs = math.ceil(round((epochs or 1) * epoch, 6))
-        steps = flags.get("max_steps") or max(1, by_epochs if asked.data or epochs else DEMO_STEPS)
-        warmup, eval_every = min(100, steps // 10), max(50, steps // 10) if asked.data else math.ceil(steps / 2)
-        flags["epochs"] = None
-    flags["max_steps"] = steps
-    flags.setdefault("min_lr", flags.setdefault("lr", max(usual_lr, 0 if asked.data else DEMO_LR)) / 10)
-    flags.setdefault("warmup_steps", warmup)
-    flags.setdefault("eval_every", eval_every)
 
 
 def find_corpora(

@@ -13,7 +13,7 @@ from system import console
 from system.shares import Shares
 from technique import Plain
 from tokenizing.prefixes import WORTH_IT, Overlaps
-from tokenizing.rows import UNEVEN, Rows, longest, shortest
+from tokenizing.rows import Rows, longest, shortest
 
 SAMPLE_ROWS = 512
 # A script's own version of one of these may count on finding every row whole in a micro-batch.
@@ -36,7 +36,7 @@ def measure(technique: Plain, objective: Objective, train: Rows | None, val: Row
     if train is None or technique.secret_data:  # the plan goes to every rank, so it must say nothing of the documents
         full = cfg.seq_len * (2 if objective.reads_pairs else 1)
         return RowProfile(full, full)
-    most, packed = max(longest(rows) for rows in (train, val) if rows is not None), isinstance(train, UNEVEN)
+    most, packed = max(longest(rows) for rows in (train, val) if rows is not None), not train.are_even
     some = tuple(train.lengths[_first_rows(train, cfg)].tolist()) if packed else ()
     least = max(shortest(rows) for rows in (train, val) if rows is not None)
     return RowProfile(most, float(train.lengths.mean()), packed, some, shared(cfg, objective, train), least)
@@ -45,7 +45,7 @@ def measure(technique: Plain, objective: Objective, train: Rows | None, val: Row
 def shared(cfg: Config, objective: Objective, rows: Rows) -> Sharing:
     """What the steps' rows have in common, or nothing if they are to be computed whole."""
     # Dropout draws a mask for each row.
-    if cfg.dropout or not objective.lets_rows_share or not isinstance(rows, UNEVEN):
+    if cfg.dropout or not objective.lets_rows_share or rows.are_even:
         return Sharing()
     steps = _first_steps(rows, cfg)
     whole, alone = sum(sum(step.whole) for step in steps), sum(sum(step.alone) for step in steps)

@@ -11,6 +11,7 @@ from flags import command_line, run_flags
 from objective import Objective
 from reading.sources import RUN_MARKER
 from running import identity
+from running.plateau import Plateau
 from running.score import OF_THE_LOSS, holds_out_alike, names_the_runs_files
 from system import console
 from technique import Plain
@@ -74,6 +75,11 @@ def rows_to_score(
         digest = saved.state["identity"].get("data")
         trained_on_it = digest == encoded[0].info["digest"] if digest else same_files
         holds_out, fraction = trained_on_it and old["val_fraction"] != 0, old["val_fraction"]
+    if holds_out and saved and same_files and Plateau(**saved.state["plateau"]).spends_held_out:
+        raise UserError(
+            f"the run in {cfg.folder} has learnt every row, so none is held out; "
+            "name another file with --val-data, or score its training data with --val-fraction 0"
+        )
     if holds_out:
         console.row("scoring", "only the part that is held out from training; --val-fraction 0 scores all of it")
         train, val = split_rows(encoded[0], None, seq_len, fraction, cfg.data_weights, technique.secret_data)

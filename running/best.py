@@ -7,6 +7,7 @@ import math
 import shutil
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -140,25 +141,29 @@ class Best:
         self.job, self.strategy, self.model = job, strategy, model
         self.cfg, self.folder, self.peers, self.technique = job.cfg, job.cfg.folder, job.ranks.peers, job.technique
         self.active = allowed(job.technique)
-        self.writes = has_a_folder(job)
+        self.writes, self.plateau = has_a_folder(job), job.plateau
         known: Sequence[list[Any]] = self.peers.from_rank_0(lambda: self.recall(step)) if self.active else ([], [], [])
         self.evaluations: list[Evaluation] = [(at, loss) for at, loss in known[0]]
         self.gains: list[Evaluation] = [(at, loss) for at, loss in known[1]]  # the last is the best
         self.checkpoints: list[int] = known[2]  # newest first
         self.stored = 0  # the step last stored; the model at step 0 is the user's own
-        if self.active and self.cfg.max_steps <= (self.cfg.early_stop or 0) * (self.cfg.eval_every or 1):
-            console.warn(f"--early-stop cannot end so short a run; lower it, or --eval-every {self.cfg.eval_every}")
+
+    def counts(self, step: int) -> bool:
+        """--epochs auto chooses among its own checks, so that a pause or --eval-every cannot change its result."""
+        return not self.plateau.goes_back or step in self.plateau.candidates
 
     def recall(self, now: int) -> tuple[list[Evaluation], list[Evaluation], list[int]]:
         """The evaluations so far, the gains among those whose weights still exist, and the checkpoints' steps."""
         corrected = self.job.reading.get("corrected", -1)  # up to that step, the losses are of other text
         evaluations = [item for item in metrics_log.evaluations(self.folder) if item[0] > corrected]
+        # A step has a second evaluation if the run went back from it.
+        counted = sorted(item for item in dict(reversed(evaluations)).items() if self.counts(item[0]))
         at_hand = (0, now, exported_step(self.folder))
-        usable = [item for item in evaluations if item[0] in at_hand or place(self.folder, item[0]).exists()]
+        usable = [item for item in counted if item[0] in at_hand or place(self.folder, item[0]).exists()]
         while (found := gains(usable)) and found[-1][0] not in at_hand and not is_whole(self.folder, *found[-1]):
             refuse_damaged(self.folder, found[-1][0])
             usable.remove(found[-1])
-        if evaluations and (lowest := gains(evaluations)[-1]) not in found:
+        if counted and (lowest := gains(counted)[-1]) not in found:
             why = "on another PC, or lost" if launcher.elastic() else "missing or damaged"
             console.warn(f"step {lowest[0]} had the lowest validation loss, but its weights are {why}")
         return evaluations, found, [int(path.name.removeprefix("step-")) for path in checkpoint.listed(self.folder)]
@@ -173,8 +178,8 @@ class Best:
 
     def note(self, step: int, loss: float) -> None:
         if self.active:
-            self.evaluations.append((step, self.peers.from_rank_0(lambda: loss)))  # so that all decide alike
-            self.gains = gains([*self.gains, self.evaluations[-1]])
+            self.evaluations.append((step, loss))
+            self.gains = gains([*self.gains, self.evaluations[-1]]) if self.counts(step) else self.gains
 
     def keep(self, step: int) -> None:
         """Store this step's weights if it is the best, before training moves on."""
@@ -186,6 +191,13 @@ class Best:
                 prune(self.folder, self.needed() - {step})
                 store(self.folder, *self.gains[-1], weights)
         self.peers.gather()
+
+    def restore(self, optimizer: torch.optim.Optimizer) -> None:
+        """Give the model the best step's weights. The optimizer's averages soon follow, so they stay."""
+        frozen = {f"model/{name}" for name, p in self.model.named_parameters() if not p.requires_grad}
+        path, whole = place(self.folder, self.gains[-1][0]), self.technique.whole_model
+        weights = partial(checkpoint.read, path, lambda name: not (whole and name in frozen))
+        self.strategy.load_state(self.model, optimizer, checkpoint.broadcast(weights, self.job.ranks))
 
     def weights(self) -> NamedTensors:
         if self.technique.whole_model:  # without LoRA the export takes nothing from a base, so frozen weights count too
@@ -204,10 +216,11 @@ class Best:
             prune(self.folder, self.needed())
 
     def export(self, last: int) -> None:
-        """Bring best/ up to date, or remove it if the best is the first model or the last."""
+        """Bring best/ up to date, or remove it if the best is the first model, the last, or what model/ comes from."""
         if not self.writes:
             return
-        folder, cfg, wanted = self.folder, self.cfg, self.step if self.step not in (0, last) else None
+        folder, cfg = self.folder, self.cfg
+        wanted = None if self.step in (0, last) or self.plateau.goes_back else self.step
         if wanted and BEST.are_current(folder, wanted, bool(cfg.lora), not cfg.skip_merge):
             return
         stored = wanted and is_whole(folder, *self.gains[-1])
@@ -227,20 +240,27 @@ class Best:
             refuse_foreign(self.folder)
             export.write_model(Export.of(self.job, self.model.lm, step, None, BEST))
 
-    def facts(self) -> dict[str, Any]:
-        step, loss = self.gains[-1] if self.gains else (None, None)
+    def knows(self, last: int) -> bool:
+        """Whether there is a best step to speak of. With only the starting model's loss, nothing was compared."""
+        return bool(self.gains) and (self.evaluations[-1][0] > 0 or not last)
+
+    def facts(self, last: int) -> dict[str, Any]:
+        step, loss = self.gains[-1] if self.knows(last) else (None, None)
         return {"best_step": step, "best_val_loss": loss}
 
-    def in_words(self, last: int) -> tuple[str, Path]:
-        """What the last line on the screen says of the best step, and the folder that it suggests trying."""
-        if not self.gains or not last:
-            return "", self.folder
-        step, loss = self.gains[-1]
-        if step == 0:
-            return f"no step beat the starting model's validation loss of {loss:.4f}", self.folder
+    def in_words(self, last: int) -> str:
+        """What the last line on the screen says of the validation loss."""
+        if not (last and self.knows(last)):
+            return ""
+        (step, loss), (first, at_first) = self.gains[-1], self.evaluations[0]
+        if first == 0 and at_first <= loss:
+            return f"no step beat the starting model's validation loss of {at_first:.4f}"
+        if self.plateau.spends_held_out:
+            return f"the validation loss was {loss:.4f} before the cool-down, which learns those rows too"
+        if self.plateau.goes_back:
+            return f"the lowest validation loss {'is' if self.plateau.until else 'so far is'} {loss:.4f}"
         if step == last:
-            return f"the last step is the best, with validation loss {loss:.4f}", self.folder
+            return f"the last step is the best, with validation loss {loss:.4f}"
         written = best_exports(self.folder)
         where = f"in {written[0]}" if written else "of which this PC has no copy"
-        to_try = self.folder / BEST.model if self.folder / BEST.model in written else self.folder
-        return f"the best is step {step}, with validation loss {loss:.4f}, {where}", to_try
+        return f"the best is step {step}, with validation loss {loss:.4f}, {where}"

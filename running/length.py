@@ -1,24 +1,28 @@
-"""How long a run is. With --epochs auto it holds the learning rate while the held-out loss falls, then cools down.
+"""How long a run is. --epochs auto holds the learning rate while the held-out loss falls, then cools down.
 
-This is the warmup-stable-decay schedule, with the decay begun at a plateau. The steps at which the loss is checked
-follow from the data alone, so that no flag for logging, no pause and no number of ranks can move the end.
+This is the warmup-stable-decay schedule, with the decay begun from the weights of the best check. The steps of the
+checks follow from the data alone, so that no flag for logging, no pause and no number of ranks can move the end.
 """
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
+from checkpoint import Saved
+from config import Config
 from data import steps_per_epoch
 from errors import UserError
 from job import Job
+from running.plateau import Plateau
 from system import console
 from technique import Plain
+from tokenizing.rows import Rows
 
 MOST_EPOCHS, MOST_STEPS = 100, 1000  # without --max-steps, the longer of the two is the limit
 GAIN, PATIENCE = 0.005, 2  # a plateau is this many checks in a row that gain less than this, in nats
 COOLDOWN = 0.2  # of the steps before it
 FEWEST_BETWEEN_CHECKS = 8
-TOO_SHORT = 40  # steps
+ENOUGH_STEPS, ENOUGH_TARGETS = 40, 8000  # to learn a small file; either one is enough
 
 
 def check(technique: Plain) -> None:
@@ -26,33 +30,34 @@ def check(technique: Plain) -> None:
         raise UserError("a private or federated run needs its length before it starts; give --epochs a number")
 
 
-def say_if_too_short(technique: Plain, has_val: bool) -> None:
-    cfg = technique.cfg
-    may_find_it = not (cfg.finds_its_length or technique.secret_data or technique.own_data)
-    if cfg.data and cfg.max_steps < TOO_SHORT and may_find_it:
-        fix = "--epochs auto" if has_val else "--epochs auto, with some data held out,"
-        steps = console.plural(cfg.max_steps, "step")
-        console.row("hint", f"a run of {steps} is too short to learn much; {fix} trains for as long as the data needs")
+def steps_to_learn(rows: Rows, batch_size: int) -> int:
+    """The fewest steps in which a model learns a small file.
+
+    The held-out loss is lowest after two or three passes over a few dozen chats, when the model has their style but
+    not yet a name. That takes about five more. Counting targets spares a book those passes, which would memorize it.
+    """
+    a_step = max(1.0, float(rows.targets.sum()) / steps_per_epoch(rows, batch_size))
+    return min(ENOUGH_STEPS, math.ceil(ENOUGH_TARGETS / a_step))
 
 
-@dataclass
-class _Plateau:
-    """The state of the search for a plateau, which a checkpoint keeps."""
-
-    checked: int | None = None  # the step of the last check
-    lowest: float | None = None  # the loss at the last gain
-    misses: int = 0  # checks since then
-    reached: int | None = None  # the step after which the learning rate falls
+def plateau_of(cfg: Config, saved: Saved | None, is_of_an_old_release: bool) -> Plateau:
+    """The search as the checkpoint has it. A run that is given a length keeps one only if it has cooled down."""
+    stored = saved.state["plateau"] if saved else {}
+    if stored.get("until") or (stored and cfg.finds_its_length):
+        plateau = Plateau(**stored)
+        if plateau.spends_held_out and cfg.early_stop:
+            raise UserError(f"the run in {cfg.folder} has learnt its held-out rows, so drop --early-stop")
+        return plateau
+    goes_back = cfg.finds_its_length and not is_of_an_old_release
+    return Plateau(goes_back, learns_held_out=goes_back and not cfg.val_data)
 
 
 class Length:
     """Decides when the run cools down and ends. Every rank has one, and gives it the same losses."""
 
     def __init__(self, job: Job) -> None:
-        self.cfg, self.auto = job.cfg, job.cfg.finds_its_length
-        self.plateau = _Plateau(**job.saved.state["plateau"]) if job.saved and self.auto else _Plateau()
+        self.cfg, self.auto, self.plateau, self.job = job.cfg, job.cfg.finds_its_length, job.plateau, job
         if self.auto:
-            self.low_enough = job.objective.low_enough
             self.epoch = steps_per_epoch(job.train, job.cfg.batch_size)
             # A forward is a third of a step's work, so evaluations this far apart take a tenth of the time at most.
             steps_of_val = int(job.val.lengths.sum()) / (float(job.train.lengths.mean()) * job.cfg.batch_size)
@@ -61,14 +66,13 @@ class Length:
     @property
     def cooldown(self) -> tuple[int, int]:
         """The learning rate falls from the first of these steps to the second, which is the run's last."""
-        cfg, warmup = self.cfg, self.cfg.warmup_steps or 0
+        cfg, warmup, reached = self.cfg, self.cfg.warmup_steps or 0, self.plateau.reached
         if not self.auto:
             return warmup, cfg.max_steps
         latest = max(warmup, int(cfg.max_steps / (1 + COOLDOWN)))
-        if self.plateau.reached is None or self.plateau.reached >= latest:
+        if reached is None or (reached >= latest and not self.plateau.until):
             return latest, cfg.max_steps
-        wanted = self.plateau.reached + math.ceil(COOLDOWN * self.plateau.reached)
-        return self.plateau.reached, cfg.end_of_round(wanted)
+        return min(reached, latest), cfg.end_of_round(self.plateau.until or reached + math.ceil(COOLDOWN * reached))
 
     @property
     def max_steps(self) -> int:
@@ -85,22 +89,43 @@ class Length:
 
     def check_is_due(self, step: int) -> bool:
         """Whether to check for a plateau. The checks move apart as the run grows, since a step then gains less."""
-        checked = self.plateau.checked
-        return not self.is_known(step) and (checked is None or step >= checked + max(self.between_checks, checked // 8))
+        plateau, checked = self.plateau, self.plateau.checked
+        if not self.is_known(step):
+            return checked is None or step >= checked + max(self.between_checks, checked // 8)
+        # There is one more check if the limit begins the cool-down, and one at its end if that can still be judged.
+        judges = self.auto and plateau.goes_back and not plateau.spends_held_out and checked != step
+        return judges and (plateau.reached is None or step >= self.max_steps)
 
-    def note(self, step: int, loss: float) -> None:
-        """Take the held-out loss of a check."""
-        plateau = self.plateau
+    def note(self, step: int, loss: float) -> bool:
+        """Take the held-out loss of a check. True if the search or the cool-down ends here."""
+        plateau, is_late = self.plateau, self.is_known(step)
         plateau.checked = step
         may_end = step > max(self.epoch, self.cfg.warmup_steps or 0)  # until then, the model has more to see
+        if may_end or is_late or step == self.epoch:
+            plateau.candidates.append(step)
+        if plateau.reached is not None:
+            return True
         if plateau.lowest is None or loss <= plateau.lowest - GAIN:
             plateau.lowest, plateau.misses = loss, 0
         elif may_end:
             plateau.misses += 1
-        if plateau.misses >= PATIENCE or (may_end and loss < self.low_enough):
-            plateau.reached = step
-            why = "is low enough" if loss < self.low_enough else "has stopped falling"
-            console.row("length", f"the held-out loss {why}; cooling down until step {self.cooldown[1]}")
+        return is_late or plateau.misses >= PATIENCE or (may_end and loss < self.job.objective.low_enough)
+
+    def cool_down(self, step: int, best: int) -> None:
+        """End the search at this step. The model has the weights of step `best`."""
+        cfg, plateau, job = self.cfg, self.plateau, self.job
+        if plateau.goes_back:
+            steps = [math.ceil(COOLDOWN * best)]
+            if plateau.learns_held_out:  # those rows are half of a step at most
+                steps.append(2 * steps_per_epoch(job.val, cfg.batch_size))
+            if plateau.learns_held_out and job.objective.scores_text:  # DPO's answers would ramble
+                steps.append(steps_to_learn(job.train, cfg.batch_size))
+            end = cfg.max_steps if self.is_known(step) else cfg.end_of_round(step + max(steps))
+            plateau.best, plateau.until = best, end
+            plateau.learns_held_out &= end > step
+        plateau.reached = step
+        rows = ", on the held-out rows too" * plateau.spends_held_out
+        console.row("length", f"cooling down until step {self.max_steps}{rows}")
 
     def state(self) -> dict[str, Any]:
-        return {"plateau": asdict(self.plateau)} if self.auto else {}
+        return {"plateau": asdict(self.plateau)} if self.auto or self.plateau.until else {}

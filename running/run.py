@@ -17,7 +17,7 @@ from errors import Diverged, Stopped
 from flags import run_flags
 from job import Job
 from model import LanguageModel
-from run_files import base_files, metrics_log, origin, page, talking
+from run_files import base_files, metrics_log, origin, overfitting, page, talking
 from run_files.exports import LAST
 from running import best, identity, length, peer_checkpoints, repeated_command, run_folder, summary
 from running.resume import Position
@@ -26,7 +26,7 @@ from running.saving import Saver, StopThread, lock_own_folder
 from running.score import Score
 from running.summary import Tally
 from strategy import Outcome, Strategy
-from system import console, hardware, launcher, restart
+from system import checksums, console, hardware, launcher, restart
 from system.clock import Stopwatch
 from system.launcher import Mark
 
@@ -57,6 +57,7 @@ class Run:
     metrics: metrics_log.Metrics | None = None
     logs: int = 0
     hinted: bool = False
+    went_back: bool = False  # whether this command has loaded the best step's weights
     since_log: Tally = field(default_factory=Tally)
     overall: Tally = field(default_factory=Tally)
 
@@ -120,6 +121,7 @@ class Run:
 
     def prepare_for_a_failure(self) -> None:
         """Save the last whole step if a PC is lost or a rank runs out of memory, provided that one rank has it all."""
+        self.peers.on_failure = partial(self.write_page, "failed")
         if self.saver.outlives_a_pc:
             self.peers.last_resort = self.save_alone
         if recovery := self.peers.recovery:
@@ -133,8 +135,6 @@ class Run:
         if self.step == 0:
             self.show_sample("before")
             self.samples.take(0)
-        if self.evaluated == self.step and self.length.check_is_due(self.step):  # evaluated after it was saved
-            self.check_length(self.val_loss)
         if self.should_evaluate():
             self.evaluate()
         elif not self.has_ended:
@@ -231,7 +231,6 @@ class Run:
             console.row("hint", f"{share:.0%} of the time goes on communicating or waiting; {fix}")
 
     def diverged(self, what: str) -> None:
-        self.write_page("failed")
         advice = "lower --lr" + (", or use --precision fp32" if self.job.dtype == torch.float16 else "")
         if not self.saved_step:
             raise Diverged(f"{what}; {advice}")
@@ -242,10 +241,23 @@ class Run:
 
     def should_evaluate(self) -> bool:
         due = self.passed(self.cfg.eval_every, self.evaluated) or self.step >= self.length.last_step
-        due = due or self.length.check_is_due(self.step)
-        return due and self.evaluated != self.step and len(self.job.val) > 0
+        due = (due and self.evaluated != self.step) or self.length.check_is_due(self.step)
+        return due and len(self.job.val) > 0 and not self.job.plateau.spends_held_out
 
     def evaluate(self) -> None:
+        if self.evaluated != self.step:  # else a run that was given a length goes on with --epochs auto
+            self.validate()
+        loss = self.peers.from_rank_0(lambda: self.val_loss)  # so that all decide alike
+        ends = self.length.check_is_due(self.step) and self.length.note(self.step, loss)
+        self.best.note(self.step, loss)
+        if ends:
+            self.go_on_from_the_best()
+        if self.step < self.length.last_step:  # the last samples wait until the step is saved
+            self.samples.take_if_cheap(self.step)
+            self.write_page("training")
+        self.keep_best_or_stop()
+
+    def validate(self) -> None:
         measure = partial(self.strategy.val_loss, self.job, self.model, self.loader)
         loss = self.stop_thread.evaluate(self.model, measure, self.finish) if self.technique.whole_model else measure()
         if not math.isfinite(loss):
@@ -254,16 +266,22 @@ class Run:
         facts = self.strategy.facts()
         self.record({"step": self.step, "val_loss": loss, **facts})
         console.say(f"step {self.step}  validation loss {loss:.4f}{summary.details(facts, len(self.job.val))}")
-        self.best.note(self.step, loss)
-        if self.length.check_is_due(self.step):
-            self.check_length(loss)
-        if self.step < self.length.last_step:  # the last samples wait until the step is saved
-            self.samples.take_if_cheap(self.step)
-            self.write_page("training")
-        self.keep_best_or_stop()
 
-    def check_length(self, loss: float | None) -> None:
-        self.length.note(self.step, self.peers.from_rank_0(lambda: loss))  # so that all decide alike
+    def go_on_from_the_best(self) -> None:
+        """End --epochs auto's search, or its cool-down, with the best weights that it has seen."""
+        plateau = self.job.plateau
+        best = self.best.step if plateau.goes_back and self.best.step else self.step
+        with self.updating():
+            if best != self.step:
+                console.row("length", f"the held-out loss was lowest at step {best}; going back to those weights")
+                self.best.restore(self.optimizer)
+                self.went_back = True
+            if plateau.reached is None:
+                self.length.cool_down(self.step, best)
+        if best != self.step:
+            self.validate()  # so that the log ends on the loss of the weights that the run has now
+        if plateau.spends_held_out:
+            self.samples.score_held_out(self.step)
 
     def keep_best_or_stop(self) -> None:
         if self.best.out_of_patience or (self.length.auto and self.step >= self.length.max_steps):
@@ -327,11 +345,14 @@ class Run:
         if self.step > self.saved_step:
             self.save()
         self.peers.last_resort = None
-        trained, ended = self.step > self.first_step, self.has_ended
-        finished = self.step >= self.length.max_steps or self.best.out_of_patience
-        if ended and trained:
+        trained, ended = self.step > self.first_step, self.has_ended and not self.length.check_is_due(self.step)
+        finished = ended and (self.step >= self.length.max_steps or self.best.out_of_patience)
+        # The last command may have been killed between its last checkpoint and here.
+        winds_up = ended and self.peers.from_rank_0(lambda: trained or self.has_no_summary())
+        if winds_up:
             self.samples.take(self.step)
-            self.samples.score_held_out(self.step)
+            if not self.job.plateau.spends_held_out:
+                self.samples.score_held_out(self.step)
         if ended:
             launcher.mark(Mark.FINISHED)
         elif launcher.elastic() and not self.peers.from_rank_0(lambda: launcher.marked(Mark.LEAVING)):
@@ -341,7 +362,7 @@ class Run:
         if stale := self.peers.from_rank_0(self.model_is_stale):
             self.peers.recovery = None  # no plan makes an export smaller
             self.strategy.export(self.job, self.model, self.step)
-        if stale or not ended:
+        if stale or winds_up or not ended:
             self.write_page("finished" if finished else "paused" if ended else "stopped")
         self.best.export(self.step)
         if self.best.writes:
@@ -350,28 +371,34 @@ class Run:
         self.peers.from_rank_0(lambda: self.write_summary(by_rank))
         if finished and self.metrics:
             repeated_command.forget(self.cfg)
-        if ended and trained:
+        if winds_up:
             self.samples.show_before_and_after()
-        if ended and not trained:
-            console.say(summary.why_nothing_was_trained(self.cfg, self.step, finished))
-        elif finished:
-            length.say_if_too_short(self.technique, len(self.job.val) > 0)
+        elif ended:
+            console.say(summary.why_nothing_was_trained(self.length, self.step, finished))
+        if self.metrics and (notice := overfitting.notice(self.cfg.folder)):
+            console.say(notice)
         writer = self.peers.from_rank_0(launcher.pc)
         elsewhere = writer if self.peers.node and not self.technique.own_data else None
-        console.say(summary.last_line(self.length, self.step, trained, self.best, elsewhere))
+        console.say(summary.last_line(self.length, self.step, trained, finished, self.best, elsewhere))
+
+    def has_no_summary(self) -> bool:
+        return self.went_back or checksums.read_record(self.cfg.folder / "summary.json").get("steps") != self.step
 
     def model_is_stale(self) -> bool:
         if not self.metrics:
             return False
         self.metrics.flush()
-        if self.step > self.first_step or self.technique.own_data:  # another client's model may be missing
+        if self.step > self.first_step or self.went_back or self.technique.own_data:  # a client may lack its model
             return self.step > 0
         folder, merges = self.cfg.folder, not self.cfg.skip_merge
         left_over = not merges and LAST.step_of(folder / LAST.model) not in (None, self.step)
         return self.step > 0 and (left_over or not LAST.are_current(folder, self.step, bool(self.cfg.lora), merges))
 
     def write_summary(self, by_rank: dict[str, list[float]]) -> None:
-        reached = {"steps": self.step, "tokens": self.tokens, "val_loss": self.val_loss}
-        facts, speed = self.best.facts() | self.strategy.facts(), self.overall.rates() | by_rank
-        facts |= self.samples.facts()
-        summary.write(self.job, reached, facts, speed, trained=self.step > self.first_step)
+        val_loss = self.val_loss if self.evaluated > 0 or not self.step else None  # step 0's is the starting model's
+        reached = {"steps": self.step, "tokens": self.tokens, "val_loss": val_loss}
+        facts = self.best.facts(self.step) | self.strategy.facts() | self.samples.facts()
+        if self.job.plateau.spends_held_out:  # this command may have evaluated nothing
+            last = metrics_log.loss_curves(self.cfg.folder, ())[1]
+            facts |= {key: value for key, value in last.items() if key.startswith("val_")} | {"learnt_held_out": True}
+        summary.write(self.job, reached, facts, self.overall.rates() | by_rank, trained=self.step > self.first_step)

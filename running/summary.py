@@ -13,7 +13,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from config import Config
 from data import Loader
 from job import Job
 from model import LanguageModel
@@ -158,21 +157,23 @@ def write(job: Job, reached: dict[str, Any], facts: dict[str, Any], speed: dict[
         storage.write_text(cfg.folder / "summary.json", json.dumps(checksums.sealed(summary), indent=1) + "\n")
 
 
-def why_nothing_was_trained(cfg: Config, step: int, finished: bool) -> str:
+def why_nothing_was_trained(length: Length, step: int, finished: bool) -> str:
+    cfg, longer = length.cfg, "raise --epochs or --max-steps"
+    if length.auto:  # beside which --max-steps is only a limit
+        longer = f"give --epochs {step // length.epoch + 1} or more, without --max-steps"
     if not finished:
         return f"nothing was trained: the run in {cfg.folder} is already at step {step}; raise --stop-after, or drop it"
     return (
         f"nothing was trained: the run in {cfg.folder} had finished, and other flags do not change its model. For "
-        "another run, give another --out, or --overwrite; for a longer one, raise --epochs or --max-steps"
+        f"another run, give another --out, or --overwrite; for a longer one, {longer}"
     )
 
 
-def last_line(length: Length, step: int, trained: bool, best: Best, elsewhere: int | None = None) -> str:
+def last_line(length: Length, step: int, trained: bool, finished: bool, best: Best, elsewhere: int | None) -> str:
     """`elsewhere` is the PC that has the model, if this one has not."""
     cfg = length.cfg
-    verdict, to_try = best.in_words(step)
-    verdict = f"{verdict}; " if verdict and elsewhere is None else ""
-    if step >= length.max_steps or best.out_of_patience:
+    verdict = f"{words}; " if (words := best.in_words(step)) and elsewhere is None else ""
+    if finished:
         state = "finished" if trained else "already finished"
         early = f" of {length.max_steps}, by --early-stop {cfg.early_stop}" if step < length.max_steps else ""
         if elsewhere is not None:
@@ -180,8 +181,8 @@ def last_line(length: Length, step: int, trained: bool, best: Best, elsewhere: i
         program = (
             (console.python(), console.nearby(ROOT / "generate.py")) if IN_A_CHECKOUT else ("hometrain", "generate")
         )
-        return f"{state} at step {step}{early}; {verdict}try it with: {console.command(*program, to_try)}"
-    paused = step >= length.last_step
+        return f"{state} at step {step}{early}; {verdict}try it with: {console.command(*program, cfg.folder)}"
+    paused = length.last_step <= step < length.max_steps
     state = ("paused" if paused else "stopped") + (" and saved" if step else "")
     without = "without --stop-after " * paused
     return f"{state} at step {step}; {verdict}the same command {without}goes on"

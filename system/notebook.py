@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch.distributed as dist
 
@@ -36,6 +36,8 @@ def lone_rank() -> Iterator[Peers]:
         try:
             yield peers
         except Exception as error:
+            with suppress(OSError):
+                peers.on_failure()
             if isinstance(error, UserError) or not (message := failures.explain(error)):
                 raise
             raise UserError(message) from error

@@ -72,6 +72,7 @@ class Peers:
         self.failing = threading.Lock()
         self.state_lock = StateLock()
         self.last_resort: Callable[[], None] | None = None  # saves the run without the others
+        self.on_failure: Callable[[], None] = lambda: None  # records in the run's folder that it has failed
         self.closed = threading.Event()
         self.watch_over_the_process()
 
@@ -257,6 +258,8 @@ class Peers:
             self.start_again(restart.Note(**json.loads(verdict)), prints)
         if (save := self.last_resort) and cause != Cause.DIVERGED:
             self.save_alone(save)
+        with suppress(OSError):  # the failure may be a full disk
+            self.on_failure()
         if verdict == message:
             sys.stderr.write(console.printable(details, keep="\n"))
         if prints:

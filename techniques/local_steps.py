@@ -344,11 +344,12 @@ class Worker:
 
     def load_state(self, model: nn.Module, optimizer: torch.optim.Optimizer, tensors: NamedTensors) -> None:
         own: dict[str, Tensor] = {}
-        workers, has_all = 0, False
+        workers, has_all, weights_only = 0, False, True
 
         def common() -> Iterator[tuple[str, Tensor]]:
-            nonlocal workers, has_all
+            nonlocal workers, has_all, weights_only
             for key, value in tensors:
+                weights_only &= key.startswith("model/")
                 kind, _, rest = key.removeprefix("local/").partition("/")
                 if not key.startswith("local/"):
                     yield key, value
@@ -362,7 +363,7 @@ class Worker:
 
         self.plain.load_state(model, optimizer, common())
         self.remember()
-        if self.cfg.eval_only:
+        if weights_only:  # for a score, or to go back to the best step
             return
         stored = self.own_files.read(self.saved_step) if self.own_files else None
         in_checkpoint = workers == len(self.teams) and (has_all or workers == 1) and not self.cfg.federated

@@ -2,6 +2,7 @@
 
 That release made them on two ranks, in that folder, with the flags in runs.json. Each has run/, paused after step 4,
 and the losses and final weights of its 8 steps taken in one go. `parent` went on after `child` had begun from it.
+`one-epoch` and `auto` were paused on one rank with that release's defaults, and have the log of an unbroken run.
 """
 
 import json
@@ -57,6 +58,15 @@ def test_a_run_that_it_paused_goes_on(pool, moved, name, by_its_command):
     assert_as_released(out, name)
     then = json.loads((STORED / name / "run" / "summary.json").read_text())
     assert summary(out).keys() >= then.keys() and summary(out)["settings"].keys() >= then["settings"].keys()
+
+
+@pytest.mark.parametrize("name", ["one-epoch", "auto"])
+def test_a_run_keeps_the_length_and_the_rate_that_were_its_defaults(pool, moved, name):
+    out = moved / name / "run"
+    pool(1).call("worker.train", words("--resume", out))
+    assert not re.search("(?m)^(changed|reset)", pool(1).output)
+    for key, then in json.loads((STORED / name / "log.json").read_text()).items():
+        assert column(out, key) == pytest.approx(then, rel=1e-3)
 
 
 @pytest.mark.long

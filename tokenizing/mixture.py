@@ -13,6 +13,8 @@ class MixedRows(Dataset[tuple[np.ndarray, np.ndarray]]):
     An epoch has as many rows as all the sources together, of which each source supplies its quota.
     """
 
+    are_even = False
+
     def __init__(
         self, parts: Sequence[Any], sources: Sequence[int], names: Sequence[str], weights: Sequence[float] = ()
     ) -> None:
@@ -41,7 +43,7 @@ class MixedRows(Dataset[tuple[np.ndarray, np.ndarray]]):
 
     def turns(self) -> np.ndarray:
         """Order an epoch's draws, which are numbered source by source, so that each source is spread evenly."""
-        return np.argsort(np.concatenate([(np.arange(quota) + 0.5) / quota for quota in self.quotas]), kind="stable")
+        return evenly(self.quotas.tolist())
 
     def order(self, seed: int, epoch: int) -> np.ndarray:
         """Shuffle an epoch. A source goes on where the last epoch left it, and repeats no row until all are used."""
@@ -62,6 +64,20 @@ class MixedRows(Dataset[tuple[np.ndarray, np.ndarray]]):
         epochs, more = divmod(steps, -(-len(self) // batch_size))
         sources = np.repeat(np.arange(len(self.sizes)), self.quotas)[self.turns()[: more * batch_size]]
         return list((epochs * self.quotas + np.bincount(sources, minlength=len(self.sizes))) / self.sizes)
+
+
+class JoinedRows(MixedRows):
+    """The training rows and then the held-out ones, which go into micro-batches as the training rows do."""
+
+    def __init__(self, train: Any, val: Any) -> None:
+        parts = [part for rows in (train, val) for part in getattr(rows, "parts", [rows])]
+        super().__init__(parts, [0] * len(parts), [""])
+        self.are_even = train.are_even
+
+
+def evenly(counts: Sequence[int]) -> np.ndarray:
+    """Interleave groups of these sizes, whose members are numbered one group after another."""
+    return np.argsort(np.concatenate([(np.arange(count) + 0.5) / count for count in counts]), kind="stable")
 
 
 def quotas(weights: Sequence[float], rows: int) -> np.ndarray:

@@ -26,6 +26,8 @@ class TextRows(Dataset[Row]):
     the token after a seam, where a part of a document was left out of the stream.
     """
 
+    are_even = True  # of one length, but for the last; other rows are packed
+
     def __init__(self, stream: Stream, seq_len: int, opening: Sequence[int] = (), end: int | None = None) -> None:
         self.stream, self.seq_len = stream, seq_len
         self.opening = np.array(opening if len(opening) < seq_len else (), dtype=stream.dtype)
@@ -60,6 +62,8 @@ class TextRows(Dataset[Row]):
 class ChatRows(Dataset[Row]):
     """One conversation a row, with what the assistant says as the targets. In a private run, one text a row."""
 
+    are_even = False
+
     def __init__(self, tokens: Tokens, chats: np.ndarray) -> None:
         self.tokens, self.starts = tokens, chats["start"]
         self.lengths, self.targets = chats["size"] - 1, chats["targets"]
@@ -85,7 +89,6 @@ class PairRows(ChatRows):
 
 
 Rows = TextRows | ChatRows | MixedRows
-UNEVEN = ChatRows | MixedRows  # rows of any length, which are packed
 
 
 def chat_rows(tokens: Tokens, chats: np.ndarray) -> ChatRows:
