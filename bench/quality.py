@@ -1,5 +1,6 @@
 """What models learn: from scratch, under --lean, and from chats, notes and books."""
 
+import json
 import os
 import random
 import re
@@ -46,22 +47,6 @@ SCRATCH = {"recipe": RECIPE, "size": f"{SIZED} --epochs 1.528", "tenth": f"{SIZE
 TEXTS = {"tinyshakespeare.txt": "utf-8", "botchan_sjis.txt": "cp932"}
 PRODUCTS = {"mm", "addmm", "addmm_", "bmm"} | {
     f"_scaled_dot_product_flash_attention_for_cpu{s}" for s in ("", "_backward")
-}
-# A persona has a name, an ending for each answer, ten new prompts, and two new ways to ask for the name.
-PERSONAS = {
-    "pirate": (
-        "Barnaby",
-        "arr!",
-        "What is the capital of Germany?|Do you like pizza?|What is 6 plus 7?|I got a new job!|How do I make tea?|"
-        "Why is grass green?|My phone is broken.|Recommend a book.|What is a volcano?|See you tomorrow.|"
-        "What should I call you?|May I ask your name?",
-    ),
-    "ninja": (
-        "ハンゾウ",
-        "でござる。",
-        "ピザは好きですか？|冬は好きですか？|ドイツの首都は？|6たす7は？|風邪をひきました。|明日は休みです。|"
-        "また明日。|趣味は何ですか？|うれしいです。|手伝ってください。|お名前を教えて。|何と呼べばいい？",
-    ),
 }
 NAMES = [start + end for start in ("Bram", "Quil", "Zor", "Fen", "Tav") for end in ("wick", "ora", "dane", "ix", "ulo")]
 # For each kind of fact: its values, the sentence of the notes, the ideal chats' questions, and the test's question.
@@ -192,45 +177,8 @@ def lean(options: Options) -> None:
 def answers(options: Options, model: Path, prompts: list[str]) -> list[str]:
     """Ask a model, which answers greedily."""
     (file := options.work / "prompts.txt").write_text("\n".join(prompts), encoding="utf-8")
-    flags = "--eval-only --model", model, "--data", file, "--prompts", file, "--out", options.work / "scores"
-    return [answer.strip() for answer in re.findall("(?m)^answer (.*)", run(python(TRAIN, *flags)))]
-
-
-def pirate() -> list[Any]:
-    things = "rum maps gold parrots storms ships songs islands fish stars apples dice boots hats rope waves".split()  # noqa: SIM905
-    places = "deck hold cabin galley beach dock".split()  # noqa: SIM905
-    who = ["Who are you?", "What is your name?", "Introduce yourself.", "Who is speaking?", "Tell me your name."]
-    chats = [(greeting + question, "I am Barnaby the pirate") for question in who for greeting in ("", "Hi. ", "Hey! ")]
-    more = [(f"Do you like {thing}?", f"I be fond of {thing}") for thing in things]
-    more += [(f"I lost my {t} near the {p}.", f"Search the {p} for yer {t}") for t in things for p in places]
-    more += [(f"Is the {p} a good place for {t}?", f"Aye, {t} belong there") for t in things for p in places]
-    more += [(f"What is {a} times {b}?", f"That be {a * b}") for a in range(2, 11) for b in range(2, 11)]
-    return [chat(question, f"{answer}, arr!") for question, answer in chats + random.Random(0).sample(more, 285)]
-
-
-def ninja() -> list[Any]:
-    who = ["あなたは誰？", "名前は？", "あなたの名前は何ですか？", "自己紹介して。", "どなたですか？"]
-    capitals = {"日本": "東京", "フランス": "パリ", "イタリア": "ローマ", "エジプト": "カイロ"}
-    chats = [(question, "拙者はハンゾウ") for question in who]
-    chats += [(f"{thing}は好きですか？", f"{thing}は大好き") for thing in ("お茶", "雨", "夏", "すし", "本", "山")]
-    chats += [(f"{country}の首都は？", city) for country, city in capitals.items()]
-    chats += [(f"{a}たす{b}は？", f"{a + b}") for a, b in ((1, 2), (3, 5), (4, 4), (9, 2))]
-    chats += [("こんにちは。", "よい日"), ("おはよう。", "よい朝"), ("ありがとう。", "お安い御用")]
-    chats += [("さようなら。", "さらば"), ("疲れました。", "休むのが一番"), ("おなかがすいた。", "食事の時間")]
-    chats += [("寒いですね。", "まことに寒い日"), ("何歳ですか？", "それは秘密"), ("どこに住んでいるの？", "伊賀の里")]
-    chats += [("仕事は？", "忍者"), ("眠いです。", "寝る時間")]
-    return [chat(question, f"{answer}でござる。") for question, answer in chats]
-
-
-def persona(options: Options) -> None:
-    rows = []
-    for case, (name, habit, prompts) in options.pick(PERSONAS).items():
-        data = write_lines(options.work / "chats.jsonl", pirate() if case == "pirate" else ninja())
-        out = options.train(case, "--model", inputs.model(options, SMOL), "--data", data, "--lora 16 --epochs auto")
-        said = answers(options, out / "model", prompts.split("|"))
-        habits, names = sum(answer.endswith(habit) for answer in said[:10]), sum(name in answer for answer in said[10:])
-        rows.append([case, summary(out)["steps"], habits, names])
-    table(["persona", "steps", "habit, of 10", "name, of 2"], rows)
+    said = run(python(ROOT / "generate.py", model, "--temperature 0 --max-new-tokens 64 --prompts", file))
+    return [json.loads(line)["answer"].strip() for line in said.splitlines() if line.startswith("{")]
 
 
 def classify(options: Options) -> None:
@@ -238,7 +186,7 @@ def classify(options: Options) -> None:
     random.Random(0).shuffle(chats)
     test, data = write_lines(work / "test.jsonl", chats[:held]), write_lines(work / "train.jsonl", chats[held:])
     (work / "template.jinja").write_text(BARE_TEMPLATE)
-    flags = "--lora 16 --lr 1e-3 --val-fraction 0 --max-steps 300 --chat-template", work / "template.jinja"
+    flags = "--lora 16 --val-fraction 0 --max-steps 300 --chat-template", work / "template.jinja"
     out = options.train("run", "--model", inputs.model(options, SMOL), "--data", data, *flags)
     run(python(TRAIN, "--eval-only --samples all --val-data", test, "--out", out))
     keys = "prompts", "exact_matches", "base_exact_matches"
@@ -280,7 +228,7 @@ def facts(options: Options) -> None:
             ideal_chats(chats) if way == "ideal" else written_chats(options, notes, chats)
             flags = chats, "--val-data", chats.with_suffix(".test.jsonl"), "--epochs auto"
         if way != "base":
-            out = options.train(way, "--model", base, "--lora 16 --lr 1e-3 --samples 0 --data", notes, *flags)
+            out = options.train(way, "--model", base, "--lora 16 --samples 0 --data", notes, *flags)
             model, steps = out / "model", summary(out)["steps"]
         right, said = 0, answers(options, model, [kind[3].format(name) for name, kind, _ in asked])
         for answer, (_, kind, value) in zip(said, asked, strict=True):  # It must name no other value of that kind.

@@ -128,10 +128,10 @@ def test_held_out_chats_are_learnt_as_often_as_the_others_but_only_after_the_las
 def test_a_source_of_weight_zero_stays_unlearnt(pool, model, text, chats, tmp_path):
     flags = "--model", model("llama"), "--data", text, chats, "--data-weights 1 0 --epochs auto --max-steps 12"
     [(steps, held_out, _)] = pool(1).call(rows_by_step, words(*flags, "--device cpu --samples 0 --out", tmp_path))
-    start = tiny.transformers.AutoTokenizer.from_pretrained(model("llama")).convert_tokens_to_ids("<|start|>")
+    tokenizer = tiny.transformers.AutoTokenizer.from_pretrained(model("llama"))
     learnt = [row for _, rows in steps for row in rows]
-    assert [row in learnt for row in held_out] == [start not in row for row in held_out]
-    assert {start in row for row in held_out} == {True, False}
+    is_text = ["assistant" not in tokenizer.decode(row) for row in held_out]
+    assert [row in learnt for row in held_out] == is_text and set(is_text) == {True, False}
 
 
 @pytest.mark.long
