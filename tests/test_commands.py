@@ -86,7 +86,8 @@ def test_the_commands_in_order(start, home, writer, monkeypatch):
             assert " ".join(command) in output
             continue
         real = here(command) + ["--server", writer] * ("make_chats.py" in command)
-        if "auto" in command and "runs/chat" not in command:  # one finds its own end; each may take 1,000 steps
+        has_no_length = "--data" in command and not {"--epochs", "--max-steps", "--eval-only"} & set(command)
+        if has_no_length and "runs/chat" not in command:  # one finds its own end; each may take 1,000 steps
             real += ["--max-steps", "20"]
         if "line.txt" in command and "--speaker" not in command:  # it is there to list the speakers
             refused = start(real)
