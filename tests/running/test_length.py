@@ -130,7 +130,7 @@ def test_a_source_of_weight_zero_stays_unlearnt(pool, model, text, chats, tmp_pa
     [(steps, held_out, _)] = pool(1).call(rows_by_step, words(*flags, "--device cpu --samples 0 --out", tmp_path))
     tokenizer = tiny.transformers.AutoTokenizer.from_pretrained(model("llama"))
     learnt = [row for _, rows in steps for row in rows]
-    is_text = ["assistant" not in tokenizer.decode(row) for row in held_out]
+    is_text = ["Assistant:" not in tokenizer.decode(row) for row in held_out]
     assert [row in learnt for row in held_out] == is_text and set(is_text) == {True, False}
 
 
