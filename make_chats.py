@@ -237,7 +237,7 @@ def main() -> None:
         console.row("wrote", f"{path}: {console.plural(len(exchanges), 'chat')}")
     held_out = ["--val-data", outputs[1]] if test else []
     data = ["--data", *args.notes, out, *held_out, *reading]
-    flags = console.command(*data, "--lora", 16, "--lr", "1e-3", "--epochs", "auto")
+    flags = console.command(*data, "--lora", 16)
     console.say(f"read a few, and then train with: {flags}")
 
 
