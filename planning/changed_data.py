@@ -59,13 +59,17 @@ def _reread(job: Job, corpora: list[Corpus]) -> str:
     """The value of Job.reread. Documents are read by libraries, so they may change with no new version of the rules."""
     assert job.saved
     kinds, known = {each.kind for data in corpora for each in data.sources}, job.saved.state["origin"]["data"]
-    if not (job.reading["version"] < Corpus.version or kinds & documents.MODULES.keys()) or not _is_read_alike(job):
+    if job.reading["version"] == Corpus.version and kinds.isdisjoint(documents.MODULES):
         return ""
-    if known:
+    if job.technique.own_data:  # the checkpoint has only client 0's flags
+        is_same = _is_untouched(job, corpora)
+    elif known:
         then, now = ({flag: each["fingerprint"] for flag, each in data.items()} for data in (known, job.origin.data))
-        is_same = then == now
+        is_same = then == now and _is_read_alike(job)
     else:
-        is_same = job.technique.secret_data and _is_untouched(job, corpora)
+        old = job.saved.state["settings"]
+        is_same = job.technique.secret_data and _is_read_alike(job) and _is_untouched(job, corpora)
+        is_same &= all(_names(old[flag]) == _names(getattr(job.cfg, flag)) for flag in ("data", "val_data"))
     by_file = kinds <= {"text", *documents.MODULES} and not job.end_ids and not job.cfg.speaker
     return "" if not is_same else "files" if by_file else "records"
 
@@ -88,12 +92,8 @@ def _names(arguments: Sequence[str]) -> list[str]:
 
 
 def _is_untouched(job: Job, corpora: list[Corpus]) -> bool:
-    """A private run has no hash of its files, so their names and dates must tell that they are the same."""
-    assert job.saved
-    old, sources = job.saved.state["settings"], [each for data in corpora for each in data.sources]
-    renamed = any(_names(old[flag]) != _names(getattr(job.cfg, flag)) for flag in ("data", "val_data"))
-    if renamed and not job.technique.own_data:  # a federated run's settings have only client 0's names
-        return False
+    """A private run has no hash of its files, so their dates must tell that they are the same."""
+    sources = [each for data in corpora for each in data.sources]
     paths = {Path(each.file) for each in sources}
     paths |= {Path(each.file).parent for each in sources if each.in_folder and not each.member}
     return all(path.exists() and path.stat().st_mtime <= _began(job) for path in paths)

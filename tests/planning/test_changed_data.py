@@ -22,7 +22,7 @@ def paused(tmp_path):
     """Git keeps no dates, so each run is marked as begun after its data was written."""
     for folder in ("release2/llama", "release3/reread"):
         shutil.copytree(ROOT / "tests" / folder, tmp_path / folder)
-    for marker in tmp_path.glob("release3/reread/*/run.json"):
+    for marker in tmp_path.glob("release3/reread/**/run.json"):
         marker.touch()
     return tmp_path / "release3" / "reread"
 
@@ -70,6 +70,32 @@ def test_a_private_run_keeps_the_steps_that_it_took_on_the_old_text(pool, paused
     assert summary(out)["epsilon"] == ledger.epsilon(history, 1e-5)
 
 
+@pytest.mark.long
+def test_each_private_client_keeps_its_steps(pool, paused):
+    pytest.importorskip("opacus")
+    resume(pool(2), out := paused / "federated")
+    histories = [ledger.read(path)[0] for path in out.rglob("privacy.json")]
+    assert histories == [((1.0, 2 / 6, 2), (1.0, 2 / 7, 2))] * 2
+
+
+def test_a_chat_export_goes_on_as_it_reads_now(pool, paused):
+    """A picture's placeholder was taken for an answer."""
+    output = resume(pool(1), paused / "chats")
+    assert "3 conversations" in output and "now read differently" in output and "from step 2" in output
+    assert summary(paused / "chats")["steps"] == 4
+
+
+@pytest.mark.long
+def test_a_private_run_goes_on_only_with_the_same_conversations(pool, paused):
+    pytest.importorskip("opacus")
+    assert "the steps so far still count" in resume(pool(1), paused / "private_chats")
+    assert ledger.read(paused / "private_chats" / "privacy.json")[0] == ((1.0, 2 / 3, 4),)
+    before = (paused / "regrouped" / "privacy.json").read_bytes()
+    with pytest.raises(Refused, match="now read as 6 documents and not 3, so its epsilon would not hold"):
+        resume(pool(1), paused / "regrouped")
+    assert (paused / "regrouped" / "privacy.json").read_bytes() == before
+
+
 @pytest.fixture
 def offered(pool, model, tmp_path):
     """offered(*flags) trains on notes/ if there is no run yet, and else gives the flags that the refusal offers."""
@@ -110,6 +136,7 @@ def test_only_data_that_has_grown_goes_on_from_the_model(offered, model, tmp_pat
     assert model_in(offered()) == base
 
 
+@pytest.mark.long
 def test_a_fresh_start_is_from_before_every_run_that_read_the_data(pool, offered, model, tmp_path):
     (tmp_path / "notes" / "2.txt").write_text(tiny.text(5, 2))
     pool(1).call("worker.train", offered())
