@@ -29,12 +29,12 @@ DOCUMENTS, CHARACTERS = 50, 2000  # how much of the data is looked at
 
 def _as_released(found: list[Source], skipped: list[str], zips: bool) -> list[Source]:
     """Choose files as version 2 did: PDFs and the like were skipped in a folder, and read as plain text if named."""
-    kept = [source for source in found if not (source.in_folder and source.kind in documents.MODULES)]
+    later = (*documents.MODULES, "mail")
+    kept = [source for source in found if not (source.in_folder and source.kind in later)]
     if not zips and any(source.kind != "zip" for source in kept):
         kept = [source for source in kept if source.kind != "zip"]
-    why = "was not read by the release that began this run; a new run may read it"
-    skipped += [Skipped(name, why) for name in sorted({s.name for s in found} - {s.name for s in kept})]
-    return [replace(source, kind="text") if source.kind in documents.MODULES else source for source in kept]
+    skipped += [Skipped(name, sources.NOT_READ_THEN) for name in sorted({s.name for s in set(found) - set(kept)})]
+    return [replace(source, kind="text") if source.kind in later else source for source in kept]
 
 
 find = partial(sources.find, choose=_as_released)
