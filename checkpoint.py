@@ -103,6 +103,8 @@ def write_to(final: Path, facts: dict[str, Any], tensors: Iterable[tuple[str, Te
                 raise OSError(str(error)) from error
         (aside / "state.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=1), encoding="utf-8")
         checksums.write(aside / SUMS)
+        if final.exists():  # the run has gone back to its best weights at this step
+            remove(final)
         storage.publish(aside, final)
 
 

@@ -120,7 +120,7 @@ def show_what_was_lost(file: Path, exact: Callable[[], Path], tokenizer: Any, te
         return
     count = len(tokenizer.encode(text[:100_000]))
     if count < FEWEST_TOKENS:
-        return console.row("loss", "not measured, since the run's samples have too little held-out text; give --text")
+        return console.row("loss", "not measured, since the run's samples have too little text; give --text")
     row = min(ROW, context, count * 9 // 20)  # it wants two whole rows, and scores the second half of each
     try:
         with tempfile.TemporaryDirectory() as folder:  # not in gguf/, where a kill would leave the user's text
@@ -129,7 +129,7 @@ def show_what_was_lost(file: Path, exact: Callable[[], Path], tokenizer: Any, te
     except OSError as error:
         return console.row("loss", f"not measured, since llama-perplexity failed ({first_line(error)})")
     scored = min(MOST_ROWS, count // row) * (row - row // 2 - 1)
-    console.row("loss", f"{after:.4f}, and {before:.4f} in f16 ({after - before:+.4f}), on {scored:,} held-out tokens")
+    console.row("loss", f"{after:.4f}, and {before:.4f} in f16 ({after - before:+.4f}), on {scored:,} tokens")
 
 
 @dataclass(frozen=True)

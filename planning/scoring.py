@@ -81,7 +81,7 @@ def rows_to_score(
             "name another file with --val-data, or score its training data with --val-fraction 0"
         )
     if holds_out:
-        console.row("scoring", "only the part that is held out from training; --val-fraction 0 scores all of it")
+        console.row("scoring", "only the part that is held out; --val-fraction 0 scores all of it")
         train, val = split_rows(encoded[0], None, seq_len, fraction, cfg.data_weights, technique.secret_data)
     else:
         train = val = all_rows(encoded[-1], seq_len)

@@ -104,8 +104,8 @@ def disk_needed(technique: Plain, weight_bytes: int, model_bytes: int) -> int:
         return 0
     held = [*cfg.folder.glob(f"{STORE}/*"), *best_exports(cfg.folder)]  # each goes before its successor is written
     reusable = sum(file.stat().st_size for path in held for file in path.glob("*"))
-    adapter = weight_bytes if cfg.lora else 0
-    return max(0, min(MOST, evaluations) * weight_bytes + model_bytes + adapter - reusable)
+    exports = 0 if cfg.finds_its_length else model_bytes + (weight_bytes if cfg.lora else 0)
+    return max(0, min(MOST, evaluations) * weight_bytes + exports - reusable)
 
 
 def check_early_stop(technique: Plain) -> None:
@@ -150,7 +150,7 @@ class Best:
 
     def counts(self, step: int) -> bool:
         """--epochs auto chooses among its own checks, so that a pause or --eval-every cannot change its result."""
-        return not self.plateau.goes_back or step in self.plateau.candidates
+        return not self.plateau.goes_back or step in self.plateau.candidates or 0 < step <= self.plateau.began
 
     def recall(self, now: int) -> tuple[list[Evaluation], list[Evaluation], list[int]]:
         """The evaluations so far, the gains among those whose weights still exist, and the checkpoints' steps."""
@@ -192,6 +192,12 @@ class Best:
                 store(self.folder, *self.gains[-1], weights)
         self.peers.gather()
 
+    def to_go_back_to(self, now: int) -> int:
+        """The step from which --epochs auto goes on. It is this one unless the best step's weights are at hand."""
+        if not (self.plateau.goes_back and self.step):
+            return now
+        return self.step if self.peers.from_rank_0(lambda: is_whole(self.folder, *self.gains[-1])) else now
+
     def restore(self, optimizer: torch.optim.Optimizer) -> None:
         """Give the model the best step's weights. The optimizer's averages soon follow, so they stay."""
         frozen = {f"model/{name}" for name, p in self.model.named_parameters() if not p.requires_grad}
@@ -216,11 +222,10 @@ class Best:
             prune(self.folder, self.needed())
 
     def export(self, last: int) -> None:
-        """Bring best/ up to date, or remove it if the best is the first model, the last, or what model/ comes from."""
-        if not self.writes:
+        """Bring best/ up to date, or remove it if the best is the first model or the last."""
+        if not self.writes or self.plateau.goes_back:  # then model/ comes from the best step
             return
-        folder, cfg = self.folder, self.cfg
-        wanted = None if self.step in (0, last) or self.plateau.goes_back else self.step
+        folder, cfg, wanted = self.folder, self.cfg, self.step if self.step not in (0, last) else None
         if wanted and BEST.are_current(folder, wanted, bool(cfg.lora), not cfg.skip_merge):
             return
         stored = wanted and is_whole(folder, *self.gains[-1])

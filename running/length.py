@@ -47,9 +47,10 @@ def plateau_of(cfg: Config, saved: Saved | None, is_of_an_old_release: bool) -> 
         plateau = Plateau(**stored)
         if plateau.spends_held_out and cfg.early_stop:
             raise UserError(f"the run in {cfg.folder} has learnt its held-out rows, so drop --early-stop")
+        plateau.goes_back &= cfg.finds_its_length or plateau.spends_held_out  # else it has a best/ like any other
         return plateau
     goes_back = cfg.finds_its_length and not is_of_an_old_release
-    return Plateau(goes_back, learns_held_out=goes_back and not cfg.val_data)
+    return Plateau(goes_back, goes_back and not cfg.val_data, began=saved.state["step"] if saved else 0)
 
 
 class Length:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 class Plateau:
     goes_back: bool = False  # whether the run cools down from its best step; those of older releases do not
     learns_held_out: bool = False  # whether the cool-down also trains on the rows that were held out
+    began: int = 0  # the steps of a fixed length before it, any of whose evaluations it may go back to
 
     checked: int | None = None  # the step of the last check
     lowest: float | None = None  # the loss at the last gain
@@ -16,6 +17,7 @@ class Plateau:
     reached: int | None = None  # the step after which the learning rate falls
     best: int | None = None  # the step whose weights the cool-down began from
     until: int | None = None  # the cool-down's last step
+    is_measured: bool = True  # False from going back until those weights have their loss and their score on record
 
     @property
     def spends_held_out(self) -> bool:

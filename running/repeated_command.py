@@ -57,7 +57,10 @@ def began_the_run(cfg: Config) -> bool:
         return bool(marker[KEY]) and marker[KEY] == digests.get(cfg.folder)
     state = newest_state(cfg.folder)  # an earlier release kept no digest, so its settings have to tell
     settings, flags = state.get("settings", {}), json.loads(json.dumps(_deciding_flags(cfg), default=str))
-    if not settings.get("overwrite") or state["step"] >= settings["max_steps"]:
+    if not settings.get("overwrite"):
+        return False
+    reached = state["plateau"].get("reached")  # after which --epochs auto took a fifth more
+    if state["step"] >= min(settings["max_steps"], reached * 6 / 5 if reached else settings["max_steps"]):
         return False
     return all(settings.get(name) == value for name, value in flags.items() if name != "epochs" or value == "auto")
 

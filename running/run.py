@@ -135,6 +135,8 @@ class Run:
         if self.step == 0:
             self.show_sample("before")
             self.samples.take(0)
+        if not self.job.plateau.is_measured and self.step in (self.job.plateau.reached, self.job.plateau.until):
+            self.measure_the_best(again=True)  # Ctrl-C cut that short
         if self.should_evaluate():
             self.evaluate()
         elif not self.has_ended:
@@ -269,19 +271,23 @@ class Run:
 
     def go_on_from_the_best(self) -> None:
         """End --epochs auto's search, or its cool-down, with the best weights that it has seen."""
-        plateau = self.job.plateau
-        best = self.best.step if plateau.goes_back and self.best.step else self.step
+        plateau, best = self.job.plateau, self.best.to_go_back_to(self.step)
         with self.updating():
             if best != self.step:
                 console.row("length", f"the held-out loss was lowest at step {best}; going back to those weights")
                 self.best.restore(self.optimizer)
                 self.went_back = True
+            plateau.is_measured = False
             if plateau.reached is None:
                 self.length.cool_down(self.step, best)
-        if best != self.step:
+        self.measure_the_best(again=best != self.step)
+
+    def measure_the_best(self, again: bool) -> None:
+        if again:
             self.validate()  # so that the log ends on the loss of the weights that the run has now
-        if plateau.spends_held_out:
+        if self.job.plateau.spends_held_out:
             self.samples.score_held_out(self.step)
+        self.job.plateau.is_measured = not any(self.peers.gather(self.peers.stop.is_set()))
 
     def keep_best_or_stop(self) -> None:
         if self.best.out_of_patience or (self.length.auto and self.step >= self.length.max_steps):
@@ -342,7 +348,7 @@ class Run:
     def finish(self) -> None:
         self.stop_thread.closed.set()
         self.progress.bar.close()
-        if self.step > self.saved_step:
+        if self.step > self.saved_step or (self.went_back and self.step == self.first_step):
             self.save()
         self.peers.last_resort = None
         trained, ended = self.step > self.first_step, self.has_ended and not self.length.check_is_due(self.step)
@@ -395,10 +401,11 @@ class Run:
         return self.step > 0 and (left_over or not LAST.are_current(folder, self.step, bool(self.cfg.lora), merges))
 
     def write_summary(self, by_rank: dict[str, list[float]]) -> None:
-        val_loss = self.val_loss if self.evaluated > 0 or not self.step else None  # step 0's is the starting model's
-        reached = {"steps": self.step, "tokens": self.tokens, "val_loss": val_loss}
+        plateau, reached = self.job.plateau, {"steps": self.step, "tokens": self.tokens, "val_loss": self.val_loss}
         facts = self.best.facts(self.step) | self.strategy.facts() | self.samples.facts()
-        if self.job.plateau.spends_held_out:  # this command may have evaluated nothing
+        if plateau.spends_held_out:  # this command may have evaluated nothing
             last = metrics_log.loss_curves(self.cfg.folder, ())[1]
             facts |= {key: value for key, value in last.items() if key.startswith("val_")} | {"learnt_held_out": True}
+        if self.step > 0 >= self.evaluated or (plateau.spends_held_out and self.step > (plateau.until or 0)):
+            facts["val_loss"] = None  # it is the starting model's, or from before the run was made longer
         summary.write(self.job, reached, facts, self.overall.rates() | by_rank, trained=self.step > self.first_step)

@@ -363,8 +363,9 @@ class Worker:
 
         self.plain.load_state(model, optimizer, common())
         self.remember()
-        if weights_only:  # for a score, or to go back to the best step
-            return
+        if weights_only:  # for a score, or to go back to the best step, which the later rounds must not push on
+            self.outer.state.clear()
+            return self.carried.clear()
         stored = self.own_files.read(self.saved_step) if self.own_files else None
         in_checkpoint = workers == len(self.teams) and (has_all or workers == 1) and not self.cfg.federated
         if stored is not None or in_checkpoint:

@@ -1,5 +1,6 @@
 """What a run says of itself when it is stopped, killed or fails at an awkward moment."""
 
+import itertools
 import json
 import os
 import shutil
@@ -7,8 +8,11 @@ import signal
 from dataclasses import replace
 
 import pytest
+import tiny
+import torch
 from harness import TRAIN, assert_identical, metrics, python, summary, words
 
+import checkpoint
 import compare
 import train_ddp
 from errors import UserError
@@ -61,3 +65,26 @@ def test_a_run_that_dies_just_after_its_last_checkpoint_ends_as_if_unbroken(job,
     assert_identical(broken, whole)
     ours, theirs = (list(map(json.loads, (out / "samples.jsonl").read_text().splitlines())) for out in (broken, whole))
     assert ours == theirs and ours[-1]["step"] == 3 and "Finished" in (broken / "report.html").read_text()
+
+
+@pytest.mark.parametrize("own_file", [False, True])
+@pytest.mark.parametrize("from_the_end", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_ctrl_c_in_the_last_evaluations_of_epochs_auto_changes_nothing(model, text, tmp_path, own_file, from_the_end):
+    (val := tmp_path / "val.txt").write_text(tiny.text(12, seed=5))
+    flags = "--model", model("llama"), "--data", text, "--seq-len 16 --lr 2e-2 --device cpu --samples 0"
+    flags += (*("--val-data", val) * own_file, "--out")
+    broken, whole, calls = tmp_path / "broken", tmp_path / "whole", itertools.count(1)
+    in_a_notebook([*flags, whole])
+
+    def val_loss(job, model, loader):
+        if next(calls) == len(metrics(whole, "val_loss")) + 1 - from_the_end:
+            os.kill(os.getpid(), signal.SIGINT)
+        return train_ddp.val_loss(job, model, loader)
+
+    in_a_notebook([*flags, broken], val_loss=val_loss)
+    assert len(metrics(broken, "val_loss")) == len(metrics(whole, "val_loss")) - from_the_end
+    in_a_notebook([*flags, broken])
+    assert_identical(broken, whole)
+    assert summary(broken)["val_loss"] == summary(whole)["val_loss"]
+    ours, theirs = (dict(checkpoint.read(checkpoint.listed(out)[0])) for out in (broken, whole))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

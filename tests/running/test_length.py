@@ -85,6 +85,8 @@ def test_with_val_data_it_delivers_the_best_weights_that_plain_pytorch_finds(poo
     assert summary(out)["steps"] == step + length and summary(out)["val_loss"] == pytest.approx(min(seen), rel=1e-4)
     assert_close_weights(weights(out), {name: seen[min(seen)][1][name] for name in weights(out)}, atol=1e-3)
     assert not (out / "best").exists() and "learnt_held_out" not in summary(out)
+    pool(2).call("worker.train", words("--resume", out, "--max-steps", step + length + 40))
+    assert "has overfitted" in pool(2).output and (out / "best" / "config.json").exists()
 
 
 def rows_by_step(ranks, flags):
@@ -180,6 +182,7 @@ def test_a_finished_run_says_what_would_lengthen_it_and_then_reports_no_loss_of_
     pool(2).train(out, *auto, "--epochs auto --max-steps", end + 5)
     epochs = pool(2).output.partition("for a longer one, give --epochs ")[2].split()[0]
     assert summary(pool(2).train(out, *auto, "--epochs", epochs))["steps"] > end
+    assert summary(out)["val_loss"] is None
     assert evaluations(out) == evaluations(unbroken) and not (out / "best").exists()
 
 
@@ -207,6 +210,10 @@ def test_a_length_that_has_overfitted_is_called_so_and_has_a_curve(pool, auto, t
     assert notice == overfitting.notice(tmp_path) and notice.endswith(f"name {tmp_path / 'best'}")
     assert last_line.endswith(f"generate.py {tmp_path}")
     assert [step for step, _ in evaluations(tmp_path)] == [0, 16, 32, 48, 64, 80]
+    fixed = summary(tmp_path)
+    found = summary(pool(1).train(tmp_path, *auto))  # without a length, it goes on from that best step
+    assert (found["best_step"], found["val_loss"]) == (fixed["best_step"], fixed["best_val_loss"])
+    assert (tmp_path / "best" / "config.json").exists() and not overfitting.notice(tmp_path)
 
 
 @pytest.mark.long
