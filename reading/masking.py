@@ -26,7 +26,7 @@ REACH = 2**15  # characters; no secret is longer, with the words that give it aw
 KEY_LETTERS = bytes(ord("k" if re.match(rb"[\w./+=-]", bytes([code])) else " ") for code in range(256))
 LONG_STRETCH = re.compile(b"k" * 13 + b"+")
 KEY = re.compile(
-    r"(?:sk[-_]|rk_live_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|xai-|gsk_|pplx-|whsec_|ya29\.|GOCSPX-)"
+    r"(?:sk-|sk_(?:live|test)_|sk_(?=[^\W_]{20})|rk_live_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|xai-|gsk_|pplx-|whsec_|ya29\.|GOCSPX-)"
     r"(?=[\w-]{10})(?=(?:[A-Za-z_-]{0,40}\d){3}|[\w-]{0,20}[^\W_]{20})[\w-]{1,400}"  # unlike sk-learn-tutorial
     r"|hf_[^\W_]{30,99}|npm_[^\W_]{36}|r8_[^\W_]{37}|pypi-AgE[\w-]{50,999}|AKIA[A-Z\d]{12,20}|ASIA[A-Z\d]{16}\b"
     r"|AIza[\w-]{30,40}|SG\.[\w-]{22}\.[\w-]{43}|eyJ[\w-]{10,500}\.eyJ[\w-]{10,4000}\.[\w-]{10,999}"
@@ -50,10 +50,12 @@ PRIVATE_KEY = re.compile(
 
 LETTER = "A-Za-z0-9Ａ-Ｚａ-ｚ０-９"
 GAP, ZERO = "[-－‐‑–−ー.． 　]", "[0０]"
+ODD_SPACES = re.compile("[\u00a0\u2002-\u200a\u202f]")  # with which phones paste a number
 EMAIL = re.compile(
     rf"(?<![{LETTER}._%+-])[{LETTER}._%+-]{{1,64}}[@＠](?:[{LETTER}-]{{1,63}}[.．]){{1,8}}[{LETTER}]{{2,24}}"
 )
 CARD = re.compile(
+    rf"(?!(?:19|20)\d\d{GAP}(?:19|20)|\d\d00{GAP}\d\d00{GAP}\d\d00)"  # but not a row of years or of prices
     rf"\d(?<![\d.]\d)\d{{3}}(?:(?:{GAP}\d{{4}}){{3}}(?: \d{{3}}\b)?|{GAP}\d{{6}}{GAP}\d{{4,5}}|\d{{10,12}})(?!\d)"
 )
 PHONES = (
@@ -93,7 +95,12 @@ def keys(text: str) -> Iterator[Secret]:
             ):  # task-1234567890
                 yield *found.span(), "key"
         for found in NAMED_KEY.finditer(text, max(0, start - 12), end + 1):
-            if found.end() <= end and OF_A_SECRET.search(text, max(0, found.start() - 9), found.start(1)):
+            is_a_name = re.fullmatch(r"[a-z]+(?:[_-](?:[a-z]+|\d{1,4})){3,}", found[1])  # chapter_12_final_version
+            if (
+                found.end() <= end
+                and not is_a_name
+                and OF_A_SECRET.search(text, max(0, found.start() - 9), found.start(1))
+            ):
                 yield *found.span(1), "key"
 
 
@@ -115,6 +122,7 @@ class Masker:
     def find(self, text: str) -> Iterator[Secret]:
         yield from keys(text)
         if self.personal:
+            text = ODD_SPACES.sub(" ", text).replace("\u2011", "-")
             yield from ((*found.span(), "card") for found in CARD.finditer(text))
             yield from contacts(text)
             repeats = self.known.repeats(text) if self.known else ()

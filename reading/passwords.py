@@ -12,17 +12,19 @@ from itertools import islice
 
 Span = tuple[int, int]
 NAMES = re.compile(  # in lower case
-    r"pass(?:word|phrase|code|wd)(?![a-z])|pass(?=\s?[:=：は])|wi-?fi (?:pass|key|code)(?![a-z])"
+    r"pass(?:word|phrase|code|wd)(?![a-z])|pass(?=\s?[:=：は]| (?:is )?\S{0,20}(?:[a-z]\d|\d[a-z]))|wi-?fi (?:pass|key|code)(?![a-z])"
     r"|p(?<![a-z]p)(?:wd?(?![a-z])|in(?= ?[:=：は?]| (?:is|was|code|number|for|\d{4})))|cv[vc](?![a-z])"
     r"|(?:door|gate|alarm|security|access|verification) code|code for the (?:door|gate|alarm)|login(?= is|:)"
     r"|api[ _-]?(?:key|キー)"
-    r"|パス(?:ワード|コード|フレーズ|(?=[は：:]))|ｐｗ|暗証番号|合言葉|暗号化キー|認証コード|セキュリティー?コード"
+    r"|パス(?:ワード|ワ|コード|フレーズ|(?=[は：:]))|ｐｗ|暗証番号|合言葉|暗号化キー|認証コード|セキュリティー?コード"
 )
 TOKEN = re.compile(r"[!-~！-～]+")
+PIN = re.compile(r"\d{4,8}(?![-/.:]?\d|[A-Za-z年])")
 AROUND = "\"'`.,:;=()<>[]{}*?！？（）：．，＝"  # marks that may stand beside a password, and are no part of it
 UNLIKE_A_WORD = re.compile(r"\d|[a-z][A-Z]|\w[!@#$%&+]+\w|\w-\w+-\w")
 NO_PASSWORD = re.compile(  # a time, a date or a year, a link, code
-    r"\d\d?([:.]\d\d){0,2}([ap]m|st|nd|rd|th)?|(19|20)\d\d|\d{1,4}([-/.]\d\d?){2}\d{0,2}|[\d.]+ghz|.*(://|[(\[]).*",
+    r"\d\d?([:.]\d\d){0,2}([ap]m|st|nd|rd|th)?|(19|20)\d\d|\d{1,4}([-/.]\d\d?){2}\d{0,2}|[\d.]+ghz|.*://.*"
+    r"|[\w.]+[(\[].*",
     re.I,
 )
 # A password of plain words is all the rest of a clause, or stands in quotes.
@@ -34,7 +36,10 @@ PLAIN = re.compile(
 FIRST_WORD = re.compile(r"(?P<word>[A-Za-z]{4,40}) ")  # of a clause that is too long to be the password
 IS = re.compile(
     r"[\"']?(?: (?:for|to|of|on|at) [\w' -]{1,30}?)?(?: (?:is|was)(?: now| still)?:? |\s?[:=：＝は]、?\s*|'s | [-–→] )"
+    r"|(?<=ド)[を、→ 　](?=[A-Za-z])"
 )
+CHANGED = re.compile(r"(?i)\b(?:chang|(?:re)?set|updat)\w* (?:\w+ ){1,2}$")  # the password to ...
+TO = re.compile(" to ")
 IT_IS = re.compile(r"(?i)(?:(?:it['’]?s|it is|try|use)(?: still| just)? )?")
 SPEAKER = re.compile(r"(?:[^:\n]{1,40}: )?")  # as a log that is read as text has it
 USUAL_WORDS = re.compile(  # with which a sentence about a password goes on, if it does not give it
@@ -42,8 +47,8 @@ USUAL_WORDS = re.compile(  # with which a sentence about a password goes on, if 
     r"|under|behind|being|also|just|only|now|never|always|all|ask|yes|yeah|nope|sure|okay|sorry|thanks?|dunno|wait|hang"
     r"|hold|let|one sec|found|check|wrong|incorrect|invalid|weak|strong|secure|different|written|case"
     r"|str|string|none|null|password|stolen|forgotten|lost|sent|reset|given|kept"
-    r"|again|please|changed|expired|required|missing|\w{3,}(ed|ing|ly) \w+)\b"
-    r"|なに|なん|どこ|どれ|いつも|これ|それ|あとで|わから|しらな|ちょっと|ありがと|ごめん"
+    r"|long|short|again|please|changed|expired|required|missing|\w{3,}(ed|ing|ly) \w+)\b"
+    r"|リセット|なに|なん|どこ|どれ|いつも|これ|それ|あとで|わから|しらな|ちょっと|ありがと|ごめん"
 )
 LINE = re.compile(r"\S[^\n]*")
 NEAR, SHORT = 60, 160  # characters: from a name to its password, and of a line that may ask or answer
@@ -60,7 +65,9 @@ def named(text: str) -> Iterator[Span]:
         line = text[start : name.end() + SHORT].partition("\n")[0]
         end, said = start + len(line), _after(SPEAKER, text, start, name.start())
         found = [*_odd_tokens(text, name.end(), end, name.end() + NEAR)]
-        if verb := IS.match(text, name.end(), end):
+        has_changed = CHANGED.search(text, start, name.start())
+        if verb := IS.match(text, name.end(), end) or (has_changed and TO.match(text, name.end(), end)):
+            found += [pin.span()] if (pin := PIN.match(text, verb.end(), end)) else []  # even if it is like a year
             found += _plain(text, verb.end(), end) or _plain(text, verb.end(), end, FIRST_WORD)
         elif re.search(r"(?i)wi-?fi $", text[start : name.start()]):
             found += _plain(text, name.end() + 1, end)
