@@ -17,8 +17,8 @@ from corpus import Corpus
 from errors import UserError
 from flags import flag_file, run_flags
 from job import Job
-from reading import change_check, documents
-from reading.sources import RUN_MARKER
+from reading import change_check, documents, folders
+from reading.sources import RUN_MARKER, find
 from run_files import exports, origin
 from running import export, identity, length
 from running.summary import training_command
@@ -35,8 +35,10 @@ def settle(job: Job, corpora: list[Corpus]) -> Job:
     assert job.saved
     state, peers = job.saved.state, job.ranks.peers
     if job.technique.own_data:  # the checkpoint knows nothing of a client's data, and only its ledger does
-        return replace(job, reread=_reread(job, corpora))
+        return job if _without_the_extra(job) else replace(job, reread=_reread(job, corpora))
     names = identity.differing(state["identity"], job.digests)
+    if skipped := peers.from_rank_0(lambda: names and _without_the_extra(job)):
+        raise UserError(f"the run in {job.cfg.folder} has read other data, and {skipped}")
     names, reread = peers.from_rank_0(lambda: [names, _reread(job, corpora) if names else ""])
     if reread and "tokenizer" not in names:
         state["identity"] |= job.digests
@@ -53,6 +55,13 @@ def settle(job: Job, corpora: list[Corpus]) -> Job:
         except UserError as error:
             raise UserError(f"{error}{peers.from_rank_0(lambda: _way_on(job, corpora[0]))}") from None
     return job
+
+
+def _without_the_extra(job: Job) -> str | None:
+    """Say which files are skipped for want of the documents extra, whose packages an upgrade may have changed."""
+    reason = documents.missing_extra("pdf")
+    skipped = find([*job.cfg.data, *job.cfg.val_data], None, "aozora" in job.cfg.clean)[1] if reason else []
+    return next((line for line in folders.explained(skipped) if reason and line.endswith(reason)), None)
 
 
 def _reread(job: Job, corpora: list[Corpus]) -> str:

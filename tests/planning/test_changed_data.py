@@ -6,6 +6,7 @@ Release 15b814a paused the runs in tests/release3/reread/ after step 2 of 4. Nev
 import os
 import shlex
 import shutil
+import sys
 import time
 
 import pytest
@@ -13,6 +14,8 @@ import tiny
 from harness import ROOT, Refused, checkpoints, column, summary, words
 from test_documents import RIGHT
 
+import config
+import train_ddp
 from reading.upgrade import newest_state
 from techniques import ledger
 
@@ -60,6 +63,21 @@ def test_other_files_or_flags_are_no_correction(pool, paused, name, change):
     with pytest.raises(Refused, match="has a different data"):
         resume(pool(1), paused / name, *["--clean duplicates"] * (change == "flag"))
     assert checkpoints(paused / name) == [2]
+
+
+def without_the_extra(ranks, flags):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "anydoc", None)
+        train_ddp.train(config.parse(flags), ranks, train_ddp.PLAIN_DDP)
+
+
+@pytest.mark.parametrize("name", ["documents", "private"])
+def test_a_run_does_not_go_on_without_its_documents(pool, paused, name):
+    for seed in range(3):
+        (paused / "notes" / f"{seed}.txt").write_text(tiny.text(5, seed))
+    (paused / name / "run.json").touch()
+    with pytest.raises(Refused, match="ruby.docx: each needs the documents extra.*pip install"):
+        pool(1).call(without_the_extra, words("--resume", paused / name))
 
 
 def test_a_private_run_keeps_the_steps_that_it_took_on_the_old_text(pool, paused):
