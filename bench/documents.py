@@ -13,14 +13,20 @@ SENTENCE = "Row {} of the orchard has plums, pears and a few old apples."
 MANY, GIVE_UP = 300, 60  # files; seconds
 # It runs in the checkout that is measured. The first file pays for the imports, and is not timed.
 TIMER = """
-import sys, time
+import os, resource, sys, time
 from corpus import Corpus
 from reading.sources import find
 
+def cpu_seconds():
+    ended = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    running = open(f"/proc/self/task/{os.getpid()}/children").read().split()
+    so_far = sum(int(open(f"/proc/{pid}/schedstat").read().split()[0]) / 1e9 for pid in running)
+    return time.process_time() + ended + so_far
+
 for name in sys.argv[1:]:
-    start = time.perf_counter()
+    start = cpu_seconds()
     texts = ["".join(text) for _, text in Corpus(find([name])[0]).documents()]
-print(time.perf_counter() - start)
+print(cpu_seconds() - start)
 """
 
 
@@ -100,7 +106,7 @@ WRITERS: dict[str, Callable[[Path, int], object]] = {
 
 
 def seconds(checkout: Path, first: Path, timed: Path, rounds: int) -> float | None:
-    """The median time, or None if that checkout refuses the file or takes too long."""
+    """The median CPU time, or None if that checkout refuses the file or takes too long."""
     try:
         times = (
             subprocess.run([*python("-c"), TIMER, first, timed], cwd=checkout, capture_output=True, timeout=GIVE_UP)
