@@ -29,7 +29,7 @@ def choose(technique: Plain, flags: Flags, train: Rows, val: Rows, epoch: int, l
     else:
         by_epochs = math.ceil(round((epochs or 1) * epoch, 6))
         steps = flags.get("max_steps") or max(1, by_epochs if asked.data or epochs else DEMO_STEPS)
-        for_a_curve = 50 if is_old else min(50, max(4, math.ceil(steps / 5)))
+        for_a_curve = 50 if is_old else min(50, math.ceil(steps / min(5, max(1, steps // 4))))
         warmup = min(100, steps // 10)
         eval_every = max(for_a_curve, steps // 10) if asked.data else math.ceil(steps / 2)
         flags["epochs"] = None

@@ -12,7 +12,8 @@ from itertools import islice
 
 Span = tuple[int, int]
 NAMES = re.compile(  # in lower case
-    r"pass(?:word|phrase|code|wd)(?![a-z])|pass(?=\s?[:=：は]| (?:is )?\S{0,20}(?:[a-z]\d|\d[a-z]))|wi-?fi (?:pass|key|code)(?![a-z])"
+    r"pass(?:word|phrase|code|wd)(?![a-z])|pass(?=\s?[:=：は]| (?:is )?\S{0,20}(?:[a-z]\d|\d[a-z]))"
+    r"|wi-?fi (?:pass|key|code)(?![a-z])"
     r"|p(?<![a-z]p)(?:wd?(?![a-z])|in(?= ?[:=：は?]| (?:is|was|code|number|for|\d{4})))|cv[vc](?![a-z])"
     r"|(?:door|gate|alarm|security|access|verification) code|code for the (?:door|gate|alarm)|login(?= is|:)"
     r"|api[ _-]?(?:key|キー)"

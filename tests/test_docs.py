@@ -145,7 +145,7 @@ def test_your_own_module(pool, text, tmp_path):
     (tmp_path / "gru" / "config.json").write_text(*blocks("json"))
     flags = "--trust-remote-code --from-scratch --tokenizer char --seq-len 16 --max-steps 40 --lr 3e-2"
     out = pool(2).train(tmp_path / "out", "--model", tmp_path / "gru", "--data", text, flags)
-    before, after = column(out, "val_loss")
+    before, *_, after = column(out, "val_loss")
     assert after < 0.7 * before
     loaded = transformers.AutoModelForCausalLM.from_pretrained(out / "model", trust_remote_code=True)
     torch.testing.assert_close(loaded.state_dict(), weights(out))

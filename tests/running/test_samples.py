@@ -85,7 +85,7 @@ def test_answers_before_and_after_are_the_models_own(
             (question, greedy(folder, question, 16)) for question in QUESTIONS
         ]
     assert [row["answer"] for row in samples(out, 0)] != [row["answer"] for row in samples(out, 3)]
-    assert [line.split()[0] for line in pool(ranks).output.splitlines()[-5:-2]] == ["prompt", "before", "after"]
+    assert [line.split()[0] for line in pool(ranks).output.splitlines()[-4:-1]] == ["prompt", "before", "after"]
 
 
 def tokens_computed(ranks, flags):
