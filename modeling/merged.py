@@ -9,12 +9,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from modeling import fused_lora
+from modeling.drawing import send
 from modeling.sdpa import working_dtype
 
 
@@ -25,7 +27,7 @@ def merged(lm: nn.Module, memory: int) -> Iterator[int]:
     with ExitStack() as stack:
         for layer, base in _layers_that_gain(lm):
             dtype = working_dtype(base.weight)
-            if (size := base.weight.numel() * dtype.itemsize) <= memory - taken:
+            if (size := base.weight.numel() * dtype.itemsize) <= (memory - taken) / 3:  # making it takes more
                 taken += size
                 stack.callback(_put_back, layer, vars(layer).get("forward"))
                 bias = None if base.bias is None else base.bias.to(dtype)
@@ -51,11 +53,23 @@ def _layers_that_gain(layer: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _weight(layer: Any, base: Any, dtype: torch.dtype) -> Tensor:
+    weight = fused_lora.frozen_weight(base)(dtype)
     if layer is base:
-        return fused_lora.frozen_weight(base)(dtype)
+        return weight
     up, down = layer.lora_B["default"].weight.float(), layer.lora_A["default"].weight.float()
-    with torch.autocast(up.device.type, enabled=False):  # the sum is rounded only once
-        return fused_lora.frozen_weight(base)(torch.float32).addmm(up, down, alpha=layer.scaling["default"]).to(dtype)
+    with torch.autocast(up.device.type, enabled=False):
+        exact = weight.float().addmm(up, down, alpha=layer.scaling["default"])
+    return exact if dtype == torch.float32 else _rounded_without_bias(exact, dtype)
+
+
+def _rounded_without_bias(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round stochastically, with a fixed pattern. To the nearest 16-bit number, a small adapter would vanish."""
+    step = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)  # between two of them, in fp32's last bits
+    by_row, by_column = (
+        np.random.RandomState(axis).randint(step, size=n, dtype=np.int32) for axis, n in enumerate(exact.shape)
+    )
+    noise = (send(by_row[:, None], exact.device) + send(by_column, exact.device)).bitwise_and_(step - 1)
+    return exact.view(torch.int32).add_(noise).bitwise_and_(-step).view(torch.float32).to(dtype)
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

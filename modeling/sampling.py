@@ -4,6 +4,7 @@ A prefix that prompts share is computed once, and so is a prompt that is asked s
 without padding, and then join the batch. Each pass gives every row of it one more token, and a finished row leaves.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -67,9 +68,15 @@ class Sampler:
     merges = True  # whether `lm` holds the weights that `forward` computes with
     tokens_at_once = 1024  # are known to fit in a pass, and so in the cache too
 
+    # A trial of what the model can do may end in one of these, and has then only failed.
+    harmless: tuple[type[Exception], ...] = (RuntimeError, ValueError, IndexError, TypeError, AttributeError)
+
     def __init__(self, lm: Any, device: torch.device) -> None:
         self.lm, self.device = lm, device
         self.arguments, self.cache_argument = kv_cache.arguments(lm), kv_cache.cache_argument(lm)
+        # Beyond this length, LongRoPE (Phi-3) turns all the tokens of a pass by other angles, in whichever row.
+        rope = getattr(lm.config.get_text_config(), "rope_parameters", None) or {}
+        self.short_rope = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
     def forward(self, tokens: Tensor, positions: Tensor | None, mask: Tensor | None, cache: Any) -> tuple[Tensor, Any]:
         """Compute the logits of each row's last token. They come with the cache, since a few families make one."""
@@ -97,7 +104,8 @@ class Sampler:
         memory = self.spare_memory() * 2 // 3  # the rest is for a pass's activations
         # Compiled blocks would need a graph for each new shape.
         with torch.compiler.set_stance("force_eager"), merged(self.lm, memory // 2 * self.merges) as taken:
-            joins, continues = self._abilities if len(rows) > 1 else (False, False)
+            batches = len(rows) > 1 and max(row.end for row in rows) <= self.short_rope
+            joins, continues = self._abilities if batches else (False, False)
             most = self._most_rows(rows, memory - taken) if joins else 1
             waiting = deque(_in_order(rows, shares=joins and continues))
             prefix_cache, batch = lru_cache(1)(lambda ids: self._prefill([ids])[1]), None
@@ -183,6 +191,8 @@ class Sampler:
             starts = send([[width - row.length] for row in batch.rows], self.device)
             mask = (torch.arange(width, device=self.device) >= starts).long()
         count = width if batch.cache is None else 1
+        if batch.rows[0].end > width == self.short_rope + 1:  # the cached keys have the old angles
+            count, batch.cache = width, self._new_cache()
         # On a card, a row runs on for a few tokens after its limit, which may be the end of the model's context.
         first = [min(row.length, row.end - 1) - count for row in batch.rows]
         logits, batch.cache = self._pass(batch.tokens[:, -count:].contiguous(), first, mask, batch.cache)
@@ -260,7 +270,7 @@ class Sampler:
 
         def passes(trial: Callable[[], Tensor]) -> bool:
             fails = True
-            with suppress(RuntimeError, ValueError, IndexError, TypeError, AttributeError):
+            with suppress(*self.harmless):
                 fails = probes.differ(expected, trial(), tolerance)
             return not self._agreed(fails)
 

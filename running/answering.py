@@ -33,6 +33,7 @@ class RunSampler(Sampler):
         self.job, self.strategy, self.model, self.ranks = job, strategy, model, job.ranks
         self.is_whole, self.stages = job.technique.whole_model, job.technique.stages
         self.merges = self.is_whole or self.stages > 1  # FSDP has a block's weights only while it computes that block
+        self.harmless = self.harmless if self.is_whole else ()  # the other ranks would wait for the rest of that pass
         planned = job.micro_batch_tokens or job.micro_batch_size * job.cfg.seq_len
         self.tokens_at_once = planned if self.is_whole else min(job.ranks.peers.gather(planned))
         own = job.architecture.get_text_config().eos_token_id or []

@@ -9,9 +9,11 @@ import reference
 import tiny
 import torch
 import transformers
+from torch import nn
 
 from modeling import kv_cache, sampling
 from modeling.drawing import Drawing
+from modeling.merged import merged
 from modeling.sampling import Request, Sampler
 
 CPU, ENDS = torch.device("cpu"), set(range(0, 333, 9))  # so that replies end at any length
@@ -27,10 +29,10 @@ OTHERS = {
 FAMILIES = {name: each for name, each in (tiny.FAMILIES | tiny.HYBRIDS | OTHERS).items() if name != "bert"}
 
 
-def made(family):
+def made(family, **changes):
     torch.manual_seed(0)
     common = {"vocab_size": 333, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0, "initializer_range": 0.2}
-    config = transformers.AutoConfig.for_model(family, **common | FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **common | FAMILIES.get(family, {}) | changes)
     eager = {"attn_implementation": "eager"} if family == "gemma2" else {}  # SDPA has no soft cap
     return transformers.AutoModelForCausalLM.from_config(config, **eager).eval()
 
@@ -116,6 +118,30 @@ def test_many_lengths_take_few_passes_and_the_batch_is_sized_by_the_memory(monke
         assert sampler.replies == replies
 
 
+def test_longrope_goes_by_each_rows_own_length():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    lm = made("phi3", **tiny.LLAMA, original_max_position_embeddings=40, rope_parameters=rope)
+    requests = [replace(request, limit=12) for request in mixed_requests()]
+    assert any(len(request.ids) < 38 < len(request.ids) + 6 for request in requests)
+    expected = [alone(lm, request, {0}, use_cache=False) for request in requests]
+    assert Sampler(lm, CPU).generate(requests, {0}) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_adapter_that_is_smaller_than_a_step_of_16_bits_survives_merging(dtype):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    lm = peft.inject_adapter_in_model(
+        peft.LoraConfig(r=1, lora_alpha=1, target_modules="0"), nn.Sequential(nn.Linear(512, 512, False))
+    )
+    lm[0].base_layer.weight.data = torch.empty(512, 512).uniform_(1, 1.9).to(dtype)
+    for change in (0, torch.finfo(dtype).eps / 10):
+        lm[0].lora_A["default"].weight.data.fill_(1), lm[0].lora_B["default"].weight.data.fill_(change)
+        with torch.no_grad(), merged(lm, 2**30) as taken:
+            moved = lm(torch.eye(512)).T.float() - lm[0].base_layer.weight.float()
+        assert taken == 2 * 512 * 512 and float(moved.mean()) == pytest.approx(change, rel=0.05, abs=0)
+
+
 def test_draws_depend_on_the_key_and_not_on_the_batch():
     sampler, requests, warm = Sampler(made("llama"), CPU), mixed_requests(60, longest=60), Drawing(1.0)
     together = sampler.generate(requests, ENDS, warm)
@@ -168,7 +194,7 @@ def test_adapters_are_merged_into_copies_and_the_weights_stay_as_they_were(model
     sampler, requests = Sampler(lm, CPU), mixed_requests()
     expected = [alone(theirs, request) for request in requests]
     assert sampler.generate(requests, ENDS) == expected and not calls
-    monkeypatch.setattr(sampler, "spare_memory", lambda: 60_000)  # for the copies of a few layers
+    monkeypatch.setattr(sampler, "spare_memory", lambda: 120_000)  # for the copies of a few layers
     assert sampler.generate(requests, ENDS) == expected and calls
     torch.testing.assert_close(dict(lm.named_parameters()), before, rtol=0, atol=0)
     assert forwards == [vars(module).get("forward") for module in lm.modules()]
