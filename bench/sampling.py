@@ -26,7 +26,7 @@ SYSTEM = (
     "exact. If you do not know something, say so, and suggest asking at the front desk. Never invent the title of a "
     "book, and never give medical or legal advice."
 )
-PROMPTS, TOKENS, BATCH_SIZES, SLOTS = 200, 64, (16, 32, 64), 32
+PROMPTS, TOKENS, BATCH_SIZES, SLOTS = 200, 64, (32, 64, 100), 32
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 Rows = list[list[int]]
 Timed = tuple[float, Rows]
@@ -42,6 +42,7 @@ def up_to_the_end(reply: list[int], end: int) -> list[int]:
     return reply[: reply.index(end) + 1] if end in reply else reply
 
 
+@torch.inference_mode()  # as in generate.py
 def ours(lm: Any, end: int, prompts: Rows) -> Rows:
     return Sampler(lm, lm.device).generate([Request(ids, TOKENS) for ids in prompts], {end})
 
@@ -116,26 +117,26 @@ def sampling(options: Options) -> None:
 
     if "one" in cases:
         sides = sampler, partial(generate, lm, end, 1)
-        rounds = [[timed(side, [prompts[middle + n]]) for side in sides] for n in range(options.repeats(9))]
+        rounds = [[timed(side, [prompts[middle + n]]) for side in sides] for n in range(options.repeats(5))]
         speed = ratio([theirs[0] for _, theirs in rounds], [mine[0] for mine, _ in rounds])
         same = sum(mine[1] == theirs[1] for mine, theirs in rounds)
         table(["one prompt: our speed / generate's", "same answers"], [[speed, f"{same} of {len(rounds)}"]])
 
-    results: dict[str, Timed] = {}
     if "many" in cases:
-        trial = prompts[max(0, middle - BATCH_SIZES[-1] // 2) :][: BATCH_SIZES[-1]]
-        tried = {size: timed(partial(generate, lm, end, size), trial)[0] for size in BATCH_SIZES}
-        table(["generate's batch size", f"CPU seconds, {len(trial)} prompts"], [[n, f"{tried[n]:.1f}"] for n in tried])
-        best = min(tried, key=tried.__getitem__)
-        results[f"generate, {best} at a time"] = timed(partial(generate, lm, end, best), prompts)
-    if cases.keys() & {"many", "others"}:
-        seconds, replies = results["hometrain"] = timed(sampler, prompts)
-        if "others" in cases:
-            results["generate_batch"] = timed(partial(generate_batch, lm, end), prompts)
-        if "others" in cases and shutil.which("llama-server"):
-            results["llama.cpp, f16"] = llama_cpp(folder, prompts)
-        rows = [
-            [name, f"{took:.1f}", sum(map(len, its)), f"{took / seconds:.2f}", sum(map(list.__eq__, its, replies))]
-            for name, (took, its) in results.items()
-        ]
-        table(["side", "CPU seconds", "new tokens", "our speed / its", "answers equal to ours"], rows)
+        sizes = map(int, options.sides or BATCH_SIZES)
+        compare(
+            sampler, prompts, {f"generate, {n} at a time": partial(timed, partial(generate, lm, end, n)) for n in sizes}
+        )
+    if "others" in cases:  # generate_batch is too slow on a CPU for all of the prompts
+        others = {"llama.cpp, f16": partial(llama_cpp, folder)} if shutil.which("llama-server") else {}
+        compare(sampler, prompts[2::5], others | {"generate_batch": partial(timed, partial(generate_batch, lm, end))})
+
+
+def compare(sampler: Callable[[Rows], Rows], prompts: Rows, sides: dict[str, Any]) -> None:
+    seconds, replies = timed(sampler, prompts)
+    header = [f"{len(prompts)} prompts", "CPU seconds", "new tokens", "our speed / its", "answers equal to ours"]
+    table(header, [["hometrain", f"{seconds:.1f}", sum(map(len, replies))]])
+    for name, side in sides.items():
+        took, its = side(prompts)
+        same = sum(mine == theirs for mine, theirs in zip(replies, its, strict=True))
+        print(f"| {name} | {took:.1f} | {sum(map(len, its))} | {took / seconds:.2f} | {same} |", flush=True)

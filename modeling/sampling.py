@@ -142,7 +142,7 @@ class Sampler:
     def _groups(self, rows: list[_Row]) -> Iterator[list[_Row]]:
         """Group rows for their first pass, which goes as far as the shortest one. Decoding reads the rest of each."""
         for prefix, alike in groupby(rows, key=lambda row: row.prefix):
-            left = list(alike)  # from the longest down
+            left = list(alike)[::-1]  # from the longest down
             slack = min(16, len({len(row.ids) for row in left}) // 8)  # a few more steps save many passes
             while left:
                 longest, prompts, group = len(left[0].ids), set(), []
@@ -293,7 +293,8 @@ def _in_order(rows: list[_Row], shares: bool) -> list[_Row]:
         prefixes = _prefixes(sorted({row.ids for row in rows}))[1]
         for row in rows:
             row.prefix = prefixes.get(row.ids, ())
-    return sorted(rows, key=lambda row: (row.prefix, -len(row.ids), row.ids))
+    # The short ones go first. They have grown by the time that longer ones join them, so there is less padding.
+    return sorted(rows, key=lambda row: (row.prefix, len(row.ids), row.ids))
 
 
 def _prefixes(prompts: list[Ids], depth: int = 32) -> tuple[int, dict[Ids, Ids]]:

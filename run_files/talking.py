@@ -120,7 +120,7 @@ class _Voice:
     @contextmanager
     def speaking(self) -> Iterator[ReplyReader]:
         try:
-            with self.speaker.turn():
+            with self.speaker.turn(), torch.inference_mode():  # it is quicker, but only for a model that will not train
                 yield ReplyReader(self.tokenizer, stored_run.end_ids(self.speaker.lm.generation_config), self.is_chat)
         except torch.OutOfMemoryError:
             raise UserError("the card ran out of memory; start a shorter conversation, or use --device cpu") from None

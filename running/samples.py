@@ -30,6 +30,7 @@ from tokenizing.prompting import prompt_for
 from tokenizing.rows import ChatRows, Rows
 
 SHARE_OF_TIME, FREE_SECONDS = 0.1, 10  # the samples between the first and the last may take the larger of the two
+SHARE_FOR_ONE = 0.25  # for the first of those, so that even a short run on a slow PC shows some
 SHOWN = 160  # characters of a prompt or an answer, on the screen
 USUAL_COUNT, MOST_SCORED = 4, 200  # held-out rows, for samples and for the score that a run takes unasked
 LOOKED_AT = 500  # training rows, whose replies tell whether the data has labels or JSON
@@ -187,7 +188,8 @@ class Samples:
 
     def take_if_cheap(self, step: int) -> None:
         """Take samples, unless those since the first would take more than their share of the run's time."""
-        allowed = max(FREE_SECONDS, SHARE_OF_TIME * (time.monotonic() - self.began))
+        share = SHARE_OF_TIME if self.spent else SHARE_FOR_ONE
+        allowed = max(FREE_SECONDS, share * (time.monotonic() - self.began))
         if self.prompts and self.peers.from_rank_0(
             lambda: step != self.taken_at and self.spent + self.latest_cost <= allowed
         ):
