@@ -20,6 +20,7 @@ BENCHMARKS = {
     "release": ("speed:against_release", "losses, weights, speed and peak memory beside --checkout"),
     "prefixes": ("speed:prefixes", "the gain from shared prefixes, beside a --checkout that has none"),
     "balance": ("speed:balance", "--shares auto beside equal shares, with one rank slowed"),
+    "sampling": ("sampling:sampling", "the sampler beside generate, generate_batch and llama.cpp"),
     "memory": ("large:memory", "the memory plan beside the measured peak"),
     "largest": ("large:largest", "the largest model that the planner fits on common cards"),
     "documents": ("documents:growth", "the time to read each kind of document, at ten times the size too"),
