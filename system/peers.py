@@ -93,13 +93,13 @@ class Peers:
     def open_store(self) -> dist.Store:
         if "RANK" not in os.environ:
             return dist.HashStore()
-        if folder := self.folder_of_plain_torchrun():
-            return self.own_store(folder / f"store-{restart.note().count}")
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             try:
                 socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 60).close()
             except ConnectionRefusedError:
                 leave(1)  # torchrun opens the store before it starts us, so it was killed during our imports
+        if folder := self.folder_of_plain_torchrun():
+            return self.own_store(folder / f"store-{restart.note().count}")
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(self.timeout, 60))))
         # torchrun keeps its store across restarts, with the dead workers' addresses still in it.
         attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}.{restart.note().count}"
