@@ -86,7 +86,8 @@ def capture(options: Options) -> Rows:
     model = options.train("base", SMALL, "--max-steps 2 --data", data) / "model"
     weights = max(load_file(model / "model.safetensors").values(), key=lambda each: each.numel()).numpy().tobytes()
     for number, (way, flag) in enumerate(WAYS.items()):
-        file = options.work / f"{number}.pcap"
+        file, cache = options.work / f"{number}.pcap", Path(f"{ENV['HOMETRAIN_CACHE']}-1")
+        shutil.rmtree(cache, ignore_errors=True)  # or the tokens would not be sent again
         with netns.two_pcs(nat=not flag) as cable, ExitStack() as stack:
             command = [*cable.on(0), *["tcpdump", "-i", "wire0", "-U", "-B", "65536", "-Z", "root", "-w"], str(file)]
             recorder = stack.enter_context(Background(command, file.with_suffix(".log")))
@@ -96,9 +97,7 @@ def capture(options: Options) -> Rows:
             recorder.signal(signal.SIGINT)
             recorder.finish()
         heard = file.read_bytes()
-        tokens = max(
-            Path(f"{ENV['HOMETRAIN_CACHE']}-1").glob("*/ids"), key=lambda path: path.stat().st_mtime
-        ).read_bytes()
+        tokens = next(cache.glob("*/ids")).read_bytes()
         pieces = {
             name: [whole[at : at + 64] for at in (0, 999, 9999)]
             for name, whole in [("data", tokens), ("tensors", weights)]

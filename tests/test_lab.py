@@ -130,6 +130,24 @@ def test_pcs_come_and_go(pc, assert_unbroken, tmp_path):
 
 
 @pytest.mark.long
+def test_without_pc_0_the_others_go_on_together_and_take_in_one_that_returns(pc, assert_unbroken, tmp_path):
+    out = tmp_path / "pc1"
+    first, second = pc(0, "2:3"), pc(1)
+    second.until(lambda: "this is PC 1" in second.output)
+    third = pc(2)
+    third.until(lambda: re.search(r"step \d+/", third.output), 150)
+    first.kill()
+    third.until(lambda: re.search(r"starting with PC 1, PC 2\n(.*\n)*step \d+/", third.output), 150)
+    third.kill()
+    third = pc(2)
+    third.until(lambda: re.search(r"step \d+/", third.output), 150)
+    steps_on(second, out)
+    second.popen.send_signal(signal.SIGTERM)
+    assert second.wait(30) == 143 and "fetching the" not in third.output
+    assert_unbroken(out)
+
+
+@pytest.mark.long
 def test_a_split_model_goes_on_if_the_cards_hold_it_and_else_waits(pc, tmp_path):
     """PC 0 can hold the model alone only as long as it has the memory."""
     out, flags = tmp_path / "pc0", "--pipeline 2 --save-every 5"
