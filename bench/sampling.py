@@ -26,7 +26,7 @@ SYSTEM = (
     "exact. If you do not know something, say so, and suggest asking at the front desk. Never invent the title of a "
     "book, and never give medical or legal advice."
 )
-PROMPTS, TOKENS, BATCH_SIZES, SLOTS = 200, 64, (32, 64, 100), 32
+PROMPTS, TOKENS, BATCH_SIZES, SLOTS = 200, 64, (32, 64, 100), 8
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 Rows = list[list[int]]
 Timed = tuple[float, Rows]
@@ -69,7 +69,7 @@ def generate_batch(lm: Any, end: int, prompts: Rows) -> Rows:
 
 
 def llama_cpp(folder: Path, prompts: Rows) -> Timed:
-    """llama-server on loopback, with 16-bit weights. Each of its slots keeps the system prompt."""
+    """llama-server on loopback, with 16-bit weights. It must be built for this CPU, or it converts them in software."""
     run(python(ROOT / "to_gguf.py", folder, "--type f16 --skip-check"))
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
@@ -83,7 +83,7 @@ def llama_cpp(folder: Path, prompts: Rows) -> Timed:
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     flags = f"--host 127.0.0.1 --port {port} --threads 1 --parallel {SLOTS} --ctx-size {512 * SLOTS} --device none"
-    command = words("llama-server -m", next(folder.glob("gguf/*.gguf")), flags, "--fit off --cache-ram 0")
+    command = words("llama-server -m", next(folder.glob("gguf/*.gguf")), flags, "--fit off --kv-unified -fa off")
     with Background(command, folder / "server.log") as server, ThreadPoolExecutor(SLOTS) as threads:
         while server.running:
             with suppress(OSError):
@@ -127,9 +127,9 @@ def sampling(options: Options) -> None:
         compare(
             sampler, prompts, {f"generate, {n} at a time": partial(timed, partial(generate, lm, end, n)) for n in sizes}
         )
-    if "others" in cases:  # generate_batch is too slow on a CPU for all of the prompts
+    if "others" in cases:  # on a CPU, generate_batch slows down greatly as its batch grows
         others = {"llama.cpp, f16": partial(llama_cpp, folder)} if shutil.which("llama-server") else {}
-        compare(sampler, prompts[2::5], others | {"generate_batch": partial(timed, partial(generate_batch, lm, end))})
+        compare(sampler, prompts[5::10], others | {"generate_batch": partial(timed, partial(generate_batch, lm, end))})
 
 
 def compare(sampler: Callable[[Rows], Rows], prompts: Rows, sides: dict[str, Any]) -> None:
