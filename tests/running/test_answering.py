@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import reference
+import tiny
 import torch
 import transformers
 from harness import summary, words
@@ -212,3 +213,11 @@ def test_talk_gets_no_score_and_a_model_that_is_no_run_gets_a_page(pool, model, 
     assert "held_out_score" not in summary(out) and not (out / "held-out-answers.jsonl").exists()
     out = pool(1).train(tmp_path / "scored", *flags, "--eval-only --samples 6")
     assert len(read(out / "scored-answers.jsonl")) == len(Parsed(out / "report.html").all("article")) == 6
+
+
+@pytest.mark.long
+def test_a_default_run_of_60_chats_shows_answers_between_its_start_and_its_end(pool, model, tmp_path):
+    (data := tmp_path / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in tiny.chats(60)))
+    out = pool(1).train(tmp_path / "out", "--model", model("llama"), "--data", data, "--lr 1e-2 --device cpu")
+    steps = sorted({row["step"] for row in read(out / "samples.jsonl")})
+    assert steps[0] == 0 < steps[1] < steps[-1] == summary(out)["steps"]
