@@ -97,8 +97,6 @@ class Distillation(Objective[Taught]):
         return [(replace(spec, quantize=quantize, lora_targets=("auto",) if adapter else ("attention",)), config)]
 
     def check(self, course: Course) -> None:
-        if course.cfg.eval_only:  # the validation loss has no part of the teacher's
-            return
         with course.ranks.peers.one_per_pc_first():
             [(self.teacher, config)] = self.other_models(course.ranks.device.type == "cuda")
             tokenizer = load_tokenizer(self.teacher, advice="give --teacher a model that has its tokenizer")
@@ -129,8 +127,6 @@ class Distillation(Objective[Taught]):
         return int(rows.targets[numbers].sum()) * (8 * self.top + 4)
 
     def before_loading(self, course: Course, other_model: OtherModel) -> None:
-        if course.cfg.eval_only:
-            return
         peers = course.ranks.peers
         key = [self.fingerprint, self.teacher.quantize, self.top, self.shared, course.digests["data"]]
         with peers.one_per_pc_first():  # the first removes any part that is damaged

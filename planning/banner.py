@@ -182,8 +182,11 @@ def show_base(cfg: Config, config: Any, derived: Derived) -> None:
     """What is done with a base that is more, or less, than plain weights for text."""
     if architecture.sets_tower_aside(cfg, config, derived):
         row("text only", "the parts that see or hear are not loaded, and go into model/ unchanged")
+
+
+def show_frozen_weights(cfg: Config, config: Any) -> None:
     stored = None if cfg.from_scratch else architecture.quantization(config)
-    if (stored or cfg.quantize) and not cfg.eval_only:
+    if stored or cfg.quantize:
         weights = "in 4 bits" if cfg.quantize else f"unpacked from {stored}"
         into = f"the base's {stored} weights, unpacked" if stored else "the base's original weights"
         merge = "is not merged" if cfg.skip_merge else f"is merged into {into}, so model/ is not quantized"

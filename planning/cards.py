@@ -75,6 +75,7 @@ def show(asked: Config, here: Ranks) -> None:
     technique, host = technique_for(cfg), max(ORDINARY_PC, memory.free_host_memory())
     technique.check_model(profile := profiler.measure(cfg))
     banner.show_base(cfg, config, profile.derived)
+    banner.show_frozen_weights(cfg, config)
     banner.show_model(cfg, profile)
     if not cfg.compile and fast_path.pays(technique, profiler.objective, profile, rows, len(cfg.cards)):
         profile = profile.compiled()

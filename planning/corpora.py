@@ -82,7 +82,7 @@ def check_early(cfg: Config) -> None:
 
 def _versions_of_the_run(cfg: Config) -> set[Any]:
     """The versions of the token rules in the checkpoints of --out. None stands for one that does not say."""
-    states = () if cfg.overwrite and not cfg.eval_only else cfg.folder.glob("checkpoints/*/state.json")
+    states = () if cfg.overwrite else cfg.folder.glob("checkpoints/*/state.json")
     try:
         return {json.loads(path.read_bytes())["reading"]["version"] for path in states}
     except (ValueError, KeyError, TypeError):

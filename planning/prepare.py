@@ -132,8 +132,7 @@ def _check_start(
     if objective.needs_whole_steps and not technique.whole_steps:
         flag = spelling(cfg.given(objective_flags())[0])
         raise UserError(f"{flag} ties a step's rows together, which privacy and --local-steps keep apart; drop it")
-    if not cfg.eval_only:
-        best.check_early_stop(technique)
+    best.check_early_stop(technique)
     length.check(technique)
     if not (console.speaks() and os.isatty(1)):
         transformers.logging.disable_progress_bar()
@@ -199,6 +198,7 @@ def _show(job: Job, chosen: Choice) -> None:
     banner.show_savers(shown)
     technique.show(shown, job.shares)
     if not cfg.eval_only:
+        banner.show_frozen_weights(cfg, job.architecture)
         banner.show_training(job, shown)
         banner.show_padding(chosen.plan)
         if job.derived.shares_prefixes:
@@ -226,8 +226,10 @@ def _ready_to_load(asked: Config, job: Job, chosen: Choice, run: Resolved) -> Jo
         run_folder.check_disk(technique, *disk_bytes(technique, profile, len(job.workers)), 4 * profile.trainable)
     made_from = inputs.origin_of(technique, ranks, run.corpora)
     job = replace(job, origin=made_from, flags=inputs.flags_to_record(asked, job.cfg, made_from))
-    if job.saved and not asked.eval_only:
+    if asked.eval_only:
+        return job
+    if job.saved:
         job = changed_data.settle(job, run.corpora)
-    elif not asked.eval_only:
+    else:
         inputs.warn_if_not_as_pinned(asked, made_from)
     return job

@@ -27,11 +27,14 @@ OF_THE_MODEL = {item.name for item in fields(Config) if item.metadata.get("group
 OF_THE_MODEL -= {"trust_remote_code", "dropout"}
 HOW_READ = {*OF_THE_LOSS, "data_weights", "clean", "no_mask"}  # taken from the run for its own files, and for no others
 OF_THE_DATA = {"data", "val_data", "val_fraction", "text_field", "encoding", *HOW_READ}
+# A score has no use for these, so it goes on without them, and nothing after this file needs to ask why.
+ONLY_FOR_TRAINING = ("teacher", "teacher_weight", "teacher_top", "teacher_quantize", "early_stop")
 
 
 def flags_of_the_run(technique: Plain, objective: Objective, saved: Saved | None) -> Config:
     """The flags given, completed by the run's own, so that --out and a file are all that has to be typed."""
-    cfg = technique.cfg
+    defaults = {name: getattr(Config, name) for name in ONLY_FOR_TRAINING}
+    cfg = replace(technique.cfg, **defaults)
     if not saved:
         objective.check_without_a_run()
         if Path(cfg.model, RUN_MARKER).exists() and not Path(cfg.model, "config.json").exists():

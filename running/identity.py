@@ -56,7 +56,7 @@ def differing(old: dict[str, str], new: dict[str, str]) -> list[str]:
 def models_read(cfg: Config) -> dict[str, str]:
     """The models that get a fingerprint, by their role in the run's origin. A tokenizer does if a run wrote it."""
     names = {"model": None if cfg.from_scratch else cfg.model, "base": cfg.base if cfg.base != cfg.model else None}
-    names["teacher"] = None if cfg.eval_only else next(iter(cfg.other_models), None)
+    names["teacher"] = next(iter(cfg.other_models), None)
     names["tokenizer"] = cfg.tokenizer if cfg.tokenizer and origin.FILE in storage.ours(Path(cfg.tokenizer)) else None
     return {role: name for role, name in names.items() if name}
 

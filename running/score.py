@@ -15,7 +15,7 @@ import corpus
 from checkpoint import Saved
 from config import Config, objective_flags
 from data import Loader
-from errors import UserError
+from errors import Stopped, UserError
 from job import Job
 from model import LanguageModel
 from reading.sources import REPORT, RUN_MARKER, SCORED_ANSWERS, SCORES, find, find_as_in_version_3
@@ -110,7 +110,7 @@ def is_the_runs_validation(job: Job, saved: Saved) -> bool:
 
 @dataclass
 class Score:
-    """What `Run(...)` gives under --eval-only. It scores in begin(), the loop has no steps, and finish() reports."""
+    """What `Run(...)` gives under --eval-only. It scores in begin(), which ends the loop, and finish() reports."""
 
     job: Job
     identity: dict[str, str]
@@ -145,6 +145,7 @@ class Score:
             raise UserError("the model's loss on this text is not finite; try --precision fp32, or check its weights")
         self.val_loss, details = loss, summary.details(self.strategy.facts(), len(job.val))
         console.say(f"step {self.step}  validation loss {loss:.4f}{details}")
+        raise Stopped  # on every rank: the loop ends before it asks a technique for its batches
 
     def finish(self) -> None:
         """Record the score and print it."""

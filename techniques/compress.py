@@ -60,7 +60,7 @@ def apply(plain: Strategy, job: Job) -> Strategy:
         batch_tensors_with_same_shape=True,
     )
     scale, blocked = 1.0, Spans(job.ranks)
-    if job.saved and not job.cfg.eval_only:
+    if 0 < job.course.done < job.cfg.last_step:
         console.row("powersgd", "the error buffers start again from zero, since checkpoints do not hold them")
 
     def power_sgd_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

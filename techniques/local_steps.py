@@ -188,7 +188,7 @@ class Worker:
         return self.plain.batches(job, replace(loader, ranks=self.job.ranks), done)
 
     def forget_after(self, step: int) -> None:
-        if self.own_files and self.link.leads and not self.cfg.eval_only:
+        if self.own_files and self.link.leads:
             self.own_files.forget_after(step)
 
     def gradients(self, job: Job, ddp: nn.Module, batch: Batch, scaler: torch.amp.GradScaler) -> Tensor:

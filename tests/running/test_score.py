@@ -76,6 +76,12 @@ def test_of_its_training_data_a_run_scores_the_held_out_part_unless_told(pool, r
     assert summary(out) == summary(runs[0])
 
 
+def test_a_score_has_no_use_for_a_teacher(pool, runs, other, tmp_path):
+    out = shutil.copytree(runs[0], tmp_path / "run")
+    pool(1).train(out, "--eval-only --teacher-top 4 --teacher", tmp_path / "gone", "--data", other)
+    assert scores(out)[1] == scores(out)[0]
+
+
 def test_a_new_score_leaves_every_earlier_line_as_it_is(pool, runs, other, tmp_path):
     out = shutil.copytree(runs[0], tmp_path / "run")
     first = (out / "scores.jsonl").read_bytes()
