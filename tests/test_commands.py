@@ -118,7 +118,7 @@ def test_the_flags_in_the_tables(pool, home, flags):
     model = home / ("Qwen/Qwen3-32B" if "--seq-len" in flags else "HuggingFaceTB/SmolLM2-135M-Instruct")
     added = [home / word if word.endswith((".jsonl", "/", "-32B")) else word for word in shlex.split(flags)]
     data = home / ("pairs.jsonl" if "--dpo" in flags else "book.txt")
-    pool(2).train(home / "out", "--model", model, "--data", data, *added)
+    pool(2).train(home / "out", "--model", model, "--data", data, "--epochs 1" * ("--max-steps" not in added), *added)
     assert ("finished at step" in pool(2).output) == (flags != "--dry-run")
 
 
