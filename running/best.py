@@ -177,9 +177,8 @@ class Best:
         return misses(self.evaluations, self.cfg.eval_every or 1) >= (self.cfg.early_stop or math.inf)
 
     def note(self, step: int, loss: float) -> None:
-        if self.active:
-            self.evaluations.append((step, loss))
-            self.gains = gains([*self.gains, self.evaluations[-1]]) if self.counts(step) else self.gains
+        self.evaluations.append((step, loss))
+        self.gains = gains([*self.gains, self.evaluations[-1]]) if self.counts(step) else self.gains
 
     def keep(self, step: int) -> None:
         """Store this step's weights if it is the best, before training moves on."""

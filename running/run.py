@@ -249,11 +249,12 @@ class Run:
     def evaluate(self) -> None:
         if self.evaluated != self.step:  # else a run that was given a length goes on with --epochs auto
             self.validate()
-        loss = self.peers.from_rank_0(lambda: self.val_loss)  # so that all decide alike
-        ends = self.length.check_is_due(self.step) and self.length.note(self.step, loss)
-        self.best.note(self.step, loss)
-        if ends:
-            self.go_on_from_the_best()
+        if self.best.active:  # else the loss is private, and must stay on its rank
+            loss = self.peers.from_rank_0(lambda: self.val_loss)  # so that all decide alike
+            ends = self.length.check_is_due(self.step) and self.length.note(self.step, loss)
+            self.best.note(self.step, loss)
+            if ends:
+                self.go_on_from_the_best()
         if self.step < self.length.last_step:  # the last samples wait until the step is saved
             self.samples.take_if_cheap(self.step)
             self.write_page("training")

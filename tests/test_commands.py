@@ -117,7 +117,8 @@ ON_ONE_PC = sorted({flags for row in ROWS for flags in row if "--nnodes" not in 
 def test_the_flags_in_the_tables(pool, home, flags):
     model = home / ("Qwen/Qwen3-32B" if "--seq-len" in flags else "HuggingFaceTB/SmolLM2-135M-Instruct")
     added = [home / word if word.endswith((".jsonl", "/", "-32B")) else word for word in shlex.split(flags)]
-    data = home / ("pairs.jsonl" if "--dpo" in flags else "book.txt")
+    data = home / ("pairs.jsonl" if "--dpo" in flags else "line.txt" if "--speaker" in flags else "book.txt")
+    added = ["自分" if word == "NAME" else word for word in added]
     pool(2).train(home / "out", "--model", model, "--data", data, "--epochs 1" * ("--max-steps" not in added), *added)
     assert ("finished at step" in pool(2).output) == (flags != "--dry-run")
 

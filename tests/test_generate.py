@@ -144,7 +144,7 @@ def test_the_best_of_a_4_bit_run_is_in_4_bits_and_model_is_the_merged_one(traine
         "--lora 4 --add-tokens <dog>",
         f"{QLORA} --add-tokens <dog>",
         "--add-tokens <dog>",
-        "--from-scratch --tokenizer bpe:280 --layers 1",
+        "--from-scratch --tokenizer bpe:280 --layers 1 --seq-len 256",
     ],
 )
 @pytest.mark.long(but_every=6)

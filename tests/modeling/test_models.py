@@ -1,6 +1,7 @@
 """Chats, models of one's own, Muon, LoRA, and talking to the result."""
 
 import json
+import random
 import shutil
 import sys
 from contextlib import nullcontext
@@ -82,7 +83,8 @@ def test_generation_stops_at_the_templates_end_of_turn(pool, job, model, chats, 
 @pytest.mark.parametrize(("family", "kind"), [("gpt2", "char"), ("llama", "bpe:280"), ("qwen3", "char")])
 @pytest.mark.long
 def test_a_model_and_a_tokenizer_of_ones_own(pool, model, tmp_path, family, kind):
-    text = "吾輩は猫である。名前はまだ無い。\nどこで生れたか とんと見当がつかぬ。\n" * 40
+    parts = ["吾輩は", "猫である。", "名前は", "まだ無い。\n", "どこで", "生れたか ", "とんと", "見当が", "つかぬ。\n"]
+    text = "".join(random.Random(0).choices(parts, k=360))  # nothing that is held out may be repeated
     (tmp_path / "a.txt").write_bytes(text.encode("cp932"))
     flags = f"--from-scratch --layers 3 --heads 2 --width 48 --seq-len 160 --tokenizer {kind} --max-steps 4"
     for extra in ("--stop-after 2", ""):
