@@ -233,7 +233,8 @@ def run_ranks(own: argparse.Namespace, cfg: Config, ranks: int, flags: list[str]
             *(f"--nproc-per-node={ranks}", f"--nnodes={own.nnodes}", f"--node-rank={own.node_rank or 0}"),
             *(f"--master-addr={own.master_addr}", f"--master-port={store.port if store else own.master_port}"),
             *(f"--max-restarts={own.max_restarts}", f"--rdzv-conf=timeout={max(60, int(cfg.timeout))}"),
-            *(f"--log-dir={folder}", str(HERE / "train_ddp.py"), *flags),
+            f"--log-dir={folder}",
+            *(word.replace("$", "$$") for word in (str(HERE / "train_ddp.py"), *flags)),  # torchrun fills in $names
         ]
         error, stopped_by = run_torchrun(arguments, folder)
         del store

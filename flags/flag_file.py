@@ -11,6 +11,7 @@ from typing import Any
 from errors import UserError
 from flags.arguments import hyphenate, spelling
 from reading import decoding
+from system import launcher
 
 # A comment or a backslash that continues a line, but not inside quotes. shlex would also cut a word at its #.
 _COMMENT_OR_QUOTED = re.compile(r"""\\\n|(?<!\S)#.*|('[^']*'|"(?:\\.|[^"\\])*"|\\.)""")
@@ -18,6 +19,8 @@ _COMMENT_OR_QUOTED = re.compile(r"""\\\n|(?<!\S)#.*|('[^']*'|"(?:\\.|[^"\\])*"|\
 
 def expand(argv: Sequence[str], parser: argparse.ArgumentParser, within: tuple[Path, ...] = ()) -> list[str]:
     """The words, with each @FILE replaced by its own. A flag's value may begin with @, as in --speaker @mika."""
+    if launcher.joined():  # this PC's own files were read before it joined, and PC 0's words may name none
+        return hyphenate(argv)
     takes = {name: action.nargs for action in parser._actions for name in action.option_strings}
     words: list[str] = []
     owed, is_a_list = 0, False  # the values that the last flag still needs, and whether it takes more

@@ -18,7 +18,7 @@ from typing import Any
 
 from errors import LOST_CONTACT, RESUME, UserError
 from joining.code import PUBLIC
-from joining.rendezvous import LOOK, Rendezvous, Status, token
+from joining.rendezvous import LOOK, Rendezvous, Status, Team, token
 from joining.tunnel import Tunnel
 from system import console, launcher, network
 from system.launcher import Mark
@@ -28,8 +28,6 @@ SETTLE = 3.0  # seconds without a coming or going before a team starts that is n
 GRACE = 15  # seconds that our ranks get to notice that the team has broken up
 MOST_FAILURES = 3  # in a row, of the same launchers
 SOUND = 600  # seconds of training after which a crash no longer belongs to that row
-
-Team = dict[str, Any]  # the address and port of its store, its `launchers`, and `turns`: each member's, by its number
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Agent:
         rendezvous.tell(turn=token(), team=None, offer=task.offer, has_checkpoint=task.has_checkpoint())
         while self.task() is task:
             here = rendezvous.here()
-            if (team := here[min(here)].team) and team["turns"].get(str(self.pc)) == rendezvous.mine.turn:
+            if team := self.team_named_for_us(here):
                 return team
             ready = {pc: each for pc, each in here.items() if pc == self.pc or self.can_lead(each)}
             if len(ready) == rendezvous.most or time.monotonic() - max(began, rendezvous.changed) > SETTLE:
@@ -92,6 +90,12 @@ class Agent:
                         return self.name_a_team(task, ready)
             time.sleep(LOOK)
         return None
+
+    def team_named_for_us(self, here: dict[int, Status]) -> Team | None:
+        """A team counts only from its own leader, since the leader opens the team's port to the others."""
+        team = here[sender := min(here)].team
+        is_ours = team and team.turns.get(self.pc) == self.rendezvous.mine.turn
+        return team if team and is_ours and team.members[0] == sender else None
 
     def can_lead(self, other: Status) -> bool:
         return other.leader == self.pc and (self.pc > 0 or other.offer == self.rendezvous.mine.offer)
@@ -111,19 +115,18 @@ class Agent:
         address = LOOPBACK
         if task.trusted_network and len(members) > 1:  # the one by which the others know us
             address = self.rendezvous.links[max(members)].connection.get_extra_info("sockname")[0]
-        turns, launchers = {str(pc): members[pc].turn for pc in sorted(members)}, [x.born for x in members.values()]
-        return {"address": address, "port": network.free_port(address), "turns": turns, "launchers": launchers}
+        turns, launchers = {pc: each.turn for pc, each in members.items()}, [each.born for each in members.values()]
+        return Team(address, network.free_port(address), turns, launchers)
 
     def take_part(self, task: Task, team: Team) -> bool:
         """Train with this team for as long as it lasts. True if this command is over."""
-        members, folder = sorted(map(int, team["turns"])), Path(os.environ[launcher.FOLDER])
+        members, folder = team.members, Path(os.environ[launcher.FOLDER])
         console.row("PCs", f"starting with {listed(members)}")
-        address, port, os.environ[launcher.ADDRESS] = team["address"], int(team["port"]), ""
+        address, port, os.environ[launcher.ADDRESS] = team.address, team.port, ""
         where: dict[str, object] = {"nnodes": len(members), "node-rank": members.index(self.pc)}
         if members[1:] and not task.trusted_network:
             address, os.environ[launcher.ADDRESS] = LOOPBACK, self.rendezvous.code.loopback(self.pc)
             port = self.rendezvous.do(self.tunnel.open(members[0], port, str(folder / launcher.TUNNEL)))
-            where["backend"] = "gloo"  # NCCL opens ports as it goes, and tells nobody which
         self.rendezvous.tell(team=team)
         flags = [f"--{name}={value}" for name, value in (where | {"master-addr": address, "master-port": port}).items()]
         began = time.monotonic()
@@ -134,7 +137,7 @@ class Agent:
         self.rendezvous.do(self.tunnel.close())
         if not child.returncode and (launcher.marked(Mark.FINISHED) or not launcher.elastic()):
             return True
-        launchers = frozenset(team["launchers"])
+        launchers = frozenset(team.launchers)
         if launcher.marked(Mark.STEPPED):
             self.proven, self.too_few = self.proven | launchers, set()
             if not launcher.marked(Mark.CRASHED) or time.monotonic() - began > SOUND:
@@ -160,8 +163,7 @@ class Agent:
         console.row("PCs", cause.split("; ")[0])
 
     def watch(self, child: "subprocess.Popen[bytes]", team: Team) -> None:
-        turns = {int(pc): turn for pc, turn in team["turns"].items()}
-        leader, broken_since = min(turns), None
+        turns, leader, broken_since = team.turns, team.members[0], None
         while child.poll() is None:
             here, now = self.rendezvous.here(), time.monotonic()
             new = [pc for pc in here.keys() - turns.keys() if pc < leader or self.can_lead(here[pc])]

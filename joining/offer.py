@@ -134,10 +134,8 @@ def words(offer: dict[str, Any], own: dict[str, Any], fetch: Fetch) -> list[str]
             flags[flag] = _place(flag, what, own, fetch)
     found = []
     for name, *values in flag_file.lines({name: value for name, value in flags.items() if value not in (None, [])}):
-        # In a list, such a value would be read as a flag, or as a file of flags.
-        if values[1:] and any(
-            x[:1] == "-" or (x[:1] == "@" and os.path.isfile(os.path.expanduser(x[1:]))) for x in values
-        ):
+        # In a list, such a value would be read as a flag, or later, in the run's flags.txt, as a file of flags.
+        if values[1:] and any(re.match("(?s)-|@.*/", value) for value in values):
             raise refusal(f"{name} {' '.join(values)}")
         found += [f"{name}={values[0]}"] if len(values) == 1 else [name, *values]
     return found

@@ -28,15 +28,38 @@ def token() -> str:
 
 
 @dataclass(frozen=True)
+class Team:
+    """The PCs that start together. The one with the lowest number names it, and keeps its store."""
+
+    address: str  # of the store
+    port: int
+    turns: dict[int, str]  # each member's, by its number
+    launchers: list[str]
+
+    @property
+    def members(self) -> list[int]:
+        return sorted(self.turns)
+
+    @classmethod
+    def read(cls, told: dict[str, Any]) -> "Team":
+        turns = {int(pc): str(turn) for pc, turn in dict(told["turns"]).items()}
+        return cls(str(told["address"]), int(told["port"]), turns, list(map(str, told["launchers"])))
+
+
+@dataclass(frozen=True)
 class Status:
     born: str = field(default_factory=token)  # names the launcher
     turn: str = ""  # names its present wait, and the start that ends it; empty until the PC is ready
     offer: str = ""  # the hash of the flags and models that it is ready for
     has_checkpoint: bool = False
-    team: dict[str, Any] | None = None  # the one that it trains with
+    team: Team | None = None  # the one that it trains with
     leader: int = 0  # the lowest number that it has a link with, or its own
     address: str = ""  # where it listens, if it does
     addresses: dict[str, str] = field(default_factory=dict)  # where the other PCs listened when it last heard them
+
+    @classmethod
+    def read(cls, told: dict[str, Any]) -> "Status":
+        return replace(cls(**told), team=Team.read(told["team"]) if told["team"] else None)
 
 
 @dataclass
@@ -112,7 +135,8 @@ class Rendezvous:
 
     async def keep_calling(self, pc: int) -> None:
         while True:
-            if address := self.mine.addresses.get(str(pc)) if pc else self.code.address:
+            address = self.code.address if pc == 0 else self.mine.addresses.get(str(pc))
+            if address:
                 trouble = ""
                 try:
                     async with await self.endpoint.call(address, self.code.port + pc) as connection:
@@ -121,7 +145,8 @@ class Rendezvous:
                     trouble = f"{address}, port {self.code.port}, does not answer"
                     if isinstance(error, ssh.NOT_THIS_RUN) and not pc:
                         trouble, self.is_refused = f"the run at {address} has another code", True
-                self.trouble = self.trouble if pc else trouble
+                if pc == 0:
+                    self.trouble = trouble
             await asyncio.sleep(RETRY)
 
     async def introduce(self, pc: int, connection: ssh.Connection) -> str:
@@ -160,18 +185,25 @@ class Rendezvous:
         telling = asyncio.create_task(self.keep_telling(link, stream))
         try:
             while True:
-                status = Status(**await ssh.receive(stream))
+                status = Status.read(await ssh.receive(stream))
                 if bool(status.turn) != bool(link.status.turn):
                     self.changed = time.monotonic()
                 link.status = status
-                known = status.addresses | self.mine.addresses if pc else self.mine.addresses | status.addresses
-                self.tell(addresses=known | ({str(pc): status.address} if status.address else {}))
+                self.note_addresses(pc, status)
         finally:
             telling.cancel()
             link.connection.abort()
             if self.links.get(pc) is link:
                 del self.links[pc]
                 self.changed = time.monotonic()
+
+    def note_addresses(self, pc: int, status: Status) -> None:
+        """Each PC knows its own address best, and PC 0 knows the others' better than we do."""
+        ours, theirs = self.mine.addresses, status.addresses
+        known = ours | theirs if pc == 0 else theirs | ours
+        if status.address:
+            known[str(pc)] = status.address
+        self.tell(addresses=known)
 
     async def keep_telling(self, link: Link, stream: ssh.Stream) -> None:
         told = None

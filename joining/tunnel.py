@@ -19,6 +19,7 @@ class Tunnel:
         self.rendezvous, self.leader = rendezvous, 0
         self.exposed: dict[int, str] = {}  # the address of each port here that other PCs may reach; there is no other
         self.listeners: list[asyncio.AbstractServer] = []
+        self.writers: set[Any] = set()  # both ends of each connection that is being carried
         rendezvous.services["port"] = self.serve
 
     async def open(self, leader: int, store: int, socket_path: str) -> int:
@@ -34,6 +35,18 @@ class Tunnel:
         self.exposed.clear()
         while self.listeners:
             self.listeners.pop().close()
+        while self.writers:
+            self.writers.pop().close()
+
+    async def splice(self, one: ssh.Stream, other: ssh.Stream) -> None:
+        """Join two streams, for no longer than the team lasts."""
+        self.writers |= (ends := {one[1], other[1]})
+        if not self.listeners:  # it has ended while we were connecting
+            return await self.close()
+        try:
+            await ssh.splice(one, other)
+        finally:
+            self.writers -= ends
 
     async def serve_a_rank(self, *stream: Any) -> None:
         """One of our ranks says where it listens, and where all ranks do. See system/network.py."""
@@ -57,15 +70,17 @@ class Tunnel:
 
     async def pass_on(self, stream: ssh.Stream, by_way_of: int, pc: int, port: int) -> None:
         connection = self.rendezvous.links[by_way_of].connection
-        await ssh.splice(stream, await ssh.ask(connection, want="port", pc=pc, port=port))
+        await self.splice(stream, await ssh.ask(connection, want="port", pc=pc, port=port))
 
     async def serve(self, request: dict[str, Any], stream: ssh.Stream) -> None:
         pc, port = request["pc"], request["port"]
-        if pc != self.rendezvous.pc and self.leader == self.rendezvous.pc:
-            return await self.pass_on(stream, pc, pc, port)
-        while pc == self.rendezvous.pc and port in self.exposed:
+        if pc != self.rendezvous.pc:
+            if self.leader == self.rendezvous.pc:
+                await self.pass_on(stream, pc, pc, port)
+            return None
+        while port in self.exposed:  # any other port gets no answer
             try:
-                return await ssh.splice(
+                return await self.splice(
                     stream, await asyncio.open_connection(self.exposed[port], port, limit=ssh.CHUNK)
                 )
             except ConnectionRefusedError:

@@ -1,5 +1,6 @@
 """Find the very models that a run began from, pin those on the Hub, and record what the run is made from."""
 
+import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,13 +21,13 @@ from run_files import base_files, exports, origin
 from run_files.origin import Origin, Reference
 from running import identity, run_folder
 from running.summary import training_command
-from system import console, hub
+from system import console, hub, launcher, storage
 from technique import Plain
 
 _MODELS = ("model", "teacher")  # the flags that name weights
 
 
-def _on_each_pc(ranks: Ranks, work: Callable[[], Any]) -> Any:
+def _on_each_pc(ranks: Ranks, topic: str, work: Callable[[], Any]) -> Any:
     """One rank on each PC reads the files, and tells the others there what it has found or why it refuses."""
     peers = ranks.peers
     mine: tuple[Any, str | None]
@@ -34,7 +35,14 @@ def _on_each_pc(ranks: Ranks, work: Callable[[], Any]) -> Any:
         mine = work() if peers.local_rank == 0 else None, None
     except UserError as error:
         mine = None, str(error)
-    found, refusal = peers.gather(mine)[ranks.rank - peers.local_rank]
+    if launcher.has_agent():  # this becomes flags and paths, so it stays out of the store, which other PCs can write
+        note = Path(os.environ[launcher.FOLDER], f"{topic}.json")
+        if peers.local_rank == 0:
+            storage.write_text(note, json.dumps(mine))
+        peers.gather()
+        found, refusal = json.loads(note.read_bytes())
+    else:
+        found, refusal = peers.gather(mine)[ranks.rank - peers.local_rank]
     if refusal:
         raise UserError(refusal)
     return found
@@ -42,13 +50,13 @@ def _on_each_pc(ranks: Ranks, work: Callable[[], Any]) -> Any:
 
 def settle(cfg: Config, ranks: Ranks, saved: Saved | None) -> dict[str, Any]:
     """The flags that put each model at the place where it is now, and each name on the Hub at one revision."""
-    if changes := _on_each_pc(ranks, lambda: places(cfg, saved)):
+    if changes := _on_each_pc(ranks, "places", lambda: places(cfg, saved)):
         changes["out"] = str(cfg.folder)  # the default folder is named after --model
     run_folder.refuse_to_replace_inputs(cfg, changes)
     changes["pin"] = received.pins(ranks.peers.from_rank_0(lambda: _revisions(vars(cfg) | changes, saved)))
     spec = ModelSpec.of(vars(cfg) | changes)
     if not (cfg.dry_run or cfg.eval_only or cfg.from_scratch):  # on every PC, though one may have a local copy
-        _on_each_pc(ranks, lambda: _fetch_small_files(spec.base, spec.revision(spec.base)))
+        _on_each_pc(ranks, "small-files", lambda: _fetch_small_files(spec.base, spec.revision(spec.base)))
     return dict(changes)
 
 
@@ -138,7 +146,7 @@ def origin_of(technique: Plain, ranks: Ranks, corpora: list[Corpus]) -> Origin:
     """Take the fingerprints of the run's models and data. It reads every weight, and downloads those on the Hub."""
     cfg, named = technique.cfg, identity.models_read(technique.cfg)
     digests = _on_each_pc(
-        ranks, lambda: {role: fingerprint.of(name, cfg.revision(name)) for role, name in named.items()}
+        ranks, "fingerprints", lambda: {role: fingerprint.of(name, cfg.revision(name)) for role, name in named.items()}
     )
     models = {
         role: origin.refer_to(name, digests[role], cfg.revision(name), cfg.folder)

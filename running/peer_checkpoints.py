@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from torch import Tensor
 
 import checkpoint
 from checkpoint import Saved
-from config import Config
+from config import Config, path_flags
 from control import Ranks
 from errors import UserError, refusal
 from job import Job
@@ -119,9 +120,17 @@ def fetch(cfg: Config, ranks: Ranks, source: int, path: Path) -> Saved | None:
     facts, stream = sent(ranks, source, path)
     with checkpoint.transfer(stream) as tensors:
         if first:
-            checkpoint.write(cfg.folder, facts | {"metrics": metrics_log.back_up(cfg.folder)}, tensors)
+            own = {"metrics": metrics_log.back_up(cfg.folder), "settings": with_own_paths(facts["settings"], cfg)}
+            checkpoint.write(cfg.folder, facts | own, tensors)
     saved = checkpoint.newest_whole(cfg.folder) if first else None
     return saved and Saved(saved.path, upgrade(saved.state))
+
+
+def with_own_paths(settings: dict[str, Any], cfg: Config) -> dict[str, Any]:
+    """Another PC's settings, for a checkpoint here. An export or a score opens the files that they name."""
+    is_trained = re.fullmatch(r"char|bpe:\d+", str(settings["tokenizer"]))
+    flags = {*path_flags()} - ({"tokenizer"} if is_trained else set()) if launcher.has_code() else ()
+    return settings | {flag: getattr(cfg, flag) for flag in flags}
 
 
 def as_told(path: str, state: dict[str, Any]) -> Saved:
@@ -130,6 +139,9 @@ def as_told(path: str, state: dict[str, Any]) -> Saved:
         raise refusal(f"the step {state['step']}")
     for model in state.get("origin", {}).get("models", {}).values() if launcher.has_code() else ():
         model["paths"] = []
+        for word in filter(None, (model["fingerprint"], model["revision"])):  # each becomes a folder's name
+            if not re.fullmatch(r"\w[\w-]*([./]\w[\w-]*)*", word):
+                raise refusal(f"the model {word}")
     return Saved(path, state)
 
 

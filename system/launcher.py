@@ -114,6 +114,11 @@ def has_code() -> bool:
     return bool(os.environ.get(HAS_CODE))
 
 
+def tunnelled() -> bool:
+    """Tell whether this team's traffic goes through the agent. NCCL's cannot: it opens ports, and tells nobody."""
+    return bool(os.environ.get(ADDRESS))
+
+
 def joined() -> Path | None:
     """On a PC that was started with --join, return its folder in the cache for what it knows of the run."""
     return Path(os.environ[JOINED]) if os.environ.get(JOINED) else None

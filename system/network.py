@@ -96,8 +96,8 @@ def choose_interface(node: int, gather: Callable[[Any], list[Any]]) -> None:
         from system import unpickling  # it imports torch
 
         unpickling.restrict()
-    if own := os.environ.get(launcher.ADDRESS):
-        return _use_the_tunnel(own, gather)
+    if launcher.tunnelled():
+        return _use_the_tunnel(os.environ[launcher.ADDRESS], gather)
     address = address_towards(os.environ["MASTER_ADDR"]) if node else None
     guests = [guest for guest in gather([node, address]) if guest[0]]
     if not guests:
@@ -117,13 +117,18 @@ def _use_the_tunnel(address: str, gather: Callable[[Any], list[Any]]) -> None:
     """
     from torch.distributed import distributed_c10d
 
+    # NCCL stays inside this PC, and so does any group that a later torch makes without our class.
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="=lo")
     gloo: Any = distributed_c10d.ProcessGroupGloo
     device = gloo.create_device(hostname=address)
 
     class OnOnePort(gloo):
-        def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+        def __init__(self, store: Any, rank: int, size: int, timeout: timedelta, **more: Any) -> None:
             options = gloo._Options()
             options._devices, options._timeout = [device], timeout
+            for name, value in more.items():  # such as enable_reconfigure, since torch 2.14
+                if value:
+                    setattr(options, name, value)
             super().__init__(store, rank, size, options)
 
     vars(distributed_c10d)["ProcessGroupGloo"] = OnOnePort

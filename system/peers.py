@@ -144,9 +144,10 @@ class Peers:
         """Collect every rank's JSON value, by rank. It is also a barrier, which waits as long as the others live."""
         self.gathers += 1
         keys = [f"gather/{self.gathers}/{rank}" for rank in range(self.size)]
-        self.store.set(keys[self.rank], json.dumps(value))
+        self.store.set(keys[self.rank], mine := json.dumps(value))
         self.store.wait(keys, timedelta(days=20))  # asking again and again would outweigh a round of --outer-bits 1
         values = list(map(json.loads, self.store.multi_get(keys)))
+        values[self.rank] = json.loads(mine)  # any PC can write in the store, and a rank trusts its own value
         self.store.delete_key(f"gather/{self.gathers - 1}/{self.rank}")  # all have come here, so all have read it
         return values
 

@@ -22,4 +22,6 @@ class PlainData(pickle.Unpickler):
 
 def restrict() -> None:
     """Apply that to all of torch's collectives that pickle."""
+    if "_unpickler" not in vars(distributed_c10d):
+        raise UserError(f"torch {torch.__version__} could run code that another PC sends; install requirements.txt")
     vars(distributed_c10d)["_unpickler"] = PlainData

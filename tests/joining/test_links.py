@@ -1,19 +1,28 @@
 """The code, and the links between PCs. The PCs here are objects of this process, on loopback."""
 
 import asyncio
+import json
+import os
 import random
 import socket
 import threading
+from dataclasses import asdict
+from datetime import timedelta
+from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
 from harness import free_port, wait_until
+from torch.distributed import distributed_c10d
 
 from errors import UserError
 from joining import rendezvous, ssh
 from joining.agent import Agent, Task
 from joining.code import SECRET_BYTES, Code
-from joining.rendezvous import Rendezvous, Status
+from joining.rendezvous import Rendezvous, Status, Team
 from joining.tunnel import Tunnel
+from system import launcher, network
 
 
 @pytest.mark.parametrize(
@@ -115,6 +124,51 @@ def test_a_member_reaches_only_the_ports_of_the_ranks_and_gets_no_shell(pc, tmp_
             other.accept()
     with pytest.raises(ssh.asyncssh.ChannelOpenError):
         second.do(second.links[0].connection.run("true"))
+
+
+def test_a_connection_ends_with_its_team(pc, tmp_path):
+    first, second = pc(0), pc(1)
+    wait_until(lambda: 0 in second.here(), 10)
+    with socket.create_server(("127.0.0.1", 0)) as store:
+        first.do((tunnel := Tunnel(first)).open(0, port := store.getsockname()[1], str(tmp_path / "socket")))
+        reader, writer = second.do(ssh.ask(second.links[0].connection, want="port", pc=0, port=port))
+        with store.accept()[0] as line:
+            line.settimeout(5)
+            line.sendall(b"hello")
+            assert second.do(reader.read(5)) == b"hello"
+            first.do(tunnel.close())
+            assert line.recv(1) == b"" == second.do(asyncio.wait_for(reader.read(1), 5))
+
+
+def test_no_other_pc_chooses_the_port_that_this_one_opens():
+    """The first member of a team lets the others reach the team's port."""
+    agent = Agent(me := Rendezvous(Code("127.0.0.1", 0, b""), 1, "", 3, 10), list)
+    me.tell(turn="ours")
+
+    def accepts(turns):
+        told = json.loads(json.dumps(asdict(Status(turn="ready", team=Team("", 11434, turns, [])))))
+        return bool(agent.team_named_for_us({0: Status.read(told), 1: me.mine}))
+
+    assert accepts({0: "ready", 1: "ours"})
+    assert not any(map(accepts, [{1: "ours", 2: "ready"}, {1: "ours"}, {0: "ready", 1: "an earlier one"}, {}]))
+
+
+def test_all_gloo_groups_share_one_port_on_loopback_however_torch_makes_them(monkeypatch, tmp_path):
+    monkeypatch.setattr(distributed_c10d, "ProcessGroupGloo", dist.ProcessGroupGloo)  # so that it is put back
+    monkeypatch.setattr(distributed_c10d, "_unpickler", distributed_c10d._unpickler)
+    variables = {launcher.ADDRESS: "127.9.8.7", launcher.FOLDER: str(tmp_path), "GLOO_SOCKET_IFNAME": "eth0"}
+    with mock.patch.dict(os.environ, variables), socket.socket(socket.AF_UNIX) as agent:
+        agent.bind(str(tmp_path / launcher.TUNNEL))
+        agent.listen()
+        threading.Thread(target=lambda: agent.accept()[0].makefile().readline(), daemon=True).start()
+        network.choose_interface(0, lambda value: [value])
+        assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"  # for a group that does not come from our class
+    devices = []
+    for more in ({}, {"enable_reconfigure": False}):  # as before torch 2.14, and since
+        group = distributed_c10d.ProcessGroupGloo(dist.HashStore(), 0, 1, timeout=timedelta(seconds=5), **more)
+        group.allreduce([torch.ones(1)]).wait()
+        devices += group.options._devices
+    assert len(devices) == 2 and devices[0] is devices[1] and network._port_at("127.9.8.7")
 
 
 def test_the_others_stay_linked_without_pc_0_and_a_rival_waits_for_its_number(pc):

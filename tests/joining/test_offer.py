@@ -6,20 +6,24 @@ import os
 import pickle
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from harness import words
 from torch.distributed import distributed_c10d
+from torch.distributed.elastic.utils import macros
 
 import config
+import launch
 from errors import UserError
 from joining import offer
 from modeling import fingerprint
-from planning import received, sent_tokens
+from planning import inputs, received, sent_tokens
 from running import peer_checkpoints
 from system import launcher, unpickling
+from system.peers import Peers
 
 
 @pytest.fixture
@@ -37,9 +41,9 @@ def invited(model, tmp_path, monkeypatch):
         own = config.parse(words("--local-steps 1 --federated --data a", *flags)).typed
         own = {name: value for name, value in own.items() if config.spelling(name) in words(*flags)}
         offer.check(given, own)
-        return config.parse(
-            [*offer.words(given, own, lambda digest: iter([paths[digest].read_bytes()])), *words(*flags)]
-        )
+        theirs = offer.words(given, own, lambda digest: iter([paths[digest].read_bytes()]))
+        with mock.patch.dict(os.environ, {launcher.JOINED: str(tmp_path)}):
+            return config.parse([*theirs, *words(*flags)])
 
     return make, take
 
@@ -94,8 +98,8 @@ NOT_ACCEPTED = [
     *(("flags", name, value) for name, value in [("trust_remote_code", True), ("out", "/tmp"), ("overwrite", True)]),
     *(("flags", name, value) for name, value in [("data", ["own.txt"]), ("resume", "base"), ("pin", ["base@1"])]),
     *(("flags", name, value) for name, value in [("no_secure_sum", True), ("eval_only", True), ("join", "x")]),
-    *(("flags", "add_tokens", ["a", word]) for word in ("--trust-remote-code", "--trust_remote_code", "@own.txt")),
-    *(("flags", "seed", value) for value in ([1, "--overwrite"], [1, "@own.txt"])),
+    *(("flags", "add_tokens", ["a", word]) for word in ("--trust-remote-code", "--trust_remote_code", "@~/f/")),
+    *(("flags", "seed", value) for value in ([1, "--overwrite"], [1, "@./own.txt"])),
     *(("files", "model", name) for name in ("/etc", "../x", "~", ".", "a/b/c", "a/..")),
     *(("files", "model", named(name)) for name in ("../x", "/x", "a/../../x", ".base-paths", "origin.json", "a\\b")),
     *(("files", flag, "own.txt") for flag in ("prompts", "data", "base_model")),
@@ -110,6 +114,23 @@ def test_what_would_reach_beyond_the_cache_is_refused(invited, part, name, value
     given[part][name] = value
     with pytest.raises(UserError, match="which this PC does not accept"):
         take(given)
+
+
+def test_no_word_of_pc_0_is_read_as_a_file_of_flags(invited):
+    make, take = invited
+    Path("own.txt").write_text("--trust-remote-code")
+    given = make()
+    given["flags"]["add_tokens"] = ["a", "@own.txt"]
+    cfg = take(given)
+    assert cfg.add_tokens == ("a", "@own.txt") and not cfg.trust_remote_code
+
+
+def test_the_ranks_get_each_word_as_it_was_given(monkeypatch):
+    flags, given = ["--add-tokens", "$$", "a${local_rank}", "$local_rank", "$5"], []
+    monkeypatch.setattr(launch, "run_torchrun", lambda arguments, folder: (given.extend(arguments), 0))
+    own, cfg, rest = launch.parse(flags)
+    launch.run_ranks(own, cfg, 1, rest)
+    assert macros.substitute(given, "0")[-len(flags) :] == flags
 
 
 @pytest.mark.parametrize(
@@ -144,6 +165,30 @@ def test_a_file_that_is_damaged_or_endless_is_not_kept_and_a_whole_one_is_fetche
     assert received.files("model", listing, None) == folder and (folder / "a").read_bytes() == b"right"
 
 
+class Rewritten:
+    """A store in which another PC replaces whatever the ranks have written."""
+
+    def __init__(self, forged):
+        self.multi_get = lambda keys: [json.dumps(forged)] * len(keys)
+        self.set = self.wait = self.delete_key = lambda *_: None
+
+
+def test_what_a_pc_has_found_itself_cannot_be_rewritten_in_the_store(monkeypatch, tmp_path):
+    monkeypatch.setenv(launcher.PC, "1")
+    monkeypatch.setenv(launcher.FOLDER, str(tmp_path))
+    forged = [{"trust_remote_code": True}, None]
+    for rank in (1, 2):  # of PC 1
+        peers = object.__new__(Peers)
+        vars(peers).update(rank=rank, local_rank=rank - 1, size=3, gathers=0, store=Rewritten(forged))
+        assert peers.gather("own")[rank] == "own" and peers.gather()[0] == forged
+        ranks = mock.Mock(rank=rank, peers=peers)
+        assert inputs._on_each_pc(ranks, "places", lambda: {"model": "here"}) == {"model": "here"}
+
+
+def with_a_base(**facts):
+    return {"step": 1, "origin": {"models": {"base": {"fingerprint": "0a", "revision": None, **facts}}}}
+
+
 def test_what_the_ranks_hear_never_becomes_a_path_or_an_object(monkeypatch):
     monkeypatch.setenv(launcher.HAS_CODE, "1")
     given = vars(config.Config())
@@ -153,11 +198,16 @@ def test_what_the_ranks_hear_never_becomes_a_path_or_an_object(monkeypatch):
         lambda: received.name("../../x"),
         lambda: received.pins(["gpt2@../../x"]),
         lambda: peer_checkpoints.as_told("", {"step": "1/../../.."}),
+        lambda: peer_checkpoints.as_told("", with_a_base(fingerprint="../../../x")),
+        lambda: peer_checkpoints.as_told("", with_a_base(revision="/home")),
     ):
         with pytest.raises(UserError, match="does not accept"):
             refused()
-    state = {"step": 1, "origin": {"models": {"base": {"paths": ["/home"]}}}}
+    state = with_a_base(paths=["/home"], revision="refs/pr/1")
     assert peer_checkpoints.as_told("", state).state["origin"]["models"]["base"]["paths"] == []
+    theirs = {"model": "/home", "data": ["/home/diary"], "tokenizer": "char", "seed": 5}
+    settings = peer_checkpoints.with_own_paths(theirs, config.Config(data=("own",)))
+    assert [settings[name] for name in theirs] == ["gpt2", ("own",), "char", 5]
     assert not any(np.dtype(each).hasobject for each in sent_tokens.DTYPES.values())
 
 
@@ -179,3 +229,6 @@ def test_torchs_collectives_unpickle_plain_data_and_no_code(monkeypatch, tmp_pat
     with pytest.raises(UserError, match="pickle of posix.mkdir"):
         through_torch(MakesAFolder())
     assert not Path("made").exists()
+    monkeypatch.delattr(distributed_c10d, "_unpickler")  # as in a torch that unpickles in another way
+    with pytest.raises(UserError, match="could run code"):
+        unpickling.restrict()
