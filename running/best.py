@@ -143,9 +143,9 @@ class Best:
         self.active = allowed(job.technique)
         self.writes, self.plateau = has_a_folder(job), job.plateau
         known: Sequence[list[Any]] = self.peers.from_rank_0(lambda: self.recall(step)) if self.active else ([], [], [])
-        self.evaluations: list[Evaluation] = [(at, loss) for at, loss in known[0]]
-        self.gains: list[Evaluation] = [(at, loss) for at, loss in known[1]]  # the last is the best
-        self.checkpoints: list[int] = known[2]  # newest first
+        self.evaluations: list[Evaluation] = [(int(at), loss) for at, loss in known[0]]
+        self.gains: list[Evaluation] = [(int(at), loss) for at, loss in known[1]]  # the last is the best
+        self.checkpoints: list[int] = list(map(int, known[2]))  # newest first
         self.stored = 0  # the step last stored; the model at step 0 is the user's own
 
     def counts(self, step: int) -> bool:

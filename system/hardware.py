@@ -221,7 +221,7 @@ def can_use_nccl(requested: list[str], cards: list[Card]) -> bool:
     if len(cards) > 1 and any(card["type"] == "cuda" and not card["own_gpu"] for card in cards):
         console.warn("there are more ranks than GPUs, so ranks share a GPU and use gloo; one rank per GPU is faster")
     usable = all(card["own_gpu"] for card in cards) and torch.distributed.is_nccl_available()
-    return usable and "gloo" not in requested
+    return usable and "gloo" not in requested and not launcher.tunnelled()
 
 
 def pick_precision(requested: str, cards: list[Card], private: bool = False) -> tuple[str, str]:

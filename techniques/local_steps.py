@@ -122,7 +122,7 @@ class Worker:
         self.leaders = job.technique.subgroup(self.all, [team[0] for team in self.teams])
         self.link = Link(own.ranks, self.leaders, len(self.teams), self.number)
         names = self.all.peers.gather(launcher.client(self.all.rank))
-        self.names = [names[team[0]] for team in self.teams]
+        self.names = [int(names[team[0]]) for team in self.teams]  # they become part of a file's name
         self.own_files = WorkerState(job) if self.cfg.federated or not launcher.one_pc() else None
         self.step = self.saved_step = job.saved.state["step"] if job.saved else 0
         self.carried: dict[str, Tensor] = {}  # "unsent/<parameter>", from round to round
