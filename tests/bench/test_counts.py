@@ -251,8 +251,8 @@ def test_the_counts_see_what_transformers_does_by_itself(pool, flags, model):
         flags(
             "gpt2",
             "chats",
-            "--max-steps 1 --seq-len 128 --model",
-            model("gemma2", vocab_size=1000),
+            "--max-steps 1 --seq-len 512 --model",
+            model("gemma2", vocab_size=1000, max_position_embeddings=512),
             "--tokenizer",
             flags("gpt2", "text")[1],
         ),

@@ -154,8 +154,8 @@ def test_added_tokens_grow_the_model_and_are_learnt_under_any_split(pool, short,
         theirs = reference.with_adapters(grown, 2, trainable_token_indices=rows)
         assert_follows(alone, *reference.short_run(theirs, alone / "model", tmp_path / "a.txt"))
         for way in ("--pipeline 2", "--shard model"):
-            pool(2).train(tmp_path / way, *flags, way, "--stop-after 1")
-            assert_same_to_rounding(pool(2).train(tmp_path / way, *flags, way), alone)
+            out = pool(2).train(tmp_path / f"{family}{way}", *flags, way, "--stop-after 1")
+            assert_same_to_rounding(pool(2).train(out, *flags, way), alone)
         shutil.rmtree(alone / "model")
         assert_same_logits(talked_to(alone)[0], theirs, (1, 333, 334))
 
