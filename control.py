@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from config import Config
 from errors import Stopped
+from system import hardware, launcher
 from system.failures import errors_end_all_ranks, flag_errors_printed_once, ranks_may_restart
 from system.peers import Peers
 
@@ -27,8 +28,17 @@ class Ranks:
 
     def subgroup(self, members: Sequence[int], cfg: Config) -> dist.ProcessGroup:
         """Make a group for some ranks' gradients. Every rank must make every group, in the same order."""
-        group: dist.ProcessGroup = dist.new_group(list(members), cfg.collective_timeout)
+        backend = "nccl" if self.is_a_worker_with_nccl(members, cfg) else None
+        group: dist.ProcessGroup = dist.new_group(list(members), cfg.collective_timeout, backend)
         return group
+
+    def is_a_worker_with_nccl(self, members: Sequence[int], cfg: Config) -> bool:
+        """Only gloo crosses the tunnel between PCs, but a worker of --local-steps has all its cards in one PC."""
+        if not (launcher.tunnelled() and cfg.low_bandwidth and members[1:]):
+            return False
+        usable = hardware.describe(self.device)["own_gpu"] and dist.is_nccl_available() and cfg.backend != "gloo"
+        pcs = self.peers.gather(self.peers.node if usable else None)
+        return pcs[members[0]] is not None and len({pcs[rank] for rank in members}) == 1
 
     def start_alike(self, model: torch.nn.Module) -> None:
         """Give every rank the weights of rank 0. Frozen ones come from the same files anyway."""

@@ -18,7 +18,7 @@ from config import Config
 from errors import RESUME, UserError, first_line, import_extra
 from flags import checks, command_line, flag_file, run_flags
 from flags.arguments import number
-from joining.code import Code
+from joining.code import MOST_PCS, Code
 from planning import corpora
 from system import console, launcher, network
 from system.launcher import Mark
@@ -27,8 +27,8 @@ from system.shares import fixed_shares
 HERE = Path(__file__).resolve().parent
 LINK_SECONDS = 60
 ELASTIC_TIMEOUT = 30  # the default --timeout where PCs come and go: a power cut is silence, too
-MOST_PCS = 16  # in a range or with a code
 CODE = "HOMETRAIN_JOIN"  # a variable that stands for --join
+OF_PC_0 = ("--nnodes", "--node-rank", "--master-addr", "--master-port", "--max-restarts", "--resume", "--overwrite")
 PARENT = os.getppid()
 
 
@@ -75,8 +75,8 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Config, list[str]]:
     checks.check_limits(vars(own))
     own.least, own.nnodes = own.nnodes if isinstance(own.nnodes, tuple) else (None, own.nnodes)
     if own.join is not None:
-        if own.nnodes > 1 or own.node_rank is not None or {"--resume", "--overwrite"} & {x.split("=")[0] for x in rest}:
-            raise UserError("with --join, PC 0 decides --nnodes, --node-rank, --resume and --overwrite; drop them here")
+        if typed := [flag for word in argv if (flag := word.partition("=")[0]) in OF_PC_0]:
+            raise UserError(f"with --join, PC 0 decides {', '.join(typed)}; drop that here")
         return own, Config(), rest
     if own.least:
         rest = ["--timeout", str(ELASTIC_TIMEOUT), *rest]
@@ -208,9 +208,7 @@ def launch(argv: list[str]) -> int:
     launcher.note_own_flags(argv)
     if launcher.has_agent():  # which has started us for one team, and has seen to the cards
         return run_ranks(own, cfg, own.nproc_per_node, flags)
-    if (
-        own.join is not None and not hidden
-    ):  # every user of this PC can read a command line, so the code moves out of it
+    if own.join is not None and not hidden:  # every user of this PC can read a command line, so the code leaves it
         Code.read(own.join)
         flags += [f"--nproc-per-node={own.nproc_per_node}"] * bool(own.nproc_per_node)
         os.execve(sys.executable, [sys.executable, __file__, *flags], os.environ | {CODE: own.join})
@@ -245,6 +243,11 @@ def run_ranks(own: argparse.Namespace, cfg: Config, ranks: int, flags: list[str]
 
 def run_agent(own: argparse.Namespace, cfg: Config, flags: list[str]) -> int:
     """Meet the other PCs, and start launch.py again for each team of them."""
+    if sys.platform == "darwin" and not (cfg.trusted_network or "--trusted-network" in flags):
+        raise UserError(
+            "the encrypted link needs more loopback addresses than macOS has; connect the PCs by a tunnel such as "
+            "Tailscale, and add --trusted-network on every PC"
+        )
     if own.join is None and own.node_rank is None:  # by --node-rank, the others would wait in vain for the cause
         corpora.check_early(cfg)
     import_extra("asyncssh", "a run on several PCs")

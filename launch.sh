@@ -2,6 +2,15 @@
 # Make .venv if it is needed, then train on every GPU. Takes all of train_ddp.py's flags: try --help.
 set -euo pipefail
 
+# Every user of this PC can read a command line, so a join code moves into the environment before the slow install.
+words=("$@")
+for ((at = 0; at < $#; at++)); do
+  case "${words[at]} ${words[at + 1]:--}" in
+    --join=[!\ ]*) HOMETRAIN_JOIN=${words[at]#*=} exec "$BASH" "$0" "${@:1:at}" "${@:at+2}" ;;
+    "--join "[!-]*) HOMETRAIN_JOIN=${words[at + 1]} exec "$BASH" "$0" "${@:1:at}" "${@:at+3}" ;;
+  esac
+done
+
 here=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 venv=$here/.venv
 
@@ -28,9 +37,11 @@ if [ ! -x "$venv/bin/python" ] || ! cmp -s "$here/requirements.txt" "$venv/requi
   cp "$here/requirements.txt" "$venv/requirements.txt"
 fi
 
-if [[ " $* " =~ \ --(join|nnodes)[\ =] ]] && ! "$venv/bin/python" -c 'import asyncssh' 2>/dev/null; then
+is_new='import asyncssh, sys; sys.exit([*map(int, asyncssh.__version__.split(".")[:2])] < [2, 24])'
+if [[ -n ${HOMETRAIN_JOIN:-} || " $* " =~ \ --nnodes[\ =] ]] && ! "$venv/bin/python" -c "$is_new" 2>/dev/null; then
   echo "Installing asyncssh, which links the PCs." >&2
-  "$venv/bin/python" -m pip install asyncssh >&2 || fail "pip could not install asyncssh (see above); check the network"
+  "$venv/bin/python" -m pip install 'asyncssh>=2.24' >&2 ||
+    fail "pip could not install asyncssh (see above); check the network"
 fi
 
 exec "$venv/bin/python" "$here/launch.py" "$@"

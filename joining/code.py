@@ -10,6 +10,7 @@ from functools import cached_property
 
 from errors import UserError
 
+MOST_PCS = 16  # in a range or with a code
 SECRET_BYTES = 12
 PUBLIC = bytes(SECRET_BYTES)  # the "secret" of PCs that meet by --node-rank, on a trusted network
 _STANDARD, _CROCKFORD = "ABCDEFGHIJKLMNOPQRSTUVWXYZ234567", "0123456789abcdefghjkmnpqrstvwxyz"

@@ -27,11 +27,15 @@ ROOT = Path(__file__).resolve().parent.parent
 FILES = ("model", "tokenizer", "teacher", "chat_template", "prompts")  # the flags that may name something to send
 CONSENT = ("trust_remote_code", "trusted_network", "no_secure_sum")  # each PC's owner has to type these
 SHARED = {*config.flag_defaults()} - {*config.flags_that_are(Resume.PER_PC), *CONSENT, "eval_only"}
-SHARED |= {"timeout", "skip_merge"}
+SHARED |= {"timeout", "skip_merge", "compile"}
+PRIVACY = ("epsilon", "noise_multiplier", "delta")  # a client types these too, since they may take the masks' place
 EXTRAS = {"lora": "peft", "quantize": "bitsandbytes", "lean": "bitsandbytes", "teacher_quantize": "bitsandbytes"}
 EXTRAS |= {"epsilon": "opacus", "noise_multiplier": "opacus"}
-_AT_THE_ROOT = ("train_ddp", "data", "model", "optim", "loss", "config", "checkpoint", "control")  # not the user's own
-_NOT_A_FILE = rf"char|bpe:\d+|{BUILT_IN}|\w[\w.-]*(/\w[\w.-]*)?"  # a kind of tokenizer, or a name on the Hub
+_AT_THE_ROOT = (  # by name, since the user's own scripts lie there too
+    *("train_ddp", "data", "model", "optim", "loss", "config", "checkpoint", "control"),
+    *("corpus", "job", "technique", "strategy", "objective", "errors", "launch"),
+)
+_NOT_A_FILE = rf"char|bpe:\d+|{BUILT_IN}|{received.HUB_NAME}"  # a kind of tokenizer, or a name on the Hub
 Fetch = Callable[[str], Iterator[bytes]]  # from a file's SHA-256 to its content
 
 
@@ -64,10 +68,11 @@ def make(cfg: Config, saved: Saved | None, paths: dict[str, Path]) -> dict[str, 
     named = {name: now[name] for name in FILES if now[name] and (name in cfg.typed or name == "model")}
     with_weights = {"teacher", *["model"] * (not cfg.from_scratch)}
     has_own_data = cfg.technique == "federated"
+    shared = SHARED if cfg.lean else SHARED - {"compile"}  # only with --lean does it change the result
     return {
         "versions": versions(),
         "commit": _commit(),
-        "flags": {name: value for name, value in cfg.typed.items() if name in SHARED},
+        "flags": {name: value for name, value in cfg.typed.items() if name in shared},
         "consent": [name for name in CONSENT if cfg.typed.get(name)],
         "data": {name: 0 if has_own_data else len(getattr(cfg, name)) for name in ("data", "val_data")},
         "files": {
@@ -117,10 +122,35 @@ def check(offer: dict[str, Any], own: dict[str, Any]) -> None:
             raise UserError(f"PC 0 has given {spelling(name)}, which lowers this PC's guard; add it here if you agree")
         if own.get(name) and name not in offer["consent"]:
             raise UserError(f"PC 0 has not given {spelling(name)}; drop it here")
-    if offer["flags"].get("federated") and not own.get("data"):
-        raise UserError("this run is federated, so each PC trains on its own files; add --data")
-    if not offer["flags"].get("federated") and (own.get("data") or own.get("val_data")):
+    if offer["flags"].get("federated"):
+        _check_as_a_client(offer, own)
+    elif own.get("data") or own.get("val_data"):
         raise UserError("this run is not federated, so PC 0 sends its own data; drop --data and --val-data")
+
+
+def _check_as_a_client(offer: dict[str, Any], own: dict[str, Any]) -> None:
+    if not own.get("data"):
+        raise UserError("this run is federated, so each PC trains on its own files; add --data")
+    for name in PRIVACY:
+        if (theirs := offer["flags"].get(name)) and theirs != own.get(name):
+            raise UserError(
+                f"PC 0 has given {spelling(name)} {theirs}, which sets what this PC's updates give away; "
+                "give the same here if you agree"
+            )
+    if offer.get("is_older_than_its_code") and not own.get("out"):
+        raise UserError(
+            "this run began before its code was made, and a client keeps its optimizer and its privacy ledger in its "
+            "own folder; give --out the folder that this PC used, or a new one if it has never taken part"
+        )
+
+
+def to_type(offer: dict[str, Any]) -> list[str]:
+    """What a PC has to add to --join."""
+    more = list(map(spelling, offer["consent"]))
+    if not offer["flags"].get("federated"):
+        return more
+    more += flag_file.words_of({name: offer["flags"][name] for name in PRIVACY if offer["flags"].get(name)})
+    return ["--data", "ITS_FILES", *more, *["--out", "ITS_OLD_FOLDER"] * bool(offer.get("is_older_than_its_code"))]
 
 
 def words(offer: dict[str, Any], own: dict[str, Any], fetch: Fetch) -> list[str]:
@@ -159,10 +189,13 @@ def _place(flag: str, what: Any, own: dict[str, Any], fetch: Fetch) -> str:
     if any(Path(name).name.lower() == origin.FILE for name in files):  # it could name any folder here as a base
         raise refusal(origin.FILE)
 
-    def point_at_the_base(entry: Path) -> None:
+    def finish(entry: Path) -> None:
         if settings := adapter_settings(str(entry / folder)):
             settings["base_model_name_or_path"] = base or BUILT_IN
             (entry / folder / "adapter_config.json").write_text(json.dumps(settings), encoding="utf-8")
+        for file in entry.rglob("*") if not own.get("trust_remote_code") else ():
+            if file.name.lower() in received.SETTINGS:
+                received.check_settings(file)
 
-    entry = received.files(flag.replace("_", " "), files, fetch, point_at_the_base, base)
+    entry = received.files(flag.replace("_", " "), files, fetch, finish, [base, own.get("trust_remote_code")])
     return str(entry.absolute() / (folder or next(iter(files))))

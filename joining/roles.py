@@ -18,10 +18,10 @@ from filelock import FileLock, Timeout
 import checkpoint
 import config
 from config import Config
-from errors import UserError
+from errors import UserError, refusal
 from joining import offer, ssh
 from joining.agent import SETTLE, Agent, Task
-from joining.code import PUBLIC, SECRET_BYTES, Code
+from joining.code import MOST_PCS, PUBLIC, SECRET_BYTES, Code
 from joining.rendezvous import LOOK, RETRY, Rendezvous, token
 from reading.upgrade import newest_state
 from running import repeated_command
@@ -77,10 +77,12 @@ def invite(own: Namespace, cfg: Config, flags: list[str], command: Command) -> i
     replaces = state and cfg.overwrite and not repeated_command.began_the_run(cfg)  # another run gets another code
     kept = {} if replaces else checksums.read_record(file)
     kept = {"secret": secrets.token_hex(SECRET_BYTES), "numbers": {}, "address": None, "port": PORT} | kept
+    kept.setdefault("is_older_than_its_code", bool(state and not replaces))
     kept |= {"address": own.master_addr or kept["address"], "port": own.master_port or kept["port"]}
     code = Code(kept["address"] or network.own_address(), kept["port"], bytes.fromhex(kept["secret"]))
     made = offer.make(cfg, checkpoint.Saved("", state) if state and not replaces else None, paths)
     made |= {"least": own.least, "most": own.nnodes, "max_restarts": own.max_restarts}
+    made["is_older_than_its_code"] = kept["is_older_than_its_code"]
     launcher.set_role(0, bool(own.least), has_code=True)
     task = _task(cfg, command(cfg, flags), own.least or own.nnodes, _hash(made))
 
@@ -115,9 +117,8 @@ def invite(own: Namespace, cfg: Config, flags: list[str], command: Command) -> i
 
 def _show_the_invitation(cfg: Config, code: Code, made: dict[str, Any]) -> None:
     has_own_data = cfg.technique == "federated"
-    more = [*["--data", "ITS_FILES"] * has_own_data, *map(config.spelling, made["consent"])]
     others = "the other PC" if made["most"] == 2 else "each other PC"
-    console.say(f"on {others}, run:  {training_command('--join', code.word(), *more)}")
+    console.say(f"on {others}, run:  {training_command('--join', code.word(), *offer.to_type(made))}")
     sent = "no data will be sent" if has_own_data else "the data will be sent to it, as tokens"
     how = "not encrypted (--trusted-network)" if cfg.trusted_network else "encrypted"
     console.say(f"Whoever has this code can join, and {sent}. The traffic is {how}.")
@@ -126,9 +127,7 @@ def _show_the_invitation(cfg: Config, code: Code, made: dict[str, Any]) -> None:
 
 def join(code: Code, typed: dict[str, Any], flags: list[str], command: Command) -> int:
     """Get the run from PC 0. `flags` are those that were typed here, and `typed` has their values."""
-    out = (
-        typed.get("out") or f"runs/joined-{code.name}"
-    )  # never a name of PC 0's choosing, which could be another run's
+    out = typed.get("out") or f"runs/joined-{code.name}"  # a name of PC 0's choosing could be another run's
     home = cache.place().absolute() / f"joined-{_hash([code.name, os.path.abspath(out)])[:16]}"
     kept: dict[str, Any] = {"identity": token()} | checksums.read_record(home / "run.json")
     cache.place().mkdir(0o700, parents=True, exist_ok=True)
@@ -143,6 +142,8 @@ def join(code: Code, typed: dict[str, Any], flags: list[str], command: Command) 
         rendezvous.start(rendezvous.keep_calling(0))
         first = _first_offer(rendezvous, kept.get("offer"))
         rendezvous.pc, rendezvous.most = int(first["pc"]), int(first["most"])
+        if not 0 < rendezvous.pc < rendezvous.most <= MOST_PCS:
+            raise refusal(f"the number {rendezvous.pc} of {rendezvous.most} PCs")
         launcher.set_role(rendezvous.pc, bool(first["least"]), has_code=True, joined=home)
         console.row("PCs", f"this is PC {rendezvous.pc}")
         rendezvous.find_the_others()

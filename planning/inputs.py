@@ -54,10 +54,24 @@ def settle(cfg: Config, ranks: Ranks, saved: Saved | None) -> dict[str, Any]:
         changes["out"] = str(cfg.folder)  # the default folder is named after --model
     run_folder.refuse_to_replace_inputs(cfg, changes)
     changes["pin"] = received.pins(ranks.peers.from_rank_0(lambda: _revisions(vars(cfg) | changes, saved)))
+    if launcher.has_code():
+        changes["pin"] = tuple(_on_each_pc(ranks, "pins", lambda: _checked_on_the_hub(vars(cfg) | changes)))
     spec = ModelSpec.of(vars(cfg) | changes)
     if not (cfg.dry_run or cfg.eval_only or cfg.from_scratch):  # on every PC, though one may have a local copy
         _on_each_pc(ranks, "small-files", lambda: _fetch_small_files(spec.base, spec.revision(spec.base)))
     return dict(changes)
+
+
+def _checked_on_the_hub(flags: dict[str, Any]) -> list[str]:
+    """On a joined PC, check the settings of PC 0's models on the Hub. Returns pins that hold them as they were seen."""
+    if not launcher.joined() or flags["trust_remote_code"]:
+        return list(flags["pin"])
+    seen = ModelSpec(pin=tuple(_revisions(flags, None))).pins
+    for name, commit in seen.items():
+        for file in received.SETTINGS:
+            if path := hub.fetch_optional(name, file, commit):
+                received.check_settings(Path(path))
+    return list(map("@".join, (ModelSpec.of(flags).pins | seen).items()))
 
 
 def _fetch_small_files(name: str, revision: str | None) -> None:

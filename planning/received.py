@@ -1,6 +1,8 @@
 """What comes from another PC and ends up as a file or in a path here. None of it is taken on trust."""
 
 import hashlib
+import json
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -8,10 +10,14 @@ from typing import Any
 
 import config
 from errors import UserError, refusal
+from flags.checks import BUILT_IN
 from system import console, launcher
 from tokenizing import cache
 
 _NAME = r"(?!\.)[^/\\\0]+"  # no hidden file, and so no ".."
+
+HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
+SETTINGS = ("config.json", "tokenizer_config.json", "adapter_config.json")  # a model's files that can name others
 
 
 def name(word: str) -> str:
@@ -34,6 +40,35 @@ def check_paths(given: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
     for flag in config.path_flags() if launcher.has_code() else ():
         if flags.get(flag, given[flag]) != given[flag] and not re.fullmatch(r"char|bpe:\d+", str(flags[flag])):
             raise refusal(f"{config.spelling(flag)} {flags[flag]}")
+
+
+def check_settings(file: Path) -> None:
+    """Refuse a model's settings by which transformers or peft would run code, or open a file outside the model."""
+
+    def checked(settings: dict[str, Any]) -> dict[str, Any]:
+        for key, value in settings.items():
+            if value and not _is_harmless(key, value):
+                raise refusal(f"a model whose {file.name} has {key} {json.dumps(value)[:80]}")
+        return settings
+
+    try:
+        json.loads(file.read_bytes(), object_hook=checked)  # at every depth
+    except ValueError:
+        raise refusal(f"a model whose {file.name} is damaged") from None
+
+
+def _is_harmless(key: str, value: Any) -> bool:
+    if re.search("(attn|experts)_implementation", key):  # any other is a kernel from the Hub
+        # Published models often have a note such as flash_attention_2 under a private key.
+        return bool(re.fullmatch(r"\w+" if key[0] == "_" else r"eager|sdpa|flex_attention|\w+_mm", str(value)))
+    if key == "revision":
+        return ".." not in str(value) and not str(value).startswith("/")
+    if key == "base_model_name_or_path":
+        is_in_the_cache = Path(os.path.normpath(str(value))).is_relative_to(os.path.abspath(cache.place()))
+        return is_in_the_cache or value == BUILT_IN or bool(re.fullmatch(HUB_NAME, str(value)))
+    if key in ("vocab", "merges"):  # a string is a path
+        return not isinstance(value, str)
+    return key not in ("configuration_files", "fast_tokenizer_files", "gguf_file", "megatron_config")
 
 
 def files(

@@ -153,7 +153,8 @@ class Client(Worker):
         self.overwrites = cfg.overwrite and not job.saved
         taken = checkpoint.listed(cfg.folder) or (not job.saved and (cfg.folder / "model").exists())
         if self.keeps_folder and taken and not self.overwrites:
-            raise UserError(f"client {self.name}'s --out holds another run; choose another, or all add --overwrite")
+            other = "" if launcher.has_code() else ", or all add --overwrite"  # which --join refuses
+            raise UserError(f"client {self.name}'s --out holds another run; choose another{other}")
 
     def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
         if self.keeps_folder:

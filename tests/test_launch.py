@@ -37,6 +37,39 @@ from system import link
 LONG = "--max-steps 100000 --warmup-steps 0"
 
 
+@pytest.mark.parametrize("join", [["--join", "the-code"], ["--join=the-code"]])
+def test_launch_sh_hides_the_code_before_it_installs_anything(tmp_path, join):
+    """The stand-in for Python has an old asyncssh, and prints its own command and that of launch.sh."""
+    shutil.copy(ROOT / "launch.sh", tmp_path)
+    (stand_in := tmp_path / ".venv" / "bin" / "python").parent.mkdir(parents=True)
+    for folder in (tmp_path, tmp_path / ".venv"):
+        shutil.copy(ROOT / "requirements.txt", folder)
+    stand_in.write_text(
+        '#!/bin/sh\n[ "$1" = -c ] && exit 1\n[ "$1" = -m ] && cat /proc/$PPID/cmdline && echo "$@" && exit\n'
+        'shift; printf "%s|" "$HOMETRAIN_JOIN" "$@"\n'
+    )
+    stand_in.chmod(0o755)
+    done = subprocess.run(["bash", tmp_path / "launch.sh", "--out", "a b", *join, "--tensorboard"], capture_output=True)
+    assert done.stdout == b"the-code|--out|a b|--tensorboard|"
+    assert b"--tensorboard" in done.stderr and b"the-code" not in done.stderr
+    assert re.search(rb'join = \["(.*)"\]', (ROOT / "pyproject.toml").read_bytes())[1] in done.stderr
+
+
+@pytest.mark.parametrize(
+    "flag", ["--master-addr a", "--master-port=1", "--max-restarts 1", "--nnodes 2", "--overwrite"]
+)
+def test_a_pc_that_joins_is_told_what_pc_0_decides(flag):
+    with pytest.raises(UserError, match=f"PC 0 decides {re.split('[ =]', flag)[0]};"):
+        launch.parse(words("--join code", flag))
+
+
+def test_macos_is_told_to_use_a_tunnel(monkeypatch):
+    parsed = launch.parse(["--join", "code"])
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(UserError, match="macOS.*--trusted-network"):
+        launch.run_agent(*parsed)
+
+
 @pytest.mark.long
 def test_launch_sh_from_another_folder_with_spaces(start, job, text, tmp_path):
     """Its .venv is a stand-in that runs this interpreter, so that nothing is installed."""

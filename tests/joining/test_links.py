@@ -16,13 +16,15 @@ import torch.distributed as dist
 from harness import free_port, wait_until
 from torch.distributed import distributed_c10d
 
+import config
+import control
 from errors import UserError
 from joining import rendezvous, ssh
 from joining.agent import Agent, Task
 from joining.code import SECRET_BYTES, Code
 from joining.rendezvous import Rendezvous, Status, Team
 from joining.tunnel import Tunnel
-from system import launcher, network
+from system import hardware, launcher, network
 
 
 @pytest.mark.parametrize(
@@ -169,6 +171,21 @@ def test_all_gloo_groups_share_one_port_on_loopback_however_torch_makes_them(mon
         group.allreduce([torch.ones(1)]).wait()
         devices += group.options._devices
     assert len(devices) == 2 and devices[0] is devices[1] and network._port_at("127.9.8.7")
+
+
+def test_behind_the_tunnel_only_a_workers_own_cards_use_nccl(monkeypatch):
+    """The cards are mocked. Ranks 0 to 3 are on two PCs, and the third PC has been told to use gloo."""
+    card = {"type": "cuda", "own_gpu": True}
+    monkeypatch.setattr(hardware, "describe", lambda device: card)
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(dist, "new_group", lambda members, timeout, backend: backend)
+    assert hardware.can_use_nccl(["auto"], [card])
+    monkeypatch.setenv(launcher.ADDRESS, "127.9.8.7")
+    assert not hardware.can_use_nccl(["auto"], [card])
+    peers = mock.Mock(node=0, gather=lambda own: [own, own, 1, 1, None, None])
+    ranks, teams = control.Ranks(0, 6, torch.device("cpu"), None, None, peers), [[0, 1], [2, 3], [4, 5], [0, 2]]
+    for flags, backends in [({}, ["nccl", "nccl", None, None]), ({"backend": "gloo"}, [None, "nccl", None, None])]:
+        assert [ranks.subgroup(team, config.Config(local_steps=2, **flags)) for team in teams] == backends
 
 
 def test_the_others_stay_linked_without_pc_0_and_a_rival_waits_for_its_number(pc):

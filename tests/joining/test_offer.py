@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import pickle
+import re
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -116,6 +117,58 @@ def test_what_would_reach_beyond_the_cache_is_refused(invited, part, name, value
         take(given)
 
 
+def test_the_invitation_has_all_that_a_client_must_type(invited, monkeypatch):
+    make, take = invited
+    monkeypatch.setattr(offer.util, "find_spec", bool)
+    given = make("--federated --local-steps 2 --data a --epsilon 3 --delta 1e-6") | {"is_older_than_its_code": True}
+    cfg = take(given, *offer.to_type(given))
+    assert (cfg.epsilon, cfg.delta, cfg.out) == (3, 1e-6, "ITS_OLD_FOLDER")
+
+
+def test_compile_travels_only_where_it_changes_the_result(invited):
+    make, _ = invited
+    assert make("--compile --lean")["flags"]["compile"] and "compile" not in make("--compile")["flags"]
+
+
+def test_the_version_covers_every_file_that_a_run_imports():
+    commands = {"generate", "to_gguf", "compare", "make_chats", "cli"}
+    sources = [path.read_text() for folder in offer.ROOT.glob("*/__init__.py") for path in folder.parent.glob("*.py")]
+    imported = set(re.findall(r"(?m)^(?:from|import) (\w+)", "\n".join(sources)))
+    assert {path.stem for path in offer.ROOT.glob("*.py")} & imported - commands <= {*offer._AT_THE_ROOT}
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("config.json", {"attn_implementation": "kernels-community/flash-attn"}),
+        ("config.json", {"text_config": {"_attn_implementation_internal": "some/kernel"}}),
+        ("config.json", {"experts_implementation": {"": "some/kernel"}}),
+        ("config.json", {"configuration_files": ["/home/config.1.json"]}),
+        ("tokenizer_config.json", {"fast_tokenizer_files": ["/home/tokenizer.1.json"]}),
+        ("tokenizer_config.json", {"vocab": "/home/diary.txt"}),
+        ("adapter_config.json", {"revision": "../../x"}),
+        ("adapter_config.json", {"megatron_config": {"a": 1}, "megatron_core": "antigravity"}),
+        ("adapter_config.json", {"base_model_name_or_path": "/home/model"}),
+    ],
+)
+def test_a_models_settings_name_no_code_and_no_other_file(invited, monkeypatch, tmp_path, file, settings):
+    make, take = invited
+    path = Path("base", file)
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
+    monkeypatch.setattr(offer.architecture, "load_config", lambda spec: None)  # PC 0 need not be honest
+    with pytest.raises(UserError, match=f"{file} has .*does not accept"):
+        take(make())
+
+    monkeypatch.setenv(launcher.JOINED, str(tmp_path))
+    monkeypatch.setattr(fingerprint, "revision_of", lambda name, revision: "c0ffee")
+    monkeypatch.setattr(inputs.hub, "fetch_optional", lambda name, wanted, commit: wanted == file and path)
+    flags = vars(config.Config(model="on/the-hub", pin=("on/the-hub@main",)))
+    with pytest.raises(UserError, match=f"{file} has .*does not accept"):
+        inputs._checked_on_the_hub(flags)
+    path.write_text('{"_attn_implementation": "flash_attention_2", "attn_implementation": "sdpa"}')
+    assert inputs._checked_on_the_hub(flags) == ["on/the-hub@c0ffee"]
+
+
 def test_no_word_of_pc_0_is_read_as_a_file_of_flags(invited):
     make, take = invited
     Path("own.txt").write_text("--trust-remote-code")
@@ -143,6 +196,9 @@ def test_the_ranks_get_each_word_as_it_was_given(monkeypatch):
         ({"consent": ["trusted_network"]}, "", "--trusted-network.*add it here"),
         ({}, "--trusted-network", "drop it here"),
         ({"flags": {"federated": True}}, "", "add --data"),
+        ({"flags": {"federated": True, "epsilon": 999}}, "--data a", "--epsilon 999.*same here if you agree"),
+        ({"flags": {"federated": True, "epsilon": 999}}, "--data a --epsilon 8", "--epsilon 999"),
+        ({"flags": {"federated": True}, "is_older_than_its_code": True}, "--data a", "give --out the folder"),
         ({}, "--data own.txt", "not federated.*drop --data"),
     ],
 )
@@ -150,7 +206,7 @@ def test_what_this_pc_lacks_is_named_with_its_fix(invited, monkeypatch, change, 
     make, take = invited
     given = make()
     given |= {part: given[part] | value if isinstance(value, dict) else value for part, value in change.items()}
-    monkeypatch.setattr(offer.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(offer.util, "find_spec", lambda name: name != "peft")
     with pytest.raises(UserError, match=message):
         take(given, own)
 
