@@ -16,6 +16,7 @@ from checkpoint import Saved
 from config import Config
 from control import Ranks
 from planning.records import MemoryBudget, ModelProfile, RankPlan
+from system import launcher
 from system.shares import Shares
 
 Offer = tuple[int, str, dict[str, Any]]  # its place among all offers (the lowest is tried first), flags, and values
@@ -140,7 +141,8 @@ class Plain:
 
     def open_groups(self, profile: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> None:
         """Use every group once before free memory is measured, since NCCL takes its buffers at a group's first use."""
-        if dist.get_backend(ranks.gradients) == "nccl":
+        workers_may_use_nccl = launcher.tunnelled() and self.cfg.low_bandwidth
+        if dist.get_backend(ranks.gradients) == "nccl" or workers_may_use_nccl:
             dist.all_reduce(torch.zeros(1, device=ranks.device), group=ranks.gradients)
             for team in self.teams(profile, ranks, workers):
                 group = self.subgroup(ranks, team)
