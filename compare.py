@@ -119,6 +119,8 @@ def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
         ("epsilon", summary.get("epsilon"), ".3f"),
     ]
     numbers = {title: "" if value is None else format(value, form) for title, value, form in columns}
+    if knew := summary.get("general_knowledge"):
+        numbers["knew"] = f"{knew['before']} -> {knew['after']}"
     numbers |= answer_columns(summary.get("held_out_score", {}), "held out")
     numbers |= score_columns([score for score in scores if score["step"] == steps], titles)
     known, measured_on = state.get("identity", {}), None

@@ -15,8 +15,8 @@ from typing import Any
 
 from config import flag_defaults
 from flags.arguments import spelling
-from reading.sources import HELD_OUT_ANSWERS, REPORT, SCORED_ANSWERS
-from run_files import marking, metrics_log, plot
+from reading.sources import HELD_OUT_ANSWERS, KNOWLEDGE, REPORT, SCORED_ANSWERS
+from run_files import knowledge, marking, metrics_log, plot
 from system import console, storage
 
 _REFRESH_SECONDS = 60  # a reload closes what the reader has unfolded, so it must not come often
@@ -92,6 +92,7 @@ def write(
         _progress(status),
         _section("Warnings", _warnings(warnings)),
         _section("Loss", _losses(folder, sources)) if status.state != "scored" else "",
+        _section("What it forgot", _forgotten(folder)),
         _scores(folder),
         _section("Answers", "\n".join(map(_prompt, _samples(folder)))),
         _section("Settings", _settings(settings)),
@@ -202,6 +203,17 @@ def _losses(folder: Path, sources: Sequence[str]) -> str:
 
 def _at(step: int, value: float) -> str:
     return f'{value:.4f} <span class="note">step&nbsp;{step:,}</span>'
+
+
+def _forgotten(folder: Path) -> str:
+    if not (score := knowledge.totals(rows := knowledge.read(folder))):
+        return ""
+    parts = [f"<p>It {knowledge.in_words(score)}.</p>"]
+    parts.append(_note(f"At step {rows[0]['step']:,}. {KNOWLEDGE} has every answer."))
+    for row in knowledge.lost(rows):
+        both = _quote("before", row["before"], "answer expected") + _quote("after", row["after"], "answer wrong")
+        parts.append(f"<article><h3>{_text(row['question'], 'text')}</h3>{both}</article>")
+    return "\n".join(parts)
 
 
 def _scores(folder: Path) -> str:

@@ -20,6 +20,7 @@ from model import LanguageModel
 from run_files import base_files, metrics_log, origin, overfitting, page, talking
 from run_files.exports import LAST
 from running import best, identity, length, peer_checkpoints, repeated_command, run_folder, summary
+from running.forgetting import Forgetting
 from running.resume import Position
 from running.samples import Samples
 from running.saving import Saver, StopThread, lock_own_folder
@@ -76,6 +77,7 @@ class Run:
         self.hold_the_models()
         self.evaluated = self.peers.from_rank_0(self.open_files)
         self.samples.open(self.step)
+        self.forgetting = Forgetting(self.samples)
         self.best = best.Best(job, self.strategy, self.model, self.step)
         if self.best.writes and job.flags and not self.has_ended:
             self.record_flags()
@@ -135,6 +137,7 @@ class Run:
         if self.step == 0:
             self.show_sample("before")
             self.samples.take(0)
+            self.forgetting.ask_before(self.identity["model"])
         if not self.job.plateau.is_measured and self.step in (self.job.plateau.reached, self.job.plateau.until):
             self.measure_the_best(again=True)  # Ctrl-C cut that short
         if self.should_evaluate():
@@ -358,6 +361,7 @@ class Run:
         winds_up = ended and self.peers.from_rank_0(lambda: trained or self.has_no_summary())
         if winds_up:
             self.samples.take(self.step)
+            self.forgetting.ask_after(self.step)
             if not self.job.plateau.spends_held_out:
                 self.samples.score_held_out(self.step)
         if ended:
@@ -380,6 +384,7 @@ class Run:
             repeated_command.forget(self.cfg)
         if winds_up:
             self.samples.show_before_and_after()
+            self.forgetting.show(self.step)
         elif ended:
             console.say(summary.why_nothing_was_trained(self.length, self.step, finished))
         if self.metrics and (notice := overfitting.notice(self.cfg.folder)):
@@ -403,7 +408,9 @@ class Run:
 
     def write_summary(self, by_rank: dict[str, list[float]]) -> None:
         plateau, reached = self.job.plateau, {"steps": self.step, "tokens": self.tokens, "val_loss": self.val_loss}
-        facts = self.best.facts(self.step) | self.strategy.facts() | self.samples.facts()
+        facts = (
+            self.best.facts(self.step) | self.strategy.facts() | self.samples.facts() | self.forgetting.facts(self.step)
+        )
         if plateau.spends_held_out:  # this command may have evaluated nothing
             last = metrics_log.loss_curves(self.cfg.folder, ())[1]
             facts |= {key: value for key, value in last.items() if key.startswith("val_")} | {"learnt_held_out": True}

@@ -207,7 +207,7 @@ class Samples:
                 row = {"step": step, "number": number, "prompt": prompt.text}
                 rows.append(row | {"answer": self.text(reply), "expected": expected})
             self._write(rows)
-            console.row("sample", f"{_short(self.prompts[0].text)} -> {_short(self.text(replies[0]))}")
+            console.row("sample", f"{short(self.prompts[0].text)} -> {short(self.text(replies[0]))}")
         self.peers.gather()
         self.latest_cost = time.monotonic() - started
 
@@ -217,6 +217,11 @@ class Samples:
 
     def _fields(self, prompt: Prompt, reply: list[int] | None, side: str = "") -> dict[str, str]:
         return self._reader(prompt.is_chat).fields(prompt.request, reply or [], side)
+
+    def answers(self, prompts: list[Prompt]) -> list[str]:
+        """The model's answers without their reasoning. There are none if it could not be sampled."""
+        replies = self._replies_in_training(prompts) or []
+        return [self._fields(prompt, reply)["answer"] for prompt, reply in zip(prompts, replies, strict=False)]
 
     def marked(
         self, step: int, prompts: list[Prompt], replies: list[list[int]], base_replies: list[list[int]] | None = None
@@ -265,14 +270,14 @@ class Samples:
         for prompt in self.prompts[:2]:
             its = [row for row in rows if row["prompt"] == prompt.text]
             if its and its[0]["step"] < its[-1]["step"]:
-                console.row("prompt", _short(prompt.text))
-                console.row("before" if its[0]["step"] == 0 else f"step {its[0]['step']}", _short(its[0]["answer"]))
-                console.row("after", _short(its[-1]["answer"]))
+                console.row("prompt", short(prompt.text))
+                console.row("before" if its[0]["step"] == 0 else f"step {its[0]['step']}", short(its[0]["answer"]))
+                console.row("after", short(its[-1]["answer"]))
         if score := self._held_out_score():
             marking.show("held out", score)
             console.row("", f"at step {score['step']}; {self.path.with_name(REPORT)} lists the wrong answers")
 
 
-def _short(text: str) -> str:
+def short(text: str) -> str:
     line = " ".join(text.split())
     return line if len(line) <= SHOWN else line[: SHOWN - 3] + "..."

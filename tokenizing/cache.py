@@ -70,11 +70,14 @@ def place() -> Path:
     return Path(os.environ.get("HOMETRAIN_CACHE") or home)
 
 
+def _folder(key: list[Any]) -> Path:
+    return place() / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+
 def entry(key: list[Any], build: Callable[[Path], None]) -> Path:
     """Return the folder for this key. `build` fills it first if it is missing or damaged."""
-    root = place()
+    root, folder = place(), _folder(key)
     root.mkdir(0o700, parents=True, exist_ok=True)
-    folder = root / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
     sweep(root)
     with FileLock(folder.with_suffix(".lock")):
         if not is_whole(folder):
@@ -95,6 +98,11 @@ def remembered(key: list[Any], work: Callable[[], Any]) -> Any:
         (folder / "answer.json").write_text(json.dumps(work()))
 
     return json.loads((entry(key, write) / "answer.json").read_text())
+
+
+def recall(key: list[Any]) -> Any:
+    """What `remembered` has for this key, or None. Work that needs every rank cannot be done under its lock."""
+    return json.loads((folder / "answer.json").read_text()) if is_whole(folder := _folder(key)) else None
 
 
 def is_whole(folder: Path) -> bool:
