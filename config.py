@@ -33,6 +33,7 @@ from reading.adapters import adapter_settings
 
 FIXED, SILENT, PER_PC = Resume.FIXED, Resume.SILENT, Resume.PER_PC
 OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md
+KEEP = 4.0
 CLEANINGS = ["aozora", "no-aozora", "contacts", "duplicates"]
 # The flags that --size chooses, beside --model and the run's length.
 SIZED = (
@@ -46,6 +47,7 @@ ADVANCED = (
     *("data_weights", "val_data", "val_fraction", "text_field", "encoding", "clean", "speaker", "chat_template"),
     "no_mask",
     *("optimizer", "lean", "balance_loss", "dpo", "teacher", "teacher_weight", "teacher_top", "teacher_quantize"),
+    "keep",
     *("schedule", "min_lr", "warmup_steps", "betas", "momentum", "muon_beta2", "weight_decay", "grad_clip", "seed"),
     *("device", "precision", "micro_batch_size", "shares", "memory_gb", "cards", "activation_checkpointing"),
     *("compile", "no_compile", "timeout", "shard", "offload", "pipeline", "pipeline_layers"),
@@ -178,6 +180,8 @@ class Config(ModelSpec):
                             resume=FIXED)
     teacher_quantize: str | None = flag("training", None, "shrink the teacher's weights (default: off)",
                                         choices=["4bit"], resume=FIXED)
+    keep: float | None = flag("training", None, "how firmly the model is held to what it knew, 0 for off (default: "
+                              f"{KEEP:g} for a chat model)", type=NON_NEGATIVE, metavar="W")
     lr: float = flag("training", 0.0, "peak learning rate (default: chosen for fine-tuning, LoRA, DPO or from scratch)",
                      type=POSITIVE, metavar="RATE")
     schedule: str = flag("training", "cosine", "how the rate falls after the warm-up", choices=["cosine", "linear"])

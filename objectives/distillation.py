@@ -57,6 +57,11 @@ def by_class(log_probs: Tensor, top: Tensor) -> Tensor:
     return torch.cat([log_probs.gather(1, top), rest], 1).clamp(min=UNLIKELY)
 
 
+def divergence(student: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
+    """Each target's KL(teacher || student), from the student's log-probabilities and the teacher's by class."""
+    return (teacher.exp() * (teacher - by_class(student, top))).sum(1)
+
+
 class Distillation(Objective[Taught]):
     lets_rows_share = True
 
@@ -70,8 +75,7 @@ class Distillation(Objective[Taught]):
     def target_losses(self, logits: Tensor, targets: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
         student, weight = logits.log_softmax(1), self.cfg.teacher_weight
         cross_entropy = -student.gather(1, targets[:, None])[:, 0]
-        divergence = (teacher.exp() * (teacher - by_class(student, top))).sum(1)
-        return (1 - weight) * cross_entropy + weight * divergence
+        return (1 - weight) * cross_entropy + weight * divergence(student, top, teacher)
 
     def annotate(self, micro: MicroBatch, rows: list[Row]) -> MicroBatch:
         top, log_probs = map(torch.cat, zip(*(self.scores.read(short_hash(*row)) for row in rows), strict=True))

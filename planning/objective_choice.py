@@ -38,8 +38,29 @@ def objective_for(cfg: Config) -> Objective:
 def with_objective(strategy: Strategy, job: Job) -> Strategy:
     """The strategy, learning the job's objective. It goes on top of any technique."""
     strategy = cool_down.with_held_out_rows(strategy, job)
-    if type(job.objective) is Objective:
-        return strategy
+    if type(job.objective) is not Objective:
+        strategy = _with_its_own_loss(strategy, job)
+    return _with_rehearsal(strategy, job) if job.cfg.keep else strategy
+
+
+def _with_rehearsal(plain: Strategy, job: Job) -> Strategy:
+    stages = job.technique.stages  # a pipeline's replicas add their gradients, where other ranks take the mean
+    rehearsal = import_module("objectives.rehearsal").Rehearsal(
+        job.course, job.ranks.size // stages if stages > 1 else 1
+    )
+
+    def before_first_step(job: Job, model: LanguageModel, ddp: nn.Module) -> None:
+        plain.before_first_step(job, model, ddp)
+        with _ending_on_a_stop():
+            rehearsal.score(other_model.runner(plain, job, model, ddp))
+
+    def batches(job: Job, loader: Loader, done: int) -> Iterator[Batch]:
+        yield from map(rehearsal.added_to, plain.batches(job, loader, done))
+
+    return replace(plain, before_first_step=before_first_step, batches=batches)
+
+
+def _with_its_own_loss(strategy: Strategy, job: Job) -> Strategy:
     learning = _Learning(strategy, job)
     return replace(
         strategy,

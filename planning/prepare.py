@@ -72,7 +72,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
     precision, why = hardware.pick_precision("bf16" if wanted.lean else wanted.precision, found, technique.secret_data)
     dtype, begin = hardware.DTYPES[precision], partial(banner.show_hardware, wanted, ranks, found, precision, why)
 
-    run = resolve(technique, objective, ranks, saved, places, begin)
+    run = resolve(technique, objective, ranks, saved, places, begin, own)
     technique, objective = type(technique)(run.cfg), objective_for(run.cfg)
     seen = row_profile.for_this_script(row_profile.measure(technique, objective, run.train, run.val), own, ranks)
     profiler = Profiler(objective, run.architecture, ranks.device, dtype, run.derived, seen)

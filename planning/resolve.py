@@ -5,7 +5,7 @@ collect in `flags`, beside those that the user has set, and become a Config at t
 default to work out is read from `asked`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 import optim
 from checkpoint import Saved
-from config import Config, ModelSpec
+from config import KEEP, Config, ModelSpec
 from control import Ranks
 from corpus import Corpus
 from data import steps_per_epoch
@@ -58,11 +58,18 @@ class Resolved:
 
 
 def resolve(
-    technique: Plain, objective: Objective, ranks: Ranks, saved: Saved | None, places: Flags, begin: Callable[[], None]
+    technique: Plain,
+    objective: Objective,
+    ranks: Ranks,
+    saved: Saved | None,
+    places: Flags,
+    begin: Callable[[], None],
+    own: Sequence[str] | None = None,
 ) -> Resolved:
     """`technique.cfg` has the flags as typed, and `places` says where their models are now. All ranks call it.
 
     `begin` opens the banner. It waits for the quick checks, so that such a mistake is all that the user sees.
+    `own` is from own_functions.
     """
     asked, peers = technique.cfg, ranks.peers
     flags = {name: getattr(asked, name) for name in asked.typed_flags} | places
@@ -89,6 +96,8 @@ def resolve(
     trained = peers.from_rank_0(lambda: _trained_tokenizer(spec, found, saved)) if spec.trains_tokenizer else None
     with peers.one_per_pc_first():
         tokenizer = from_json(trained) if trained else load_tokenizer(spec, version=reading["version"])
+        if tokenizer.chat_template and "keep" not in flags:
+            flags["keep"] = _usual_keep(technique, objective, saved, own)
         add_tokens(tokenizer, spec.add_tokens)
         sizing.choose_shape(flags, original, tokenizer)
         architecture.configure(ModelSpec.of(flags), original, tokenizer)  # for its errors, ahead of the slow part
@@ -147,6 +156,16 @@ def resolve(
         val=val,
         plateau=length.plateau_of(cfg, saved, is_old),
     )
+
+
+def _usual_keep(technique: Plain, objective: Objective, saved: Saved | None, own: Sequence[str] | None) -> float | None:
+    """A chat model's --keep. A script with its own step might learn the rehearsed text as if it were data."""
+    cfg, is_private = technique.cfg, technique.secret_data or technique.own_data
+    if is_private or objective.needs_whole_steps or cfg.from_scratch or cfg.eval_only:
+        return None
+    if saved:  # it goes on as it began
+        return saved.state["settings"].get("keep")
+    return None if own is None or own else KEEP
 
 
 def without_data(asked: Config) -> tuple[Config, Any]:

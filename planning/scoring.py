@@ -28,7 +28,7 @@ OF_THE_MODEL -= {"trust_remote_code", "dropout"}
 HOW_READ = {*OF_THE_LOSS, "data_weights", "clean", "no_mask"}  # taken from the run for its own files, and for no others
 OF_THE_DATA = {"data", "val_data", "val_fraction", "text_field", "encoding", *HOW_READ}
 # A score has no use for these, so it goes on without them, and nothing after this file needs to ask why.
-ONLY_FOR_TRAINING = ("teacher", "teacher_weight", "teacher_top", "teacher_quantize", "early_stop")
+ONLY_FOR_TRAINING = ("teacher", "teacher_weight", "teacher_top", "teacher_quantize", "early_stop", "keep")
 
 
 def flags_of_the_run(technique: Plain, objective: Objective, saved: Saved | None) -> Config:
