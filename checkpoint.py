@@ -104,13 +104,14 @@ def write_to(final: Path, facts: dict[str, Any], tensors: Iterable[tuple[str, Te
         (aside / "state.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=1), encoding="utf-8")
         checksums.write(aside / SUMS)
         if final.exists():  # the run has gone back to its best weights at this step
+            storage.flush_all(aside)  # first, so that the step is without a checkpoint only for a moment
             remove(final)
         storage.publish(aside, final)
 
 
 def remove(path: Path) -> None:
     """Rename first, so that a kill halfway does not leave what looks like a damaged checkpoint."""
-    doomed = storage.aside(path)
+    doomed = storage.aside(path.with_suffix(".old"))  # its successor may be aside under its own name
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(path.rename(doomed))
 

@@ -231,6 +231,13 @@ def test_a_checkpoint_is_flushed_before_it_is_named_and_pruned_after(tmp_path, m
     assert checkpoints(tmp_path) == [2, 3]
 
 
+def test_a_step_that_is_saved_again_replaces_its_checkpoint(tmp_path):
+    for value in (1.0, 2.0):
+        checkpoint.write(tmp_path, {"step": 1}, [("model/a", torch.tensor([value]))])
+    (only,) = (tmp_path / "checkpoints").iterdir()
+    assert checkpoint.verify(only).state["step"] == 1 and dict(checkpoint.read(only))["model/a"] == 2
+
+
 def test_a_kill_between_the_two_renames_of_the_model_loses_nothing(pool, paused):
     out, flags = paused
     before = weights(out)
