@@ -17,7 +17,6 @@ from corpus import Corpus
 from errors import UserError
 from planning import corpora
 from planning.objective_choice import objective_for
-from run_files import stored_run
 
 pytestmark = pytest.mark.timeout(180)
 LINE = '{"text": "the cat sees a dog"}\n'
@@ -59,11 +58,7 @@ def test_no_command_imports_torch_for_help_or_a_mistake(files):
         (command, "--lr x", "error: .*--lr"),
         (command, "--data log.txt --cards 3090", "error: .*--speaker"),
         (command, "generate --help", "usage"),
-        (
-            command,
-            "generate nowhere",
-            "error: " + re.escape(str(pytest.raises(UserError, stored_run.find, "nowhere").value)),
-        ),
+        (command, "generate nowhere", "error: there is no model in nowhere; name a run, .* or a model on the Hub"),
         (command, "compare --help", "usage"),
         (command, "compare nowhere", "error: there is no run in nowhere"),
     ]:

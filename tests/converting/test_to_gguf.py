@@ -20,6 +20,8 @@ from safetensors.torch import load_file, save_file
 
 import to_gguf
 from errors import UserError
+from run_files.exports import BEST
+from system import storage
 
 EMBEDDING, UP = "model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight"
 
@@ -69,7 +71,8 @@ def test_a_missing_package_is_named(run, monkeypatch):
 
 
 def test_the_best_model_gets_its_own_files_beside_the_last(run, capsys):
-    tiny.save("llama", run / "best", seed=1)
+    storage.replace_folder(run / "best", lambda new: (tiny.save("llama", new, seed=1) / BEST.stamp).write_text("1"))
+    (run / "summary.json").write_text('{"val_loss": 2.0, "best_val_loss": 1.0, "best_step": 1}')
     before = sorted(run.glob("[bm]*/*"))
     convert(run, "--type f16")
     assert f"name {run / 'best'}" in capsys.readouterr().out

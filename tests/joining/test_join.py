@@ -1,6 +1,7 @@
 """Whole runs in which a PC joins with nothing but the code."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -25,7 +26,9 @@ from joining.code import Code
 
 @pytest.mark.long
 def test_the_code_is_all_that_a_pc_needs_and_nobody_else_can_read_it(start, pool, model, text, chats, tmp_path):
-    flags = words("--model", model("llama"), "--data", text, chats, "--lora 2 --seq-len 64 --max-steps 40 --device cpu")
+    flags = words(
+        "--model", model("llama"), "--data", text, chats, "--lora 2 --seq-len 128 --max-steps 40 --device cpu"
+    )
     where = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node 1 --out out"
     first = start(python(LAUNCH, *flags, where), {"HIDDEN_PACKAGES": ""})
     first.until(lambda: netns.code_in(first.output))
@@ -40,8 +43,11 @@ def test_the_code_is_all_that_a_pc_needs_and_nobody_else_can_read_it(start, pool
     second = start(python(LAUNCH, "--join", word.upper(), "--nproc-per-node 2"), env, cwd=home)
     second.until(lambda: len(second.workers()) == 2)
     secrets = [word.encode(), word.upper().encode(), Code.read(word).secret.hex().encode()]
+    commands = []
     for pid in (*family(first.popen.pid), *family(second.popen.pid)):
-        assert not any(secret in Path(f"/proc/{pid}/cmdline").read_bytes() for secret in secrets)
+        with suppress(OSError):  # a short-lived helper has ended
+            commands.append(Path(f"/proc/{pid}/cmdline").read_bytes())
+    assert len(commands) >= 5 and not any(secret in command for secret in secrets for command in commands)
 
     assert "the model is on PC 0" in second.succeed() and "generate.py" not in second.output
     assert "try it with" in first.succeed() and re.search("speed-up .* with PC 1", first.output)

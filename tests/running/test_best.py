@@ -72,7 +72,7 @@ def test_best_and_the_score_across_a_resume_as_transformers_measures_them(pool, 
     lowest = assert_best_is_the_lowest(out, model("gpt2"), tmp_path / "val.txt")
     step, last_line = lowest["step"], pool(2).output.splitlines()[-1]
     assert last_line.startswith(f"finished at step {step + 4} of 30, by --early-stop 2; the best is step {step},")
-    assert last_line.endswith(f"generate.py {out / 'best'}") and checkpoints(out)[-1] == step + 4
+    assert last_line.endswith(f"generate.py {out}") and checkpoints(out)[-1] == step + 4
     assert (out / "best-adapter").exists() == ("lora" in way)
     others = [reference.load(out / "client-1" / "best")] if "federated" in way else []
     if "lora" in way:

@@ -70,6 +70,7 @@ def test_a_last_save_that_fails_still_ends_the_rank(tmp_path, monkeypatch, capsy
     monkeypatch.setattr(peers, "leave", sys.exit)
     rank = peers.Peers.__new__(peers.Peers)
     vars(rank).update(local_rank=0, node=0, size=1, state_lock=peers.StateLock(), failing=threading.Lock())
+    rank.on_failure = mock.Mock()
     rank.side_line, rank.last_resort = torch.distributed.HashStore(), mock.Mock(side_effect=KeyError("no card"))
     with pytest.raises(SystemExit):
         rank.fail("something", cause=cause)
