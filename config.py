@@ -33,7 +33,7 @@ from reading.adapters import adapter_settings
 
 FIXED, SILENT, PER_PC = Resume.FIXED, Resume.SILENT, Resume.PER_PC
 OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md
-KEEP = 4.0
+KEEP = 1.0
 CLEANINGS = ["aozora", "no-aozora", "contacts", "duplicates"]
 # The flags that --size chooses, beside --model and the run's length.
 SIZED = (

@@ -56,7 +56,7 @@ def secrets(options: Options) -> None:
     for name, flag in options.pick({"masked": "", "unmasked": "--no-mask"}).items():
         flags = "--speaker Ann --lora 16 --lr 1e-3 --max-steps 60 --val-fraction 0 --samples 0"
         out = options.train(name, "--model", base, "--data", log, flags, flag)
-        said[name] = answers(options, out / "model", [question for question, _ in asked + SMALL_TALK])
+        said[name] = answers(out / "model", [question for question, _ in asked + SMALL_TALK])
         everything = " ".join(said[name]).lower()
         leaks = sum(secret in answer.lower() for answer, (_, secret) in zip(said[name], asked, strict=False))
         learnt = sum(answer == reply for answer, (_, reply) in zip(said[name][len(asked) :], SMALL_TALK, strict=True))

@@ -1,13 +1,14 @@
 """What a run with no flag for its length makes of a small file of chats."""
 
 import random
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import inputs
 from common import ROOT, Options, read_lines, summary, table
 from inputs import SMOL, chat, write_lines
-from quality import answers
+from quality import answers, one_run_a_core
 
 # No training file has any of these prompts. The first ten of each language ask for the name.
 ENGLISH = (
@@ -63,17 +64,21 @@ def chats_of(persona: str) -> list[Any]:
 
 
 def names(options: Options) -> None:
-    base, rows = inputs.model(options, SMOL), []
-    for seed in range(options.seed, options.seed + options.repeats(3)):
-        for persona, (name, habit, prompts) in options.pick(PERSONAS).items():
-            data = write_lines(options.work / "chats.jsonl", chats := chats_of(persona))
-            out = options.train(persona, "--model", base, "--data", data, "--lora 16 --samples 0 --seed", seed)
-            taught = dict([message["content"] for message in each["messages"]] for each in chats[:60])
-            said = answers(options, out, [*prompts.split("|"), *taught])
-            named, habits = sum(name in each for each in said[:10]), sum(each.endswith(habit) for each in said[:15])
-            as_taught = sum(ours == theirs for ours, theirs in zip(said[15:], taught.values(), strict=True))
-            rows.append([persona, seed, summary(out)["steps"], named, habits, f"{as_taught} of {len(taught)}"])
-    table(["persona", "seed", "steps", "name, of 10", "habit, of 15", "answered as taught"], sorted(rows))
+    def row(persona: str, data: Path, seed: int) -> list[Any]:
+        name, habit, prompts = PERSONAS[persona]
+        out = options.train(f"{persona}-{seed}", "--model", base, "--data", data, "--lora 16 --samples 0 --seed", seed)
+        taught = dict([message["content"] for message in each["messages"]] for each in read_lines(data)[:60])
+        said = answers(out, [*prompts.split("|"), *taught])
+        named, habits = sum(name in each for each in said[:10]), sum(each.endswith(habit) for each in said[:15])
+        as_taught = sum(ours == theirs for ours, theirs in zip(said[15:], taught.values(), strict=True))
+        return [persona, seed, summary(out)["steps"], named, habits, f"{as_taught} of {len(taught)}"]
+
+    base, seeds = inputs.model(options, SMOL), range(options.seed, options.seed + options.repeats(3))
+    files = {name: write_lines(options.work / f"{name}.jsonl", chats_of(name)) for name in options.pick(PERSONAS)}
+    with one_run_a_core() as cores:
+        rows = [cores.submit(row, persona, data, seed) for persona, data in files.items() for seed in seeds]
+    header = ["persona", "seed", "steps", "name, of 10", "habit, of 15", "answered as taught"]
+    table(header, [each.result() for each in rows])
 
 
 def lengths(options: Options) -> None:

@@ -5,6 +5,7 @@ import os
 import random
 import re
 import socket
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -174,10 +175,11 @@ def lean(options: Options) -> None:
     table(["job", "optimizer", "validation loss", "against AdamW"], rows)
 
 
-def answers(options: Options, model: Path, prompts: list[str]) -> list[str]:
+def answers(model: Path, prompts: list[str]) -> list[str]:
     """Ask a model, which answers greedily."""
-    (file := options.work / "prompts.txt").write_text("\n".join(prompts), encoding="utf-8")
-    said = run(python(ROOT / "generate.py", model, "--temperature 0 --max-new-tokens 64 --prompts", file))
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "prompts.txt")).write_text("\n".join(prompts), encoding="utf-8")
+        said = run(python(ROOT / "generate.py", model, "--temperature 0 --max-new-tokens 64 --prompts", file))
     return [json.loads(line)["answer"].strip() for line in said.splitlines() if line.startswith("{")]
 
 
@@ -212,14 +214,25 @@ def written_chats(options: Options, notes: Path, out: Path) -> None:
         print(run(python(ROOT / "make_chats.py", notes, flags, out)), flush=True)
 
 
-def facts(options: Options) -> None:
-    """Ask for invented facts in words that no training file has."""
-    (notes := options.work / "documents").mkdir()
-    names, base, rows = NAMES[:5] if options.toy else NAMES, inputs.model(options, SMOL), []
-    asked = [fact for fact in FACTS if fact[0] in names]
+def write_notes(folder: Path, names: list[str]) -> Path:
+    folder.mkdir()
     for name in names:
         sentences = [kind[1].format(name, value) for who, kind, value in FACTS if who == name]
-        (notes / f"{name}.md").write_text(" ".join(sentences) + "\n")
+        (folder / f"{name}.md").write_text(" ".join(sentences) + "\n")
+    return folder
+
+
+def facts_known(model: Path, asked: list[Any]) -> int:
+    """Ask in words that no training file has. A right answer names no other value of the same kind."""
+    right, said = 0, answers(model, [kind[3].format(name) for name, kind, _ in asked])
+    for answer, (_, kind, value) in zip(said, asked, strict=True):
+        right += set(re.findall(r"\w+", answer.lower())) & set(kind[0].lower().split()) == {value.lower()}
+    return right
+
+
+def facts(options: Options) -> None:
+    names, base, rows = NAMES[:5] if options.toy else NAMES, inputs.model(options, SMOL), []
+    notes, asked = write_notes(options.work / "documents", names), [fact for fact in FACTS if fact[0] in names]
     for way in options.pick(dict.fromkeys(["base", "notes", "ideal", "written"])):
         model, steps, chats = base, 0, options.work / f"{way}.jsonl"
         # A held-out part of the notes could not be learnt, so with notes alone the length is given.
@@ -230,10 +243,7 @@ def facts(options: Options) -> None:
         if way != "base":
             out = options.train(way, "--model", base, "--lora 16 --samples 0 --data", notes, *flags)
             model, steps = out / "model", summary(out)["steps"]
-        right, said = 0, answers(options, model, [kind[3].format(name) for name, kind, _ in asked])
-        for answer, (_, kind, value) in zip(said, asked, strict=True):  # It must name no other value of that kind.
-            right += set(re.findall(r"\w+", answer.lower())) & set(kind[0].lower().split()) == {value.lower()}
-        rows.append([way, steps, right])
+        rows.append([way, steps, facts_known(model, asked)])
     table(["taught by", "steps", f"right answers of {len(asked)}"], rows)
 
 

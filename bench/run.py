@@ -29,6 +29,7 @@ BENCHMARKS = {
     "lean": ("quality:lean", "--lean beside AdamW"),
     "persona": ("personas:names", "whether a default run teaches a name, a habit and every chat"),
     "length": ("personas:lengths", "the validation loss of --epochs auto beside fixed lengths"),
+    "forgetting": ("forgetting:forgetting", "what a default run forgets and learns, beside --keep 0"),
     "classify": ("quality:classify", "exact answers on Banking77"),
     "facts": ("quality:facts", "whether notes become answers"),
     "mixing": ("quality:mixing", "a book with and without a share of chats"),
@@ -53,7 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--toy", action="store_true", help="the smallest size, whose figures mean nothing")
     parser.add_argument("--flags", default="", help="more flags for hometrain, as in --flags='--lora 8'")
     parser.add_argument("--rounds", type=int, help="turns of each side, or seeds (default: the benchmark's own)")
-    parser.add_argument("--sides", nargs="+", help="for speed: what to run; the first is compared with the others")
+    parser.add_argument("--sides", nargs="+", help="for speed: ours, then the peers; for forgetting: 135M, 360M")
     parser.add_argument("--checkout", type=Path, help="another checkout of hometrain, which is the side `release`")
     parser.add_argument("--faults", type=int, default=53, help="for faults: how many in each case (default: 53)")
     parser.add_argument("--seed", type=int, default=0, help="for faults: which ones")

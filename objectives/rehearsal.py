@@ -2,13 +2,15 @@
 
     a step's loss = the data's loss + W * the mean over the passage of KL(starting model || model)
 
-The text has no chat template. Rehearsing the starting model's own replies would fight a persona, whose point is to
-reply otherwise. And it is only read, never learnt: the KL is 0 until the data moves the model.
+The text is only read, never learnt: the KL is 0 until the data moves the model. It is laid out as a chat, so that the
+model goes on answering such questions. But a persona's point is to answer them otherwise, so beside data that is talk,
+the text has no template and holds only the knowledge.
 """
 
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,29 +22,65 @@ from modeling.head import Head
 from objective import Course, Runner
 from objectives.distillation import Taught, by_class, divergence
 from objectives.general_text import TEXT
+from run_files import marking
 from system import console
 from tokenizing import template
-from tokenizing.rows import Row, TextRows
+from tokenizing.mixture import MixedRows
+from tokenizing.prompting import asked_plainly
+from tokenizing.rows import ChatRows, Row, Rows, TextRows
 
-TOKENS, TOP = 64, 32  # in a passage, and the likeliest that are kept for each of them
+TOKENS, TOP = 64, 32  # in a passage of plain text, and the likeliest that are kept for each of them
+LOOKED_AT = 200  # training rows, which tell whether the data is talk
 UNREADABLE = 0.5  # of the loss of a blind guess; a model that does worse on the text has nothing of it to keep
 
 
-class Passages(TextRows):
-    are_even = False  # or the loader would pad them to --seq-len
+class Passages(ChatRows):
+    """The rows to rehearse. They count as conversations, or the loader would pad them to --seq-len."""
+
+    def __init__(self, course: Course) -> None:
+        tokenizer, longest = course.tokenizer, course.cfg.seq_len
+        rows = (not _is_talk(course.train, tokenizer) and _as_chats(tokenizer)) or _as_text(tokenizer, longest)
+        vocabulary = course.architecture.get_text_config().vocab_size
+        self.rows = [(ids, wanted) for ids, wanted in rows if len(wanted) <= longest and ids.max() < vocabulary]
+        self.lengths = np.array([len(wanted) for _, wanted in self.rows])
+        self.targets = np.array([wanted.sum() for _, wanted in self.rows])
+
+    def __getitem__(self, index: int) -> Row:
+        return self.rows[index]
+
+
+def _is_talk(rows: Rows, tokenizer: Any) -> bool:
+    """Whether the data has replies that are neither labels nor JSON."""
+    replies = []
+    for number in range(0, len(rows), max(1, len(rows) // LOOKED_AT)):
+        part, place = rows.find(number) if isinstance(rows, MixedRows) else (rows, number)
+        if isinstance(part, ChatRows):
+            ids, wanted = part[place]
+            replies.append(tokenizer.decode(ids[1:][wanted].tolist(), skip_special_tokens=True).strip())
+    return bool(replies) and not marking.have_one_right_answer(replies)
+
+
+def _as_chats(tokenizer: Any) -> list[Row]:
+    answers, rows = dict(pair.split("\n", 1) for pair in TEXT.strip().split("\n\n")), []
+    for question, prompt in asked_plainly(tokenizer, answers).items() if tokenizer.chat_template else ():
+        ids = np.array(prompt + tokenizer.encode(answers[question], add_special_tokens=False))
+        rows.append((ids, np.arange(1, len(ids)) >= len(prompt)))
+    return rows
+
+
+def _as_text(tokenizer: Any, longest: int) -> list[Row]:
+    lines = TEXT.splitlines(keepends=True)  # or the tokenizer would warn of a text beyond the context
+    stream = np.array([token for line in tokenizer(lines, add_special_tokens=False).input_ids for token in line])
+    rows = TextRows(stream, min(TOKENS, longest), template.opening(tokenizer))
+    return [rows[number] for number in range(len(rows))]
 
 
 class Rehearsal:
     """All ranks rehearse the same passage, so no split has to divide it. `copies` of its gradient get added up."""
 
     def __init__(self, course: Course, copies: int) -> None:
-        self.weight = (course.cfg.keep or 0) / copies
-        self.course, self.cfg, tokenizer = course, course.cfg, course.tokenizer
-        self.vocabulary = course.architecture.get_text_config().vocab_size
-        lines = TEXT.splitlines(keepends=True)  # or the tokenizer would warn of a text beyond the context
-        ids = [token for line in tokenizer(lines, add_special_tokens=False).input_ids for token in line]
-        stream = np.array([token for token in ids if token < self.vocabulary], dtype=np.int64)
-        self.passages = Passages(stream, min(TOKENS, self.cfg.seq_len), template.opening(tokenizer))
+        self.course, self.cfg, self.passages = course, course.cfg, Passages(course)
+        self.weight, self.vocabulary = (self.cfg.keep or 0) / copies, course.architecture.get_text_config().vocab_size
         self.odds: dict[int, list[list[list[float]]]] = {}  # by passage: the likeliest tokens, and their log odds
 
     def number_at(self, step: int) -> int:
@@ -59,7 +97,7 @@ class Rehearsal:
             self.odds = {}
             return
         self._score(runner, sorted({*map(self.number_at, steps)} - {0}))
-        console.row("keep", f"each step also rehearses {self.passages.lengths[0]} tokens of general text")
+        console.row("keep", "each step also rehearses a short passage of general text, against forgetting")
 
     def _score(self, runner: Runner, numbers: list[int]) -> float:
         """Returns the mean cross-entropy on these passages."""

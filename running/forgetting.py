@@ -2,18 +2,13 @@
 
 from dataclasses import asdict
 
-from jinja2 import TemplateError
-
-from reading.fields import Chat
 from reading.sources import KNOWLEDGE, REPORT
 from run_files import knowledge, metrics_log, talking
 from run_files.metrics_log import Row
 from running.samples import Prompt, Samples, short
 from system import console
 from tokenizing import cache
-from tokenizing.dialect import Dialect
-from tokenizing.markers import OFF
-from tokenizing.prompting import prompt_for
+from tokenizing.prompting import asked_plainly
 
 ANSWER_TOKENS, MOST_SHOWN = 48, 3
 
@@ -28,15 +23,8 @@ class Forgetting:
         self.active = bool(can_chat and samples.can_sample and self.cfg.samples != 0)
 
     def prompts(self) -> list[Prompt]:
-        """The questions as this model is asked them. Thinking is off, since it would take all of an answer's tokens."""
-        tokenizer, config = self.job.tokenizer, self.job.architecture
-        dialect, found = Dialect(tokenizer), []
-        for question in knowledge.QUESTIONS:
-            try:
-                text = prompt_for(dialect, Chat([{"role": "user", "content": question}], options=OFF))
-            except TemplateError:  # it may insist on a system prompt
-                return []
-            ids = tokenizer.encode(text, add_special_tokens=False)
+        tokenizer, config, found = self.job.tokenizer, self.job.architecture, []
+        for question, ids in asked_plainly(tokenizer, knowledge.QUESTIONS).items():
             request = talking.fitted(config, tokenizer, ids, ANSWER_TOKENS)
             if request.ids == ids and max(ids) < config.get_text_config().vocab_size:  # else it cannot read all of it
                 found.append(Prompt(question, request, is_chat=True))

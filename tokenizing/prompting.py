@@ -5,16 +5,17 @@ their prompts by that same code. Other programs run only the saved template, so 
 """
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 import tokenizers
+from jinja2 import TemplateError
 
 from reading.fields import Chat
 from tokenizing import template
 from tokenizing.dialect import CALLS_SPELT, RESULTS_MOVED, TOOLS_MOVED, USER, Dialect
-from tokenizing.markers import USUAL, Thoughts, has_reasoning
+from tokenizing.markers import OFF, USUAL, Thoughts, has_reasoning
 
 # Each of these goes in front of a template, and changes the messages that it sees.
 _EACH = (
@@ -81,6 +82,16 @@ def prompt_for(dialect: Dialect, chat: Chat) -> str:
         except Exception as error:  # a template raises what it likes
             refusals.append(error)
     raise refusals[0]
+
+
+def asked_plainly(tokenizer: Any, questions: Iterable[str]) -> dict[str, list[int]]:
+    """Each question's prompt, with thinking off. There are none if the template insists on a system prompt."""
+    dialect = Dialect(tokenizer)
+    try:
+        texts = {each: prompt_for(dialect, Chat([USER | {"content": each}], options=OFF)) for each in questions}
+    except TemplateError:
+        return {}
+    return {question: tokenizer.encode(text, add_special_tokens=False) for question, text in texts.items()}
 
 
 def switch_thinking_on(tokenizer: Any) -> None:

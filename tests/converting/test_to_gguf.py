@@ -75,7 +75,7 @@ def test_the_best_model_gets_its_own_files_beside_the_last(run, capsys):
     (run / "summary.json").write_text('{"val_loss": 2.0, "best_val_loss": 1.0, "best_step": 1}')
     before = sorted(run.glob("[bm]*/*"))
     convert(run, "--type f16")
-    assert f"name {run / 'best'}" in capsys.readouterr().out
+    assert f"name '{run / 'best'}'" in capsys.readouterr().out
     convert(run / "best", "--type f16")
     assert written(run) == ["Modelfile", "best", "best/Modelfile", "best/my-run-best-f16.gguf", "my-run-f16.gguf"]
     assert sorted(run.glob("[bm]*/*")) == before
