@@ -93,7 +93,7 @@ class Rehearsal:
         steps = range(self.course.done + 1, self.cfg.last_step + 1)[: 2 * len(self.passages)]
         if not (steps and len(self.passages)):
             return
-        if self._score(runner, [0]) > UNREADABLE * math.log(self.vocabulary):
+        if self._score(runner, [0]) > UNREADABLE * math.log(self.vocabulary) and "keep" not in self.cfg.typed:
             self.odds = {}
             return
         self._score(runner, sorted({*map(self.number_at, steps)} - {0}))

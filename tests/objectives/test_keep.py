@@ -9,6 +9,7 @@ import tiny
 import torch
 import transformers
 from harness import assert_follows, assert_identical, summary, words
+from test_answering import write_orders
 from worker import train
 
 import config
@@ -71,7 +72,7 @@ def by_the_formula(folder, text, weight):
 )
 def test_every_split_follows_the_formula(pool, model, short, text, tmp_path, ranks, way):
     folder = model("llama")
-    pool(ranks).call(as_if_it_could_read, words(*short(folder), STEPS, "--keep 20", way, "--out", tmp_path / "out"))
+    pool(ranks).train(tmp_path / "out", *short(folder), STEPS, "--keep 20", way)
     losses, norms = by_the_formula(folder, text, 20)
     assert_follows(tmp_path / "out", losses, norms)
     assert norms[-1] != pytest.approx([*by_the_formula(folder, text, 0)][1][-1], rel=0.02)
@@ -93,6 +94,27 @@ def test_it_is_on_for_a_chat_model_and_resumes_exactly(pool, chat_model, chats, 
     assert_identical(tmp_path / "off", tmp_path / "unread")
     with pytest.raises(AssertionError):
         assert_identical(tmp_path / "off", tmp_path / "whole")
+
+
+def what_is_rehearsed(ranks, flags):
+    """Each passage's prompt and its targets, as text."""
+    with mock.patch.object(rehearsal.Rehearsal, "score", autospec=True) as score:
+        train(ranks, flags)
+    made = score.call_args.args[0]
+    decode, rows = made.course.tokenizer.decode, made.passages.rows
+    return [[decode(ids[: 1 + wanted.argmax()]), decode(ids[1:][wanted])] for ids, wanted in rows]
+
+
+def test_only_beside_talk_is_the_text_no_chat(pool, chat_model, chats, text, tmp_path):
+    write_orders(orders := tmp_path / "orders.jsonl", 30, seed=0)
+    question, answer = TEXT.splitlines()[:2]
+    asked = transformers.AutoTokenizer.from_pretrained(chat_model).apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
+    )
+    for number, (data, is_talk) in enumerate([([orders], 0), ([text], 0), ([chats], 1), ([text, chats], 1)]):
+        flags = "--model", chat_model, "--data", *data, "--max-steps 1 --samples 0 --device cpu --out"
+        ((first, *_),) = pool(1).call(what_is_rehearsed, words(*flags, tmp_path / str(number)))
+        assert TEXT.startswith("".join(first)) if is_talk else first == [asked, answer]
 
 
 def with_its_own_step(ranks, flags):
