@@ -53,8 +53,9 @@ class Compiled:
             hidden_states = hidden_states.detach().requires_grad_()
         tensors = [x for x in tree_leaves((hidden_states, args, kwargs)) if isinstance(x, Tensor)]
         packed = any(x.ndim == 4 and x.numel() and not x.is_floating_point() and x.shape[2] == 1 for x in tensors)
-        self.varies |= packed or width != self.seq_len  # packed: see attention.layout
-        if not self.varies:
+        uneven = packed or width != self.seq_len  # packed: see attention.layout
+        self.varies |= uneven and len(hidden_states) > 1  # one odd row, as of --keep, leaves text its static graphs
+        if not (uneven or self.varies):
             return self.static(block, own, hidden_states, *args, **kwargs)
         for x in tensors:
             features = 2 if x.ndim == 3 else None  # the one dimension that is the model's, not the batch's

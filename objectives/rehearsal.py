@@ -18,46 +18,34 @@ from torch import Tensor
 
 from data import Batch, MicroBatch, epoch_order
 from errors import UserError
+from modeling import architecture
 from modeling.head import Head
 from objective import Course, Runner
 from objectives.distillation import Taught, by_class, divergence
 from objectives.general_text import TEXT
-from run_files import marking
 from system import console
 from tokenizing import template
-from tokenizing.mixture import MixedRows
 from tokenizing.prompting import asked_plainly
-from tokenizing.rows import ChatRows, Row, Rows, TextRows
+from tokenizing.rows import ChatRows, Row, TextRows
 
 TOKENS, TOP = 64, 32  # in a passage of plain text, and the likeliest that are kept for each of them
-LOOKED_AT = 200  # training rows, which tell whether the data is talk
 UNREADABLE = 0.5  # of the loss of a blind guess; a model that does worse on the text has nothing of it to keep
 
 
 class Passages(ChatRows):
     """The rows to rehearse. They count as conversations, or the loader would pad them to --seq-len."""
 
-    def __init__(self, course: Course) -> None:
-        tokenizer, longest = course.tokenizer, course.cfg.seq_len
-        rows = (not _is_talk(course.train, tokenizer) and _as_chats(tokenizer)) or _as_text(tokenizer, longest)
+    def __init__(self, course: Course, beside_talk: bool) -> None:
+        tokenizer, context = course.tokenizer, architecture.context(course.architecture) or math.inf
         vocabulary = course.architecture.get_text_config().vocab_size
-        self.rows = [(ids, wanted) for ids, wanted in rows if len(wanted) <= longest and ids.max() < vocabulary]
+        chats = [] if beside_talk else [row for row in _as_chats(tokenizer) if len(row[1]) <= context]
+        rows = chats or _as_text(tokenizer, int(min(TOKENS, context)))
+        self.rows = [(ids, wanted) for ids, wanted in rows if ids.max() < vocabulary]
         self.lengths = np.array([len(wanted) for _, wanted in self.rows])
         self.targets = np.array([wanted.sum() for _, wanted in self.rows])
 
     def __getitem__(self, index: int) -> Row:
         return self.rows[index]
-
-
-def _is_talk(rows: Rows, tokenizer: Any) -> bool:
-    """Whether the data has replies that are neither labels nor JSON."""
-    replies = []
-    for number in range(0, len(rows), max(1, len(rows) // LOOKED_AT)):
-        part, place = rows.find(number) if isinstance(rows, MixedRows) else (rows, number)
-        if isinstance(part, ChatRows):
-            ids, wanted = part[place]
-            replies.append(tokenizer.decode(ids[1:][wanted].tolist(), skip_special_tokens=True).strip())
-    return bool(replies) and not marking.have_one_right_answer(replies)
 
 
 def _as_chats(tokenizer: Any) -> list[Row]:
@@ -68,18 +56,18 @@ def _as_chats(tokenizer: Any) -> list[Row]:
     return rows
 
 
-def _as_text(tokenizer: Any, longest: int) -> list[Row]:
+def _as_text(tokenizer: Any, length: int) -> list[Row]:
     lines = TEXT.splitlines(keepends=True)  # or the tokenizer would warn of a text beyond the context
     stream = np.array([token for line in tokenizer(lines, add_special_tokens=False).input_ids for token in line])
-    rows = TextRows(stream, min(TOKENS, longest), template.opening(tokenizer))
+    rows = TextRows(stream, length, template.opening(tokenizer))
     return [rows[number] for number in range(len(rows))]
 
 
 class Rehearsal:
     """All ranks rehearse the same passage, so no split has to divide it. `copies` of its gradient get added up."""
 
-    def __init__(self, course: Course, copies: int) -> None:
-        self.course, self.cfg, self.passages = course, course.cfg, Passages(course)
+    def __init__(self, course: Course, copies: int, beside_talk: bool) -> None:
+        self.course, self.cfg, self.passages = course, course.cfg, Passages(course, beside_talk)
         self.weight, self.vocabulary = (self.cfg.keep or 0) / copies, course.architecture.get_text_config().vocab_size
         self.odds: dict[int, list[list[list[float]]]] = {}  # by passage: the likeliest tokens, and their log odds
 
@@ -96,8 +84,8 @@ class Rehearsal:
         if self._score(runner, [0]) > UNREADABLE * math.log(self.vocabulary) and "keep" not in self.cfg.typed:
             self.odds = {}
             return
-        self._score(runner, sorted({*map(self.number_at, steps)} - {0}))
         console.row("keep", "each step also rehearses a short passage of general text, against forgetting")
+        self._score(runner, sorted({*map(self.number_at, steps)} - {0}))
 
     def _score(self, runner: Runner, numbers: list[int]) -> float:
         """Returns the mean cross-entropy on these passages."""

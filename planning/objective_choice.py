@@ -21,7 +21,9 @@ from job import Job
 from model import LanguageModel
 from objective import Objective
 from planning import other_model
+from run_files import marking
 from running import cool_down, identity
+from running.samples import some_replies
 from strategy import NamedTensors, Outcome, Strategy
 from system.peers import leave
 
@@ -44,10 +46,10 @@ def with_objective(strategy: Strategy, job: Job) -> Strategy:
 
 
 def _with_rehearsal(plain: Strategy, job: Job) -> Strategy:
-    stages = job.technique.stages  # a pipeline's replicas add their gradients, where other ranks take the mean
-    rehearsal = import_module("objectives.rehearsal").Rehearsal(
-        job.course, job.ranks.size // stages if stages > 1 else 1
-    )
+    stages, replies = job.technique.stages, some_replies(job)
+    copies = job.ranks.size // stages if stages > 1 else 1  # a pipeline's replicas add gradients, and take no mean
+    is_talk = bool(replies) and not marking.have_one_right_answer(replies)
+    rehearsal = import_module("objectives.rehearsal").Rehearsal(job.course, copies, is_talk)
 
     def before_first_step(job: Job, model: LanguageModel, ddp: nn.Module) -> None:
         plain.before_first_step(job, model, ddp)

@@ -61,6 +61,13 @@ def choose_prompts(job: Job) -> list[Prompt]:
     return [] if why else _from_rows(job, job.val, most)
 
 
+def some_replies(job: Job) -> list[str]:
+    """The first replies of conversations from all over the training data, without their reasoning."""
+    chats = [prompt for prompt in _from_rows(job, job.train, LOOKED_AT) if prompt.is_chat]
+    reader = talking.ReplyReader(job.tokenizer, job.end_ids, is_chat=bool(chats))
+    return [reader.fields(prompt.request, prompt.expected or [])["answer"] for prompt in chats]
+
+
 def _why_no_rows(job: Job) -> str | None:
     if job.technique.secret_data or job.technique.own_data:  # its documents are not to be copied anywhere
         return "a private or federated run takes no samples from its data; give --prompts, or drop --samples"
@@ -245,17 +252,13 @@ class Samples:
         job = self.job
         if not self.can_sample or job.cfg.samples == 0 or _why_no_rows(job) or job.objective.reads_pairs:
             return
-        if not self.peers.from_rank_0(self._has_one_right_answer):
+        if not self.peers.from_rank_0(lambda: marking.have_one_right_answer(some_replies(job))):
             return
         prompts = _from_rows(job, job.val, None if job.cfg.samples == "all" else MOST_SCORED)
         prompts = [prompt for prompt in prompts if prompt.is_chat]
         if (replies := self._replies_in_training(prompts)) and job.ranks.rank == 0:
             rows = self.marked(step, prompts, replies)
             metrics_log.write_rows(self.path.with_name(HELD_OUT_ANSWERS), rows, ensure_ascii=False)
-
-    def _has_one_right_answer(self) -> bool:
-        chats = [prompt for prompt in _from_rows(self.job, self.job.train, LOOKED_AT) if prompt.is_chat]
-        return marking.have_one_right_answer([self._fields(prompt, prompt.expected)["answer"] for prompt in chats])
 
     def _held_out_score(self) -> Row | None:
         rows = marking.read_answers(self.path.with_name(HELD_OUT_ANSWERS)) if self.job.ranks.rank == 0 else []

@@ -1,5 +1,7 @@
 """--keep: its gradient against plain PyTorch under every split, and when it is on."""
 
+import json
+from itertools import pairwise
 from unittest import mock
 
 import numpy as np
@@ -43,7 +45,7 @@ def by_the_formula(folder, text, weight):
     """Each step's loss on the data, and the norm of the gradient with the KL's."""
     model, start, tokenizer = reference.load(folder), reference.load(folder), transformers.AutoTokenizer
     encode = tokenizer.from_pretrained(folder).encode
-    passages = reference.cut([token for line in TEXT.splitlines(keepends=True) for token in encode(line)], 16)
+    passages = reference.cut([token for line in TEXT.splitlines(keepends=True) for token in encode(line)], 64)
     order, optimizer, log = np.random.RandomState([0, 0]).permutation(len(passages)), reference.adamw(model), []
     for step, rows in enumerate(reference.batches(reference.cut(reference.stream(folder, text), 16), 6, 4), 1):
         inputs = torch.tensor([passages[order[step - 1]][0]])
@@ -106,12 +108,19 @@ def what_is_rehearsed(ranks, flags):
 
 
 def test_only_beside_talk_is_the_text_no_chat(pool, chat_model, chats, text, tmp_path):
-    write_orders(orders := tmp_path / "orders.jsonl", 30, seed=0)
+    rows = write_orders(orders := tmp_path / "orders.jsonl", 30, seed=0)
+    turns = [
+        [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}]
+        for row in rows
+    ]
+    orders.write_text("".join(json.dumps({"messages": a + b}) + "\n" for a, b in pairwise(turns)))
     question, answer = TEXT.splitlines()[:2]
     asked = transformers.AutoTokenizer.from_pretrained(chat_model).apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
     )
-    for number, (data, is_talk) in enumerate([([orders], 0), ([text], 0), ([chats], 1), ([text, chats], 1)]):
+    for number, (data, is_talk) in enumerate(
+        [([orders], 0), ([text, "--seq-len 16"], 0), ([chats], 1), ([text, chats], 1)]
+    ):
         flags = "--model", chat_model, "--data", *data, "--max-steps 1 --samples 0 --device cpu --out"
         ((first, *_),) = pool(1).call(what_is_rehearsed, words(*flags, tmp_path / str(number)))
         assert TEXT.startswith("".join(first)) if is_talk else first == [asked, answer]
