@@ -106,7 +106,8 @@ class Rehearsal:
         return loss * self.passages.targets.sum() / max(1, self.passages.targets[numbers].sum())
 
     def added_to(self, batch: Batch) -> Batch:
-        if not self.odds:
+        # In step 1 the KL's gradient is only rounding, which Adam would blow up wherever the data gives none.
+        if not self.odds or batch.step == 1:
             return batch
         top, log_probs = map(torch.tensor, self.odds[number := self.number_at(batch.step)])
 

@@ -56,7 +56,7 @@ def by_the_formula(folder, text, weight):
             group["lr"] = reference.rate(step, 4, 1e-2, 1)
         optimizer.zero_grad()
         loss = reference.mean_loss(model, rows)
-        (loss + weight * (was * (was / now).log()).sum(1).mean()).backward()
+        (loss + (step > 1) * weight * (was * (was / now).log()).sum(1).mean()).backward()
         log.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()))
         optimizer.step()
     return zip(*log, strict=True)
