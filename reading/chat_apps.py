@@ -21,7 +21,8 @@ META_LEFT_OUT = {
     MEDIA: r".{1,60} (sent (an attachment|a (photo|video|link|sticker|GIF|voice message))|shared a (story|post))\."
     r"|.{1,60}が(添付ファイル|写真|動画|リンク)を送信しました。?",
     NOTICES: r"(.{1,60} l|L)iked a message\.?|(.{1,60} r|R)eacted .{1,12} to your message\.?"
-    r"|.{1,60} unsent a message\.?|You are now connected on Messenger\.?|メッセージに「いいね！」しました。?",
+    r"|.{1,60} unsent a message\.?|You are now connected on Messenger\.?|メッセージに「いいね！」しました。?"
+    r"|.{1,60} (changed the (theme to|group photo)|named the group|set the quick reaction to|missed a call from)\b.*\.",
 }
 # ChatGPT's page draws these as a name, such as a city's, and the others as citations and widgets.
 CHATGPT_NAME = re.compile(r'\ue200\w*entity\ue202\[\s*"[^"]*",\s*"((?:[^"\\]|\\.)*)"[^\ue201]*\ue201')

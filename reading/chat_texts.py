@@ -9,7 +9,7 @@ A line that begins in another way goes on with the message above it.
 """
 
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -45,10 +45,11 @@ WHATSAPP_MESSAGE = re.compile(
     re.DOTALL,
 )
 OWN_WORDS = r"<(?=[^<>]{0,60}[^!-~])[^\W\d][^<>\n\d=]{1,60}>"  # the app's own: several, or not in English, unlike <div>
-WHATSAPP_EDITED = re.compile(rf"(?<=\S) \u200e?{OWN_WORDS}\s*$")
+WHATSAPP_EDITED = re.compile(rf"(?<=\S) \u200e?(?!<[a-z]){OWN_WORDS}\s*$")
 # Android writes an attachment's mark on the line above its caption, and iOS after the caption.
 WHATSAPP_ATTACHED = re.compile(
-    rf"\A\u200e?((\u200e.*|[A-Z]+-\d+-WA\d+)\.\w+ \([^()\n]+\)"
+    rf"\A\u200e?((\u200e.*|[A-Z]+-\d+-WA\d+|.*(?=\.vcf ))\.\w+ \([^()\n]+\)"
+    r"|(?P<file>.*\.\w+) \([^()\n]+\)(?=\n(?P=file)\Z)"  # a document's name comes twice
     rf"|.*\.\w+ \((file attached|添付ファイル|ファイル添付)\)|{OWN_WORDS}) *(\n|\Z)"
     r"|(\u200e?<[^<>:\n]{1,30}[:：] ?[^<>\n]{1,200}\.\w+ ?>|\u200e[^\u200e\n]*(omitted|含まれていません)>?"
     r"|(?<=\S )\u200e[^\u200e\n\d]{1,40}"
@@ -151,7 +152,7 @@ def _is_line_on_a_pc(lines: list[str]) -> bool:
 
 
 def _line_on_a_pc(lines: Iterable[str]) -> list[Said]:
-    log = _messages(lines, LINE_ON_A_PC, has_days=True)
+    log = _with_pasted_times(_messages(lines, LINE_ON_A_PC, has_days=True))
     words = [tuple(said.text.split(" ", 3)) for said in log]
     longer = _longer_names(set(words))
     for said, own in zip(log, words, strict=True):
@@ -160,6 +161,27 @@ def _line_on_a_pc(lines: Iterable[str]) -> list[Said]:
         said.names, said.text = (" ".join(own[:size]),), " ".join(own[size:])
         said.left_out = NOTICES if is_notice else why_left_out(said.text, PC_LEFT_OUT)
     return log
+
+
+def _with_pasted_times(log: list[Said]) -> list[Said]:
+    """A schedule's "10:00 water" looks like a message, but it is out of order and nobody else has that name."""
+    starts = Counter(said.text.split()[0] for said in log)
+    days = {day: number for number, day in enumerate(dict.fromkeys(said.stamp.rpartition(" ")[0] for said in log))}
+
+    def when(said: Said) -> tuple[int, str]:
+        day, _, clock = said.stamp.rpartition(" ")
+        return days[day], clock.zfill(5)
+
+    regular = deque(said for said in log if starts[said.text.split()[0]] > 1)
+    kept: list[Said] = []
+    for said in log:
+        if regular and said is regular[0]:
+            kept.append(regular.popleft())
+        elif not kept or when(kept[-1]) <= when(said) <= when(regular[0] if regular else said):
+            kept.append(said)
+        else:
+            kept[-1].text += f"\n{said.stamp.rpartition(' ')[2]} {said.text}"
+    return kept
 
 
 def _longer_names(messages: set[tuple[str, ...]]) -> set[tuple[str, ...]]:

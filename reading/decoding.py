@@ -15,7 +15,8 @@ from errors import UserError, import_extra
 BLOCK = 2**20
 MOST_PACKING, ANY_SIZE = 200, 2**26  # prose packs 3 times and logs 30; a small file may pack as it likes
 NO_IDEA = 0.01  # chardet names an encoding for any bytes, such as damaged UTF-8, but with less confidence than this
-EMBEDDED = re.compile(r"data:[\w/+.-]+;base64,(?:[A-Za-z0-9+/=]{200,}|[A-Za-z0-9+/=]*\Z)")  # a short one is an example
+# A picture's base64 may be wrapped, or run to the end of a block. A short one is an example, and stays.
+EMBEDDED = re.compile(r"data:[\w/+.;=-]+;base64,(?:(?:X{60,}\n){3,}X*|X{200,}|X*\Z)".replace("X", "[A-Za-z0-9+/=]"))
 # UTF-8 that is also valid in these encodings, as rubbish: its English and Japanese, and its quotes and accents.
 UTF8_INSIDE = {
     **dict.fromkeys(("utf-16", "utf-16-le", "utf-16-be"), rb"([a-z]{2,20} ){2}[a-z]{2}|([\xe3-\xe9][\x80-\xbf]{2}){5}"),

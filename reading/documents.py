@@ -23,6 +23,7 @@ CONVERTERS = {"pdf": "pdf:text", "html": "web_pages:text", "ipynb": "documents:n
 CONVERTERS |= dict.fromkeys(("srt", "vtt"), "documents:subtitles")
 PLAIN = ("html", "ipynb", "srt", "vtt")  # these are text in some encoding
 DECLARED = re.compile(rb"""(?i)<(?:meta[^<>]+charset|\?xml[^<>]+encoding)\s*=\s*["']?([\w-]+)""")
+CUE_MARKUP = re.compile(r"(?i)<rt>.*?</rt>|</?(\w+|\d[\d:.]+|\w\.[\w.-]+|(font|v|lang)[ .][^<>\n]*)>|\{\\[^{}]*\}")
 
 
 class Unreadable(UserError):
@@ -72,18 +73,23 @@ def text(path: Path, kind: str, encoding: str | None) -> list[str]:
 
 def _decoded(path: Path, given: str | None) -> str:
     """Decode a file as Unicode, or else by the first that fits of --encoding, its declaration and a guess."""
-    page, declared = b"".join(decoding.byte_blocks(path)), None
+    page = b"".join(decoding.byte_blocks(path))
     lenient = page.decode("utf-8-sig", "replace")
     if 0 < 3 * lenient.count("\ufffd") <= len(lenient) - len(lenient.encode("ascii", "ignore")) and 0 not in page:
         return lenient  # it is UTF-8 in which a site has cut a character in two, and a guess would garble the rest
-    if found := DECLARED.search(page):
-        with suppress(LookupError, UnicodeError):
-            "".encode(name := codecs.lookup(found[1].decode()).name)  # some codecs are not for text
-            declared = None if name.startswith("utf") else "cp1252" if name == "iso8859-1" else name  # as browsers do
-    for encoding in (*filter(None, (given, declared)), None):
+    for encoding in (*filter(None, (given, declared_encoding(page))), None):
         with suppress(UserError):
             return decoding.read_text(path, encoding)
     raise Unreadable(path, "is damaged, or its encoding is not known; save it as UTF-8, or give the right --encoding")
+
+
+def declared_encoding(page: bytes) -> str | None:
+    """The encoding that a page names, as browsers take that name. Unicode needs no declaration."""
+    if found := DECLARED.search(page):
+        with suppress(LookupError, UnicodeError):
+            "".encode(name := codecs.lookup(found[1].decode()).name)  # some codecs are not for text
+            return None if name.startswith("utf") else {"iso8859-1": "cp1252", "shift_jis": "cp932"}.get(name, name)
+    return None
 
 
 def notebook(content: bytes) -> str:
@@ -95,5 +101,5 @@ def notebook(content: bytes) -> str:
 def subtitles(content: bytes) -> str:
     """The lines that follow each time code. Rolling captions show a line in several cues, and it counts once."""
     cues = re.findall(r"(?m)^[ \t]*[\d:.,]+ *--> *\d.*\n((?:(?!.*-->|\d+\s*\n.*-->).+\n)*)", content.decode() + "\n")
-    lines = html.unescape(re.sub(r"<rt>.*?</rt>|</?\w[^<>\n]*>|\{\\[^{}]*\}", "", "".join(cues))).splitlines()
+    lines = html.unescape(CUE_MARKUP.sub("", "".join(cues))).splitlines()
     return "\n".join(line for line, _ in groupby(filter(None, map(str.strip, lines))))

@@ -15,9 +15,9 @@ ADVICE = {  # by suffix
     "ppt pps key": "save it as .pptx",
     "xls xlsm ods numbers": "save it as .xlsx or .csv",
     "mobi azw azw3 fb2": "convert it to .epub",
-    "mht mhtml webarchive": "save it as .html",
+    "mht mhtml webarchive": "open it in a browser, and save it as .html",
     "ps eps xps djvu": "convert it to .pdf",
-    "ass ssa sbv ttml lrc": "convert it to .srt",
+    "ass ssa sbv sub smi ttml dfxp lrc": "convert it to .srt",
     "msg pst ost emlx": "export it as .eml or .mbox",
     "vcf ics": "export it as .csv",
     "png jpg jpeg gif webp heic avif tif tiff bmp svg": "a program for OCR could turn it into .txt",
@@ -29,14 +29,19 @@ SIGNATURES = {
     "pdf": r"%PDF-\d",
     "rtf": r"\{\\rtf",
     "vtt": r"WEBVTT\b",
-    "srt": r"\d+\s+\d+:\d\d:\d\d[,.]\d+ *-->",
+    "sbv": r"\d+:\d\d:\d\d\.\d+,\d+:\d\d:",
+    "sub": r"\{\d+}\{\d+}",
+    "smi": r"<sami>",
+    "ttml": r"(<[?!][^<>]*>\s*)*<tt\s[^<>]*xmlns",
+    "doc": r'<\?xml[^<>]*>\s*<\?mso-application progid="Word',
+    "srt": r"(\d+\s+)?\d+:\d\d:\d\d[,.]\d+ *-->",
     "ass": r"\[Script Info]",
     "ps": r"%!PS",
     "svg": r"(<[?!][^<>]*>\s*)*<svg\b",
     "ipynb": r'\{\s*("nbformat":|"cells":\s*\[\s*\{[^][]*"cell_type":)',
     "mht": r'([\w-]+:.*\n|[ \t].*\n)*Content-Type: multipart/related;\s+type="text/html',
     "mbox": r"From \S+ .*\d:\d\d.*\r?\n[\w-]+:",
-    "eml": r"([\w-]+:.*\n|[ \t].*\n)*MIME-Version: 1",
+    "eml": r"([\w-]+:.*\n|[ \t].*\n)*(MIME-Version: 1|Content-Transfer-Encoding:)",
     "html": r"(<[?!][^<>]*>\s*)*<html\b|<!doctype html",
 }
 
@@ -60,7 +65,7 @@ def true_name(path: PurePath, start: bytes) -> PurePath:
     """The file's name, with the suffix of the format that its start shows. HTML in a .txt or .md file stays text."""
     text = start.replace(b"\0", b"").decode("ascii", "ignore").lstrip()  # in UTF-16 too, and without a BOM
     found = next((suffix for suffix, signature in SIGNATURES.items() if re.match(signature, text, re.I)), None)
-    is_text = not found or (found == "html" and path.suffix.lower() in (".txt", ".md"))
+    is_text = not found or (found == "html" and path.name.lower().removesuffix(".gz").endswith((".txt", ".md")))
     return path if is_text else path.with_name(f"{path.name}.{found}")
 
 

@@ -7,6 +7,7 @@ import re
 
 JAPANESE = "\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f"  # and Chinese, but not Korean, which has spaces
 SUP, SUB, GROUP, END = MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3"  # Unicode keeps these for a program's own use
+ENDING = re.compile("(?i)st|nd|rd|th|tm|er|re|ère|ème")
 INNERMOST = re.compile(f"([{SUP}{SUB}{GROUP}])([^{MARKS}]*){END}")
 
 
@@ -20,10 +21,10 @@ def spelt_out(text: str) -> str:
 def _part(found: re.Match[str]) -> str:
     """Mark a script where it matters: 10^3 is not 103, but 1st, H2O and a footnote's [1] read well as they are."""
     mark, part, before = found[1], found[2].strip(), found.string[found.start() - 1 : found.start()]
-    if mark == SUP and (
-        not before.strip() or not re.match(r"[-+−]?\w", part) or re.fullmatch("(?i)st|nd|rd|th|tm", part)
-    ):
+    if mark == SUP and found.string.startswith(("/" + SUB, "⁄" + SUB), found.end()):  # a fraction, as in 1 1/2
+        return " " * before.isdigit() + part
+    if mark == SUP and (not before.strip() or not re.match(r"[-+−–]?\w", part) or ENDING.fullmatch(part)):
         return found[2]
     if mark == SUB and not (part[:1].isdigit() and before.isdigit()):
         return found[2]
-    return {SUP: "^", SUB: "_", GROUP: ""}[mark] + (part if re.fullmatch(r"[-+−]?[\w.]*", part) else f"({part})")
+    return {SUP: "^", SUB: "_", GROUP: ""}[mark] + (part if re.fullmatch(r"[-+−–]?[\w.]*", part) else f"({part})")

@@ -3,14 +3,17 @@
 import html
 import io
 import re
+import string
 import zipfile
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 from xml.dom import minidom
 
 import anydoc
 
 from reading import web_pages
+from reading.documents import declared_encoding
 from reading.inline import END, GROUP, SUB, SUP, spelt_out
 
 OLE = b"\xd0\xcf\x11\xe0"  # how an Office file begins if it has a password, or is in the format from before 2007
@@ -18,22 +21,26 @@ OLE = b"\xd0\xcf\x11\xe0"  # how an Office file begins if it has a password, or 
 # rewritten first, by these patterns and their replacements.
 RUNS_TEXT = r"(?:(?!</w:r>|</w:pPr>|</a:r>).)*?<[wa]:t\b[^<>]*>"  # from a run's style to its text
 FIELD = r'<w:fldChar [^<>]*"begin"/>((?:(?!<w:fldChar).)*?>\s*EQ \\\* jc.*?)<w:fldChar [^<>]*"end"/>'
+GREEK_AND_SIGNS = "αβχδεφγηιϕκλμνοπθρστυϖωξψζΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ−′≤∞←→°±≥×•÷≠≈√"
+SYMBOL = dict(zip(string.ascii_letters + "-¢£¥¬®°±³´·¸¹»Ö", GREEK_AND_SIGNS, strict=True))  # that font's own codes
 XML: dict[str, Any] = {
     r"<w:ruby>.*?<w:rubyBase>": "</w:r>",
     r"</w:rubyBase>\s*</w:ruby>": "<w:r>",
-    r"<text:ruby-text\b.*?</text:ruby-text>": "",
+    r"<(text:ruby-text|dc:title)\b(?:[^<>]*/>|.*?</\1>)": "",  # a book's title page has its title already
+    r"<w:r\b[^<>]*>\s*<w:rPr>(?:(?!</w:rPr>).)*<w:vanish ?/>.*?</w:r>": "",  # hidden text
+    r"<w:noBreakHyphen ?/>": "<w:t>-</w:t>",
+    r'<w:sym w:font="Symbol" w:char="..(..)" ?/>': lambda sym: f"<w:t>{SYMBOL.get(chr(int(sym[1], 16)), '')}</w:t>",
     FIELD: lambda field: field[1].replace("w:instrText", "w:t"),  # FURIGANA then finds it
     rf'((?:"superscript"\s*/>|<a:rPr\b[^<>]* baseline="[1-9]){RUNS_TEXT})([^<]*)': rf"\1{SUP}\2{END}",
     rf'("subscript"\s*/>{RUNS_TEXT})([^<]*)': rf"\1{SUB}\2{END}",
     r'(w:dropCap="(?:drop|margin)".*?)</w:p>\s*<w:p\b[^<>]*>\s*(?:<w:pPr>.*?</w:pPr>)?': r"\1",  # it is a paragraph
-    r"<dc:title\b.*?</dc:title>": "",  # a book's title page has it already
 }
 RTF = {
     r"\\field(?:\\fld[a-z]+)*\s*\{\\\*\\fldinst ?(?=(?:[\s{}]|\\[a-z]+-?\d*)*EQ )": "{",  # FURIGANA then finds it
     r"(\\super(?:\s*\\[a-z]+-?\d*)*\s)([^\\{}]+)": rf"\1{{\\uc0\\u{ord(SUP)} }}\2{{\\uc0\\u{ord(END)} }}",
 }
-# How a part begins that is no picture: XML in UTF-16, XML that may declare its encoding, or the package's mimetype.
-MARKUP = re.compile(rb"""(\xff\xfe<|\xfe\xff\0<)|[\s\xef\xbb\xbf]*<(?:\?xml.+?encoding=["']([\w-]+))?|application/""")
+# How a part begins that is no picture: XML in UTF-16 or in another encoding, or the package's mimetype.
+MARKUP = re.compile(rb"(\xff\xfe<|\xfe\xff\0<)|[\s\xef\xbb\xbf]*<|application/")
 FURIGANA = re.compile(r" ?EQ \\\* jc\d[^()]*\(\\s\\(?:up|do) ?\d+\([^()]*\)[,;]([^()]*)\)")
 RAISED_STYLE = re.compile(r'style:name="([^"]+)"[^<>]*>\s*<[^<>]*text-position="(?:super|[1-9])')  # in OpenDocument
 
@@ -61,10 +68,15 @@ def _repacked(content: bytes) -> bytes:
     with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(packed := io.BytesIO(), "w") as new:
         for name in dict.fromkeys(old.namelist()):
             markup = MARKUP.match(old.open(name).read(99))
-            encoding = markup and ("utf-16" if markup[1] else (markup[2] or b"utf-8-sig").decode())
-            source = old.read(name).decode(encoding, "ignore") if encoding else ""
+            source = "" if not markup else old.read(name).decode("utf-16") if markup[1] else _decoded(old.read(name))
             new.writestr(name, _part(name, re.sub(r"^\W*<\?xml[^<>]*>", "", source)))
     return packed.getvalue()
+
+
+def _decoded(markup: bytes) -> str:
+    with suppress(UnicodeError):  # UTF-8 is often declared as what it was converted from
+        return markup.decode("utf-8-sig")
+    return markup.decode(declared_encoding(markup) or "utf-8")
 
 
 def _part(name: str, source: str) -> str:
@@ -82,7 +94,9 @@ def _from_the_top(source: str) -> str:
     """A slide has its shapes in the order in which they were added, and people read them from the top down."""
 
     def place(shape: Any) -> list[int]:
-        return [int(at.getAttribute(axis)) for at in shape.getElementsByTagName("a:off")[:1] for axis in "yx"]
+        is_title = any("itle" in each.getAttribute("type") for each in shape.getElementsByTagName("p:ph"))
+        offsets = shape.getElementsByTagName("a:off")[:1]  # a placeholder has none until it is moved
+        return [not is_title, *(int(at.getAttribute(axis)) for at in offsets for axis in "yx")]
 
     for tree in (slide := minidom.parseString(source)).getElementsByTagName("p:spTree"):
         for shape in sorted((each for each in tree.childNodes if each.attributes is not None), key=place):

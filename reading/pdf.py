@@ -114,8 +114,7 @@ def _page(page: Any) -> tuple[list[_Line], dict[int, str], float]:
     (width, height), drawn = page.get_size(), _characters(page)
     page.close()
     size = median_low([each.size for each in drawn] or [0])
-    runs = ((small, [*run]) for small, run in groupby(drawn, lambda each: each.size < 0.65 * size))  # of furigana
-    drawn = [c for small, run in runs if not (small and all(KANA.fullmatch(c.text) for c in run)) for c in run]
+    drawn = _without_furigana(drawn, size)
     # A running head is in the margin, and a gap that is wider than the body's sets it apart.
     rows = sorted({each.base for each in drawn})
     pitch = median_low([high - low for low, high in pairwise(rows) if high - low > size / 2] or [0])
@@ -137,6 +136,21 @@ def _page(page: Any) -> tuple[list[_Line], dict[int, str], float]:
         if PAGE_NUMBER.fullmatch(line.text) or not HEADS < line.base / height < 1 - HEADS
     }
     return lines, edges, height if vertical else width
+
+
+def _without_furigana(drawn: list[_Line], size: float) -> list[_Line]:
+    """Furigana is a run of small kana right beside letters of the usual `size`."""
+
+    def cell(each: _Line) -> complex:
+        return complex(each.start // (1.3 * size), each.base // (1.3 * size))
+
+    def is_furigana(run: list[_Line]) -> bool:
+        around = (cell(each) + complex(x, y) for each in run for x in (-1, 0, 1) for y in (-1, 0, 1))
+        return all(KANA.fullmatch(each.text) for each in run) and not large.isdisjoint(around)
+
+    runs = [(small, [*run]) for small, run in groupby(drawn, lambda each: each.size < 0.65 * size)]
+    large = {cell(each) for small, run in runs if runs[1:] and not small for each in run}
+    return [each for small, run in runs if not (small and is_furigana(run)) for each in run]
 
 
 def _lines(characters: list[_Line]) -> list[_Line]:

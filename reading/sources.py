@@ -2,9 +2,12 @@
 
 import glob
 import hashlib
+import io
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path, PurePath
@@ -65,12 +68,13 @@ def kind_of(path: PurePath) -> str | None:
 
 def _by_content(path: Path, member: archives.Member | None = None, named: bool = False) -> PurePath:
     """The name that tells how to read a file. One that would be learnt as it stands is looked into first."""
-    if kind_of(path) not in ("text", "json") and (kind_of(path) or not named):
+    if kind_of(path) not in ("text", "json", "html") and (kind_of(path) or not named):
         return path
-    if member:
-        return folders.true_name(path, archives.start(member, START))
-    with open(path, "rb") as file:
-        return folders.true_name(path, file.read(START))
+    with io.BytesIO(archives.start(member, START)) if member else open(path, "rb") as file:
+        start = file.read(START)
+    with suppress(zlib.error):  # unless it is gzipped
+        start = zlib.decompressobj(wbits=31).decompress(start, START)
+    return folders.true_name(path, start)
 
 
 def _to_read(sources: list[Source], skipped: list[str], zips: bool, later: tuple[str, ...] = ()) -> list[Source]:

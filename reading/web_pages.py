@@ -15,6 +15,11 @@ MENU = re.compile(r"(?i)(?<![a-z])(g?nav(i|bar|igation)?|menu|sidebar|breadcrumb
 AROUND_THE_PAGE = (
     r"[role=banner], [role=contentinfo], :is(header, footer, aside):not(:is(article, main, section) *, [epub\:type])"
 )
+XHTML = {  # what an HTML parser would misread
+    r"<!DOCTYPE[^][<>]*\[[^]]*]>|<script\b[^<>]*/>": "",  # a </script> in its place could end a script that quotes it
+    r"<(/?)\w+:(?=m[a-z]|annotation|semantics)": r"<\1",  # MathML with a prefix
+    r"<(?![bB][rR]\b)([\w:]+)([^<>]*)/>": r"<\1\2></\1>",  # it would take what follows <span/> for its content
+}
 CELL, BREAK = "\ufdd4", "\ufdd5"
 MARKED = {  # what goes before and after an element
     "sup, msup > :first-child + *, msubsup > :first-child + * + *": (SUP, END),
@@ -35,11 +40,15 @@ WRAPPED = re.compile(rf"(?is)<pre\b.*?(?:</pre>|\Z)|(?<=[{JAPANESE}])((?:[ \t\n]
 
 
 def text(content: bytes) -> str:
-    # In XHTML <script/> is whole, but an HTML parser would take the rest of the page for its content.
-    page = re.sub(r"<(script|title|style|iframe|textarea)\b[^<>]*/>|<!DOCTYPE[^][<>]*\[[^]]*]>", "", content.decode())
+    page = content.decode()
+    for pattern, replacement in XHTML.items():
+        page = re.sub(pattern, replacement, page)
     tree = HTMLTree.parse(WRAPPED.sub(_unwrapped, page))
     if not (body := tree.body):  # it has only frames
         return ""
+    for element in _select(body, "img[alt]"):  # a book draws a rare kanji as a picture
+        if len(letter := element["alt"]) == 1 and not letter.isascii():
+            element.replace_with(tree.create_text_node(letter))
     for element in _select(body, UNSEEN):
         element.remove()
     named = [each for each in _select(body, "[class], [id]") if MENU.search(f"{each.class_name} {each.id}")]

@@ -211,6 +211,11 @@ def test_a_power_in_word_and_a_table_on_a_slide(tmp_path):
         ("<math><mn>1</mn><mfrac><mn>1</mn><mrow><mi>a</mi><mo>+</mo><mn>2</mn></mrow></mfrac></math>", "1 1/(a+2)"),
         ("<math><msqrt><msubsup><mi>x</mi>\n <mi>i</mi>\n <mn>2</mn></msubsup></msqrt></math>", "√(x_i^2)"),
         ("<i style='display: none'><math><mi>x</mi><annotation>{x}</annotation></math></i><img alt=x>", "x"),
+        ('<p>It lay <span epub:type="pagebreak"/>under<br/>frost.</p><a hidden/>End', "It lay under\nfrost.\n\nEnd"),
+        ("<script>$('<script/>'); go()</script>Body", "Body"),
+        ("<m:math><m:mfrac><m:mn>3</m:mn><m:mn>4</m:mn></m:mfrac></m:math>", "3/4"),
+        ('森<img alt="鷗"/>外<img alt="写真">', "森鷗外"),
+        ("1<sup>1</sup>/<sub>2</sub> 1<sup>er</sup> 10<sup>–3</sup>", "1 1/2 1er 10^–3"),
         ("<aside>See <a href=a>other posts</a></aside><div role=banner><a href=b>Top</a></div>Body", "Body"),
     ],
 )
@@ -379,7 +384,8 @@ def test_a_document_under_another_name_is_known_by_its_start(tmp_path, name):
     (folder := tmp_path / "notes").mkdir()
     saved(folder / "a.txt", content)
     named = [saved(tmp_path / other, content) for other in ("download", "a.doc", "a.json")]
-    assert read(folder, *named, saved(tmp_path / "a.zip", zipped({"a.md": content}))) == [RIGHT[name] + "\n"] * 5
+    named.append(saved(tmp_path / "a.txt.gz", gzip.compress(content)))
+    assert read(folder, *named, saved(tmp_path / "a.zip", zipped({"a.md": content}))) == [RIGHT[name] + "\n"] * 6
 
 
 def test_html_is_source_only_in_a_text_file_and_code_is_text(tmp_path):
@@ -394,11 +400,16 @@ def test_html_is_source_only_in_a_text_file_and_code_is_text(tmp_path):
         ("ass", "[Script Info]\nTitle: a\n[Events]\nDialogue: 0,0:00:01.00,0:00:02.00,Hi", "convert it to .srt"),
         ("svg", '<?xml version="1.0"?>\n<!-- a -->\n<svg><path d="M0 0"/></svg>', "OCR"),
         ("mht", 'From: <Saved by Blink>\r\nContent-Type: multipart/related;\r\n\ttype="text/html";', "as .html"),
+        ("sub", "{0}{25}Hello|friend", "convert it to .srt"),
+        ("sbv", "0:00:01.000,0:00:03.000\nHello", "convert it to .srt"),
+        ("smi", "<SAMI><BODY><SYNC Start=1000><P>Hello", "convert it to .srt"),
+        ("dfxp", '<?xml version="1.0"?><tt xmlns="t"><p begin="1s">Hello</p></tt>', "convert it to .srt"),
+        ("doc", '<?xml version="1.0"?><?mso-application progid="Word.Document"?><w:wordDocument/>', "as .docx"),
         ("eps", "%!PS-Adobe-3.0\n0 0 moveto", "convert it to .pdf"),
     ],
 )
 def test_a_format_that_is_not_read_is_refused_under_any_name(tmp_path, suffix, content, advice):
-    for name, encoding in ((f"a.{suffix}", "utf-8"), ("b.txt", "utf-16"), ("c", "utf-8-sig")):
+    for name, encoding in ((f"a.{suffix}", "utf-8"), ("a.html", "utf-8"), ("b.txt", "utf-16"), ("c", "utf-8-sig")):
         with pytest.raises(UserError, match=f"{name} is of a kind that is not read; .*{advice}"):
             read(saved(tmp_path / name, content.encode(encoding)))
     saved(tmp_path / "note.md", "A note.")
@@ -414,6 +425,74 @@ def test_a_picture_that_is_embedded_in_markdown_is_left_out(tmp_path, monkeypatc
     cells = {"cells": [{"source": text.replace("PICTURE", picture)}]}
     files = saved(tmp_path / "a.md", cells["cells"][0]["source"]), saved(tmp_path / "a.ipynb", json.dumps(cells))
     assert read(*files) == [text.replace("PICTURE", "")] * 2
+
+
+def test_a_wrapped_picture_is_left_out_too(tmp_path):
+    picture = "data:image/svg+xml;charset=utf-8;base64," + "\n".join(textwrap.wrap("iVBOR+/w" * 100, 76))
+    assert read(saved(tmp_path / "a.md", f"![plot]({picture})\nEnd")) == ["![plot]()\nEnd"]
+
+
+def test_subtitles_need_no_numbers_and_keep_what_is_no_tag(tmp_path):
+    cue = '00:00:01.000 --> 00:00:02.000\n<v Ann><i>if</i> a<b and c>d <font color="red">then</font><00:00:01.500>\n'
+    assert read(saved(tmp_path / "a.txt", cue)) == ["if a<b and c>d then\n"]
+
+
+def test_words_special_characters_stay_and_its_hidden_text_goes(tmp_path):
+    paragraph = (document := docx.Document()).add_paragraph()
+    for text, tag in (("Plant 10", "noBreakHyphen"), ("12 at 5 ", 'sym w:font="Symbol" w:char="F06D"')):
+        paragraph.add_run(text).element.append(docx.oxml.parse_xml(f"<w:{tag} {docx.oxml.ns.nsdecls('w')}/>"))
+    paragraph.add_run("secret").font.hidden = True
+    paragraph.add_run("m.")
+    document.save(tmp_path / "a.docx")
+    assert read(tmp_path / "a.docx") == ["Plant 10-12 at 5 μm.\n"]
+
+
+def test_empty_furigana_takes_no_paragraph_with_it(tmp_path):
+    def paragraph(word, reading):
+        return f"<text:p><text:ruby><text:ruby-base>{word}</text:ruby-base>{reading}</text:ruby>です。</text:p>"
+
+    body = paragraph("梅", "<text:ruby-text/>") + paragraph("桜", "<text:ruby-text>さくら</text:ruby-text>")
+    names = " ".join(f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "text"))
+    content = f"<office:document-content {names}><office:body><office:text>{body}</office:text></office:body>"
+    parts = {
+        "mimetype": "application/vnd.oasis.opendocument.text",
+        "content.xml": content + "</office:document-content>",
+    }
+    assert read(saved(tmp_path / "a.odt", zipped(parts))) == ["梅です。\n\n桜です。\n"]
+
+
+def test_a_title_that_was_moved_still_comes_first(tmp_path):
+    slide = (deck := pptx.Presentation()).slides.add_slide(deck.slide_layouts[1])
+    slide.shapes.title.text, slide.shapes.title.top, slide.placeholders[1].text = "Title", 200_000, "Body"
+    deck.save(tmp_path / "a.pptx")
+    assert re.findall(r"\w+", read(tmp_path / "a.pptx")[0]) == ["Title", "Body"]
+
+
+def test_small_kana_is_furigana_only_beside_a_word(tmp_path):
+    from reportlab.pdfbase import cidfonts, pdfmetrics
+
+    pdfmetrics.registerFont(cidfonts.UnicodeCIDFont("HeiseiMin-W3"))
+    page = canvas.Canvas(str(tmp_path / "a.pdf"))
+    for size, y, line in ((9, 617, "はる"), (18, 600, "春の園芸教室を公民館で開きます。"), (10, 540, "スコップ")):
+        page.setFont("HeiseiMin-W3", size)
+        page.drawString(72, y, line)
+    page.save()
+    assert read(tmp_path / "a.pdf") == ["春の園芸教室を公民館で開きます。\nスコップ\n"]
+
+
+@pytest.mark.parametrize(
+    ("head", "text", "encoding"),
+    [('<?xml version="1.0" encoding="Shift_JIS"?>', "①髙橋", "cp932"), ("", "The café didn’t open", "cp1252")],
+)
+def test_no_byte_of_a_chapter_is_dropped(tmp_path, head, text, encoding):
+    with zipfile.ZipFile(io.BytesIO(epub())) as book:
+        parts = {name: book.read(name) for name in book.namelist()}
+    page = f'{head}<html><head><meta charset="{encoding}"/></head><body><p>{text}</p></body></html>'
+    parts["o/t/b 1.xhtml"] = page.encode(encoding)
+    assert read(saved(tmp_path / "a.epub", zipped(parts))) == [f"{text}\n\nSecond.\n"]
+    parts["o/t/b 1.xhtml"] = b"<html><body>caf\xe9</body></html>"
+    with pytest.raises(UserError, match="is damaged"):
+        read(saved(tmp_path / "b.epub", zipped(parts)))
 
 
 def test_a_notebook_beside_a_data_set_only_describes_it(tmp_path):
