@@ -108,12 +108,13 @@ class Case:
             f"--lora {LORA_RANK}": self.lora,
             "--quantize 4bit": self.qlora,
             "--activation-checkpointing": self.recompute,
+            "--keep 0": self.side != "release",  # the peers rehearse nothing, and an old checkout has no such flag
             "--compile": self.side.endswith("-compiled"),
             f"--dpo {DPO_BETA} --lr {DPO_LR} --min-lr {DPO_LR} --warmup-steps 0": self.dpo,
         }
         paths = "--model", Path(self.model), "--data", Path(self.data), "--out", Path(self.out)
         sizes = f"--seq-len {self.seq_len} --batch-size {self.batch} --max-steps {self.steps} --val-fraction 0"
-        hardware = f"--device {self.device} --precision {self.precision} {NO_SAVES}"
+        hardware = f"--device {self.device} --precision {self.precision} --samples 0 {NO_SAVES}"
         return words(*paths, sizes, hardware, *filter(switches.get, switches), self.flags)
 
     def report(self, result: Result) -> None:

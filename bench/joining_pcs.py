@@ -60,6 +60,7 @@ def apart(one: Path, other: Path, file: str) -> float:
 def lora(options: Options) -> Rows:
     size = "--seq-len 16" if options.toy else "--seq-len 512"
     flags = f"--model {SMOL} --lora 16 {size} --max-steps 4 --val-fraction 0 --samples 0 --skip-merge {NO_SAVES}"
+    flags += " --keep 0"
     data, one, two = options.file("tinyshakespeare.txt"), options.work / "one", options.work / "two"
     options.train("fetch", flags, "--data", data, "--seq-len 16 --stop-after 1")  # a namespace cannot reach the Hub
     with netns.two_pcs(nat=True) as cable, ExitStack() as stack:
