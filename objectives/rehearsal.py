@@ -78,6 +78,7 @@ class Rehearsal:
     def score(self, runner: Runner) -> None:
         """Take the starting model's odds. A passage is computed alone, so a resumed run gets the same bits again."""
         self.loader = replace(runner.loader, micro_batch_size=1, micro_batch_tokens=0)
+        # Any stretch of twice as many steps as passages has a whole epoch of them.
         steps = range(self.course.done + 1, self.cfg.last_step + 1)[: 2 * len(self.passages)]
         if not (steps and len(self.passages)):
             return

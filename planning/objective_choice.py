@@ -42,7 +42,7 @@ def with_objective(strategy: Strategy, job: Job) -> Strategy:
     strategy = cool_down.with_held_out_rows(strategy, job)
     if type(job.objective) is not Objective:
         strategy = _with_its_own_loss(strategy, job)
-    return _with_rehearsal(strategy, job) if job.cfg.keep else strategy
+    return _with_rehearsal(strategy, job) if job.cfg.keep and not job.cfg.dry_run else strategy
 
 
 def _with_rehearsal(plain: Strategy, job: Job) -> Strategy:

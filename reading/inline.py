@@ -4,11 +4,19 @@ A converter puts marks around such a part, and `spelt_out` then writes it as peo
 """
 
 import re
+from typing import Any
 
 JAPANESE = "\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f"  # and Chinese, but not Korean, which has spaces
 SUP, SUB, GROUP, END = MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3"  # Unicode keeps these for a program's own use
 ENDING = re.compile("(?i)st|nd|rd|th|tm|er|re|ère|ème")
 INNERMOST = re.compile(f"([{SUP}{SUB}{GROUP}])([^{MARKS}]*){END}")
+
+
+def rewritten(source: str, rules: dict[str, Any]) -> str:
+    """A document's source with each pattern replaced in turn, before a converter gets it."""
+    for pattern, replacement in rules.items():
+        source = re.sub(pattern, replacement, source, flags=re.DOTALL)
+    return source
 
 
 def spelt_out(text: str) -> str:

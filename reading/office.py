@@ -14,7 +14,7 @@ import anydoc
 
 from reading import web_pages
 from reading.documents import declared_encoding
-from reading.inline import END, GROUP, SUB, SUP, spelt_out
+from reading.inline import END, GROUP, SUB, SUP, rewritten, spelt_out
 
 OLE = b"\xd0\xcf\x11\xe0"  # how an Office file begins if it has a password, or is in the format from before 2007
 # anydoc would drop the word under furigana or run the two together, and it reads 10³ as 103. So the source is
@@ -51,16 +51,10 @@ def text(content: bytes) -> str:
     if content.startswith(b"PK"):
         content = _repacked(content)
     elif content.lstrip().startswith(rb"{\rtf"):
-        content = _rewritten(content.decode("latin-1"), RTF).encode("latin-1")
+        content = rewritten(content.decode("latin-1"), RTF).encode("latin-1")
     document = anydoc.to_document(content)
     found = _blocks([*document.blocks, *(block for note in document.notes for block in note.blocks)], "\n\n")
     return spelt_out(FURIGANA.sub(r"\1", found.replace(END + SUP, "")))
-
-
-def _rewritten(source: str, rules: dict[str, Any]) -> str:
-    for pattern, replacement in rules.items():
-        source = re.sub(pattern, replacement, source, flags=re.DOTALL)
-    return source
 
 
 def _repacked(content: bytes) -> bytes:
@@ -87,14 +81,15 @@ def _part(name: str, source: str) -> str:
     if name.startswith("ppt/slides/slide"):
         source = _from_the_top(source)
     raised = "|".join(["Superscript", *map(re.escape, RAISED_STYLE.findall(source))])
-    return _rewritten(source, XML | {f'(<text:span text:style-name="(?:{raised})">)([^<]*)': rf"\1{SUP}\2{END}"})
+    return rewritten(source, XML | {f'(<text:span text:style-name="(?:{raised})">)([^<]*)': rf"\1{SUP}\2{END}"})
 
 
 def _from_the_top(source: str) -> str:
     """A slide has its shapes in the order in which they were added, and people read them from the top down."""
 
     def place(shape: Any) -> list[int]:
-        is_title = any("itle" in each.getAttribute("type") for each in shape.getElementsByTagName("p:ph"))
+        kinds = {each.getAttribute("type") for each in shape.getElementsByTagName("p:ph")}
+        is_title = bool(kinds & {"title", "ctrTitle", "subTitle"})
         offsets = shape.getElementsByTagName("a:off")[:1]  # a placeholder has none until it is moved
         return [not is_title, *(int(at.getAttribute(axis)) for at in offsets for axis in "yx")]
 

@@ -6,7 +6,7 @@ from typing import Any
 from resiliparse.extract.html2text import extract_plain_text
 from resiliparse.parse.html import HTMLTree
 
-from reading.inline import END, GROUP, JAPANESE, SUB, SUP, spelt_out
+from reading.inline import END, GROUP, JAPANESE, SUB, SUP, rewritten, spelt_out
 
 UNSEEN = "script, style, svg, title, img, area, video, audio, annotation, annotation-xml, rt, rp, .katex-html"
 NOT_PROSE = r"nav, [hidden], [role=navigation], [role=doc-pagebreak], [epub\:type=pagebreak]"
@@ -40,9 +40,7 @@ WRAPPED = re.compile(rf"(?is)<pre\b.*?(?:</pre>|\Z)|(?<=[{JAPANESE}])((?:[ \t\n]
 
 
 def text(content: bytes) -> str:
-    page = content.decode()
-    for pattern, replacement in XHTML.items():
-        page = re.sub(pattern, replacement, page)
+    page = rewritten(content.decode(), XHTML)
     tree = HTMLTree.parse(WRAPPED.sub(_unwrapped, page))
     if not (body := tree.body):  # it has only frames
         return ""

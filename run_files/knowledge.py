@@ -79,9 +79,8 @@ def is_right(pattern: str, answer: str) -> bool:
 
 def read(folder: Path) -> list[Row]:
     """The run's record: a row for each question, with `before`, and once the run has ended `after` and `step`."""
-    kinds, not_yet = {"question": str, "before": str, "after": str, "step": int}, {"after": "", "step": 0}
-    rows = (row for row in metrics_log.read_rows(folder / KNOWLEDGE) if isinstance(row, dict))
-    return [row for row in rows if all(isinstance((not_yet | row).get(key), kinds[key]) for key in kinds)]
+    kinds = {"question": str, "before": str, "after": str, "step": int}
+    return metrics_log.read_intact(folder / KNOWLEDGE, kinds, optional={"after": "", "step": 0})
 
 
 def knew(row: Row, when: str) -> bool:

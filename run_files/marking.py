@@ -104,5 +104,4 @@ def show(label: str, score: Row) -> None:
 def read_answers(path: Path) -> list[Row]:
     """The intact rows of a file of marked answers."""
     kinds = {"step": int, "prompt": str, "expected": str, "answer": str, "base_answer": str}
-    rows = (row for row in metrics_log.read_rows(path) if isinstance(row, dict))
-    return [row for row in rows if all(isinstance(({"base_answer": ""} | row).get(k), kinds[k]) for k in kinds)]
+    return metrics_log.read_intact(path, kinds, optional={"base_answer": ""})

@@ -49,11 +49,16 @@ def read_metrics(folder: Path) -> Iterator[Row]:
     return filter(is_a_row, read_rows(folder / METRICS))
 
 
+def read_intact(path: Path, kinds: dict[str, Any], optional: Row) -> list[Row]:
+    """The rows whose keys have these types. A row may lack the keys of `optional`, which has a value of each type."""
+    rows = (row for row in read_rows(path) if isinstance(row, dict))
+    return [row for row in rows if all(isinstance((optional | row).get(key), kinds[key]) for key in kinds)]
+
+
 def read_samples(folder: Path) -> list[Row]:
     """The intact rows of samples.jsonl."""
     kinds: dict[str, Any] = {"step": int, "number": int, "prompt": str, "answer": str, "expected": str | None}
-    rows = (row for row in read_rows(folder / SAMPLES) if isinstance(row, dict))
-    return [row for row in rows if all(isinstance(row.get(key), kind) for key, kind in kinds.items())]
+    return read_intact(folder / SAMPLES, kinds, optional={})
 
 
 def for_json(row: Row) -> Row:

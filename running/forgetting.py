@@ -44,9 +44,8 @@ class Forgetting:
     def ask_after(self, step: int) -> None:
         """A model that knew nothing has nothing to forget, and is not asked again."""
         rows = {row["question"]: row for row in self.record()}
-        if not (
-            self.active and self.peers.from_rank_0(lambda: any(knowledge.knew(r, "before") for r in rows.values()))
-        ):
+        knew_any = any(knowledge.knew(row, "before") for row in rows.values())
+        if not (self.active and self.peers.from_rank_0(lambda: knew_any)):
             return
         prompts = self.prompts()
         if (answers := self.samples.answers(prompts)) and rows:
