@@ -74,6 +74,8 @@ def score_columns(scores: list[metrics_log.Row], titles: dict[str, str] | None =
         file = _title(titles, score, "data", " ".join(map(os.path.normpath, score["data"])))
         if score["bits_per_byte"] is not None:
             columns[f"bits/byte on {file}"] = f"{score['bits_per_byte']:.4f}"
+        if "val_reward" in score:
+            columns[f"reward on {file}"] = f"{score['val_reward']:.4f}"
         columns |= answer_columns(score, f"on {file}")
     return columns
 
@@ -102,18 +104,21 @@ def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
     summary = summary if summary.get("steps") == steps else {}  # else it is of an earlier pause
     settings = (upgrade(summary) if "settings" in summary else state).get("settings", {})
     training, validation = metrics_log.curve(rows, "loss"), metrics_log.curve(rows, "val_loss")
+    if rises := any(map(metrics_log.is_rewarded, rows[:1])):
+        training, validation = metrics_log.curve(rows, "reward"), metrics_log.curve(rows, "val_reward")
     if steps and [step for step, _ in validation] == [0]:  # that is the starting model's loss, and not the run's
         validation = []
     latest = next((row for row in reversed(rows) if "tokens" in row), {}) | summary
-    lowest = min(validation, key=lambda point: point[1], default=(None, None))
+    best = (max if rises else min)(validation, key=lambda point: point[1], default=(None, None))
     planned = None if settings.get("epochs") == "auto" else settings.get("max_steps")
+    key = "val_reward" if rises else "val_loss"
     columns = [
         ("steps", steps, ","),
         ("of", planned if rows and planned != steps else None, ","),
         ("tokens", latest.get("tokens"), ","),
-        ("val loss", summary.get("val_loss", validation[-1][1] if validation else None), ".4f"),
-        ("lowest", lowest[1], ".4f"),
-        ("at step", lowest[0], ","),
+        (key.replace("_", " "), summary.get(key, validation[-1][1] if validation else None), ".4f"),
+        ("highest" if rises else "lowest", best[1], ".4f"),
+        ("at step", best[0], ","),
         ("tokens/s", latest.get("tokens_per_s"), ",.0f"),
         ("peak MiB", max(filter(None, summary.get("peak_memory_mb", [])), default=None), ",.0f"),
         ("epsilon", summary.get("epsilon"), ".3f"),
@@ -180,9 +185,11 @@ def settings_table(runs: list[Result]) -> str:
 def curves(runs: list[Result]) -> str:
     training, validation = [], []
     for run, (dash, colour) in zip(runs, cycle(product(plot.DASHES, plot.COLOURS))):
+        rises = bool(run.settings.get("reward"))
         training.append(plot.Curve(run.training, run.name, colour, dash, faint=True))
-        validation.append(plot.Curve(run.validation, run.name, colour, dash, measured=True))
-    heading = '<text x="60" y="22">validation loss, with a large dot at its lowest; training loss is faint</text>'
+        validation.append(plot.Curve(run.validation, run.name, colour, dash, measured=True, rises=rises))
+    unit, best = ("reward", "highest") if all(curve.rises for curve in validation) else ("loss", "lowest")
+    heading = f'<text x="60" y="22">validation {unit}, with a large dot at its {best}; training {unit} is faint</text>'
     return plot.draw(training + validation, [(curve.label, curve) for curve in validation], MARK + heading)
 
 

@@ -25,11 +25,13 @@ from flags.arguments import (
     parameters,
     parser_for,
     pinned,
+    reward_name,
     spelling,
 )
 from flags.card_models import names_or_sizes
-from flags.checks import check
+from flags.checks import SELF, check
 from reading.adapters import adapter_settings
+from reading.prompt_records import PromptReader
 
 FIXED, SILENT, PER_PC = Resume.FIXED, Resume.SILENT, Resume.PER_PC
 OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md
@@ -47,7 +49,7 @@ ADVANCED = (
     *("data_weights", "val_data", "val_fraction", "text_field", "encoding", "clean", "speaker", "chat_template"),
     "no_mask",
     *("optimizer", "lean", "balance_loss", "dpo", "teacher", "teacher_weight", "teacher_top", "teacher_quantize"),
-    "keep",
+    *("teacher_system", "replies", "reply_tokens", "keep", "system", "reward"),
     *("schedule", "min_lr", "warmup_steps", "betas", "momentum", "muon_beta2", "weight_decay", "grad_clip", "seed"),
     *("device", "precision", "micro_batch_size", "shares", "memory_gb", "cards", "activation_checkpointing"),
     *("compile", "no_compile", "timeout", "shard", "offload", "pipeline", "pipeline_layers"),
@@ -159,6 +161,8 @@ class Config(ModelSpec):
     chat_template: str | None = flag("data", None, "lay conversations out with this Jinja file, or with this model's "
                                      "template (default: the tokenizer's, or a simple one)", metavar="FILE|MODEL",
                                      resume=PER_PC, path=True)
+    system: str | None = flag("data", None, "the system message of conversations that have none, in training and in "
+                              "the export (default: the template's)", metavar="TEXT", resume=FIXED)
 
     batch_size: int = flag("training", 8, "rows in a step, over all ranks together", type=COUNT, resume=FIXED)
     max_steps: int = flag("training", 0, "length of the run in steps, or its limit with --epochs auto (default: from "
@@ -172,17 +176,25 @@ class Config(ModelSpec):
     dpo: float | None = flag("training", None, "learn from chosen and rejected answers; 0.1 is usual, and more stays "
                              "nearer the starting model (default: off)", type=POSITIVE, metavar="BETA",
                              objective="dpo.Dpo", resume=FIXED)
-    teacher: str | None = flag("training", None, "learn from this model's probabilities too: distillation (default: "
-                               "off)", metavar="NAME|DIR", objective="distillation.Distillation", resume=PER_PC,
-                               path=True)
+    teacher: str | None = flag("training", None, "learn from this model's probabilities too: distillation; self is "
+                               "the starting model, which sees more (default: off)", metavar="NAME|DIR|self",
+                               objective="distillation.Distillation", resume=PER_PC, path=True)
+    teacher_system: str | None = flag("training", None, "with --teacher self, a system prompt to bake in (default: the "
+                                      "teacher sees each record's passage)", metavar="FILE", resume=PER_PC, path=True)
     teacher_weight: float = flag("training", 0.5, "the teacher's share of the loss", type=WEIGHT, metavar="W")
     teacher_top: int = flag("training", 32, "the teacher's likeliest tokens that are kept for each target", type=COUNT,
                             resume=FIXED)
     teacher_quantize: str | None = flag("training", None, "shrink the teacher's weights (default: off)",
                                         choices=["4bit"], resume=FIXED)
+    reward: tuple[str, ...] = flag("training", (), "learn from these checks of the model's own replies: GRPO (default: "
+                                   "off)", type=reward_name, nargs="+", metavar="exact|number|json|FILE[:NAME]",
+                                   objective="rewards.Rewards", resume=PER_PC)
+    replies: int = flag("training", 8, "that the model writes to a prompt, for --reward or --teacher self", type=COUNT)
+    reply_tokens: int = flag("training", 256, "the most tokens of such a reply", type=COUNT)
     keep: float | None = flag("training", None, "how firmly the model is held to what it knew, 0 for off (default: "
                               f"{KEEP:g} for a chat model)", type=NON_NEGATIVE, metavar="W")
-    lr: float = flag("training", 0.0, "peak learning rate (default: chosen for fine-tuning, LoRA, DPO or from scratch)",
+    lr: float = flag("training", 0.0, "peak learning rate (default: chosen for fine-tuning, LoRA, DPO, rewards or from "
+                     "scratch)",
                      type=POSITIVE, metavar="RATE")
     schedule: str = flag("training", "cosine", "how the rate falls after the warm-up", choices=["cosine", "linear"])
     min_lr: float | None = flag("training", None, "where the schedule ends (default: --lr / 10)",
@@ -308,12 +320,21 @@ class Config(ModelSpec):
     @property
     def objective(self) -> str | None:
         """The class in objectives/ that the flags choose."""
+        if self.teacher == SELF:
+            return "self_teaching.SelfTeaching"
         return next((objective_flags()[name] for name in self.given(objective_flags())), None)
+
+    @property
+    def prompt_reader(self) -> PromptReader | None:
+        """How the data is read, if it is prompts to which the model writes its own replies."""
+        if self.teacher == SELF:
+            return PromptReader(for_a_teacher=True, system_file=self.teacher_system)
+        return PromptReader() if self.reward else None
 
     @property
     def other_models(self) -> list[str]:
         """The models that the run reads beside --model, and so must not replace."""
-        return [self.teacher] if self.teacher else []
+        return [self.teacher] if self.teacher and self.teacher != SELF else []
 
     def given(self, names: Iterable[str]) -> list[str]:
         """Those of these flags that do not have their default."""

@@ -89,6 +89,7 @@ class Corpus(Interpreter):
         facts += [sorted(set(self.clean)), len(self.earlier)] if self.clean else []
         facts += [source.member.name for source in every if source.member] + [self.speaker] * bool(self.speaker)
         facts += [self.masks, len(self.sources)]
+        facts += [self.prompts.for_a_teacher, self.prompts.system] if self.prompts else []
         users = dict.fromkeys(users for _, users in self._slack_channels.values() if users and not users.member)
         facts += [source.digest() for source in users]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
@@ -96,7 +97,8 @@ class Corpus(Interpreter):
     @cached_property
     def _slack_channels(self) -> dict[Source, tuple[list[Source], Source | None]]:
         """For each day of Slack's export: all the days of its channel, and the file of users."""
-        if self.preferences or self.version < 3 or (self.text_field and self.version < 4):  # they were read as records
+        was_read_as_records = self.version < 3 or (self.text_field and self.version < 4)
+        if self.preferences or self.prompts or was_read_as_records:
             return {}
         found = chat_records.slack_channels(self.sources)
         channels = [(days, chat_records.slack_users_file(days[0])) for days in found]
@@ -133,9 +135,9 @@ class Corpus(Interpreter):
             raise UserError(f"every row of {self.sources[0].name} is labelled false; add some that are true")
         if first is None and self.notes["repeated documents"]:
             raise UserError(f"all of {self.sources[0].name} repeats an earlier source; leave it out")
-        if first is None and (self.preferences or self.speakers or self.sources[0].kind == "mail"):
+        if first is None and (self.preferences or self.prompts or self.speakers or self.sources[0].kind == "mail"):
             why = ", ".join(f"{what}: {count:,}" for what, count in (+self.notes).items()) or "it is empty"
-            noun = "pair" if self.preferences else "message"
+            noun = "pair" if self.preferences else "prompt" if self.prompts else "message"
             raise UserError(f"there is no {noun} to learn from in {self.sources[0].name} ({why}); add some")
         if first is None:
             raise UserError(f"there is no text in {self.sources[0].name}; give a file with text in it")
@@ -158,6 +160,8 @@ class Corpus(Interpreter):
     def cleaned(self, source: Source, advance: Callable[[int], None], seen: set[bytes]) -> cleaning.Documents:
         if self.preferences and source.kind in ("text", "mail", "zip", *documents.MODULES):
             raise UserError(f"{source.name} is plain text, but --dpo needs chosen and rejected answers; leave it out")
+        if self.prompts and source.kind in ("mail", "zip", *documents.MODULES):
+            raise UserError(f"{source.name} is a document, but this run needs prompts; leave it out")
         self.file = source.name
         found: cleaning.Documents = (
             (place, self._masked(source, self._as_prose(place, each))) for place, each in self.read(source, advance)
@@ -267,6 +271,9 @@ class Corpus(Interpreter):
             yield from self.interpret(f"{path}, line", records.json_records(path, blocks, self.notes, self.private))
         elif kind == "table":
             yield from self.read_table(path, blocks, self.trims_cells)
+        elif self.prompts:
+            lines = enumerate(records.lines(path, blocks), 1)
+            yield from self.interpret(f"{path}, line", ((n, line.strip()) for n, line in lines if line.strip()))
         elif (start := list(islice(blocks, 2))) and (len(start) > 1 or start[0].strip()):
             yield from self._read_text(path, start[0], chain(start, blocks))
         else:

@@ -29,7 +29,7 @@ from modeling.probes import Traits
 from system.shares import Shares, divide
 from tokenizing import packing, prefixes
 from tokenizing.mixture import MixedRows
-from tokenizing.rows import Row, Rows
+from tokenizing.rows import Row, Rows, StepRows
 
 
 class StepSampler(DistributedSampler["Share"]):
@@ -51,6 +51,9 @@ class StepSampler(DistributedSampler["Share"]):
         return len(self.steps)
 
     def __iter__(self) -> Iterator["Share"]:
+        if isinstance(rows := self.rows, StepRows):  # an objective has just made them, for the next step alone
+            yield Share(self.steps[0], self.divided(np.arange(len(rows)))[self.rank], rows.counted, len(rows))
+            return
         order = None
         for step in self.steps:
             epoch, index = divmod(step - 1, steps_per_epoch(self.rows, self.batch_size))

@@ -53,4 +53,4 @@ class Job:
     def course(self) -> Course:
         done = self.saved.state["step"] if self.saved else 0
         given = self.cfg, self.ranks, self.train, self.val, self.tokenizer, self.architecture, self.digests
-        return Course(*given, done, self.plateau.learns_held_out)
+        return Course(*given, done, self.plateau.learns_held_out, self.end_ids)

@@ -24,6 +24,7 @@ from errors import UserError
 from flags.arguments import hyphenate
 from reading import chat_logs, folders, passages
 from reading.fields import Chat
+from reading.prompt_records import PASSAGE
 from reading.sources import find
 from system import console, private, storage
 from system.chat_server import MISSHAPEN, ChatServer, Refused
@@ -44,7 +45,7 @@ JAPANESE = """{passage}
 さらに、同じ質問を、言葉や長さや口調を変えて {others} 通りに言い換えてください。
 JSON で答えてください。"facts" は、"question"、"answer"、"other_wordings" を持つオブジェクトのリストです。"""
 
-Exchange = tuple[str, str]  # a question and its answer
+Exchange = tuple[str, str, str]  # a question, its answer, and the passage that it was written about
 Fact = tuple[list[str], str]  # the wordings of a question, and its answer
 MOST_FAILURES = 10  # in a row; by then the fault is the server's or the model's
 
@@ -137,8 +138,11 @@ class _Journal:
             raise UserError(f"{path} is not as this command wrote it, and would be replaced; choose another --out")
 
     def write(self, path: Path, exchanges: list[Exchange]) -> None:
-        chats = ([{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in exchanges)
-        text = "".join(json.dumps({"messages": chat}, ensure_ascii=False) + "\n" for chat in chats)
+        records = (
+            {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}], PASSAGE: passage}
+            for q, a, passage in exchanges
+        )
+        text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
         self.check_replaceable(path)
         self.add(hashlib.sha256(text.encode()).hexdigest(), path.name)
         storage.write_text(path, text)
@@ -202,7 +206,7 @@ def _divide(texts: list[str], found: list[list[Fact]], dropped: Counter[str]) ->
                     dropped["questions that give the answer away"] += 1
                 else:
                     seen.add(letters)
-                    kept.append((question, answer))
+                    kept.append((question, answer, passage))
             test += [kept.pop()] if len(kept) > 1 else []
             train += kept
     return train, test

@@ -8,7 +8,7 @@ Every rank makes the same calls, in the order of this file.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -16,11 +16,14 @@ from torch import Tensor
 from config import Config, ModelSpec
 from control import Ranks
 from data import Batch, Loader, MicroBatch, epoch_order, steps_per_epoch
+from errors import Stopped
 from model import LanguageModel
+from modeling.drawing import Drawing
 from modeling.head import Head
-from planning.records import ModelProfile
+from modeling.sampling import Request
+from planning.records import ModelProfile, RowProfile
 from system.console import plural
-from tokenizing.rows import Row, Rows
+from tokenizing.rows import Row, Rows, StepRows
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,13 @@ class Course:
     digests: dict[str, str]  # of the tokenizer and the data
     done: int = 0  # the steps that the run has taken before this command
     learns_held_out: bool = False  # whether its last steps will train on `val` too
+    end_ids: Sequence[int] = ()  # the tokens that end a turn
+
+    @property
+    def reply_ends(self) -> set[int]:
+        """The tokens at which the sampler ends a reply."""
+        own = self.architecture.get_text_config().eos_token_id or []
+        return {*self.end_ids, self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])}
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,8 @@ class Runner:
     model: LanguageModel  # this rank's part of it
     loader: Loader  # with no objective's changes
     run: Callable[[Loader, Rows], float]  # all ranks call it; gives the micro-batches' losses over the rows' targets
+    # All ranks call this too, and each gets every reply. Only an objective that makes rows has it.
+    replies: Callable[[Sequence[Request], Drawing], list[list[int]]] | None = None
 
     def over(self, rows: Rows, numbers: Sequence[int], loader: Loader) -> float:
         """Send each of these rows through the model once. Its loss is computed on one of the ranks."""
@@ -67,6 +79,8 @@ class Objective(Generic[Micro]):
     reads_pairs = False  # whether a row is a chosen and a rejected answer, and not one text
     mean_over_rows = False  # whether the summed loss is divided by the rows, and not by the targets
     scores_text = True  # whether the validation loss is the cross-entropy, so that it has a perplexity
+    measure, sign = "validation loss", 1  # what the screen calls that loss, and -1 if it is a score with a minus
+    failure: str | None = None  # the error with which the run ends, once it has saved
     lr_factor = 1.0  # of the default learning rate
     low_enough = 0.0  # --epochs auto cools down once the held-out loss is below this, even if it still falls
     compiles = True  # whether the planner may choose torch.compile
@@ -79,9 +93,13 @@ class Objective(Generic[Micro]):
         return getattr(type(self), method) is not getattr(Objective, method)
 
     @property
+    def makes_rows(self) -> bool:
+        return self.overrides("make_rows")
+
+    @property
     def needs_whole_steps(self) -> bool:
         """Whether a step's rows depend on each other, so that they cannot be trained apart."""
-        return self.mean_over_rows or self.overrides("before_step") or self.overrides("step_metrics")
+        return self.mean_over_rows or any(map(self.overrides, ("make_rows", "before_step", "step_metrics")))
 
     @property
     def lets_rows_share(self) -> bool:
@@ -99,6 +117,10 @@ class Objective(Generic[Micro]):
     def other_models(self, on_card: bool) -> list[tuple[ModelSpec, Any]]:
         """The models that `before_loading` will run, each with its Hugging Face config, so that --cards plans them."""
         return []
+
+    def row_profile(self, profile: RowProfile) -> RowProfile:
+        """What the planner must know of the rows that will be trained on, from the profile of the data's."""
+        return profile
 
     def profile(self, profile: ModelProfile) -> ModelProfile:
         """The model's profile with what this objective adds to its memory."""
@@ -126,6 +148,22 @@ class Objective(Generic[Micro]):
     def before_first_step(self, course: Course, runner: Runner) -> None:
         """Use the starting model. Any checkpoint's weights are loaded after this."""
 
+    def make_rows(self, step: int, numbers: list[int], course: Course, runner: Runner) -> StepRows:
+        """Make the rows to train on from a step's rows of the data, with the weights as they are now.
+
+        All ranks must return the same. The rows are then divided between them as any others are.
+        """
+        raise NotImplementedError
+
+    def validate(self, rows: Rows, course: Course, runner: Runner) -> float:
+        """The validation loss, for an objective that makes rows."""
+        raise NotImplementedError
+
+    def give_up(self, reason: str) -> NoReturn:
+        """End the run with an error, after a save. All ranks call it."""
+        self.failure = reason
+        raise Stopped
+
     def before_step(self, batch: Batch, course: Course, runner: Runner) -> None:
         """Look at a step's rows, before their gradients are computed."""
 
@@ -146,7 +184,12 @@ class Objective(Generic[Micro]):
 
     def validation_count(self, rows: Rows) -> int:
         """What the summed validation loss of these rows is divided by."""
-        return len(rows) if self.mean_over_rows and not self.scores_text else int(rows.targets.sum())
+        by_row = self.makes_rows or (self.mean_over_rows and not self.scores_text)
+        return len(rows) if by_row else int(rows.targets.sum())
+
+    def val_cost(self, rows: Rows) -> float:
+        """The work for one of these held-out rows, against that of a training row's forward."""
+        return 1.0
 
     def step_metrics(self, ranks: Ranks) -> dict[str, float]:
         """More numbers for the step's row of the log."""
@@ -158,6 +201,9 @@ class Objective(Generic[Micro]):
     def facts(self) -> dict[str, float]:
         """More numbers for an evaluation's row and for the summary. The screen shows those whose names begin val_."""
         return {}
+
+    def in_words(self, loss: float) -> str:
+        return f"{self.measure} {self.sign * loss + 0:.4f}"
 
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint must hold for this objective. It is the same on every rank."""

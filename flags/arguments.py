@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -32,6 +33,19 @@ NON_NEGATIVE = number(float, "a number, 0 or more", lambda x: x >= 0)
 FRACTION = number(float, "a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
 WEIGHT = number(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)
 SECONDS = number(float, "a number of seconds from 1 to 1000000", lambda x: 1 <= x <= 1e6)
+
+
+REWARDS = ("exact", "number", "json")
+ON_PC_0 = "pc0:file"  # stands for a reward file on a PC that has joined
+
+
+def reward_name(text: str) -> str:
+    """A built-in reward, or a Python file with or without :FUNCTION. The file is made absolute, for --resume."""
+    if text in (*REWARDS, ON_PC_0):
+        return text
+    if not re.fullmatch(r"(?s).+\.py(:\w+)?", text):
+        raise argparse.ArgumentTypeError(f"needs {', '.join(REWARDS)}, FILE.py or FILE.py:FUNCTION, not {text!r}")
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def count_or_auto(text: str) -> int | None:

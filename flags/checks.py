@@ -9,11 +9,12 @@ from flags.run_flags import CLIENT
 from system.shares import fixed_shares
 
 BUILT_IN = "builtin:qwen3"  # as --model: see modeling/built_in.py
+SELF = "self"  # as --teacher
 # The largest numbers that the flags take. Beyond them the start-up would take hours or overflow, before any plan
 # could say that the run does not fit.
 MOST = {
     **{"layers": 512, "heads": 1024, "width": 65_536, "mlp_width": 2**20, "size": 10**11, "lora": 8192},
-    **{"seq_len": 2**20, "batch_size": 2**20, "epochs": 10**9},
+    **{"seq_len": 2**20, "batch_size": 2**20, "epochs": 10**9, "replies": 1024, "reply_tokens": 2**20},
     **{"memory_gb": 10**6, "cards": 10**6, "bucket_mb": 10**6, "noise_multiplier": 10**6},
     **{"nproc_per_node": 128, "nnodes": 1024},
 }
@@ -24,6 +25,7 @@ def check(cfg: Any) -> None:
     """Refuse flags that contradict each other. `cfg` is a Config, whose file imports this one."""
     bpe = re.fullmatch(r"bpe:(.*)", cfg.tokenizer or "")
     sized = cfg.layers or cfg.heads or cfg.width
+    writes = "--reward" if cfg.reward else "--teacher self" if cfg.teacher == SELF else None
     # fmt: off
     for wrong, message in [
         (sized and not cfg.from_scratch, "--layers, --heads and --width size a new model; add --from-scratch"),
@@ -65,6 +67,19 @@ def check(cfg: Any) -> None:
         (cfg.objective_flags[1:], f"{' and '.join(cfg.objective_flags)} each say what is learnt; give one of them"),
         (not cfg.teacher and cfg.given(["teacher_weight", "teacher_top", "teacher_quantize"]),
          "--teacher-weight, --teacher-top and --teacher-quantize belong to distillation; add --teacher MODEL"),
+        (cfg.teacher_system is not None and cfg.teacher != SELF, "--teacher-system needs --teacher self; add that"),
+        (cfg.teacher == SELF and cfg.teacher_quantize, "--teacher self is the student itself; drop --teacher-quantize"),
+        (not writes and cfg.given(["replies", "reply_tokens"]),
+         "--replies and --reply-tokens are for replies that the model writes; add --reward or --teacher self"),
+        (writes and not (cfg.data or cfg.eval_only or cfg.cards),
+         f"{writes} needs prompts, and the demo has none; add --data"),
+        (writes and cfg.from_scratch, f"{writes} needs a model that can write already; drop --from-scratch"),
+        (writes and cfg.speaker, f"{writes} reads prompts, and not a chat log; drop --speaker"),
+        (writes and (cfg.private or cfg.federated),
+         f"{writes} sends prompts and replies to every rank, which would give private or federated data away; drop it"),
+        (writes and cfg.local_steps,
+         f"{writes} needs one model on all ranks, and --local-steps lets them drift apart; try --compress"),
+        (cfg.reward and cfg.replies < 2, "--reward compares a prompt's replies with each other; raise --replies"),
         (cfg.keep and cfg.from_scratch, "--keep holds the model to what it knew, which is nothing yet; drop it"),
         (cfg.keep and (cfg.private or cfg.federated or cfg.dpo or cfg.balance_loss),
          "--keep adds a row to each step, which privacy, --federated, --dpo and --balance-loss cannot take; drop it"),

@@ -11,6 +11,7 @@ from typing import Any
 
 from errors import UserError
 from flags import flag_file
+from flags.arguments import REWARDS
 from reading.sources import FLAGS, RUN_MARKER
 from reading.upgrade import record_of
 from system import checksums, console, storage
@@ -40,7 +41,7 @@ def _exists(word: str) -> bool:
 def _absolute(word: str) -> str:
     """A path made absolute. A name on the Hub stays as it is, and so does a kind of tokenizer."""
     path = os.path.expanduser(word)
-    if word == "char" or not _exists(path):
+    if word in ("char", "self") or not _exists(path):
         return word
     return os.path.normpath(os.path.join(os.getcwd() if os.path.exists(path) else glob.escape(os.getcwd()), path))
 
@@ -130,6 +131,12 @@ def to_resume(folder: Path, typed: Mapping[str, Any], defaults: Mapping[str, Any
     if unknown := flags.keys() - defaults.keys():
         flag = flag_file.words_of({min(unknown): True})[0]
         raise UserError(f"the run in {folder} has the flag {flag}; go on with the version of hometrain that began it")
+    began_here = checksums.read_record(folder / RECORD).get("folder") == os.path.realpath(folder)
+    if (code := set(flags.get("reward", ())) - {*REWARDS}) and not (began_here or "reward" in typed):
+        raise UserError(
+            f"the run in {folder} has come from elsewhere, and would run the code in {min(code)}; "
+            "if you trust that, give --reward again"
+        )
     replaced = {old for new in typed for old in _REPLACES.get(new, ())}
     if "max_steps" in typed and flags.get("epochs") != "auto":  # beside auto, it is a limit
         replaced.add("epochs")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata, util
 from pathlib import Path
 from subprocess import run
@@ -15,7 +15,7 @@ from checkpoint import Saved
 from config import Config, spelling
 from errors import UserError, refusal
 from flags import flag_file
-from flags.arguments import Resume
+from flags.arguments import ON_PC_0, REWARDS, Resume
 from flags.checks import BUILT_IN
 from modeling import architecture, fingerprint
 from planning import inputs, received
@@ -73,6 +73,7 @@ def make(cfg: Config, saved: Saved | None, paths: dict[str, Path]) -> dict[str, 
         "versions": versions(),
         "commit": _commit(),
         "flags": {name: value for name, value in cfg.typed.items() if name in shared},
+        "reward": _without_files(cfg.reward),
         "consent": [name for name in CONSENT if cfg.typed.get(name)],
         "data": {name: 0 if has_own_data else len(getattr(cfg, name)) for name in ("data", "val_data")},
         "files": {
@@ -81,6 +82,11 @@ def make(cfg: Config, saved: Saved | None, paths: dict[str, Path]) -> dict[str, 
             if not (has_own_data and flag == "prompts")
         },
     }
+
+
+def _without_files(rewards: Sequence[str]) -> list[str]:
+    """A PC runs no code but its own user's, so PC 0 scores the replies."""
+    return [name if name in REWARDS else ON_PC_0 for name in rewards]
 
 
 def _commit() -> str:
@@ -157,7 +163,7 @@ def words(offer: dict[str, Any], own: dict[str, Any], fetch: Fetch) -> list[str]
     """PC 0's flags for this PC, with the files that they name fetched into its cache. `own` flags take their place."""
     if unknown := (offer["flags"].keys() - SHARED) | (offer["files"].keys() - {*FILES}):
         raise refusal(f"the flag {spelling(min(unknown))}")
-    flags = dict(offer["flags"])
+    flags = offer["flags"] | {"reward": _without_files(offer["reward"])}
     flags |= {name: [f"pc0:{n + 1}" for n in range(offer["data"][name])] for name in ("data", "val_data")}
     for flag, what in offer["files"].items():
         if flag not in own:

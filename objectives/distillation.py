@@ -12,6 +12,7 @@ import json
 import math
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -78,8 +79,12 @@ class Distillation(Objective[Taught]):
         return (1 - weight) * cross_entropy + weight * divergence(student, top, teacher)
 
     def annotate(self, micro: MicroBatch, rows: list[Row]) -> MicroBatch:
-        top, log_probs = map(torch.cat, zip(*(self.scores.read(short_hash(*row)) for row in rows), strict=True))
+        top, log_probs = map(torch.cat, zip(*(self.scores.read(self.key_of(row)) for row in rows), strict=True))
         return Taught(**vars(replace(micro, loss=self.loss)), top=top.long(), log_probs=log_probs)
+
+    def key_of(self, row: Row) -> int:
+        """What the teacher's scores for one of the student's rows are stored under."""
+        return short_hash(*row)
 
     def digests(self) -> dict[str, str]:
         return {"teacher": self.fingerprint} if self.fingerprint else {}
@@ -125,12 +130,16 @@ class Distillation(Objective[Taught]):
         weight = f"at a weight of {self.cfg.teacher_weight:g}"
         console.row("teacher", f"{name}: its {self.top} likeliest tokens, {weight}; {size} in {cache.place()}")
         if not course.cfg.dry_run:  # which downloads no weights
-            self.fingerprint = _fingerprint(self.teacher, course.ranks)
+            self.fingerprint = fingerprint_of(self.teacher, course.ranks)
 
     def bytes_for(self, rows: Rows, numbers: list[int]) -> int:
         return int(rows.targets[numbers].sum()) * (8 * self.top + 4)
 
     def before_loading(self, course: Course, other_model: OtherModel) -> None:
+        advice = "choose a smaller --teacher" if self.teacher.quantize else "add --teacher-quantize 4bit"
+        self.score_what_is_new(course, partial(other_model, self.teacher, self.config, advice))
+
+    def score_what_is_new(self, course: Course, with_the_teacher: Callable[[Callable[[Runner], None]], None]) -> None:
         peers = course.ranks.peers
         key = [self.fingerprint, self.teacher.quantize, self.top, self.shared, course.digests["data"]]
         with peers.one_per_pc_first():  # the first removes any part that is damaged
@@ -139,15 +148,14 @@ class Distillation(Objective[Taught]):
         lacking = peers.gather([number for key, number in keys.items() if key not in self.scores.places])
         if missing := sorted(set().union(*lacking)):
             self.scores.check_room(self.bytes_for(self.rows, missing))
-            advice = "choose a smaller --teacher" if self.teacher.quantize else "add --teacher-quantize 4bit"
-            other_model(self.teacher, self.config, advice, partial(self.score, self.rows, missing))
+            with_the_teacher(partial(self.score, self.rows, missing))
         kept = len(keys) - len(missing)
         console.row("teacher", f"has scored {console.plural(len(missing), 'row')}; {kept:,} were scored before")
 
     def score(self, rows: Rows, numbers: list[int], runner: Runner) -> None:
         found: list[dict[str, Tensor]] = []
         runner.loader.ranks.peers.gather()  # every rank has loaded it
-        if _fingerprint(self.teacher, runner.loader.ranks) != self.fingerprint:
+        if fingerprint_of(self.teacher, runner.loader.ranks) != self.fingerprint:
             raise UserError(f"the teacher {self.teacher.model} has changed while it was loading; run the command again")
 
         def note(its_rows: list[Row], micro: MicroBatch, head: Head) -> Tensor:
@@ -175,7 +183,7 @@ class Distillation(Objective[Taught]):
         return top, by_class(logits.log_softmax(1), top)
 
 
-def _fingerprint(teacher: ModelSpec, ranks: Ranks) -> str:
+def fingerprint_of(teacher: ModelSpec, ranks: Ranks) -> str:
     """A hash of the teacher's files, which one rank on each PC fetches and reads."""
     mine = None
     if ranks.peers.local_rank == 0:

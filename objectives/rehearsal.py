@@ -26,26 +26,18 @@ from objectives.general_text import TEXT
 from system import console
 from tokenizing import template
 from tokenizing.prompting import asked_plainly
-from tokenizing.rows import ChatRows, Row, TextRows
+from tokenizing.rows import ListedRows, Row, TextRows
 
 TOKENS, TOP = 64, 32  # in a passage of plain text, and the likeliest that are kept for each of them
 UNREADABLE = 0.5  # of the loss of a blind guess; a model that does worse on the text has nothing of it to keep
 
 
-class Passages(ChatRows):
-    """The rows to rehearse. They count as conversations, or the loader would pad them to --seq-len."""
-
-    def __init__(self, course: Course, beside_talk: bool) -> None:
-        tokenizer, context = course.tokenizer, architecture.context(course.architecture) or math.inf
-        vocabulary = course.architecture.get_text_config().vocab_size
-        chats = [] if beside_talk else [row for row in _as_chats(tokenizer) if len(row[1]) <= context]
-        rows = chats or _as_text(tokenizer, int(min(TOKENS, context)))
-        self.rows = [(ids, wanted) for ids, wanted in rows if ids.max() < vocabulary]
-        self.lengths = np.array([len(wanted) for _, wanted in self.rows])
-        self.targets = np.array([wanted.sum() for _, wanted in self.rows])
-
-    def __getitem__(self, index: int) -> Row:
-        return self.rows[index]
+def _passages(course: Course, beside_talk: bool) -> ListedRows:
+    tokenizer, context = course.tokenizer, architecture.context(course.architecture) or math.inf
+    vocabulary = course.architecture.get_text_config().vocab_size
+    chats = [] if beside_talk else [row for row in _as_chats(tokenizer) if len(row[1]) <= context]
+    rows = chats or _as_text(tokenizer, int(min(TOKENS, context)))
+    return ListedRows([(ids, wanted) for ids, wanted in rows if ids.max() < vocabulary])
 
 
 def _as_chats(tokenizer: Any) -> list[Row]:
@@ -67,7 +59,7 @@ class Rehearsal:
     """All ranks rehearse the same passage, so no split has to divide it. `copies` of its gradient get added up."""
 
     def __init__(self, course: Course, copies: int, beside_talk: bool) -> None:
-        self.course, self.cfg, self.passages = course, course.cfg, Passages(course, beside_talk)
+        self.course, self.cfg, self.passages = course, course.cfg, _passages(course, beside_talk)
         self.weight, self.vocabulary = (self.cfg.keep or 0) / copies, course.architecture.get_text_config().vocab_size
         self.odds: dict[int, list[list[list[float]]]] = {}  # by passage: the likeliest tokens, and their log odds
 

@@ -63,7 +63,8 @@ def show_data(
 def show_files(label: str, corpus: Corpus, tokens: Tokens) -> None:
     info = tokens.info
     how = ", ".join([*info["encodings"], *(f"field {name}" for name in info["fields"])])
-    noun = "pair" if corpus.preferences else "conversation" if info["chat"] else "document"
+    noun = "conversation" if info["chat"] else "document"
+    noun = "pair" if corpus.preferences else "prompt" if corpus.prompts else noun
     documents = plural(info["documents"], noun)
     names = info.get("files") or [source.name for source in corpus.sources]
     unreadable = [folders.Skipped(names[number], reason) for number, reason in info.get("unreadable", [])]
@@ -209,6 +210,7 @@ def show_training(job: Job, plans: list[RankPlan]) -> None:
     epoch = steps_per_epoch(train, cfg.batch_size)
     length = f"{plural(cfg.max_steps, 'step')} ({cfg.max_steps / epoch:.2f} epochs)"
     if cfg.finds_its_length:
-        length = f"while the held-out loss falls (at most {plural(cfg.max_steps, 'step')}; an epoch has {epoch:,})"
+        goal = "held-out loss falls" if objective.sign > 0 else f"{objective.measure} rises"
+        length = f"while the {goal} (at most {plural(cfg.max_steps, 'step')}; an epoch has {epoch:,})"
     row("training", f"{length}, {cfg.optimizer}, lr {cfg.lr:.3g}")
     row("out", str(cfg.folder))

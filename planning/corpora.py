@@ -24,6 +24,7 @@ MOST_FILES = 1000  # that are listed
 MOST_BYTES = 2**26  # of one file, since finding its encoding may scan it whole
 # An objective cannot be asked without torch. The files of one that is not listed are found, and not read.
 READS_PAIRS = {None: False, "dpo.Dpo": True, "balance.Balance": False, "distillation.Distillation": False}
+READS_PAIRS |= {"rewards.Rewards": False, "self_teaching.SelfTeaching": False}
 
 
 def find(
@@ -53,6 +54,7 @@ def find(
         cfg.encoding,
         secret,
         preferences=pairs,
+        prompts=cfg.prompt_reader,
         mixes=not (secret or own),  # a source's size and loss are not for others to know
         clean=cfg.clean,
         masks=not cfg.no_mask,

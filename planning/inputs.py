@@ -12,7 +12,7 @@ from config import Config, ModelSpec, spelling
 from control import Ranks
 from corpus import Corpus
 from errors import UserError
-from flags.checks import BUILT_IN
+from flags.checks import BUILT_IN, SELF
 from flags.run_flags import CLIENT, OF_A_COMMAND
 from modeling import files, fingerprint
 from planning import received
@@ -150,7 +150,7 @@ def _revisions(flags: dict[str, Any], saved: Saved | None) -> list[str]:
     names = {began.base, *(flags[flag] for flag in (*_MODELS, "chat_template"))}
     names.add(None if began.trains_tokenizer else began.tokenizer)
     names.add(origin.base_of(flags["teacher"]) if flags["teacher"] and adapter_settings(flags["teacher"]) else None)
-    names -= {None, BUILT_IN}
+    names -= {None, BUILT_IN, SELF}
     # A revision that the run has had stays, even if the Hub cannot be reached now.
     found = {name: fingerprint.revision_of(name, began.revision(name)) or began.revision(name) for name in names}
     return sorted(f"{name}@{commit}" for name, commit in found.items() if commit and not os.path.exists(name))

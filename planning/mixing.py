@@ -62,8 +62,8 @@ def has_chats(corpus: Corpus) -> bool:
 
 def kinds(corpus: Corpus) -> list[bool]:
     """Whether each file has conversations. One that has nothing goes with its neighbours."""
-    if corpus.preferences or len(corpus.sources) == 1:
-        return [corpus.preferences] * len(corpus.sources)
+    if (all_are := bool(corpus.preferences or corpus.prompts)) or len(corpus.sources) == 1:
+        return [all_are] * len(corpus.sources)
     found: dict[Source, bool] = {}
     with_text: set[int] = set()  # the arguments that are known to have some
     for source in corpus.sources:

@@ -188,7 +188,16 @@ class Profiler:
         some = tuple(min(length, each) for each in rows.some_lengths)
         sharing = rows.sharing if found.derived.shares_prefixes else Sharing()
         found = replace(found, usual_length=min(length, rows.usual), some_lengths=some, sharing=sharing)
+        cached = _cached_numbers(self.config.get_text_config()) * found.layers * dtype.itemsize if rows.written else 0
+        found = replace(found, replies=rows.replies, written=rows.written, cached_per_token=cached)
         return self.objective.profile(found)
+
+
+def _cached_numbers(text: Any) -> int:
+    """A token's key and value in one block. A config that does not name its heads is taken to share none."""
+    heads, width = getattr(text, "num_attention_heads", 1), architecture.width(text)
+    shared, size = getattr(text, "num_key_value_heads", None), getattr(text, "head_dim", None)
+    return int(2 * (shared or heads) * (size or width // heads))
 
 
 def _kept_and_remade(

@@ -1,7 +1,7 @@
 """From the flags to an objective, and from there into the loop. This is all that connects one to a strategy."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,10 +19,13 @@ from data import Batch, Loader
 from errors import Stopped, UserError
 from job import Job
 from model import LanguageModel
-from objective import Objective
+from modeling.drawing import Drawing
+from modeling.sampling import Request
+from objective import Objective, rows_by_epoch
 from planning import other_model
 from run_files import marking
 from running import cool_down, identity
+from running.answering import CannotSample, RunSampler
 from running.samples import some_replies
 from strategy import NamedTensors, Outcome, Strategy
 from system.peers import leave
@@ -48,12 +51,12 @@ def with_objective(strategy: Strategy, job: Job) -> Strategy:
 def _with_rehearsal(plain: Strategy, job: Job) -> Strategy:
     stages, replies = job.technique.stages, some_replies(job)
     copies = job.ranks.size // stages if stages > 1 else 1  # a pipeline's replicas add gradients, and take no mean
-    is_talk = bool(replies) and not marking.have_one_right_answer(replies)
+    is_talk = job.objective.makes_rows or (bool(replies) and not marking.have_one_right_answer(replies))
     rehearsal = import_module("objectives.rehearsal").Rehearsal(job.course, copies, is_talk)
 
     def before_first_step(job: Job, model: LanguageModel, ddp: nn.Module) -> None:
         plain.before_first_step(job, model, ddp)
-        with _ending_on_a_stop():
+        with _ending_on_a_stop(job.objective):
             rehearsal.score(other_model.runner(plain, job, model, ddp))
 
     def batches(job: Job, loader: Loader, done: int) -> Iterator[Batch]:
@@ -78,10 +81,12 @@ def _with_its_own_loss(strategy: Strategy, job: Job) -> Strategy:
 
 
 @contextmanager
-def _ending_on_a_stop() -> Iterator[None]:
+def _ending_on_a_stop(objective: Objective) -> Iterator[None]:
     try:
         yield
     except Stopped:  # there is no step to save, and Peers is about to say so and end the process
+        if objective.failure:
+            raise UserError(objective.failure) from None
         time.sleep(5)
         leave(0)
 
@@ -90,6 +95,7 @@ class _Learning:
     def __init__(self, plain: Strategy, job: Job) -> None:
         self.plain, self.objective, self.course = plain, job.objective, job.course
         self.prefix = f"{self.objective.name or 'objective'}/"
+        self.sampled: list[tuple[float, float]] = []  # each rank's tokens and seconds, if this step was sampled
 
     def is_its_state(self, key: str) -> bool:
         return key.startswith(self.prefix)
@@ -98,7 +104,7 @@ class _Learning:
         self.plain.before_loading(job)
         if self.objective.overrides("before_loading"):  # it may take hours, so refuse a wrong command first
             identity.check_inputs(job)
-        with _ending_on_a_stop():
+        with _ending_on_a_stop(self.objective):
             self.objective.before_loading(self.course, partial(other_model.use, self.plain, job))
 
     def before_first_step(self, job: Job, model: LanguageModel, ddp: nn.Module) -> None:
@@ -107,11 +113,33 @@ class _Learning:
             stored = checkpoint.broadcast(lambda: checkpoint.read(Path(saved.path), self.is_its_state), job.ranks)
             self.objective.load_state({key.removeprefix(self.prefix): value for key, value in stored})
         self.runner = other_model.runner(self.plain, job, model, ddp)
-        with _ending_on_a_stop():
+        if self.objective.makes_rows:
+            self.sampler = RunSampler(job, self.plain, model)
+            self.runner = replace(self.runner, replies=self.replies)
+        with _ending_on_a_stop(self.objective):
             self.objective.before_first_step(self.course, self.runner)
 
+    def replies(self, requests: Sequence[Request], drawing: Drawing) -> list[list[int]]:
+        try:
+            return self.sampler.replies(requests, drawing)
+        except CannotSample as error:
+            self.objective.give_up(f"the model could not be sampled ({error}); lower --replies or --reply-tokens")
+
+    def made_batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
+        """A step's rows are made once the step before has changed the weights, so nothing is prefetched."""
+        cfg = job.cfg
+        for numbers in rows_by_epoch(job.train, cfg, done, cfg.last_step):
+            for first in range(0, len(numbers), cfg.batch_size):
+                self.sampler.work = []
+                its = numbers[first : first + cfg.batch_size].tolist()
+                rows = self.objective.make_rows(done + 1, its, self.course, self.runner)
+                self.sampled = self.sampler.work
+                yield from self.plain.batches(replace(job, train=rows), loader, done)
+                done += 1
+
     def batches(self, job: Job, loader: Loader, done: int) -> Iterator[Batch]:
-        for batch in self.plain.batches(job, self.objective.loader(loader), done):
+        source = self.made_batches if self.objective.makes_rows else self.plain.batches
+        for batch in source(job, self.objective.loader(loader), done):
             plain = any(len(micro.targets) and not micro.loss for micro in batch.micros)
             if plain and self.objective.overrides("loss"):
                 raise UserError("this script's own loader would leave the objective out; call Loader.finished in it")
@@ -120,9 +148,15 @@ class _Learning:
 
     def agree(self, ranks: Ranks, mine: Outcome) -> Outcome:
         outcome = self.plain.agree(ranks, mine)
+        if self.sampled:  # the shares follow the speed at sampling
+            tokens, seconds = map(list, zip(*self.sampled, strict=True))
+            waiting = [before + max(seconds) - own for before, own in zip(outcome.waiting, seconds, strict=True)]
+            outcome = replace(outcome, tokens=tokens, computing=seconds, waiting=waiting)
         return replace(outcome, facts=outcome.facts | self.objective.step_metrics(ranks))
 
     def val_loss(self, job: Job, model: LanguageModel, loader: Loader) -> float:
+        if self.objective.makes_rows:
+            return self.objective.validate(job.val, self.course, self.runner)
         by_target = self.plain.val_loss(job, model, self.objective.validation_loader(loader))
         self.objective.after_evaluation(job.ranks)
         if self.objective.scores_text:

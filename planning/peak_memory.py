@@ -86,6 +86,8 @@ def activations(technique: Plain, load: Load, budget: MemoryBudget) -> float:
     logits = logit_bytes(profile, tokens, torch.device(budget.kind)) if last else 0
     evaluation = block + unpacked + rows * profile.mixer_per_row
     evaluation += _plain_logit_bytes(profile, tokens, torch.device(budget.kind)) if last else 0
+    # The sampler's batch is at least a micro-batch's tokens, and grows into any memory that is left.
+    evaluation += tokens * profile.cached_per_token * load.blocks / profile.layers
     if not profile.trains:
         return evaluation
     saved = blocks_held(technique, load) * block

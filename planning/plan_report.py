@@ -115,7 +115,10 @@ def _tokens_a_second(plan: Plan) -> str:
 
 
 def _duration(plan: Plan, rows: Rows | None) -> str:
-    tokens, span = _work(plan.technique.cfg, rows, plan.loads[0].profile.length)
+    profile = plan.loads[0].profile
+    tokens, span = _work(plan.technique.cfg, rows, profile.length)
+    if rows is not None and plan.technique.cfg.prompt_reader:  # the rows lack the replies that the model will write
+        tokens *= profile.replies * profile.usual_length / rows.lengths.mean()
     seconds = tokens / plan.tokens_a_second
     hours = f"{seconds / 3600:,.{1 if seconds < 36_000 else 0}f} hours"
     taken = hours if seconds >= 3600 else console.duration(seconds)

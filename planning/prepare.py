@@ -201,7 +201,7 @@ def _show(job: Job, chosen: Choice) -> None:
         banner.show_frozen_weights(cfg, job.architecture)
         banner.show_training(job, shown)
         banner.show_padding(chosen.plan)
-        if job.derived.shares_prefixes:
+        if job.derived.shares_prefixes and not job.objective.makes_rows:
             row_profile.show(cfg, job.train, job.shares, shown)
 
 

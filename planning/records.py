@@ -41,6 +41,17 @@ class RowProfile:
     some_lengths: tuple[int, ...] = ()  # of the run's first conversations
     sharing: Sharing = Sharing()
     shortest: int = 0  # below about this --seq-len, too many replies would not fit with their question
+    replies: int = 1  # the rows that are trained on for each row of the data
+    written: int = 0  # the most tokens that the model writes of each, during the step
+
+    def with_replies(self, replies: int, tokens: int, cfg: Any, in_the_step: bool) -> "RowProfile":
+        """The rows that prompts of this profile become with so many replies each, of at most so many tokens."""
+        longest, usual = (min(cfg.seq_len, prompt + tokens) for prompt in (self.longest, self.usual))
+        repeated = max(0.0, 1 - tokens / usual) * (1 - 1 / replies)
+        # Dropout draws a mask for each row, so then they share nothing.
+        sharing = Sharing() if cfg.dropout else Sharing(repeated, 0.0, cfg.batch_size * replies * int(longest))
+        lengths = tuple(min(cfg.seq_len, each + tokens) for each in self.some_lengths)
+        return RowProfile(int(longest), usual, True, lengths, sharing, self.shortest, replies, tokens * in_the_step)
 
 
 @dataclass(frozen=True)
@@ -85,6 +96,9 @@ class ModelProfile:
     some_lengths: tuple[int, ...] = ()  # of the run's first rows, from which their padding is worked out
     missing_kernels: tuple[str, ...] = ()  # packages without which its mixers are slow on a card
     muon_bytes: int = 4  # that Muon keeps for one parameter
+    replies: int = 1  # this and the next are the RowProfile's
+    written: int = 0
+    cached_per_token: int = 0  # bytes of the KV cache, if the model writes during a step
     # The objective sets these three.
     texts_in_a_row: int = 1  # each of up to --seq-len tokens
     logit_copies: int = 0  # of a chunk of the logits, in fp32, beyond what cross-entropy needs

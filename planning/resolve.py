@@ -103,6 +103,8 @@ def resolve(
         architecture.configure(ModelSpec.of(flags), original, tokenizer)  # for its errors, ahead of the slow part
         if name := asked.chat_template:
             template.choose(tokenizer, name, spec.trust_remote_code, spec.revision(name))
+        if asked.system is not None:
+            prompting.set_system_message(tokenizer, asked.system)
         if reading.get("thinking") or (reads and not saved and _needs_thinking(technique, found[0], tokenizer)):
             reading["thinking"] = True  # a checkpoint keeps this
             prompting.switch_thinking_on(tokenizer)
@@ -110,7 +112,7 @@ def resolve(
         if reading["version"] < 3 and ranks.rank == 0 and reads:
             rules_2.warn_if_wrong(ModelSpec.of(flags), found[0], tokenizer)
     encoded, most = sent_tokens.share(technique, ranks, encoded, most, tokenizer, reading)
-    encoded = row_length.settle(flags, reading, encoded, most)
+    encoded = row_length.settle(flags, reading, encoded, most, asked.reply_tokens * objective.makes_rows)
     spec = ModelSpec.of(flags)  # a new model's context is its --seq-len, which may have grown
     config = architecture.configure(spec, original, tokenizer)
     messages = sum(part.info.get("messages", 0) for each in encoded for part in each.parts or [each])
@@ -154,7 +156,7 @@ def resolve(
         encoded=encoded,
         train=train,
         val=val,
-        plateau=length.plateau_of(cfg, saved, is_old),
+        plateau=length.plateau_of(cfg, saved, is_old, keeps_held_out=objective.makes_rows),
     )
 
 

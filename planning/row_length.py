@@ -35,11 +35,15 @@ def limit(
     return max(most * may_grow, int(flags["seq_len"]))
 
 
-def settle(flags: Flags, reading: dict[str, Any], encoded: list[Tokens], most: int) -> list[Tokens]:
-    """Raise --seq-len to what the rows need. The plain text of a mix keeps the usual length, which `reading` notes."""
+def settle(flags: Flags, reading: dict[str, Any], encoded: list[Tokens], most: int, room: int = 0) -> list[Tokens]:
+    """Raise --seq-len to what the rows need. The plain text of a mix keeps the usual length, which `reading` notes.
+
+    `room` is for the replies that the model will write.
+    """
     used = encoded[-1:] if flags.get("eval_only") else encoded
     chats = [part for tokens in used for part in tokens.parts or [tokens] if part.info["chat"]]
     needed = max((most if part.info.get("split") else longest_text(part) for part in chats), default=0)
+    needed = max(needed, min(most, needed + room))
     if needed > flags["seq_len"]:
         reading["text_seq_len"], flags["seq_len"] = flags["seq_len"], needed
     length: Info = {"seq_len": reading.get("text_seq_len") or flags["seq_len"]}

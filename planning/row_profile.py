@@ -35,11 +35,12 @@ def measure(technique: Plain, objective: Objective, train: Rows | None, val: Row
     cfg = technique.cfg
     if train is None or technique.secret_data:  # the plan goes to every rank, so it must say nothing of the documents
         full = cfg.seq_len * (2 if objective.reads_pairs else 1)
-        return RowProfile(full, full)
+        return objective.row_profile(RowProfile(full, full))
     most, packed = max(longest(rows) for rows in (train, val) if rows is not None), not train.are_even
     some = tuple(train.lengths[_first_rows(train, cfg)].tolist()) if packed else ()
     least = max(shortest(rows) for rows in (train, val) if rows is not None)
-    return RowProfile(most, float(train.lengths.mean()), packed, some, shared(cfg, objective, train), least)
+    sharing = shared(cfg, objective, train)
+    return objective.row_profile(RowProfile(most, float(train.lengths.mean()), packed, some, sharing, least))
 
 
 def shared(cfg: Config, objective: Objective, rows: Rows) -> Sharing:

@@ -8,6 +8,7 @@ from config import Config, path_flags, spelling
 from control import Ranks
 from errors import UserError
 from flags import command_line, run_flags
+from flags.arguments import REWARDS
 from objective import Objective
 from reading.sources import RUN_MARKER
 from running import identity
@@ -29,11 +30,13 @@ HOW_READ = {*OF_THE_LOSS, "data_weights", "clean", "no_mask"}  # taken from the 
 OF_THE_DATA = {"data", "val_data", "val_fraction", "text_field", "encoding", *HOW_READ}
 # A score has no use for these, so it goes on without them, and nothing after this file needs to ask why.
 ONLY_FOR_TRAINING = ("teacher", "teacher_weight", "teacher_top", "teacher_quantize", "early_stop", "keep")
+OF_THE_REPLIES = ("replies", "reply_tokens")
 
 
 def flags_of_the_run(technique: Plain, objective: Objective, saved: Saved | None) -> Config:
     """The flags given, completed by the run's own, so that --out and a file are all that has to be typed."""
-    defaults = {name: getattr(Config, name) for name in ONLY_FOR_TRAINING}
+    defaults = {name: getattr(Config, name) for name in (*ONLY_FOR_TRAINING, "teacher_system")}
+    defaults |= {} if technique.cfg.reward else {name: getattr(Config, name) for name in OF_THE_REPLIES}
     cfg = replace(technique.cfg, **defaults)
     if not saved:
         objective.check_without_a_run()
@@ -51,11 +54,17 @@ def flags_of_the_run(technique: Plain, objective: Objective, saved: Saved | None
     may_differ = {*identity.PER_PC, *OF_THE_DATA, *([] if old["from_scratch"] else ["seq_len"])}
     taken = {"out": str(cfg.folder)}
     of_the_data = OF_THE_DATA if not cfg.data else HOW_READ if names_the_runs_files(cfg, saved) else set()
-    for name in sorted((OF_THE_MODEL | {"chat_template", "speaker"} | of_the_data) & old.keys()):
+    for name in sorted((OF_THE_MODEL | {"chat_template", "system", "speaker"} | of_the_data) & old.keys()):
         if given[name] == unset[name]:
             taken[name] = old[name]
         elif given[name] != old[name] and name not in may_differ:
             raise UserError(f"the run in {cfg.folder} has {spelling(name)} {identity.shown(old[name])}; drop that flag")
+    if old.get("reward") and (cfg.reward or not cfg.data):
+        if not cfg.reward and (code := set(old["reward"]) - {*REWARDS}):
+            raise UserError(
+                f"a score of the run in {cfg.folder} would run the code in {min(code)}; name it in --reward"
+            )
+        taken |= {name: old[name] for name in ("reward", *OF_THE_REPLIES) if given[name] == unset[name]}
     if cfg.val_fraction is not None:
         taken.pop("val_data", None)
     whole = replace(cfg, **command_line.frozen(taken))

@@ -58,7 +58,8 @@ class Plan:
 
     @property
     def tokens_a_second(self) -> float:
-        return self.technique.cfg.batch_size * self.loads[0].profile.usual_length / self.seconds
+        profile = self.loads[0].profile
+        return self.technique.cfg.batch_size * profile.replies * profile.usual_length / self.seconds
 
     @property
     def traffic(self) -> float:
@@ -206,12 +207,12 @@ def _most_rows(technique: Plain, profile: ModelProfile, team: Team) -> int:
         # Each micro-batch computes the common prefix again, so that should be no more than a tenth of it.
         tokens = max(enough, 10 * profile.sharing.between * profile.usual_length)
         useful = math.ceil(min(tokens, profile.sharing.step_tokens or tokens) / profile.length)
-    return max(1, min(useful, technique.most_rows(team.ranks)))
+    return max(1, min(useful, max(1, technique.most_rows(team.ranks)) * profile.replies))
 
 
 def as_flagged(technique: Plain, profile: ModelProfile, team: Team) -> Plan:
     """The flags as they are: the largest micro-batches that fit, or the smallest with cheap savers. It may not fit."""
-    least = min(technique.rows_asked() or 1, technique.cfg.batch_size)
+    least = min(technique.rows_asked() or 1, technique.cfg.batch_size * profile.replies)
     larger = () if technique.rows_asked() else range(_most_rows(technique, profile, team), 1, -1)
     if not technique.whole_model:
         rows = next((n for n in larger if in_lockstep(technique, profile, team, n, "none").fits_the_devices), least)
@@ -225,7 +226,7 @@ def as_flagged(technique: Plain, profile: ModelProfile, team: Team) -> Plan:
 
 def fastest(technique: Plain, profile: ModelProfile, team: Team) -> Plan | None:
     """The technique's fastest plan that fits the devices, with any savers. The host may still be too small for it."""
-    batch, asked = technique.cfg.batch_size, technique.rows_asked()
+    batch, asked = technique.cfg.batch_size * profile.replies, technique.rows_asked()
     most = min(_most_rows(technique, profile, team), math.ceil(batch * technique.stages / len(team.members)))
     sizes = [min(asked, batch)] if asked else sorted({most, *(2**n for n in range(most.bit_length()))})
     if technique.whole_model:

@@ -16,10 +16,11 @@ from system import console, launcher, storage
 from technique import Plain
 from tokenizing import prompting, template
 from tokenizing.exchanges import EXCHANGE
-from tokenizing.tokens import CHAT, PAIR, Tokens
+from tokenizing.tokens import CHAT, PAIR, PROMPT, Tokens
 
-ARRAYS = ("ids", "is_target", "chats", "exchanges")
-DTYPES = {str(each): each for each in (*map(np.dtype, ("<u2", "<u4", "?", "<f8")), CHAT, PAIR, EXCHANGE)}  # no objects
+ARRAYS = ("ids", "is_target", "chats", "exchanges", "columns")
+_KINDS = (*map(np.dtype, ("u1", "<u2", "<u4", "?", "<f8")), CHAT, PAIR, PROMPT, EXCHANGE)  # no objects
+DTYPES = {str(each): each for each in _KINDS}
 PACKET = 2**20  # bytes; each must cross a slow link within --timeout
 
 

@@ -4,6 +4,7 @@ It is an estimate. Its constants are round numbers that bring it near the measur
 """
 
 import math
+from dataclasses import replace
 from functools import cache
 
 from planning.peak_memory import frozen_block, memory, recomputed_blocks
@@ -95,6 +96,14 @@ def micro_seconds(technique: Plain, load: Load, speeds: Speeds, tokens: float) -
     return seconds
 
 
+def _sampling_seconds(technique: Plain, load: Load, speeds: Speeds, rows: int) -> float:
+    """A forward for each token that the model writes, if all the rows go together and none ends early."""
+    if not load.profile.written:
+        return 0.0
+    forward = replace(load, profile=replace(load.profile, trains=False))
+    return load.profile.written * micro_seconds(technique, forward, speeds, rows)
+
+
 def seconds_alone(technique: Plain, profile: ModelProfile, speeds: Speeds, rows: float) -> float:
     """A step of so many rows on one device that has room for all of it."""
     whole = Load(profile, math.ceil(rows), stage=technique.stages - 1)
@@ -121,9 +130,11 @@ def computing(technique: Plain, team: Team, loads: list[Load], batch_size: int) 
 
     def of_chain(chain: range, rows: int) -> tuple[float, float]:
         """Micro-batches follow each other at the pace of the slowest stage, once the first is through."""
+        rows *= loads[0].profile.replies
         micros, tokens = micro_batches(technique, loads[chain[0]], rows, team.budgets[chain[0]].kind)
         each = [micro_seconds(technique, loads[n], team.speeds[n], tokens) for n in chain]
-        return sum(each) + (micros - 1) * max(each), micros
+        sampling = sum(_sampling_seconds(technique, loads[n], team.speeds[n], rows) for n in chain)
+        return sampling + sum(each) + (micros - 1) * max(each), micros
 
     weights = fixed_shares(setting) or [1.0] * replicas
     if setting == "auto" and technique.follows_speeds:

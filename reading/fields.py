@@ -95,7 +95,8 @@ def choose_fields(sample: Sequence[dict[str, Any]], given: str | None) -> tuple[
     if len(candidates) != 1 or candidates[0] in HALVES:
         raise ValueError(
             f"cannot tell which of {listing} is the text; give --text-field NAME, or --text-field PROMPT,REPLY, "
-            "or for a chat log --text-field SPEAKER,TEXT with --speaker NAME"
+            "or for a chat log --text-field SPEAKER,TEXT with --speaker NAME; "
+            "--reward learns from questions whose answers can be checked"
         )
     return (candidates[0],)
 

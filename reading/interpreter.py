@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from errors import UserError
-from reading import chat_logs, chat_records, fields, pairs, records, shapes, transcripts
+from reading import chat_logs, chat_records, fields, pairs, prompt_records, records, shapes, transcripts
 from reading.chat_logs import Export
 from reading.fields import Chat
 from reading.masking import Personal
+from reading.prompt_records import PromptReader
 from reading.sources import Source
 
 Document = Iterable[str] | Chat  # a text comes in pieces, since one file may be larger than memory
@@ -32,6 +33,7 @@ class Interpreter:
     encoding: str | None = None
     private: bool = False  # then a record may not turn into several documents
     preferences: bool = False  # then every record is a chosen and a rejected answer
+    prompts: PromptReader | None = None  # then every record is a prompt, to which the model writes replies
     speaker: tuple[str, ...] = ()  # as --speaker has it
     whole_logs: bool = False  # then a chat log is one text, whoever the speaker is
     file: str = ""  # that is being read
@@ -64,6 +66,7 @@ class Interpreter:
     def read_table(self, path: Path, blocks: Iterator[str], trim: bool) -> Iterator[tuple[str, Document]]:
         given = [self.text_field, *self.text_field.split(",")] if self.text_field else []
         known = self.known_names | self.log_names | set(map(records.column_name, given))
+        known |= set(prompt_records.NAMES if self.prompts else ())
         return self.interpret(f"{path}, line", records.table_records(path, blocks, known, self.notes, trim))
 
     def tidied(self, where: str, rows: Iterator[shapes.Numbered], padded: bool) -> Iterator[shapes.Numbered]:
@@ -86,12 +89,11 @@ class Interpreter:
     def interpret(self, where: str, numbered: records.Records, padded: bool = False) -> Iterator[tuple[str, Document]]:
         number = 1
         try:
-            if self.preferences:
+            if self.preferences or self.prompts:
                 for number, record in self.as_dicts(where, numbered):
                     record = {name: shapes.without_nulls(value) for name, value in record.items()} if padded else record
-                    if pair := pairs.understand(self._unpacked(record), self.text_field, self.notes, self.unused):
-                        self.not_prose.update(transcripts.not_prose(pair))
-                        yield f"{where} {number}", encodable(pair)
+                    if chat := self._by_itself(record):
+                        yield f"{where} {number}", encodable(chat)
                 return
             first = shapes.first_rows(numbered)
             numbered = chain(first, numbered)
@@ -119,6 +121,14 @@ class Interpreter:
         except (ValueError, TypeError) as error:
             raise UserError(f"{where} {number}: {error}") from None
 
+    def _by_itself(self, record: shapes.Record) -> Chat | None:
+        """A prompt or a pair, whose meaning depends on no other record."""
+        if self.prompts:
+            return self.prompts.understand(record, self.text_field, self.notes)
+        if pair := pairs.understand(self._unpacked(record), self.text_field, self.notes, self.unused):
+            self.not_prose.update(transcripts.not_prose(pair))
+        return pair
+
     def _log_reader(self, sample: list[Any]) -> chat_records.Reader | None:
         return chat_records.app_reader(sample, self.chosen) or chat_records.table_reader(
             sample, self.text_field, self.speaker
@@ -143,7 +153,7 @@ class Interpreter:
                 yield from self.as_dicts(where, ((number, item) for item in inner))
             else:
                 try:
-                    yield number, fields.normalise(value)
+                    yield number, value if self.prompts else fields.normalise(value)  # a reward gets the keys as spelt
                 except ValueError as error:
                     raise UserError(f"{where} {number}: {error}") from None
 
@@ -154,4 +164,5 @@ class Interpreter:
             return []
         inner = set(map(records.column_name, lists[0][0]))
         wanted = set(map(records.column_name, self.text_field.split(","))) if self.text_field else self.known_names
+        wanted = wanted | set(prompt_records.NAMES if self.prompts else ())
         return lists[0] if inner & wanted and not names.keys() & wanted - set(fields.CHAT_NAMES) else []

@@ -13,6 +13,7 @@ from huggingface_hub.repocard import metadata_load
 from config import Config, flags_that_are
 from flags import flag_file, run_flags
 from flags.arguments import Resume
+from flags.checks import SELF
 from reading.upgrade import record_of
 from run_files import base_files, metrics_log
 from run_files.base_files import BASES_CARD, CARD
@@ -33,9 +34,14 @@ def write(aside: Path, name: str, trained: Trained, step: int) -> None:
     private = bool(settings.get("epsilon") or settings.get("noise_multiplier"))
     losses = {} if private else dict(metrics_log.evaluations(run))
     is_adapter, licence = name.endswith("adapter"), _licence(files)
-    header = _metadata(origin, is_adapter, licence, None if settings.get("dpo") else losses.get(step))
+    measure = "DPO loss" if settings.get("dpo") else "cross-entropy"
+    measure = "distillation loss" if settings.get("teacher") == SELF else measure
+    if settings.get("reward"):
+        measure, losses = "mean reward", {at: 0 - loss for at, loss in losses.items()}
+    header = _metadata(origin, is_adapter, licence, losses.get(step) if measure == "cross-entropy" else None)
     kind = "A LoRA adapter" if is_adapter else "A language model"
-    which = f"step {step:,}" + ", which had the lowest validation loss" * name.startswith("best")
+    best = "highest held-out reward" if settings.get("reward") else "lowest validation loss"
+    which = f"step {step:,}" + f", which had the {best}" * name.startswith("best")
     parts = [f"# {kind}", f"It was trained with hometrain. These are the weights of {which}."]
     parts += ["## Base", _bases(origin, settings, licence, (aside / BASES_CARD).exists())]
     parts += ["## Data", _data(origin, settings, private), "## Flags", _flags(settings)]
@@ -43,8 +49,7 @@ def write(aside: Path, name: str, trained: Trained, step: int) -> None:
         parts.append(f"Up to step {since:,}, the run had another length or other settings.")
     if step in losses:
         rows = [f"| {at:,} | {losses[at]:.4f} |" for at in (0, step) if at in losses]
-        loss = "DPO loss" if settings.get("dpo") else "cross-entropy"
-        table = "\n".join([f"| step | {loss} on held-out data |", "|---|---|", *rows])
+        table = "\n".join([f"| step | {measure} on held-out data |", "|---|---|", *rows])
         parts += ["## Scores", table, "No benchmark was run, and the scores of a base do not hold for this model."]
     (aside / CARD).write_text(f"---\n{header}\n---\n\n" + "\n\n".join(parts) + "\n", encoding="utf-8")
 

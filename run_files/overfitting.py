@@ -13,7 +13,10 @@ def notice(run: Path) -> str | None:
     last, lowest = summary.get("val_loss"), summary.get("best_val_loss")
     if not (best and isinstance(last, float) and isinstance(lowest, float) and last > lowest + CLEARLY):
         return None
+    change = "validation loss rose"
+    if "val_reward" in summary:
+        change, lowest, last = "held-out reward fell", -lowest, -last
     return (
-        f"this run has overfitted: its validation loss rose from {lowest:.4f} at step {summary['best_step']} to "
+        f"this run has overfitted: its {change} from {lowest:.4f} at step {summary['best_step']} to "
         f"{last:.4f}; for that earlier step, name {console.quoted(best[0])}"
     )

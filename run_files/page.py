@@ -15,8 +15,8 @@ from typing import Any
 
 from config import flag_defaults
 from flags.arguments import spelling
-from reading.sources import HELD_OUT_ANSWERS, KNOWLEDGE, REPORT, SCORED_ANSWERS
-from run_files import knowledge, marking, metrics_log, plot
+from reading.sources import HELD_OUT_ANSWERS, KNOWLEDGE, REPLIES, REPORT, SCORED_ANSWERS
+from run_files import knowledge, marking, metrics_log, plot, rewarded
 from system import console, storage
 
 _REFRESH_SECONDS = 60  # a reload closes what the reader has unfolded, so it must not come often
@@ -91,7 +91,8 @@ def write(
         f"<h1>{_text(name)}</h1>",
         _progress(status),
         _section("Warnings", _warnings(warnings)),
-        _section("Loss", _losses(folder, sources)) if status.state != "scored" else "",
+        _section("Reward" if settings.get("reward") else "Loss", _losses(folder, sources) * (status.state != "scored")),
+        _section("Best and worst replies", _rewarded(folder)),
         _section("What it forgot", _forgotten(folder)),
         _scores(folder),
         _section("Answers", "\n".join(map(_prompt, _samples(folder)))),
@@ -193,16 +194,27 @@ def _losses(folder: Path, sources: Sequence[str]) -> str:
         in_a_mix = key.startswith(metrics_log.SOURCE)
         line, label = ("┅", f"validation of {_text(curve.label)}") if in_a_mix else ("━", curve.label)
         figures.append((f'<span style="color: {curve.colour}">{line}</span> {label}', _at(*curve.points[-1])))
-    if "val_loss" in curves:
-        figures.append(("lowest validation", _at(*min(curves["val_loss"].points, key=lambda point: point[1]))))
+    if held_out := curves.get("val_loss") or curves.get("val_reward"):
+        figures.append(
+            (f"{'highest' if held_out.rises else 'lowest'} validation", _at(*held_out.best(held_out.points)))
+        )
     for key, value in evaluation.items():  # an objective's own, such as DPO's reward accuracy
-        if key.startswith("val_") and not key.startswith("val_loss") and value is not None:
+        if key.startswith("val_") and not key.startswith("val_loss") and key not in curves and value is not None:
             figures.append((_text(key.removeprefix("val_").replace("_", " ")), _at(evaluation["step"], value)))
     return plot.draw(list(curves.values())) + _table(figures)
 
 
 def _at(step: int, value: float) -> str:
     return f'{value:.4f} <span class="note">step&nbsp;{step:,}</span>'
+
+
+def _rewarded(folder: Path) -> str:
+    parts = []
+    for best, worst in rewarded.extremes(rows := rewarded.read(folder))[:_WRONG_IN_SIGHT]:
+        both = _quote(rewarded.in_words(best), best["reply"], "answer expected")
+        both += _quote(rewarded.in_words(worst), worst["reply"], "answer wrong") if worst is not best else ""
+        parts.append(f"<article><h3>{_text(best['prompt'], 'text')}</h3>{both}</article>")
+    return "\n".join([_note(f"Of step {rows[0]['step']:,}. {REPLIES} has them all."), *parts]) if rows else ""
 
 
 def _forgotten(folder: Path) -> str:

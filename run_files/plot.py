@@ -21,6 +21,14 @@ class Curve:
     dash: str = "none"
     measured: bool = False  # a validation loss gets a dot at each of its points, and a large one at the lowest
     faint: bool = False
+    rises: bool = False  # a reward's large dot is at its highest
+
+    @property
+    def unit(self) -> str:
+        return "reward" if self.rises else "loss"
+
+    def best(self, points: Points) -> tuple[int, float]:
+        return (max if self.rises else min)(points, key=lambda point: point[1])
 
     @property
     def style(self) -> str:
@@ -78,7 +86,7 @@ def draw(curves: Sequence[Curve], legend: Sequence[tuple[str, Curve]] = (), head
         most = _MOST_DOTS if each.measured else 1  # a line through one point is invisible
         radii = dict.fromkeys(line if len(line) <= most else (), 2.5)
         if line and each.measured:
-            radii[min(line, key=lambda point: point[1])] = 4.5
+            radii[each.best(line)] = 4.5
         for (step, loss), radius in radii.items():
             parts.append(f'<circle cx="{x(step)}" cy="{y(loss)}" r="{radius}" fill="{each.colour}"/>')
     for number, (text, each) in enumerate(legend):

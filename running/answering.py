@@ -1,5 +1,6 @@
 """The sampler on a run's ranks: they divide the prompts, and a split model computes as it does in a training step."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -36,8 +37,8 @@ class RunSampler(Sampler):
         self.harmless = self.harmless if self.is_whole else ()  # the other ranks would wait for the rest of that pass
         planned = job.micro_batch_tokens or job.micro_batch_size * job.cfg.seq_len
         self.tokens_at_once = planned if self.is_whole else min(job.ranks.peers.gather(planned))
-        own = job.architecture.get_text_config().eos_token_id or []
-        self.ends = {*job.end_ids, job.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])}
+        self.ends = job.course.reply_ends
+        self.work: list[tuple[float, float]] = []  # each rank's tokens and seconds, in the latest call
 
     def share_of(self, requests: Sequence[Request]) -> list[int]:
         """The numbers of the requests that this rank works on. All stages of one pipeline have the same."""
@@ -55,7 +56,7 @@ class RunSampler(Sampler):
         self, requests: Sequence[Request], drawing: Drawing = GREEDY, watch: Watch | None = None
     ) -> list[list[int]]:
         """Every request's reply, on every rank. All raise Stopped together. `watch` sees only this rank's share."""
-        numbers = self.share_of(requests)
+        numbers, began = self.share_of(requests), time.monotonic()
         told: dict[str, Any] = {}  # it stays empty if the run is being stopped
         self.model.eval()
         try:
@@ -63,6 +64,7 @@ class RunSampler(Sampler):
                 mine = self.generate([requests[n] for n in numbers], self.ends, drawing, watch) if numbers else []
                 self._keep_in_lockstep()
                 told["replies"] = list(zip(numbers, mine, strict=True))
+                told["work"] = sum(map(len, mine)), time.monotonic() - began
         except Exception as error:  # a model of the user's own may fail in any way, and that must not cost the run
             if not self.is_whole:
                 raise
@@ -74,6 +76,7 @@ class RunSampler(Sampler):
             raise CannotSample(errors[0])
         if not all(by_rank):
             raise Stopped
+        self.work = [each["work"] for each in by_rank]
         found = {number: reply for each in by_rank for number, reply in each["replies"]}
         return [found[number] for number in range(len(requests))]
 

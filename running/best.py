@@ -257,14 +257,16 @@ class Best:
         if not (last and self.knows(last)):
             return ""
         (step, loss), (first, at_first) = self.gains[-1], self.evaluations[0]
+        objective = self.job.objective
         if first == 0 and at_first <= loss:
-            return f"no step beat the starting model's validation loss of {at_first:.4f}"
+            return f"no step beat the starting model's {objective.measure} of {objective.sign * at_first + 0:.4f}"
         if self.plateau.spends_held_out:
             return f"the validation loss was {loss:.4f} before the cool-down, which learns those rows too"
         if self.plateau.goes_back:
-            return f"the lowest validation loss {'is' if self.plateau.until else 'so far is'} {loss:.4f}"
+            best = f"{'lowest' if objective.sign > 0 else 'highest'} {objective.measure}"
+            return f"the {best} {'is' if self.plateau.until else 'so far is'} {objective.sign * loss:.4f}"
         if step == last:
-            return f"the last step is the best, with validation loss {loss:.4f}"
+            return f"the last step is the best, with {objective.in_words(loss)}"
         written = best_exports(self.folder)
         where = f"in {written[0]}" if written else "of which this PC has no copy"
-        return f"the best is step {step}, with validation loss {loss:.4f}, {where}"
+        return f"the best is step {step}, with {objective.in_words(loss)}, {where}"

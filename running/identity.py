@@ -17,6 +17,7 @@ from technique import Plain
 # Each flag in config.py declares its own rule.
 FIXED, ANNOUNCED = flags_that_are(Resume.FIXED), flags_that_are(Resume.ANNOUNCED)
 PER_PC = flags_that_are(Resume.PER_PC)
+OF_THE_TOKENS = ("chat_template", "clean", "no_mask", "speaker", "teacher_system")  # they may explain other data
 
 
 def settings(cfg: Config) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def compare_between_ranks(technique: Plain, ranks: Ranks) -> None:
     mine = {name: value for name, value in settings(cfg).items() if name not in own}
     mine["tokenizer"] = cfg.tokenizer if cfg.trains_tokenizer else None
     mine["compile"] = cfg.lean and cfg.compile  # its update rounds otherwise, so the replicas would drift apart
-    mine |= {name: getattr(cfg, name) is not None for name in objective_flags() if name in own}
+    mine |= {name: bool(getattr(cfg, name)) for name in objective_flags() if name in own}
     first, *others = ranks.peers.gather(mine)
     for rank, other in enumerate(others, 1):
         if names := [name for name in first | other if first.get(name) != other.get(name)]:
@@ -147,7 +148,7 @@ def _refuse_changes(technique: Plain, identity: dict[str, str], saved: Saved) ->
     changes += [
         f"{name} (from {shown((old | was).get(name))})" for name in differing(saved.state["identity"], identity)
     ]
-    causes = [name for name in ("chat_template", "clean", "no_mask", "speaker") if changes and old[name] != new[name]]
+    causes = [name for name in OF_THE_TOKENS if changes and old[name] != new[name]]
     changes += [f"{spelling(name)} ({shown(old[name])}, now {shown(new[name])})" for name in causes]
     if changes:
         raise UserError(

@@ -40,7 +40,7 @@ def steps_to_learn(rows: Rows, batch_size: int) -> int:
     return min(ENOUGH_STEPS, math.ceil(ENOUGH_TARGETS / a_step))
 
 
-def plateau_of(cfg: Config, saved: Saved | None, is_of_an_old_release: bool) -> Plateau:
+def plateau_of(cfg: Config, saved: Saved | None, is_of_an_old_release: bool, keeps_held_out: bool = False) -> Plateau:
     """The search as the checkpoint has it. A run that is given a length keeps one only if it has cooled down."""
     stored = saved.state["plateau"] if saved else {}
     if stored.get("until") or (stored and cfg.finds_its_length):
@@ -50,7 +50,7 @@ def plateau_of(cfg: Config, saved: Saved | None, is_of_an_old_release: bool) -> 
         plateau.goes_back &= cfg.finds_its_length or plateau.spends_held_out  # else it has a best/ like any other
         return plateau
     goes_back = cfg.finds_its_length and not is_of_an_old_release
-    return Plateau(goes_back, goes_back and not cfg.val_data, began=saved.state["step"] if saved else 0)
+    return Plateau(goes_back, goes_back and not (cfg.val_data or keeps_held_out), saved.state["step"] if saved else 0)
 
 
 class Length:
@@ -62,7 +62,9 @@ class Length:
             self.epoch = steps_per_epoch(job.train, job.cfg.batch_size)
             # A forward is a third of a step's work, so evaluations this far apart take a tenth of the time at most.
             steps_of_val = int(job.val.lengths.sum()) / (float(job.train.lengths.mean()) * job.cfg.batch_size)
-            self.between_checks = max(FEWEST_BETWEEN_CHECKS, math.ceil(3 * steps_of_val))
+            self.between_checks = max(
+                FEWEST_BETWEEN_CHECKS, math.ceil(3 * steps_of_val * job.objective.val_cost(job.val))
+            )
 
     @property
     def cooldown(self) -> tuple[int, int]:

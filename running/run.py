@@ -13,7 +13,7 @@ import torch
 import optim
 from config import path_flags
 from data import Batch, Loader
-from errors import Diverged, Stopped
+from errors import Diverged, Stopped, UserError
 from flags import run_flags
 from job import Job
 from model import LanguageModel
@@ -271,14 +271,16 @@ class Run:
         self.val_loss, self.evaluated = loss, self.step
         facts = self.strategy.facts()
         self.record({"step": self.step, "val_loss": loss, **facts})
-        console.say(f"step {self.step}  validation loss {loss:.4f}{summary.details(facts, len(self.job.val))}")
+        console.say(f"step {self.step}  {self.job.objective.in_words(loss)}{summary.details(facts, len(self.job.val))}")
 
     def go_on_from_the_best(self) -> None:
         """End --epochs auto's search, or its cool-down, with the best weights that it has seen."""
         plateau, best = self.job.plateau, self.best.to_go_back_to(self.step)
         with self.updating():
             if best != self.step:
-                console.row("length", f"the held-out loss was lowest at step {best}; going back to those weights")
+                objective = self.job.objective
+                peak = "held-out loss was lowest" if objective.sign > 0 else f"{objective.measure} was highest"
+                console.row("length", f"the {peak} at step {best}; going back to those weights")
                 self.best.restore(self.optimizer)
                 self.went_back = True
             plateau.is_measured = False
@@ -366,6 +368,9 @@ class Run:
                 self.samples.score_held_out(self.step)
         if ended:
             launcher.mark(Mark.FINISHED)
+        elif failure := self.job.objective.failure:
+            self.write_page("failed")
+            raise UserError(failure + f". Step {self.step} is saved, and the same command goes on" * bool(self.step))
         elif launcher.elastic() and not self.peers.from_rank_0(lambda: launcher.marked(Mark.LEAVING)):
             return console.say(f"stopped and saved at step {self.step}")  # the next team should not wait for a merge
         if trained:

@@ -27,7 +27,7 @@ from tokenizing import template
 from tokenizing.dialect import Dialect
 from tokenizing.mixture import MixedRows
 from tokenizing.prompting import prompt_for
-from tokenizing.rows import ChatRows, Rows
+from tokenizing.rows import ChatRows, PromptRows, Rows
 
 SHARE_OF_TIME, FREE_SECONDS = 0.1, 10  # the samples between the first and the last may take the larger of the two
 SHARE_FOR_ONE = 0.25  # for the first of those, so that even a short run on a slow PC shows some
@@ -112,7 +112,8 @@ def _from_row(job: Job, rows: Rows, number: int) -> Prompt:
     # The longest conversation fills a row, and the model's own answer may be longer than the data's.
     room = (is_chat and architecture.context(job.architecture)) or job.cfg.seq_len
     request = Request(ids[:cut].tolist(), min(limit, room + 1 - cut))
-    return Prompt(text, request, reply, is_chat and bool(tokenizer.chat_template))
+    has_reply = not isinstance(rows, PromptRows) or rows.prompt(number).reply is not None
+    return Prompt(text, request, reply if has_reply else None, is_chat and bool(tokenizer.chat_template))
 
 
 @lru_cache(1)  # each row asks the same, to find its question
@@ -250,7 +251,8 @@ class Samples:
         and its page take the score from that record.
         """
         job = self.job
-        if not self.can_sample or job.cfg.samples == 0 or _why_no_rows(job) or job.objective.reads_pairs:
+        has_replies = not (job.objective.reads_pairs or job.objective.makes_rows)
+        if not self.can_sample or job.cfg.samples == 0 or _why_no_rows(job) or not has_replies:
             return
         if not self.peers.from_rank_0(lambda: marking.have_one_right_answer(some_replies(job))):
             return

@@ -144,29 +144,33 @@ class Score:
         if not math.isfinite(loss):
             raise UserError("the model's loss on this text is not finite; try --precision fp32, or check its weights")
         self.val_loss, details = loss, summary.details(self.strategy.facts(), len(job.val))
-        console.say(f"step {self.step}  validation loss {loss:.4f}{details}")
+        console.say(f"step {self.step}  {job.objective.in_words(loss)}{details}")
         raise Stopped  # on every rank: the loop ends before it asks a technique for its batches
 
     def finish(self) -> None:
         """Record the score and print it."""
         self.stop_thread.closed.set()
         job, cfg, facts, matches = self.job, self.cfg, self.strategy.facts(), self.mark_answers()
+        if job.objective.failure:
+            raise UserError(job.objective.failure)
         if (loss := self.val_loss) is None:
             return console.say("stopped before the end of the file, so there is no score")
         by_rank = summary.memory_by_rank(job)
         score: dict[str, Any] = measure(job, loss) if job.objective.scores_text else {"bits_per_byte": None, **facts}
         score |= matches
         self.peers.from_rank_0(lambda: self.record(facts, score, by_rank))
+        scored = f"{cfg.folder} at step {self.step}" if job.saved else cfg.model
         if not job.objective.scores_text:
             rows = console.plural(len(job.val), "pair" if job.objective.reads_pairs else "row")
             details = summary.details(facts, len(job.val))
-            return console.say(f"{cfg.folder} at step {self.step}: loss {loss:.4f}{details}, over {rows}")
+            result = job.objective.in_words(loss).removeprefix("validation ").removeprefix("held-out ")
+            return console.say(f"{scored}: {result}{details}, over {rows}")
         if job.saved and (best := exports.best_exports(cfg.folder)):
             path = console.quoted(best[0])
             console.row("hint", f"this is the run's last step; for its best, give --model {path} and no --out")
         numbers = {"loss": loss, "perplexity": score["perplexity"], "bits per byte": score["bits_per_byte"]}
         console.say(
-            f"{f'{cfg.folder} at step {self.step}' if job.saved else cfg.model}: "
+            f"{scored}: "
             + ", ".join(f"{name} {value:.4f}" for name, value in numbers.items() if value is not None)
             + f", over {console.plural(score['targets'], 'target')} ({console.plural(score['bytes'], 'byte')})"
         )
@@ -182,7 +186,7 @@ class Score:
         if not (replies := self.replies()):
             return {}
         folder, rows = self.cfg.folder, self.samples.marked(self.step, self.samples.prompts, replies, self.base_replies)
-        score = marking.totals(rows) if "expected" in rows[0] else {}
+        score = marking.totals(rows) if all("expected" in row for row in rows) else {}
         if self.job.ranks.rank == 0:
             names = [self.cfg.prompts] if self.cfg.prompts else self.cfg.val_data or self.cfg.data
             rows = [row | {"data": " ".join(names)} for row in rows]

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from data import Loader
 from job import Job
 from model import LanguageModel
-from run_files.metrics_log import SOURCE, Row
+from run_files.metrics_log import SOURCE, Row, is_rewarded
 from running.best import Best
 from running.identity import settings
 from running.length import Length
@@ -76,7 +76,10 @@ class Progress:
     def show(self, row: Row, seconds_left: float | None) -> None:
         if self.length.is_known(row["step"]):
             self.bar.total = self.length.max_steps
-        text = f"  loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s  waiting {row['wait_share']:.0%}"
+        text = f"  loss {row['loss']:.4f}"
+        if is_rewarded(row):  # the advantages add up to 0, so the loss tells nothing
+            text = f"  reward {row['reward']:.4f}  replies of {row['reply_tokens']:.0f} tokens"
+        text += f"  {row['tokens_per_s']:,.0f} tokens/s  waiting {row['wait_share']:.0%}"
         text += "" if seconds_left is None else f"  {console.duration(seconds_left)} left"
         if not self.bar.disable:
             self.bar.set_description_str(text, refresh=False)
@@ -117,6 +120,8 @@ def details(facts: Row, rows: int = 0) -> str:
         for key, value in facts.items()
         if key.startswith("val_") and not key.startswith("val_loss_client_")  # clients have a row of their own
     }
+    if shown.pop("val_reward", None) is not None:  # the line begins with it, and a source's loss is minus its reward
+        shown = {key: -value if key.startswith("source_") else value for key, value in shown.items()}
     text = ""
     for key, value in shown.items():
         text += f"  {key.removeprefix('val_').replace('_', ' ')}: {value:.4f}"

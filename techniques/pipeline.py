@@ -105,12 +105,13 @@ class Technique(split.Technique):
         self, profile: ModelProfile, rows: int, budget: MemoryBudget, parts: dict[str, float]
     ) -> dict[str, float]:
         """The memory for the hidden states that a step sends between stages, and for their gradients."""
-        rows = math.ceil(self.cfg.batch_size * self.stages / budget.ranks)
+        rows = math.ceil(self.cfg.batch_size * profile.replies * self.stages / budget.ranks)
         return {"messages": 2 * hidden_bytes(self.cfg, profile) * rows * profile.length * profile.width}
 
     def traffic(self, profile: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
         cfg, replicas = self.cfg, ranks.size // self.stages
-        hidden = 2 * (self.stages - 1) * cfg.batch_size * length * profile.width * hidden_bytes(cfg, profile)
+        tokens = cfg.batch_size * profile.replies * length
+        hidden = 2 * (self.stages - 1) * tokens * profile.width * hidden_bytes(cfg, profile)
         tied = profile.trained_bytes * profile.vocab * profile.width if profile.tied and not cfg.lora else 0
         gradients = profile.trained_bytes * profile.trainable + tied
         return hidden / ranks.size + (2 * tied + ring(replicas, gradients)) / self.stages

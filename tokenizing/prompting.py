@@ -12,6 +12,7 @@ from typing import Any
 import tokenizers
 from jinja2 import TemplateError
 
+from errors import UserError
 from reading.fields import Chat
 from tokenizing import template
 from tokenizing.dialect import CALLS_SPELT, RESULTS_MOVED, TOOLS_MOVED, USER, Dialect
@@ -62,6 +63,10 @@ _SYSTEM_IN_USER = (
     "{% set text = (messages[0].content + BETWEEN if messages[0].content else '') + messages[at].content %}"
     "{% set messages = messages[1:at] + [{'role': 'user', 'content': text}] + messages[at + 1:] %}{% endif %}\n"
 )
+_OWN_SYSTEM = (
+    "{% if messages[0].role not in ['system', 'developer'] %}"
+    "{% set messages = [{'role': 'system', 'content': CONTENT}] + messages %}{% endif %}\n"
+)
 _THINKING_ON = (
     "{% if enable_thinking is not defined %}{% set enable_thinking = true %}{% endif %}"
     "{% set thinking = enable_thinking %}\n"
@@ -96,14 +101,33 @@ def asked_plainly(tokenizer: Any, questions: Iterable[str]) -> dict[str, list[in
 
 def switch_thinking_on(tokenizer: Any) -> None:
     """Make thinking the template's default, so that replies with and without reasoning follow the same prompt."""
+    _put_in_front(tokenizer, _THINKING_ON)
+
+
+def set_system_message(tokenizer: Any, text: str) -> None:
+    """Have the template give this system message to any conversation that has none."""
+    template.choose(tokenizer)
+    dialect = Dialect(tokenizer)
+    front = _OWN_SYSTEM.replace("CONTENT", _literal(dialect.dressed([{"content": text}])[0]["content"]))
+    _put_in_front(tokenizer, front + _system_in_user(dialect))
+    if text.strip() not in Dialect(tokenizer).ask([USER], prompt=True)[0]:
+        raise UserError("the chat template has no place for a system message; give --chat-template, or drop --system")
+
+
+def _put_in_front(tokenizer: Any, front: str) -> None:
     given = tokenizer.chat_template
     if isinstance(given, dict):
-        tokenizer.chat_template = {name: _THINKING_ON + source for name, source in given.items()}
+        tokenizer.chat_template = {name: front + source for name, source in given.items()}
     else:
-        tokenizer.chat_template = _THINKING_ON + given
+        tokenizer.chat_template = front + given
 
 
-def _literal(text: str) -> str:
+def _system_in_user(dialect: Dialect) -> str:
+    form = dialect.system_form
+    return _SYSTEM_IN_USER.replace("WHICH", str(form[0])).replace("BETWEEN", _literal(form[1])) if form else ""
+
+
+def _literal(text: Any) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
@@ -116,8 +140,7 @@ def _template_for_use(dialect: Dialect, source: str, notes: Collection[str], rea
         front += _TOOLS_IN_SYSTEM
     if CALLS_SPELT in notes:
         front += _CALLS_AS_JSON
-    if form := dialect.system_form:
-        front += _SYSTEM_IN_USER.replace("WHICH", str(form[0])).replace("BETWEEN", _literal(form[1]))
+    front += _system_in_user(dialect)
     if RESULTS_MOVED in notes:
         front += _RESULTS_AS_USER
     if dialect.wants_parts:

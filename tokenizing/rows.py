@@ -1,7 +1,9 @@
 """Cached tokens as numbered rows: of text, conversations, pairs or a mix. And which of them are held out."""
 
+import json
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -11,7 +13,7 @@ from system import console
 from tokenizing import held_out, rules_3_rows
 from tokenizing.mixture import MixedRows
 from tokenizing.spans import Spans, Spliced, Stream, outside, sizes, spans_of
-from tokenizing.tokens import PAIR, Tokens
+from tokenizing.tokens import CHAT, PAIR, PROMPT, Tokens
 
 NEARLY_ALL = 0.9  # of the training data; --val-data that repeats more is a copy of it
 
@@ -88,11 +90,68 @@ class PairRows(ChatRows):
         return int(self.keys[index]), (ids[:cut], wanted[: cut - 1]), (ids[cut:], wanted[cut:])
 
 
+class Prompt(NamedTuple):
+    ids: np.ndarray
+    teachers: np.ndarray  # the same prompt with the context that only a teacher sees; it is empty without one
+    reply: np.ndarray | None  # the data's own, if it is to be learnt
+    answer: str | None  # what a reward compares with
+    columns: dict[str, Any]
+
+    def with_reply(self, reply: Any, for_the_teacher: bool = False) -> Row:
+        ids = np.concatenate([self.teachers if for_the_teacher else self.ids, reply]).astype(np.int64)
+        return ids, np.arange(1, len(ids)) >= len(ids) - len(reply)
+
+
+class PromptRows(ChatRows):
+    """Prompts, to which the model writes its own replies. As a row, each has a reply that only marks its end."""
+
+    def __init__(self, tokens: Tokens, chats: np.ndarray) -> None:
+        super().__init__(tokens, chats)
+        self.chats, self.lengths = chats, chats["cut"] - 1
+        self.targets = chats["targets"] // np.where(chats["cut"] < chats["size"], 2, 1)
+
+    def prompt(self, index: int) -> Prompt:
+        start, size, _, _, cut, *span = self.chats[index].tolist()
+        ids, is_target = self.tokens.ids[start : start + size], self.tokens.is_target[start : start + size]
+        answer, columns = json.loads(self.tokens.columns[slice(*span)].tobytes())
+        own, has_teacher = int(is_target.argmax()), cut < size
+        teachers = ids[cut:][: is_target[cut:].argmax() if has_teacher else 0]
+        is_learnt = has_teacher and answer is not None and is_target[own:cut].all()  # not if it has a masked secret
+        return Prompt(ids[:own], teachers, ids[own:cut] if is_learnt else None, answer, columns)
+
+
+class ListedRows(ChatRows):
+    """Rows that are made in memory. They count as conversations, or the loader would pad them to --seq-len."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.rows = rows
+        self.lengths = np.array([len(wanted) for _, wanted in rows], dtype=np.int64)
+        self.targets = np.array([wanted.sum() for _, wanted in rows], dtype=np.int64)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.rows[index]
+
+
+class StepRows(ListedRows):
+    """The rows that an objective has made for one step. Their summed loss is divided by `counted` targets."""
+
+    def __init__(self, rows: Sequence[Row], counted: int | None = None) -> None:
+        super().__init__(rows)
+        self.counted = int(self.targets.sum()) if counted is None else counted
+
+
 Rows = TextRows | ChatRows | MixedRows
 
 
 def chat_rows(tokens: Tokens, chats: np.ndarray) -> ChatRows:
-    return (PairRows if chats.dtype == PAIR else ChatRows)(tokens, chats)
+    return {CHAT: ChatRows, PAIR: PairRows, PROMPT: PromptRows}[chats.dtype](tokens, chats)
+
+
+def prompt_of(rows: Rows, number: int) -> Prompt:
+    if isinstance(rows, MixedRows):
+        rows, number = rows.find(number)
+    assert isinstance(rows, PromptRows)
+    return rows.prompt(number)
 
 
 def texts_of(rows: Rows, number: int) -> list[Row]:
@@ -108,6 +167,8 @@ def longest(rows: Rows) -> int:
         return max(map(longest, rows.parts))
     if isinstance(rows, PairRows):
         return 2 * int(np.maximum(rows.cuts, rows.lengths + 1 - rows.cuts).max(initial=1))
+    if isinstance(rows, PromptRows):
+        return int(np.maximum(rows.lengths, rows.chats["size"] - rows.chats["cut"]).max(initial=1))
     return int(rows.lengths.max(initial=1))
 
 
@@ -115,7 +176,7 @@ def longest_text(tokens: Tokens) -> int:
     """The least --seq-len that holds each of these conversations. A pair has two."""
     chats = tokens.chats
     return (
-        int((np.maximum(chats["cut"], chats["size"] - chats["cut"]) if chats.dtype == PAIR else chats["size"]).max())
+        int((np.maximum(chats["cut"], chats["size"] - chats["cut"]) if chats.dtype != CHAT else chats["size"]).max())
         - 1
     )
 

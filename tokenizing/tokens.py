@@ -3,7 +3,8 @@
 An entry is a folder named by a hash of the content, the tokenizer and the options:
     ids.bin        every token, in 16 bits or, for a large vocabulary, 32
     is_target.bin  where each document is a row: a byte for each token
-    chats.bin      there too: a CHAT record for each row, or a PAIR record
+    chats.bin      there too: a CHAT record for each row, or a PAIR or a PROMPT record
+    columns.bin    of prompts: each one's answer and other columns, as JSON
     exchanges.bin  of conversations: the EXCHANGE records that tell which of them repeat each other
     info.json      what the banner says
 """
@@ -24,6 +25,7 @@ import numpy as np
 from corpus import Corpus, Document
 from errors import UserError, first_line
 from reading.fields import Chat
+from reading.prompt_records import Asked
 from system import console
 from system.checksums import sha256
 from tokenizing import cache, exchanges, passages, rules_3_rows, template
@@ -36,7 +38,7 @@ from tokenizing.tokenizer import train_tokenizer
 from tokenizing.typed import Typed
 
 VERSION = Corpus.version
-OF_ROWS = "is_target.bin", "chats.bin", "exchanges.bin"
+OF_ROWS = "is_target.bin", "chats.bin", "exchanges.bin", "columns.bin"
 CHAT = np.dtype([("start", "<i8"), ("size", "<i4"), ("targets", "<i4"), ("hash", "<u8")])
 PIECE, CONTEXT, BATCH = 2**15, 256, 2**19  # characters
 SAMPLE = 2**14  # tokens, which tell how many bytes of text a token stands for
@@ -45,6 +47,8 @@ SAMPLE = 2**14  # tokens, which tell how many bytes of text a token stands for
 PAIR = np.dtype(
     [("start", "<i8"), ("size", "<i4"), ("targets", "<i4"), ("hash", "<u8"), ("cut", "<i4"), ("key", "<i8")]
 )
+# Here `cut` is where the teacher's conversation begins, if there is one. The last two are a span of columns.bin.
+PROMPT = np.dtype([*PAIR.descr[:-1], ("columns_start", "<i8"), ("columns_end", "<i8")])
 
 Coder = Callable[[list[str]], list[list[int]]]
 Documents = Iterable[tuple[str, Document]]
@@ -60,6 +64,7 @@ class Tokens:
     info: Info
     parts: tuple["Tokens", ...] = ()  # of a mix, whose own arrays are empty
     exchanges: np.ndarray = field(default_factory=lambda: np.empty(0, EXCHANGE))
+    columns: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
 
 
 @dataclass(frozen=True)
@@ -123,14 +128,18 @@ def load_tokens(
         has_data = path.exists() and path.stat().st_size  # an empty file cannot be mapped
         return np.memmap(path, dtype, mode="r").view(np.ndarray) if has_data else np.empty(0, dtype)
 
-    rows = mapped("chats.bin", PAIR if corpus.preferences else CHAT)
     return Tokens(
         mapped("ids.bin", info["dtype"]),
         mapped("is_target.bin", bool),
-        rows,
+        mapped("chats.bin", kind_of_record(corpus)),
         info,
         exchanges=mapped("exchanges.bin", EXCHANGE),
+        columns=mapped("columns.bin", np.uint8),
     )
+
+
+def kind_of_record(corpus: Corpus) -> np.dtype:
+    return PAIR if corpus.preferences else PROMPT if corpus.prompts else CHAT
 
 
 def write_tokens(
@@ -144,9 +153,9 @@ def write_tokens(
         documents, coder_for = corpus.documents(advance), coders(tokenizer, rules.meant)
         if is_chat:
             entries = encode_chats(documents, rules.encoder(tokenizer, seq_len), info, apart)
-            arrays = record_rows(entries, folder, info, corpus.preferences)
+            arrays = record_rows(entries, folder, info, kind_of_record(corpus))
         elif apart:
-            arrays = record_rows(encode_apart(documents, tokenizer, coder_for, seq_len, info), folder, info, False)
+            arrays = record_rows(encode_apart(documents, tokenizer, coder_for, seq_len, info), folder, info, CHAT)
         else:
             arrays = encode_texts(documents, tokenizer, coder_for, info)
         for ids in arrays:
@@ -164,6 +173,8 @@ def write_tokens(
     info["passage"] = passages.passage_length(len(sample), size)
     if info["chat"]:
         digest.update(sha256(folder / "is_target.bin").encode())
+    if corpus.prompts:
+        digest.update(sha256(folder / "columns.bin").encode())
     if is_chat and apart:  # they go into model/, so they must not depend on which turns the private data has
         encoder = rules.encoder(tokenizer, 99)
         encoder.encode(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]))
@@ -261,7 +272,10 @@ def encode_chats(documents: Documents, encoder: ChatEncoder, info: Info, one_row
         assert isinstance(chat, Chat)
         entries: list[Entry]
         try:
-            if isinstance(encoder, WholeEncoder):
+            if isinstance(encoder, WholeEncoder) and isinstance(chat, Asked):
+                sides = [encoder.whole_rows(place, side, one_row) for side in chat.sides()]
+                entries = [([rows[-1] for rows in sides], chat)] if all(sides) else []
+            elif isinstance(encoder, WholeEncoder):
                 entries = [(rows, chat)] if (rows := encoder.whole_rows(place, chat, one_row)) else []
             else:
                 entries = [(rows, None) for rows in rules_3_rows.rows(encoder, chat, one_row)]
@@ -295,17 +309,20 @@ def encode_apart(
         yield [(row, np.arange(len(row)) >= len(opening), len(ids) > seq_len)], None
 
 
-def record_rows(entries: Iterable[Entry], folder: Path, info: Info, pairs: bool) -> Iterator[Any]:
+def record_rows(entries: Iterable[Entry], folder: Path, info: Info, kind: np.dtype) -> Iterator[Any]:
     start = number = info["truncated"] = info["without_target"] = 0
     with ExitStack() as files:
-        targets, chats, hashes = (files.enter_context(open(folder / name, "wb")) for name in OF_ROWS)
+        targets, chats, hashes, columns = (files.enter_context(open(folder / name, "wb")) for name in OF_ROWS)
         for rows, chat in entries:
-            recorded = as_pair(rows) if pairs else as_conversation(rows)
+            if isinstance(chat, Asked):
+                recorded = as_prompt(rows, columns.tell(), columns.write(chat.stored()))
+            else:
+                recorded = as_pair(rows) if kind == PAIR else as_conversation(rows)
             info["documents" if recorded else "without_target"] += 1
             info["truncated"] += bool(recorded) and any(cut for _, _, cut in rows)
             hashes.write(exchanges.records(chat, number) if chat and recorded else b"")
             for ids, is_target, fields in recorded:
-                chats.write(np.array((start, len(ids), is_target.sum(), *fields), PAIR if pairs else CHAT).tobytes())
+                chats.write(np.array((start, len(ids), is_target.sum(), *fields), kind).tobytes())
                 targets.write(is_target.tobytes())
                 start, number = start + len(ids), number + 1
                 yield ids
@@ -329,3 +346,9 @@ def as_pair(sides: list[Encoded]) -> list[Recorded]:
         return []
     ids, is_target = np.concatenate([chosen, rejected]), np.concatenate([wanted, unwanted])
     return [(ids, is_target, (short_hash(chosen[: wanted.argmax()]), len(chosen), short_hash(ids, is_target)))]
+
+
+def as_prompt(sides: list[Encoded], columns_start: int, columns_size: int) -> list[Recorded]:
+    (own, wanted, _), span = sides[0], (columns_start, columns_start + columns_size)
+    ids, is_target = (np.concatenate([side[part] for side in sides]) for part in (0, 1))
+    return [(ids, is_target, (short_hash(own[: wanted.argmax()]), len(own), *span))]

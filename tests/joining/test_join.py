@@ -10,6 +10,7 @@ import netns
 import pytest
 from harness import (
     LAUNCH,
+    ROOT,
     assert_same_to_rounding,
     family,
     free_port,
@@ -66,12 +67,18 @@ def test_the_code_is_all_that_a_pc_needs_and_nobody_else_can_read_it(start, pool
         "--compress powersgd --from-scratch --size 100K",
         "--local-steps 2 --outer-bits 2",
         "--dpo 0.1 --data PAIRS",
+        f"--reward {ROOT}/examples/rewards.py --reply-tokens 4 --data PAIRS",
+        "--teacher self --teacher-system SYSTEM --reply-tokens 4 --data PAIRS",
     ],
 )
 @pytest.mark.long
 def test_each_technique_gives_what_it_gives_on_one_pc(pc, pool, job, model, tmp_path, flags):  # noqa: F811
     pairs = tmp_path / "pairs.jsonl"
-    pairs.write_text("".join(f'{{"prompt": "{n}", "chosen": "a cat", "rejected": "a dog"}}\n' for n in range(20)))
+    pairs.write_text(
+        "".join(f'{{"prompt": "{n}", "chosen": "a cat", "rejected": "a dog", "answer": "a"}}\n' for n in range(20))
+    )
+    (system := tmp_path / "system.txt").write_text("Talk of cats.")
+    flags = flags.replace("SYSTEM", str(system))
     flags = (
         flags.replace("MODEL", str(model("llama", seed=1))).replace("PAIRS", str(pairs)) + " --max-steps 4 --seq-len 48"
     )

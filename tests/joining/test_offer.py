@@ -91,6 +91,13 @@ def test_a_models_code_comes_only_to_a_pc_that_trusts_it(invited):
     assert list(Path(take(given, "--trust-remote-code").model).glob("*.py"))
 
 
+def test_a_reward_file_stays_on_pc_0_whatever_it_offers(invited):
+    make, take = invited
+    given = make("--data a --reward number secret.py:check")
+    assert "secret" not in json.dumps(given) and take(given).reward == ("number", "pc0:file")
+    assert take(given | {"reward": ["/usr/lib/any.py"]}).reward == ("pc0:file",)
+
+
 def named(*names):
     return {"name": "m", "base": None, "files": {name: [hashlib.sha256(b"").hexdigest(), 0] for name in names}}
 
@@ -103,7 +110,8 @@ NOT_ACCEPTED = [
     *(("flags", "seed", value) for value in ([1, "--overwrite"], [1, "@./own.txt"])),
     *(("files", "model", name) for name in ("/etc", "../x", "~", ".", "a/b/c", "a/..")),
     *(("files", "model", named(name)) for name in ("../x", "/x", "a/../../x", ".base-paths", "origin.json", "a\\b")),
-    *(("files", flag, "own.txt") for flag in ("prompts", "data", "base_model")),
+    ("flags", "reward", ["own.py"]),
+    *(("files", flag, "own.txt") for flag in ("teacher_system", "reward", "prompts", "data", "base_model")),
 ]
 
 
