@@ -36,6 +36,7 @@ from reading.prompt_records import PromptReader
 FIXED, SILENT, PER_PC = Resume.FIXED, Resume.SILENT, Resume.PER_PC
 OUTER_LR, OUTER_MOMENTUM = 1.0, 0.6  # the best on short runs, in docs/benchmarks.md
 KEEP = 1.0
+THINKING_TOKENS = 2048
 CLEANINGS = ["aozora", "no-aozora", "contacts", "duplicates"]
 # The flags that --size chooses, beside --model and the run's length.
 SIZED = (
@@ -190,7 +191,8 @@ class Config(ModelSpec):
                                    "off)", type=reward_name, nargs="+", metavar="exact|number|json|FILE[:NAME]",
                                    objective="rewards.Rewards", resume=PER_PC)
     replies: int = flag("training", 8, "that the model writes to a prompt, for --reward or --teacher self", type=COUNT)
-    reply_tokens: int = flag("training", 256, "the most tokens of such a reply", type=COUNT)
+    reply_tokens: int = flag("training", 256, "the most tokens of such a reply (default: 256, or "
+                             f"{THINKING_TOKENS} for a model that thinks)", type=COUNT)
     keep: float | None = flag("training", None, "how firmly the model is held to what it knew, 0 for off (default: "
                               f"{KEEP:g} for a chat model)", type=NON_NEGATIVE, metavar="W")
     lr: float = flag("training", 0.0, "peak learning rate (default: chosen for fine-tuning, LoRA, DPO, rewards or from "
@@ -328,7 +330,7 @@ class Config(ModelSpec):
     def prompt_reader(self) -> PromptReader | None:
         """How the data is read, if it is prompts to which the model writes its own replies."""
         if self.teacher == SELF:
-            return PromptReader(for_a_teacher=True, system_file=self.teacher_system)
+            return PromptReader(for_a_teacher=True, system_file=self.teacher_system, students_system=self.system)
         return PromptReader() if self.reward else None
 
     @property

@@ -6,6 +6,7 @@ Every rank makes the same calls, in the order of this file.
 """
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
@@ -16,14 +17,17 @@ from torch import Tensor
 from config import Config, ModelSpec
 from control import Ranks
 from data import Batch, Loader, MicroBatch, epoch_order, steps_per_epoch
-from errors import Stopped
+from errors import Stopped, UserError
 from model import LanguageModel
 from modeling.drawing import Drawing
 from modeling.head import Head
 from modeling.sampling import Request
 from planning.records import ModelProfile, RowProfile
+from system import console
 from system.console import plural
 from tokenizing.rows import Row, Rows, StepRows
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,21 @@ class Runner:
 
     def over(self, rows: Rows, numbers: Sequence[int], loader: Loader) -> float:
         """Send each of these rows through the model once. Its loss is computed on one of the ranks."""
-        return self.run(replace(loader, only=numbers), rows)
+        if not math.isfinite(loss := self.run(replace(loader, only=numbers), rows)):
+            raise UserError(
+                "the scores before the first step are not finite; try --precision fp32, or check the weights"
+            )
+        return loss
+
+
+def in_parts(items: Sequence[Item], at_once: int, label: str, doing: str, noun: str) -> Iterator[Sequence[Item]]:
+    """Yield so many at a time, and say now and then how far the work has come."""
+    shown = -math.inf
+    for done in range(0, len(items), at_once):
+        if time.monotonic() > shown + console.PLAIN_SECONDS:
+            shown = time.monotonic()
+            console.row(label, f"{doing}: {done:,} of {plural(len(items), noun)}")
+        yield items[done : done + at_once]
 
 
 class OtherModel(Protocol):
@@ -95,6 +113,11 @@ class Objective(Generic[Micro]):
     @property
     def makes_rows(self) -> bool:
         return self.overrides("make_rows")
+
+    @property
+    def has_nothing_left(self) -> bool:
+        """Whether more steps would teach nothing. The run is then evaluated, and finishes as by --early-stop."""
+        return False
 
     @property
     def needs_whole_steps(self) -> bool:

@@ -40,11 +40,12 @@ class Layout:
     before_thought: str = ""  # in place of before_answer, if the template keeps an earlier turn's reasoning
     after_thought: str = ""  # up to that turn's answer
     system_is_last: bool = False  # whether the system prompt goes with the last question, as in Mistral's template
+    usual_system: str = ""  # that such a template gives when there is none
 
     def spell(self, system: str, turns: list[str]) -> str:
         """What go_template gives."""
-        if system and self.system_is_last:
-            return self.spell("", [*turns[:-1], system + self.after_system + turns[-1]])
+        if self.system_is_last and (said_last := system or self.usual_system):
+            system, turns = "", [*turns[:-1], said_last + self.after_system + turns[-1]]
         start = self.before_system + system + self.after_system if system else self.start
         said = [self.before_answer + text + self.after_answer if i % 2 else text for i, text in enumerate(turns)]
         return start + "".join(said) + self.prompt
@@ -76,7 +77,10 @@ def _find_layout(dialect: Dialect, options: dict[str, bool] | None = None) -> La
     around = instructed[:2] if len(instructed) == 3 else [start, "\n\n"]
     kept = thoughtful[1:3] if len(thoughtful) == 5 else ["", ""]
     is_last = MARK.findall(rendered(dialect, SYSTEM, TURNS[:3], "", options))[-2:] == [SYSTEM, TURNS[2]]
-    return Layout(start, between[0], between[1], prompt, around[0], around[1], kept[0], kept[1], is_last)
+    usual = start.removeprefix(around[0]).removesuffix(around[1]) if is_last else ""
+    if usual:
+        start, between[1] = around[0], between[1].removesuffix(usual + around[1])
+    return Layout(start, between[0], between[1], prompt, around[0], around[1], kept[0], kept[1], is_last, usual)
 
 
 def _difference(dialect: Dialect, layout: Layout) -> str:
@@ -100,7 +104,8 @@ def go_template(layout: Layout, bos: str, lead: str) -> str:
     first, last = ["if .System", text["before_system"], ".System", text["after_system"]], []
     if layout.system_is_last:
         first = ["if .System", text["start"]]
-        last = ["if and $.System (eq (len (slice $.Messages $at)) 1)", "$.System", text["after_system"], "end"]
+        system = f"(or $.System {text['usual_system']})" if layout.usual_system else "$.System"
+        last = [f"if and {system} (eq (len (slice $.Messages $at)) 1)", system, text["after_system"], "end"]
     before = [text["before_answer"]]
     if layout.after_thought:
         before = ["if .Thinking", text["before_thought"], ".Thinking", text["after_thought"], "else", *before, "end"]

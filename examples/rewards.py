@@ -21,9 +21,9 @@ def text_of(said: Any) -> str:
 
 
 def reward(completions: list[Any], answer: list[Any], **columns: Any) -> list[float]:
-    """1 for naming the answer, less a little for each character, or the model would just repeat the question."""
+    """1 for naming the answer, less 0.01 for each character, since a reply that names everything has it too."""
     return [
-        bool(re.search(rf"(?<![a-z0-9]){re.escape(str(wanted).lower())}(?![a-z0-9])", text.lower())) - len(text) / 200
+        bool(re.search(rf"(?<![a-z0-9]){re.escape(str(wanted).lower())}(?![a-z0-9])", text.lower())) - len(text) / 100
         for text, wanted in zip(map(text_of, completions), answer, strict=True)
     ]
 

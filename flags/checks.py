@@ -67,6 +67,8 @@ def check(cfg: Any) -> None:
         (cfg.objective_flags[1:], f"{' and '.join(cfg.objective_flags)} each say what is learnt; give one of them"),
         (not cfg.teacher and cfg.given(["teacher_weight", "teacher_top", "teacher_quantize"]),
          "--teacher-weight, --teacher-top and --teacher-quantize belong to distillation; add --teacher MODEL"),
+        (re.fullmatch(r"\S+\.(txt|md)", cfg.system or ""),
+         f'--system takes the message itself; for a file, give --system "$(cat {cfg.system})"'),
         (cfg.teacher_system is not None and cfg.teacher != SELF, "--teacher-system needs --teacher self; add that"),
         (cfg.teacher == SELF and cfg.teacher_quantize, "--teacher self is the student itself; drop --teacher-quantize"),
         (not writes and cfg.given(["replies", "reply_tokens"]),

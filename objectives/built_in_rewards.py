@@ -1,22 +1,33 @@
 """The rewards that need no code. Each compares a reply with the data's answer, and gives from 0 to 1."""
 
 import re
-import unicodedata
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
 from run_files import marking
 
-# A minus that follows a word or a digit is a hyphen, as in 3-5.
+_PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fromkeys(map(ord, "\u2212\u2013"), ord("-"))
+_TEX = {
+    r"\{,\}": ",",
+    r"\\[dt]?frac\{(\d+)\}\{(\d+)\}": r"\1/\2",
+    r"(?<=[a-zA-Z}])\^\{?\d\}?": "",
+}  # the last is in cm^3
 _NUMBER = re.compile(
-    r"((?<![a-zA-Z\d])-)?[$€£¥]?(\d{1,3}(?:,\d{3})+(?!\d)|\d{1,99}|(?<![\w.])(?=\.\d))(\.\d{1,99})?", re.ASCII
+    r"""(?P<sign>(?<![a-zA-Z\d])-)?[$€£¥]?  # after a word or a digit it is a hyphen, as in 3-5
+    (?P<size>(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,99}|(?<![\w.])(?=\.\d))(?:\.\d{1,99})?(?:e[-+]\d\d)?)
+    (?:/(?P<over>[1-9]\d{0,99}))?""",
+    re.ASCII | re.VERBOSE,
 )
 
 
 def last_number(text: str) -> Fraction | None:
-    found = _NUMBER.findall(unicodedata.normalize("NFKC", text).replace("\u2212", "-"))
-    return Fraction("".join(found[-1]).replace(",", "")) if found else None
+    text = text.translate(_PLAIN)  # NFKC would also make a 2 of the ² in m²
+    for pattern, plain in _TEX.items():
+        text = re.sub(pattern, plain, text)
+    for sign, size, over in _NUMBER.findall(text)[-1:]:
+        return Fraction(sign + size.replace(",", "")) / int(over or 1)
+    return None
 
 
 def exact(reply: str, answer: Any) -> float:

@@ -9,9 +9,7 @@ named by their own checksum. A row's scores are found by a hash of the row, so t
 
 import hashlib
 import json
-import math
 import shutil
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,7 +29,7 @@ from data import MicroBatch
 from errors import UserError, import_extra
 from modeling import architecture, files, fingerprint, vocabulary
 from modeling.head import Head
-from objective import Course, Objective, OtherModel, Runner, rows_of_the_run
+from objective import Course, Objective, OtherModel, Runner, in_parts, rows_of_the_run
 from reading.adapters import adapter_settings
 from run_files import exports, origin
 from system import console, storage
@@ -168,13 +166,9 @@ class Distillation(Objective[Taught]):
 
         ranks = runner.loader.ranks
         loader = replace(runner.loader, annotate=lambda micro, its_rows: replace(micro, loss=partial(note, its_rows)))
-        at_once, shown = max(ranks.size, int(PART_TARGETS / max(1, rows.targets[numbers].mean()))), -math.inf
-        for done in range(0, len(numbers), at_once):
-            if time.monotonic() > shown + console.PLAIN_SECONDS:
-                shown = time.monotonic()
-                console.row("teacher", f"scoring: {done:,} of {console.plural(len(numbers), 'row')}")
-            if not math.isfinite(runner.over(rows, numbers[done : done + at_once], loader)):
-                raise UserError("the teacher's scores are not finite; try --precision fp32, or check its weights")
+        at_once = max(ranks.size, int(PART_TARGETS / max(1, rows.targets[numbers].mean())))
+        for some in in_parts(numbers, at_once, "teacher", "scoring", "row"):
+            runner.over(rows, some, loader)
             self.scores.add(_from_all_ranks(found, ranks), ranks)
             found.clear()
 

@@ -7,7 +7,6 @@ model scores the pairs that the run will meet. Those two numbers a pair go into 
 model is ever needed.
 """
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -21,8 +20,7 @@ from control import Ranks
 from data import Loader, MicroBatch, collate
 from errors import UserError
 from modeling.head import Head
-from objective import Course, Objective, Runner, rows_of_the_run
-from system import console
+from objective import Course, Objective, Runner, in_parts, rows_of_the_run
 from tokenizing.mixture import MixedRows
 from tokenizing.packing import first_fit
 from tokenizing.rows import PairRows, Row, Rows
@@ -134,13 +132,8 @@ class Dpo(Objective[Pairs]):
             return losses.sum()
 
         loader = replace(self.loader(runner.loader), annotate=lambda micro, rows: replace(micro, loss=note))
-        shown = -console.PLAIN_SECONDS - 1.0
-        for done in range(0, len(missing), AT_ONCE):
-            if time.monotonic() > shown + console.PLAIN_SECONDS:
-                shown, total = time.monotonic(), console.plural(len(missing), f"{use} pair")
-                console.row("reference", f"{done:,} of {total}" if done else f"the starting model scores {total}")
-            if not np.isfinite(runner.over(rows, missing[done : done + AT_ONCE], loader)):
-                raise UserError("the starting model's loss is not finite; try --precision fp32, or check its weights")
+        for some in in_parts(missing, AT_ONCE, "reference", "the starting model scores", f"{use} pair"):
+            runner.over(rows, some, loader)
             mine = [item for keys, scores in found for item in zip(keys, scores.tolist(), strict=True)]
             self.reference |= (item for items in loader.ranks.peers.gather(mine) for item in items)
             found.clear()

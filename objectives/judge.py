@@ -14,6 +14,7 @@ import time
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -98,7 +99,8 @@ class Judge:
         try:
             return function.call(self._as_trl_has_them(replies, step), self.cfg.timeout)
         except RewardFailed as error:
-            for reply in replies if function.is_alive() else ():
+            deadline = time.monotonic() + 3 * ANSWER_SECONDS  # the run is not saved yet
+            for reply in takewhile(lambda _: function.is_alive() and time.monotonic() < deadline, replies):
                 try:
                     function.call(self._as_trl_has_them([reply], step), min(self.cfg.timeout, ANSWER_SECONDS))
                 except RewardFailed:

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from data import Batch, MicroBatch, epoch_order
-from errors import UserError
 from modeling import architecture
 from modeling.head import Head
 from objective import Course, Runner
@@ -92,8 +91,6 @@ class Rehearsal:
 
         loader = replace(self.loader, annotate=lambda micro, rows: replace(micro, loss=partial(note, rows[0])))
         loss = runner.over(self.passages, numbers, loader) if numbers else 0.0
-        if not math.isfinite(loss):
-            raise UserError("the starting model's loss is not finite; try --precision fp32, or check its weights")
         for scored in self.course.ranks.peers.gather(list(found.items())):
             self.odds.update(scored)
         return loss * self.passages.targets.sum() / max(1, self.passages.targets[numbers].sum())

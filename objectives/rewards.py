@@ -45,6 +45,7 @@ class Rewarded(MicroBatch):
 
 
 class Rewards(Objective[Rewarded]):
+    name = "rewards"
     lets_rows_share = True  # so a prompt is computed once for all its replies
     scores_text, measure, sign = False, "held-out reward", -1
     logit_copies, low_enough = 0, -math.inf
@@ -72,6 +73,7 @@ class Rewards(Objective[Rewarded]):
             self.give_up(str(error))
 
     def make_rows(self, step: int, numbers: list[int], course: Course, runner: Runner) -> StepRows:
+        self.stop_if_stuck()
         replies = self.sample(course.train, numbers, step, self.cfg.replies, runner)
         self.advantages: dict[int, float] = defaultdict(float)
         rows: dict[int, Row] = {}
@@ -85,7 +87,6 @@ class Rewards(Objective[Rewarded]):
                     self.advantages[key] += reward - mean
         self.metrics = self.judge.means(replies)
         self.show(replies, step, course)
-        self.stop_if_stuck(has_differences=bool(rows))
         return StepRows(list(rows.values()), counted=sum(len(reply.tokens) for reply in replies))
 
     def annotate(self, micro: MicroBatch, rows: list[Row]) -> MicroBatch:
@@ -97,6 +98,13 @@ class Rewards(Objective[Rewarded]):
         return (micro.advantages * head.cross_entropies(micro.targets)).sum()
 
     def step_metrics(self, ranks: Ranks) -> dict[str, float]:
+        self.has_learnt |= bool(self.advantages)
+        self.flat_steps = 0 if self.advantages else self.flat_steps + 1
+        self.cut_steps = self.cut_steps + 1 if self.metrics["cut_off"] >= NEARLY_ALL else 0
+        if self.has_nothing_left:
+            console.row(
+                "reward", f"no prompt's replies have differed for {PATIENCE} steps, so there is no more to learn"
+            )
         return self.metrics
 
     def validate(self, rows: Rows, course: Course, runner: Runner) -> float:
@@ -120,8 +128,9 @@ class Rewards(Objective[Rewarded]):
         return profile.with_replies(self.cfg.replies, self.cfg.reply_tokens, self.cfg, in_the_step=True)
 
     def describe_batch(self, width: str) -> str:
-        prompts, cfg = console.plural(self.cfg.batch_size, "prompt"), self.cfg
-        return f"{prompts}, each with {cfg.replies} replies of up to {console.plural(cfg.reply_tokens, 'token')}"
+        cfg, plural = self.cfg, console.plural
+        longest = plural(min(cfg.reply_tokens, cfg.seq_len), "token")
+        return f"{plural(cfg.batch_size, 'prompt')}, each with {cfg.replies} replies of up to {longest}"
 
     def check(self, course: Course) -> None:
         self.judge = Judge(course)
@@ -144,23 +153,31 @@ class Rewards(Objective[Rewarded]):
             for name, row in (("best", best), ("worst", worst)):
                 console.row(name, f"({rewarded.in_words(row)}) {short(row['reply'])}")
 
-    def stop_if_stuck(self, has_differences: bool) -> None:
-        self.has_learnt |= has_differences
-        self.flat_steps = 0 if has_differences else self.flat_steps + 1
-        self.cut_steps = self.cut_steps + 1 if self.metrics["cut_off"] >= NEARLY_ALL else 0
+    def stop_if_stuck(self) -> None:
+        cfg = self.cfg
         if self.cut_steps >= PATIENCE:
+            is_short = self.metrics["reply_tokens"] < NEARLY_ALL * cfg.reply_tokens
+            limit = f"--seq-len {cfg.seq_len}" if is_short else f"--reply-tokens {cfg.reply_tokens}"
             self.give_up(
-                f"for {PATIENCE} steps, nearly all replies were cut off at --reply-tokens {self.cfg.reply_tokens}, "
-                "so the model does not learn to end them; raise it, or ask for short answers in the prompts"
+                f"for {PATIENCE} steps, nearly all replies were cut off at {limit}, so the model does not learn to "
+                "end them; raise it, or ask for short answers in the prompts"
             )
-        reason = (
-            f"for {PATIENCE} steps, no prompt's replies have differed in reward (mean {self.metrics['reward']:.4g})"
-        )
+        if self.has_nothing_left:
+            raise Stopped
         if self.flat_steps >= PATIENCE and not self.has_learnt:
             self.give_up(
-                f"{reason}, so nothing can be learnt; read {self.cfg.folder / rewarded.REPLIES}, and give a reward for "
-                "partly right replies, more --replies, or prompts that the model gets right only some of the time"
+                f"for {PATIENCE} steps, no prompt's replies have differed in reward "
+                f"(mean {self.metrics['reward']:.4g}), so nothing can be learnt; read {cfg.folder / rewarded.REPLIES}, "
+                "and give a reward for partly right replies, more --replies, or easier prompts"
             )
-        if self.flat_steps >= PATIENCE and not self.cfg.finds_its_length:  # which would end by itself
-            console.row("reward", f"{reason}, so these prompts have no more to teach")
-            raise Stopped
+
+    @property
+    def has_nothing_left(self) -> bool:
+        return self.has_learnt and self.flat_steps >= PATIENCE and not self.cfg.finds_its_length  # which ends by itself
+
+    def state(self) -> dict[str, Tensor]:
+        """A run that has learnt nothing yet gets its patience back, since the user has probably changed something."""
+        return {"flat_steps": torch.tensor([self.flat_steps])} if self.has_learnt else {}
+
+    def load_state(self, tensors: dict[str, Tensor]) -> None:
+        self.has_learnt, self.flat_steps = bool(tensors), int(tensors.get("flat_steps", 0))

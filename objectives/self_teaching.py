@@ -5,7 +5,6 @@ in front of it and scores them, all before the first step. The student learns th
 """
 
 import math
-import time
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from config import ModelSpec
 from data import steps_per_epoch
 from modeling.drawing import Drawing
 from modeling.sampling import Request
-from objective import Course, OtherModel, Runner, rows_of_the_run
+from objective import Course, OtherModel, Runner, in_parts, rows_of_the_run
 from objectives.distillation import Distillation, fingerprint_of
 from planning.records import RowProfile
 from system import console
@@ -70,9 +69,8 @@ class SelfTeaching(Distillation):
 
     def write(self, prompts: list[Prompt], each: int, course: Course, runner: Runner) -> None:
         """Have the teacher write so many replies to each prompt, unless the first rank has them in its cache."""
-        cfg, peers, shown = self.cfg, course.ranks.peers, -math.inf
-        for done in range(0, len(prompts), AT_ONCE):
-            some = prompts[done : done + AT_ONCE]
+        cfg, peers = self.cfg, course.ranks.peers
+        for some in in_parts(prompts, AT_ONCE, "teacher", "writing replies", "prompt"):
             requests = [
                 Request(ids.tolist(), min(cfg.reply_tokens, cfg.seq_len + 1 - len(ids)), (cfg.seed, short_hash(ids), n))
                 for ids in (prompt.teachers for prompt in some)
@@ -80,9 +78,6 @@ class SelfTeaching(Distillation):
             ]
             key = ["replies", self.fingerprint, cfg.quantize, [[*request.key, request.limit] for request in requests]]
             if not (replies := peers.from_rank_0(lambda: cache.recall(key))):  # noqa: B023
-                if time.monotonic() > shown + console.PLAIN_SECONDS:
-                    shown = time.monotonic()
-                    console.row("teacher", f"writing replies: {done:,} of {console.plural(len(prompts), 'prompt')}")
                 assert runner.replies
                 replies = runner.replies(requests, Drawing(temperature=1.0))
                 peers.from_rank_0(lambda: bool(cache.remembered(key, lambda: replies)))  # noqa: B023

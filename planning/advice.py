@@ -73,6 +73,11 @@ def _changes(
         if may_change and rank > 8:
             values, profile = values | {"lora": 8}, with_adapters(profile, profile.trainable * 8 // rank, True)
             yield values, profile
+    if cfg.prompt_reader:  # a shorter row would cut the replies short in silence
+        prompt = max(shortest, profile.length - cfg.reply_tokens)
+        for tokens in (n for n in LENGTHS if prompt + n < profile.length):
+            yield values | {"reply_tokens": tokens, "seq_len": prompt + tokens}, profile.at_length(prompt + tokens)
+        return
     lengths = sorted({max(length, shortest) for length in LENGTHS}, reverse=True)  # a reply is never cut
     for length in (n for n in lengths if n * profile.texts_in_a_row < profile.length):
         yield values | {"seq_len": length}, profile.at_length(length * profile.texts_in_a_row)

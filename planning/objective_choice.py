@@ -42,13 +42,14 @@ def objective_for(cfg: Config) -> Objective:
 
 def with_objective(strategy: Strategy, job: Job) -> Strategy:
     """The strategy, learning the job's objective. It goes on top of any technique."""
-    strategy = cool_down.with_held_out_rows(strategy, job)
+    strategy = on_text = cool_down.with_held_out_rows(strategy, job)
     if type(job.objective) is not Objective:
         strategy = _with_its_own_loss(strategy, job)
-    return _with_rehearsal(strategy, job) if job.cfg.keep and not job.cfg.dry_run else strategy
+    return _with_rehearsal(strategy, on_text, job) if job.cfg.keep and not job.cfg.dry_run else strategy
 
 
-def _with_rehearsal(plain: Strategy, job: Job) -> Strategy:
+def _with_rehearsal(plain: Strategy, on_text: Strategy, job: Job) -> Strategy:
+    """`on_text` is the strategy without the objective, which would take the passages for its own kind of rows."""
     stages, replies = job.technique.stages, some_replies(job)
     copies = job.ranks.size // stages if stages > 1 else 1  # a pipeline's replicas add gradients, and take no mean
     is_talk = job.objective.makes_rows or (bool(replies) and not marking.have_one_right_answer(replies))
@@ -56,8 +57,8 @@ def _with_rehearsal(plain: Strategy, job: Job) -> Strategy:
 
     def before_first_step(job: Job, model: LanguageModel, ddp: nn.Module) -> None:
         plain.before_first_step(job, model, ddp)
-        with _ending_on_a_stop(job.objective):
-            rehearsal.score(other_model.runner(plain, job, model, ddp))
+        with ending_on_a_stop(job.objective):
+            rehearsal.score(other_model.runner(on_text, job, model, ddp))
 
     def batches(job: Job, loader: Loader, done: int) -> Iterator[Batch]:
         yield from map(rehearsal.added_to, plain.batches(job, loader, done))
@@ -81,7 +82,7 @@ def _with_its_own_loss(strategy: Strategy, job: Job) -> Strategy:
 
 
 @contextmanager
-def _ending_on_a_stop(objective: Objective) -> Iterator[None]:
+def ending_on_a_stop(objective: Objective) -> Iterator[None]:
     try:
         yield
     except Stopped:  # there is no step to save, and Peers is about to say so and end the process
@@ -104,7 +105,7 @@ class _Learning:
         self.plain.before_loading(job)
         if self.objective.overrides("before_loading"):  # it may take hours, so refuse a wrong command first
             identity.check_inputs(job)
-        with _ending_on_a_stop(self.objective):
+        with ending_on_a_stop(self.objective):
             self.objective.before_loading(self.course, partial(other_model.use, self.plain, job))
 
     def before_first_step(self, job: Job, model: LanguageModel, ddp: nn.Module) -> None:
@@ -116,7 +117,7 @@ class _Learning:
         if self.objective.makes_rows:
             self.sampler = RunSampler(job, self.plain, model)
             self.runner = replace(self.runner, replies=self.replies)
-        with _ending_on_a_stop(self.objective):
+        with ending_on_a_stop(self.objective):
             self.objective.before_first_step(self.course, self.runner)
 
     def replies(self, requests: Sequence[Request], drawing: Drawing) -> list[list[int]]:

@@ -32,7 +32,7 @@ from planning import (
 )
 from planning.choice import Choice, Request
 from planning.model_profile import Profiler
-from planning.objective_choice import objective_for, with_objective
+from planning.objective_choice import ending_on_a_stop, objective_for, with_objective
 from planning.own_functions import own_functions
 from planning.peak_memory import disk_bytes
 from planning.records import RankPlan
@@ -107,7 +107,8 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
     _show(job, chosen)
     if instead and not asked.dry_run:
         plan_report.refuse(chosen, instead)
-    objective.check(job.course)
+    with ending_on_a_stop(objective):
+        objective.check(job.course)
     if not asked.eval_only:
         plan_report.show_link(chosen.plan, len(job.train))
         speedup.show(asked, chosen.plan)

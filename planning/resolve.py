@@ -13,7 +13,7 @@ from typing import Any
 
 import optim
 from checkpoint import Saved
-from config import KEEP, Config, ModelSpec
+from config import KEEP, THINKING_TOKENS, Config, ModelSpec
 from control import Ranks
 from corpus import Corpus
 from data import steps_per_epoch
@@ -108,11 +108,14 @@ def resolve(
         if reading.get("thinking") or (reads and not saved and _needs_thinking(technique, found[0], tokenizer)):
             reading["thinking"] = True  # a checkpoint keeps this
             prompting.switch_thinking_on(tokenizer)
+        if objective.makes_rows and _thinks(tokenizer):
+            flags.setdefault("reply_tokens", THINKING_TOKENS)
         encoded = _encode(technique, found, tokenizer, most, saved, reading) if reads else []
         if reading["version"] < 3 and ranks.rank == 0 and reads:
             rules_2.warn_if_wrong(ModelSpec.of(flags), found[0], tokenizer)
     encoded, most = sent_tokens.share(technique, ranks, encoded, most, tokenizer, reading)
-    encoded = row_length.settle(flags, reading, encoded, most, asked.reply_tokens * objective.makes_rows)
+    room = flags.get("reply_tokens", asked.reply_tokens) if objective.makes_rows else 0
+    encoded = row_length.settle(flags, reading, encoded, most, room)
     spec = ModelSpec.of(flags)  # a new model's context is its --seq-len, which may have grown
     config = architecture.configure(spec, original, tokenizer)
     messages = sum(part.info.get("messages", 0) for each in encoded for part in each.parts or [each])
@@ -220,6 +223,11 @@ def _trained_tokenizer(spec: ModelSpec, found: list[Corpus], saved: Saved | None
     if saved and saved.state["settings"]["tokenizer"] == spec.tokenizer:
         return str(saved.state["tokenizer"])
     return tokens.trained_tokenizer(str(spec.tokenizer), found)
+
+
+def _thinks(tokenizer: Any) -> bool:
+    thoughts = Thoughts(Dialect(tokenizer)) if tokenizer.chat_template else None
+    return bool(thoughts and thoughts.known and not thoughts.off_by_default)
 
 
 def _needs_thinking(technique: Plain, data: Corpus, tokenizer: Any) -> bool:

@@ -9,6 +9,7 @@ from control import Ranks
 from errors import UserError
 from flags import command_line, run_flags
 from flags.arguments import REWARDS
+from flags.checks import SELF
 from objective import Objective
 from reading.sources import RUN_MARKER
 from running import identity
@@ -48,6 +49,8 @@ def flags_of_the_run(technique: Plain, objective: Objective, saved: Saved | None
     old, given, unset = saved.state["settings"], identity.settings(cfg), identity.settings(Config())
     if not cfg.data and not holds_out_alike(technique, old):
         raise UserError(f"the run in {cfg.folder} is private or federated; name the file to score with --val-data")
+    if not cfg.data and old.get("teacher") == SELF:
+        raise UserError(f"the run in {cfg.folder} has learnt from prompts; name conversations to score with --val-data")
     located = run_flags.recorded(cfg.folder, path_flags()) or {}  # its paths hold from any folder
     paths = {"model", "base_model", "tokenizer", "chat_template", *([] if old["federated"] else ["data", "val_data"])}
     old = old | {name: located[name] for name in paths & located.keys()}

@@ -13,7 +13,7 @@ from typing import Any
 from errors import UserError
 from reading import decoding, fields, shapes
 from reading.fields import CHAT_NAMES, TEXT_NAMES, Chat, Message
-from reading.records import column_name
+from reading.records import column_name, is_message
 from reading.shapes import MAYBE_ANSWERS, PROMPTS, Record
 
 NAMES = ("prompt", *CHAT_NAMES, *PROMPTS[1:-1], "problem", "問題", "input", *TEXT_NAMES)
@@ -41,6 +41,7 @@ class Asked(Chat):
 class PromptReader:
     for_a_teacher: bool = False
     system_file: str | None = None  # --teacher-system
+    students_system: str | None = None  # --system, which the teacher sees too
 
     @cached_property
     def system(self) -> str | None:
@@ -60,10 +61,11 @@ class PromptReader:
             notes["blank prompts"] += 1
             return None
         prompt = fields.as_list(prompt, asked) if asked in CHAT_NAMES else prompt
+        prompt = [prompt] if is_message(prompt) else prompt
         # TRL shows the model only the prompt, so another column beside that may hold what it is to find out.
         shown = {"history": named.get("history")} if asked == "prompt" else named
-        turns = fields.exchange(shown | {asked: prompt, "": []}, asked, "")
-        answer = _as_text(named.get(answered or ""))
+        turns = [turn | {"weight": 0} for turn in fields.exchange(shown | {asked: prompt, "": []}, asked, "")]
+        answer = _as_text(named.get(answered or ""), one_of_several=answered in ("answers", "responses", "outputs"))
         if turns[-1]["role"] == "assistant":
             answer = answer or _as_text(turns[-1]["content"])
             del turns[-1]
@@ -75,7 +77,8 @@ class PromptReader:
         if self.for_a_teacher:
             return Asked(messages, chat.tools, chat.options, None, answer, {}, self._with_context(messages, named))
         plain = [{key: value for key, value in turn.items() if key != "weight"} for turn in chat.messages]
-        columns: Record = {"answer": answer} if answer and not answered else {}
+        answer = answer and answer.rpartition("</think>")[2].strip()  # a reply is judged without its reasoning too
+        columns: Record = {"answer": answer} if answer and "answer" not in named else {}
         columns |= record | {"prompt": plain if isinstance(prompt, list) else plain[-1]["content"]}
         return Asked(messages, chat.tools, chat.options, None, answer, columns)
 
@@ -90,8 +93,8 @@ class PromptReader:
             last = max(at for at, turn in enumerate(messages) if turn["role"] == "user")
             messages[last] = messages[last] | {"content": f"{passage}\n\n{messages[last]['content']}"}
         if self.system:
-            own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-            messages.insert(0, {"role": "system", "content": "\n\n".join([self.system, *own])})
+            own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else [self.students_system]
+            messages.insert(0, {"role": "system", "content": "\n\n".join(filter(None, [self.system, *own]))})
         return messages
 
 
@@ -108,8 +111,11 @@ def _choose_fields(record: Record, given: str | None) -> tuple[str, str | None]:
     return asked, names[1] if names[1:] else shapes.first_of(ANSWERS, filled)
 
 
-def _as_text(answer: Any) -> str | None:
+def _as_text(answer: Any, one_of_several: bool = False) -> str | None:
     """An answer may be a number, an object, or a reply as a list of messages."""
+    if one_of_several:  # SQuAD has them under "text"
+        answer = answer.get("text", answer) if isinstance(answer, dict) else answer
+        answer = next(iter(answer), None) if isinstance(answer, list) else answer
     if isinstance(answer, list) and answer and isinstance(answer[-1], dict) and "role" in answer[-1]:
         answer = answer[-1].get("content")
     text = answer if answer is None or isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)

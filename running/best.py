@@ -174,7 +174,8 @@ class Best:
 
     @property
     def out_of_patience(self) -> bool:
-        return misses(self.evaluations, self.cfg.eval_every or 1) >= (self.cfg.early_stop or math.inf)
+        missed = misses(self.evaluations, self.cfg.eval_every or 1)
+        return missed >= (self.cfg.early_stop or math.inf) or self.job.objective.has_nothing_left
 
     def note(self, step: int, loss: float) -> None:
         self.evaluations.append((step, loss))

@@ -135,7 +135,8 @@ def saved_settings(saved: Saved) -> dict[str, Any]:
 
 def _refuse_changes(technique: Plain, identity: dict[str, str], saved: Saved) -> None:
     cfg, old, new = technique.cfg, saved_settings(saved), settings(technique.cfg)
-    changes = [f"{spelling(n)} ({shown(old[n])}, now {shown(new[n])})" for n in FIXED if old[n] != new[n]]
+    fixed = [name for name in FIXED if name != "seq_len" or not cfg.prompt_reader]  # there it only limits the replies
+    changes = [f"{spelling(n)} ({shown(old[n])}, now {shown(new[n])})" for n in fixed if old[n] != new[n]]
     changes += technique.changes_since(old)
     named = [name for name in objective_flags() if name in PER_PC]  # such as a teacher, whose content is compared below
     changes += [f"{spelling(n)} ({shown(old[n])}, now {shown(new[n])})" for n in named if bool(old[n]) != bool(new[n])]

@@ -4,37 +4,34 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-import optim
 from config import path_flags
 from data import Batch, Loader
-from errors import Diverged, Stopped, UserError
+from errors import Diverged, Stopped
 from flags import run_flags
 from job import Job
 from model import LanguageModel
-from run_files import base_files, metrics_log, origin, overfitting, page, talking
-from run_files.exports import LAST
-from running import best, identity, length, peer_checkpoints, repeated_command, run_folder, summary
+from run_files import base_files, metrics_log, origin
+from running import best, identity, length, peer_checkpoints, summary
+from running.ending import Ending, Reached
 from running.forgetting import Forgetting
 from running.resume import Position
 from running.samples import Samples
 from running.saving import Saver, StopThread, lock_own_folder
 from running.score import Score
-from running.summary import Tally
+from running.step_log import StepLog
 from strategy import Outcome, Strategy
-from system import checksums, console, hardware, launcher, restart
+from system import console, hardware, launcher, restart
 from system.clock import Stopwatch
 from system.launcher import Mark
 
 SAVE_SECONDS = 300
 MOST_SKIPS = 10  # in a row; under fp16, plus the 16 halvings that take the loss scale down to 1
-HIGH_WAIT, SETTLED_SECONDS = 0.3, 20  # a hint, once that share has held for that long
-DEMO_PROMPT = 'The "for" statement is used to'
 
 
 @dataclass
@@ -55,12 +52,7 @@ class Run:
     skips: int = 0  # steps skipped in a row
     val_loss: float | None = None
     evaluated: int = -1  # the step of val_loss
-    metrics: metrics_log.Metrics | None = None
-    logs: int = 0
-    hinted: bool = False
     went_back: bool = False  # whether this command has loaded the best step's weights
-    since_log: Tally = field(default_factory=Tally)
-    overall: Tally = field(default_factory=Tally)
 
     def __new__(cls, job: Job, *arguments: Any, **named: Any) -> Any:
         """--eval-only is a command of its own, and the same loop runs it."""
@@ -75,7 +67,8 @@ class Run:
         self.first_step = self.saved_step = self.step
         self.peers.has_work_to_save = True
         self.hold_the_models()
-        self.evaluated = self.peers.from_rank_0(self.open_files)
+        self.steps = StepLog(job, self.length, self.step)
+        self.evaluated, self.val_loss = self.steps.open()
         self.samples.open(self.step)
         self.forgetting = Forgetting(self.samples)
         self.best = best.Best(job, self.strategy, self.model, self.step)
@@ -83,10 +76,10 @@ class Run:
             self.record_flags()
         self.stop_thread = StopThread(self.ranks, self.drop_step_and_finish)
         self.saver = Saver(job, self.strategy, self.model, self.optimizer, self.facts)
-        self.progress = summary.Progress(self.length, self.step)
+        self.steps.unwritten = self.saver.rows if self.saver.outlives_a_pc else None
+        self.steps.begin()
         self.prepare_for_a_failure()
-        self.clock = time.monotonic()
-        self.next_save = self.clock + SAVE_SECONDS
+        self.next_save = time.monotonic() + SAVE_SECONDS
 
     @property
     def has_ended(self) -> bool:
@@ -107,15 +100,6 @@ class Run:
                 stack.enter_context(base_files.linking(folder, models))
             identity.confirm_models(job)
 
-    def open_files(self) -> int:
-        """Make the folder ready and open the log. Returns the step of the last evaluation on record."""
-        run_folder.make_ready(self.cfg, self.step, self.job.run_id)
-        sources = getattr(self.job.val, "names", ())
-        self.metrics = metrics_log.Metrics(self.cfg.folder, self.step, self.cfg.tensorboard, sources)
-        known = metrics_log.evaluations(self.cfg.folder)
-        step, self.val_loss = known[-1] if known else (-1, None)
-        return step
-
     def record_flags(self) -> None:
         saved, since = self.job.saved, min(self.step, run_flags.recorded_since(self.cfg.folder))
         since = self.step if saved and identity.changes_since(saved, self.cfg) else since
@@ -123,19 +107,19 @@ class Run:
 
     def prepare_for_a_failure(self) -> None:
         """Save the last whole step if a PC is lost or a rank runs out of memory, provided that one rank has it all."""
-        self.peers.on_failure = partial(self.write_page, "failed")
+        self.peers.on_failure = partial(self.steps.write_page, "failed")
         if self.saver.outlives_a_pc:
             self.peers.last_resort = self.save_alone
         if recovery := self.peers.recovery:
             if (first_step := restart.note().first_step) is not None:
                 self.first_step = min(first_step, self.step)
             recovery.steps = lambda: (self.first_step, self.step)
-            if self.metrics and self.technique.whole_state and self.technique.all_reduces_each_step:
+            if self.steps.metrics and self.technique.whole_state and self.technique.all_reduces_each_step:
                 recovery.save = self.save_alone
 
     def begin(self) -> None:
         if self.step == 0:
-            self.show_sample("before")
+            self.samples.show_the_demos("before")
             self.samples.take(0)
             self.forgetting.ask_before(self.identity["model"])
         if not self.job.plateau.is_measured and self.step in (self.job.plateau.reached, self.job.plateau.until):
@@ -143,7 +127,7 @@ class Run:
         if self.should_evaluate():
             self.evaluate()
         elif not self.has_ended:
-            self.write_page("training")
+            self.steps.write_page("training")
         self.keep_best_or_stop()
 
     @contextmanager
@@ -166,74 +150,23 @@ class Run:
         due = self.save_is_due()
         return Outcome(batch.step, batch.targets, my_loss, my_norm, [batch.tokens], [computing], [waiting], due)
 
-    def show_sample(self, label: str) -> None:
-        if self.technique.whole_model and not (self.cfg.data or self.ranks.rank or self.peers.stop.is_set()):
-            console.row(label, repr(talking.sample(self.model.lm, self.job.tokenizer, DEMO_PROMPT)))
-
     def passed(self, every: int | None, since: int) -> bool:
         """Whether a new multiple of `every` has gone by. With local steps, that can be in the middle of a round."""
         return self.step // (every or 1) > since // (every or 1)
 
     def log(self, done: Outcome) -> None:
         previous, self.step, self.tokens = self.step, done.step, self.tokens + done.targets
-        before, self.clock = self.clock, time.monotonic()
-        if self.logs == 1:
-            self.overall = Tally()  # the first step paid for warming up
-        self.logs += 1
-        for tally in (self.since_log, self.overall):
-            tally.add(self.step - previous, done.targets, self.clock - before, sum(done.waiting) / len(done.waiting))
         self.skips = 0 if math.isfinite(done.loss + done.norm) else self.skips + self.step - previous
-
-        if (
-            self.passed(self.cfg.log_every, previous)
-            or not previous
-            or self.step == self.length.max_steps
-            or self.skips
-        ):
-            loss = done.loss if done.targets else math.nan  # a private run can draw no document
-            lr = optim.lr_at(self.step, self.cfg, self.length.cooldown)
-            row = {"step": self.step, "loss": loss, "lr": lr, "grad_norm": done.norm}
-            row |= {"tokens": self.tokens, **self.since_log.rates(), **done.facts}
-            row |= {"skipped": True} if self.skips else {}
-            self.since_log = Tally()
-            self.record(row)
-            self.progress.show(row, self.seconds_left())
+        self.steps.add(done, self.tokens, skipped=bool(self.skips))
         self.stop_thread.note_the_update()
-        if self.logs == 1:
+        if self.steps.count == 1:
             launcher.mark(Mark.STEPPED)
-        self.hint_if_waiting()
         overflow = self.scaler.is_enabled() and math.isfinite(done.loss)  # routine, while the loss scale settles
         if self.skips and not overflow:
             console.warn(f"step {self.step} was skipped: its loss or gradient is not finite")
         at_the_end = self.step == self.length.max_steps and self.skips >= min(2, self.step) and not overflow
         if at_the_end or self.skips >= MOST_SKIPS + (16 if self.scaler.is_enabled() else 0):
             self.diverged(f"the loss or gradient has not been finite since step {self.step - self.skips + 1}")
-
-    def seconds_left(self) -> float | None:
-        if not (self.overall.steps and self.length.is_known(self.step)):
-            return None
-        return (self.length.last_step - self.step) * self.overall.seconds / self.overall.steps
-
-    def write_page(self, state: str) -> None:
-        if self.metrics:
-            steps = self.length.max_steps if self.length.is_known(self.step) else None
-            status = page.Status(state, self.step, steps, self.seconds_left())
-            page.write(self.cfg.folder, status, identity.settings(self.cfg), console.warnings, self.metrics.sources)
-
-    def record(self, row: metrics_log.Row) -> None:
-        if self.metrics:
-            self.metrics.add(row)
-        elif self.saver.outlives_a_pc:
-            self.saver.rows.append(metrics_log.for_json(row))
-
-    def hint_if_waiting(self) -> None:
-        settled = self.overall.steps >= 10 and self.overall.seconds >= SETTLED_SECONDS
-        if settled and not self.hinted and (share := self.overall.rates()["wait_share"]) > HIGH_WAIT:
-            self.hinted = True
-            fix = self.technique.waiting_advice
-            if self.technique.whole_model and not self.job.shares.auto:
-                fix += "; if the cards differ, use --shares auto"
-            console.row("hint", f"{share:.0%} of the time goes on communicating or waiting; {fix}")
 
     def diverged(self, what: str) -> None:
         advice = "lower --lr" + (", or use --precision fp32" if self.job.dtype == torch.float16 else "")
@@ -246,6 +179,7 @@ class Run:
 
     def should_evaluate(self) -> bool:
         due = self.passed(self.cfg.eval_every, self.evaluated) or self.step >= self.length.last_step
+        due |= self.job.objective.has_nothing_left
         due = (due and self.evaluated != self.step) or self.length.check_is_due(self.step)
         return due and len(self.job.val) > 0 and not self.job.plateau.spends_held_out
 
@@ -260,7 +194,7 @@ class Run:
                 self.go_on_from_the_best()
         if self.step < self.length.last_step:  # the last samples wait until the step is saved
             self.samples.take_if_cheap(self.step)
-            self.write_page("training")
+            self.steps.write_page("training")
         self.keep_best_or_stop()
 
     def validate(self) -> None:
@@ -270,7 +204,7 @@ class Run:
             self.diverged(f"the validation loss is not finite at step {self.step}")
         self.val_loss, self.evaluated = loss, self.step
         facts = self.strategy.facts()
-        self.record({"step": self.step, "val_loss": loss, **facts})
+        self.steps.record({"step": self.step, "val_loss": loss, **facts})
         console.say(f"step {self.step}  {self.job.objective.in_words(loss)}{summary.details(facts, len(self.job.val))}")
 
     def go_on_from_the_best(self) -> None:
@@ -300,7 +234,7 @@ class Run:
             raise Stopped  # on every rank: the loop ends as it does on Ctrl-C
         if self.step < self.length.last_step:  # else the checkpoint has these weights, and a resume keeps them
             self.best.keep(self.step)
-        self.clock = time.monotonic()
+        self.steps.restart_the_clock()
 
     def save_is_due(self) -> bool:
         """Whether this rank's clock says to save. Clocks differ, so the ranks exchange this before they act on it."""
@@ -314,9 +248,10 @@ class Run:
         started = time.monotonic()
         self.saver.save(self.step, self.best.evaluations)
         self.best.saved(self.step)
-        self.write_page("training")
-        self.saved_step, self.clock = self.step, time.monotonic()
-        self.next_save = self.clock + max(SAVE_SECONDS, 10 * (self.clock - started))  # even on a slow disk
+        self.steps.write_page("training")
+        self.saved_step, now = self.step, time.monotonic()
+        self.next_save = now + max(SAVE_SECONDS, 10 * (now - started))  # even on a slow disk
+        self.steps.restart_the_clock()
 
     def facts(self) -> dict[str, Any]:
         """The content of a checkpoint's state.json. The log is flushed first, so that no checkpoint is ahead of it."""
@@ -333,14 +268,14 @@ class Run:
             "chat": {"template": getattr(job.tokenizer, "chat_template", None), "end_ids": job.end_ids},
             "origin": job.origin.record(self.cfg.folder),
         }
-        if self.metrics:
-            self.metrics.flush()
+        if self.steps.metrics:
+            self.steps.metrics.flush()
             facts["metrics"] = metrics_log.back_up(self.cfg.folder)
         return facts
 
     def save_alone(self) -> None:
         """Save from the thread that has learnt of a failure, without the other ranks."""
-        self.progress.bar.close()
+        self.steps.progress.bar.close()
         self.stop_thread.use_own_stream()
         if self.step and self.saver.save_alone(self.step, self.best.evaluations):
             console.say(f"this PC has saved step {self.step} in {self.cfg.folder}")
@@ -353,72 +288,9 @@ class Run:
 
     def finish(self) -> None:
         self.stop_thread.closed.set()
-        self.progress.bar.close()
+        self.steps.progress.bar.close()
         if self.step > self.saved_step or (self.went_back and self.step == self.first_step):
             self.save()
         self.peers.last_resort = None
-        trained, ended = self.step > self.first_step, self.has_ended and not self.length.check_is_due(self.step)
-        finished = ended and (self.step >= self.length.max_steps or self.best.out_of_patience)
-        # The last command may have been killed between its last checkpoint and here.
-        winds_up = ended and self.peers.from_rank_0(lambda: trained or self.has_no_summary())
-        if winds_up:
-            self.samples.take(self.step)
-            self.forgetting.ask_after(self.step)
-            if not self.job.plateau.spends_held_out:
-                self.samples.score_held_out(self.step)
-        if ended:
-            launcher.mark(Mark.FINISHED)
-        elif failure := self.job.objective.failure:
-            self.write_page("failed")
-            raise UserError(failure + f". Step {self.step} is saved, and the same command goes on" * bool(self.step))
-        elif launcher.elastic() and not self.peers.from_rank_0(lambda: launcher.marked(Mark.LEAVING)):
-            return console.say(f"stopped and saved at step {self.step}")  # the next team should not wait for a merge
-        if trained:
-            self.show_sample("after")
-        if stale := self.peers.from_rank_0(self.model_is_stale):
-            self.peers.recovery = None  # no plan makes an export smaller
-            self.strategy.export(self.job, self.model, self.step)
-        if stale or winds_up or not ended:
-            self.write_page("finished" if finished else "paused" if ended else "stopped")
-        self.best.export(self.step)
-        if self.best.writes:
-            base_files.release(self.cfg.folder)
-        by_rank = summary.memory_by_rank(self.job)
-        self.peers.from_rank_0(lambda: self.write_summary(by_rank))
-        if finished and self.metrics:
-            repeated_command.forget(self.cfg)
-        if winds_up:
-            self.samples.show_before_and_after()
-            self.forgetting.show(self.step)
-        elif ended:
-            console.say(summary.why_nothing_was_trained(self.length, self.step, finished))
-        if self.metrics and (notice := overfitting.notice(self.cfg.folder)):
-            console.say(notice)
-        writer = self.peers.from_rank_0(launcher.pc)
-        elsewhere = writer if self.peers.node and not self.technique.own_data else None
-        console.say(summary.last_line(self.length, self.step, trained, finished, self.best, elsewhere))
-
-    def has_no_summary(self) -> bool:
-        return self.went_back or checksums.read_record(self.cfg.folder / "summary.json").get("steps") != self.step
-
-    def model_is_stale(self) -> bool:
-        if not self.metrics:
-            return False
-        self.metrics.flush()
-        if self.step > self.first_step or self.went_back or self.technique.own_data:  # a client may lack its model
-            return self.step > 0
-        folder, merges = self.cfg.folder, not self.cfg.skip_merge
-        left_over = not merges and LAST.step_of(folder / LAST.model) not in (None, self.step)
-        return self.step > 0 and (left_over or not LAST.are_current(folder, self.step, bool(self.cfg.lora), merges))
-
-    def write_summary(self, by_rank: dict[str, list[float]]) -> None:
-        plateau, reached = self.job.plateau, {"steps": self.step, "tokens": self.tokens, "val_loss": self.val_loss}
-        facts = (
-            self.best.facts(self.step) | self.strategy.facts() | self.samples.facts() | self.forgetting.facts(self.step)
-        )
-        if plateau.spends_held_out:  # this command may have evaluated nothing
-            last = metrics_log.loss_curves(self.cfg.folder, ())[1]
-            facts |= {key: value for key, value in last.items() if key.startswith("val_")} | {"learnt_held_out": True}
-        if self.step > 0 >= self.evaluated or (plateau.spends_held_out and self.step > (plateau.until or 0)):
-            facts["val_loss"] = None  # it is the starting model's, or from before the run was made longer
-        summary.write(self.job, reached, facts, self.overall.rates() | by_rank, trained=self.step > self.first_step)
+        ending = Ending(self.job, self.strategy, self.model, self.samples, self.forgetting, self.best, self.steps)
+        ending.wind_up(Reached(self.step, self.first_step, self.tokens, self.val_loss, self.evaluated, self.went_back))

@@ -35,6 +35,7 @@ SHOWN = 160  # characters of a prompt or an answer, on the screen
 USUAL_COUNT, MOST_SCORED = 4, 200  # held-out rows, for samples and for the score that a run takes unasked
 LOOKED_AT = 500  # training rows, whose replies tell whether the data has labels or JSON
 ANSWER_TOKENS, OPENING_TOKENS = 64, 32  # the second is what the model is given of a held-out text
+DEMO_PROMPT = 'The "for" statement is used to'
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,11 @@ class Samples:
         elif kept != rows:
             self._write(kept)
         return True
+
+    def show_the_demos(self, label: str) -> None:
+        job = self.job
+        if job.technique.whole_model and not (job.cfg.data or job.ranks.rank or self.peers.stop.is_set()):
+            console.row(label, repr(talking.sample(self.sampler.lm, job.tokenizer, DEMO_PROMPT)))
 
     def _write(self, rows: list[Row]) -> None:
         metrics_log.write_rows(self.path, rows, ensure_ascii=False)

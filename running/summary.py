@@ -1,22 +1,17 @@
-"""What a run reports of itself: the progress bar, its validation losses, summary.json and the last line."""
+"""What a run reports of itself: its validation losses, summary.json and the last line."""
 
 import json
-import math
 import platform
-import sys
-import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from data import Loader
 from job import Job
 from model import LanguageModel
-from run_files.metrics_log import SOURCE, Row, is_rewarded
+from run_files.metrics_log import SOURCE, Row
 from running.best import Best
 from running.identity import settings
 from running.length import Length
@@ -38,57 +33,6 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {
         name: version(name) for name in ("torch", "transformers", "tokenizers")
     }
-
-
-@dataclass
-class Tally:
-    """Sums over some steps."""
-
-    steps: int = 0
-    tokens: int = 0
-    seconds: float = 0.0
-    waiting: float = 0.0
-
-    def add(self, steps: int, tokens: int, seconds: float, waiting: float) -> None:
-        self.steps, self.tokens = self.steps + steps, self.tokens + tokens
-        self.seconds, self.waiting = self.seconds + seconds, self.waiting + waiting
-
-    def rates(self) -> dict[str, Any]:
-        if not self.steps:
-            return {"tokens_per_s": None, "wait_share": None}
-        return {"tokens_per_s": self.tokens / self.seconds, "wait_share": min(1.0, self.waiting / self.seconds)}
-
-
-class Progress:
-    """One bar on a terminal, and plain lines anywhere else."""
-
-    def __init__(self, length: Length, step: int) -> None:
-        self.length, self.shown = length, -math.inf
-        self.bar = tqdm(
-            total=None if length.auto else length.max_steps,
-            initial=step,
-            file=sys.stdout,
-            disable=None if console.speaks() and step < length.last_step else True,
-            dynamic_ncols=True,
-            bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{desc}",
-        )
-
-    def show(self, row: Row, seconds_left: float | None) -> None:
-        if self.length.is_known(row["step"]):
-            self.bar.total = self.length.max_steps
-        text = f"  loss {row['loss']:.4f}"
-        if is_rewarded(row):  # the advantages add up to 0, so the loss tells nothing
-            text = f"  reward {row['reward']:.4f}  replies of {row['reply_tokens']:.0f} tokens"
-        text += f"  {row['tokens_per_s']:,.0f} tokens/s  waiting {row['wait_share']:.0%}"
-        text += "" if seconds_left is None else f"  {console.duration(seconds_left)} left"
-        if not self.bar.disable:
-            self.bar.set_description_str(text, refresh=False)
-            self.bar.update(row["step"] - self.bar.n)
-            return
-        overdue = time.monotonic() - self.shown >= console.PLAIN_SECONDS
-        if overdue or self.length.cfg.log_every or row["step"] == self.length.last_step:
-            self.shown = time.monotonic()
-            console.say(f"step {row['step']}/{self.bar.total or '?'}{text}")
 
 
 def with_each_source(plain: Strategy, job: Job) -> Strategy:
@@ -180,7 +124,8 @@ def last_line(length: Length, step: int, trained: bool, finished: bool, best: Be
     verdict = f"{words}; " if (words := best.in_words(step)) and elsewhere is None else ""
     if finished:
         state = "finished" if trained else "already finished"
-        early = f" of {length.max_steps}, by --early-stop {cfg.early_stop}" if step < length.max_steps else ""
+        why = "with no more to learn" if length.job.objective.has_nothing_left else f"by --early-stop {cfg.early_stop}"
+        early = f" of {length.max_steps}, {why}" if step < length.max_steps else ""
         if elsewhere is not None:
             return f"{state} at step {step}{early}; the model is on PC {elsewhere}, in its --out"
         program = (

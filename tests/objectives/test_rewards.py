@@ -256,15 +256,41 @@ def test_a_run_that_can_learn_nothing_stops_with_the_reason(pool, flags, tmp_pat
     given = words(*flags(f"def reward(completions): return {scores}"), more, "--max-steps 9 --out", tmp_path / "out")
     with pytest.raises(Refused, match=message):
         pool(2).call(impatiently, given)
-    assert checkpoints(tmp_path / "out") == [2]
+    assert checkpoints(tmp_path / "out") == [3]
 
 
 def test_a_task_that_is_solved_ends_with_a_model_and_no_error(pool, flags, tmp_path):
     code = "def reward(completions, trainer_state):\n"
     code += "    return [len(text) * (not trainer_state.global_step) for text in completions]"
-    given = words(*flags(code), "--reply-tokens 40 --max-steps 9 --val-fraction 0 --out", tmp_path / "out")
-    pool(2).call(impatiently, given)
-    assert "no more to teach" in pool(2).output and (tmp_path / "out" / "model").exists()
+    given = words(*flags(code), "--reply-tokens 40 --max-steps 9 --keep 1 --out", out := tmp_path / "out")
+    for more, end in (("--stop-after 2", "paused"), ("", "finished at step 4 of 9"), ("", "already finished")):
+        pool(2).call(impatiently, words(*given, more))
+        assert end in pool(2).output
+    assert metrics(out, "val_reward")[-1]["step"] == 4 and (out / "model").exists()
+
+
+def test_a_fault_in_the_last_evaluation_is_an_error_too_and_longer_replies_may_follow(pool, flags, tmp_path):
+    code = "import itertools\ncalls = itertools.count(1)\n"
+    code += (
+        "def reward(completions): return [len(text) / (5 - min(n, 5)) for n in [next(calls)] for text in completions]"
+    )
+    given = (
+        *flags(code),
+        "--max-steps 2 --eval-every 9 --model",
+        tiny.save("llama", tmp_path / "long", max_position_embeddings=4096, eos_token_id=[*range(99)]),
+    )
+    with pytest.raises(Refused, match="ZeroDivisionError.*Step 2 is saved"):
+        pool(1).train(tmp_path / "out", *given)
+    assert summary(pool(1).train(tmp_path / "out", *given, "--max-steps 3 --reply-tokens 2000"))["steps"] == 3
+
+
+def test_a_model_that_thinks_gets_room_for_that(pool, flags, tmp_path):
+    given = [word for word in flags() if word not in ("--reply-tokens", "6")]
+    thinking = SIMPLE_TEMPLATE.replace("{{ 'Assistant:\\n' }}", "{{ 'Assistant:\\n<think>\\n' }}")
+    (tmp_path / "thinks.jinja").write_text(thinking)
+    for more, expected in (([], 256), (["--chat-template", tmp_path / "thinks.jinja"], 2048)):
+        out = pool(1).train(tmp_path / str(expected), *given, *more, "--max-steps 1 --val-fraction 0")
+        assert summary(out)["settings"]["reply_tokens"] == expected
 
 
 AS_FOR_TRL = """
@@ -317,6 +343,14 @@ def test_the_plan_counts_the_replies_and_their_cache(pool, large, tmp_path):
         ("number", "1,2,3", "3", 1),
         ("number", "about .5", "0.50", 1),
         ("number", "It is 7. Or 8", "7", 0),
+        ("number", "It is 25 m², or 25㎡, or 25 m^2.", "25", 1),
+        ("number", "It is 7 m²", "25 m²", 0),
+        ("number", "1/4", "3/4", 0),
+        ("number", r"\boxed{\frac{1}{2}}", "0.5", 1),
+        ("number", r"\boxed{1{,}250}", "1250", 1),
+        ("number", "0.00001", "1e-05", 1),
+        ("number", "\u20135", "-5", 1),
+        ("number", "1/0", "0", 1),
         ("number", "no idea", "0", 0),
         ("number", "9" * 5000, "9", 0),
         ("json", '{"b": 2.0, "a": 1}', '{"a": 1, "b": 2}', 1),
@@ -343,6 +377,6 @@ def test_it_is_refused_where_it_cannot_hold(more):
 
 def test_the_examples():
     examples = SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "rewards.py")))
-    assert examples.reward(["12 cups", "120"], [12, 12]) == pytest.approx([1 - 7 / 200, -3 / 200])
+    assert examples.reward(["12 cups", "120"], [12, 12]) == pytest.approx([0.93, -0.03])
     assert examples.in_japanese(["雨?", "Rain?"], ["はいok", "はい"]) == [0.5, None]
     assert examples.tagged(["<reasoning>a</reasoning>\n<answer>b</answer>", "<answer>"]) == [1, 0.125]

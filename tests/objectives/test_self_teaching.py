@@ -8,12 +8,14 @@ import reference
 import tiny
 import torch
 import transformers
-from harness import Refused, assert_follows, assert_identical, assert_same_to_rounding, words
+from harness import CASES, Refused, assert_follows, assert_identical, assert_same_to_rounding, words
 from test_rewards import chat_model  # noqa: F401
 from worker import train
 
+from converting import modelfile
 from objectives.self_teaching import SelfTeaching
 from tokenizing import prompting
+from tokenizing.dialect import Dialect
 
 SIZES = "--batch-size 3 --replies 2 --reply-tokens 6 --lr 1e-2 --warmup-steps 1 --shares equal --samples 0 --device cpu"
 QUESTIONS = [f"{n} {tiny.text(1, seed=n).strip()}" for n in range(6)]
@@ -91,12 +93,16 @@ def test_every_split_follows_the_formula(pool, chat_model, flags, tmp_path, rank
     assert sorted(steps[0] + steps[1]) != sorted(steps[2] + steps[3])  # the second epoch has other replies
 
 
+def unable_to_sample(ranks, flags):
+    with mock.patch("running.answering.RunSampler.replies", side_effect=AssertionError):
+        train(ranks, flags)
+
+
 def test_it_resumes_exactly_from_the_cache_and_refuses_another_prompt(pool, flags, tmp_path):
     given = *flags("system"), "--lora 4 --max-steps 4 --reply-tokens 9"
     whole = pool(2).train(tmp_path / "whole", *given)
-    assert "writing replies" in pool(2).output
-    pool(2).train(paused := tmp_path / "paused", *given, "--stop-after 2")
-    assert "writing replies" not in pool(2).output and "has scored 0 rows" in pool(2).output
+    pool(2).call(unable_to_sample, words(*given, "--stop-after 2 --out", paused := tmp_path / "paused"))
+    assert "has scored 0 rows" in pool(2).output
     (tmp_path / "system.txt").write_text("Talk of dogs.")
     with pytest.raises(Refused, match="different data"):
         pool(2).train(paused, *given)
@@ -133,3 +139,15 @@ def test_a_template_without_system_messages_gets_it_in_the_first_question():
     refusing = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}<{{ m.content }}>{% endfor %}"
     prompting.set_system_message(tokenizer := tiny.byte_tokenizer(refusing), "Be kind.")
     assert tokenizer.apply_chat_template([{"role": "user", "content": "Who?"}], tokenize=False) == "<Be kind.\n\nWho?>"
+
+
+@pytest.mark.parametrize("file", sorted(CASES.glob("templates/*.jinja")), ids=lambda file: file.stem)
+def test_ollama_can_lay_out_with_it_whatever_it_can_without(file):
+    def difference(system):
+        tokenizer = tiny.byte_tokenizer(file.read_text())
+        if system:
+            prompting.set_system_message(tokenizer, system)
+        prompting.prepare_for_use(tokenizer, [])
+        return modelfile._difference(Dialect(tokenizer), modelfile._find_layout(Dialect(tokenizer)))
+
+    assert difference("Be kind.") in ("", difference(None))

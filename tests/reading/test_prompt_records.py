@@ -28,6 +28,8 @@ def read(path, content, text_field=None, encoding="utf-8"):
         ("a.jsonl", {"prompt": [USER], "completion": [{"role": "assistant", "content": "7"}]}, "7"),
         ("a.jsonl", [{"from": "human", "value": "三 + 4?"}], None),
         ("a.json", {"data": [{"question": "三 + 4?", "answer": "7"}]}, "7"),
+        ("a.jsonl", {"prompt": USER, "answers": {"text": ["7", "seven"]}}, "7"),
+        ("a.jsonl", {"messages": [USER, {"role": "assistant", "content": "<think>8?</think>\n\n7"}]}, "7"),
         ("a.json", ["三 + 4?", " "], None),
         ("a.csv", "\ufeff質問;正解\r\n三 + 4?;7\r\n\r\n", "7"),
         ("a.csv", "problem\n三 + 4?\n", None),
@@ -44,7 +46,12 @@ def test_other_fields_are_named_and_the_columns_keep_their_spelling(tmp_path):
     record = {"Task": "Add.", "context": "3, 4", "Sum": 7, "system": "Be brief."}
     (chat,) = read(tmp_path / "a.jsonl", record, "task,sum")
     assert [m["content"] for m in chat.messages[:-1]] == ["Be brief.", "Add.\n\n3, 4"] and chat.answer == "7"
-    assert chat.columns == record | {"prompt": "Add.\n\n3, 4"}
+    assert chat.columns == record | {"prompt": "Add.\n\n3, 4", "answer": "7"}
+
+
+def test_earlier_replies_are_only_context(tmp_path):
+    (chat,) = read(tmp_path / "a.jsonl", {"instruction": "And times 3?", "history": [["2+2?", "4"]], "output": "12"})
+    assert [m.get("weight") for m in chat.messages if m["role"] == "assistant"] == [0, None]
 
 
 @pytest.mark.parametrize(

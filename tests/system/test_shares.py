@@ -10,7 +10,7 @@ from harness import assert_same_to_rounding, column, summary, words
 from worker import train
 
 from model import LanguageModel
-from running import run
+from running import step_log
 from system.shares import Shares
 
 
@@ -49,7 +49,7 @@ def with_a_slow_rank(ranks, flags):
         time.sleep(len(micro.inputs) * model.training * (0.12 if ranks.rank else 0.02))
         return forward(model, micro, *rest)
 
-    with mock.patch.object(LanguageModel, "forward", slow), mock.patch.object(run, "SETTLED_SECONDS", 0):
+    with mock.patch.object(LanguageModel, "forward", slow), mock.patch.object(step_log, "SETTLED_SECONDS", 0):
         train(ranks, flags)
 
 

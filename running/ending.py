@@ -1,0 +1,116 @@
+"""What a command does once its last step is saved: the last answers, the exports, the summary and the last lines."""
+
+from dataclasses import dataclass
+
+from errors import UserError
+from job import Job
+from model import LanguageModel
+from run_files import base_files, metrics_log, overfitting
+from run_files.exports import LAST
+from running import repeated_command, summary
+from running.best import Best
+from running.forgetting import Forgetting
+from running.samples import Samples
+from running.step_log import StepLog
+from strategy import Strategy
+from system import checksums, console, launcher
+from system.launcher import Mark
+
+
+@dataclass(frozen=True)
+class Reached:
+    step: int
+    first_step: int  # at which this command began
+    tokens: int
+    val_loss: float | None
+    evaluated: int  # the step of val_loss
+    went_back: bool  # whether this command has loaded the best step's weights
+
+    @property
+    def trained(self) -> bool:
+        return self.step > self.first_step
+
+
+@dataclass(frozen=True)
+class Ending:
+    job: Job
+    strategy: Strategy
+    model: LanguageModel
+    samples: Samples
+    forgetting: Forgetting
+    best: Best
+    log: StepLog
+
+    def wind_up(self, reached: Reached) -> None:
+        """All ranks call it."""
+        job, step, length, peers = self.job, reached.step, self.log.length, self.job.ranks.peers
+        ended = (step >= length.last_step or self.best.out_of_patience) and not length.check_is_due(step)
+        finished = ended and (step >= length.max_steps or self.best.out_of_patience)
+        # The last command may have been killed between its last checkpoint and here.
+        answers = ended and peers.from_rank_0(lambda: reached.trained or self.has_no_summary(reached))
+        if answers:
+            self.take_the_last_answers(step)
+        if failure := job.objective.failure:
+            self.log.write_page("failed")
+            raise UserError(failure + f". Step {step} is saved, and the same command goes on" * bool(step))
+        if ended:
+            launcher.mark(Mark.FINISHED)
+        elif launcher.elastic() and not peers.from_rank_0(lambda: launcher.marked(Mark.LEAVING)):
+            return console.say(f"stopped and saved at step {step}")  # the next team should not wait for a merge
+        if reached.trained:
+            self.samples.show_the_demos("after")
+        if stale := peers.from_rank_0(lambda: self.model_is_stale(reached)):
+            peers.recovery = None  # no plan makes an export smaller
+            self.strategy.export(job, self.model, step)
+        if stale or answers or not ended:
+            self.log.write_page("finished" if finished else "paused" if ended else "stopped")
+        self.best.export(step)
+        if self.best.writes:
+            base_files.release(job.cfg.folder)
+        by_rank = summary.memory_by_rank(job)
+        peers.from_rank_0(lambda: self.write_summary(reached, by_rank))
+        if finished and self.log.metrics:
+            repeated_command.forget(job.cfg)
+        if answers:
+            self.samples.show_before_and_after()
+            self.forgetting.show(step)
+        elif ended:
+            console.say(summary.why_nothing_was_trained(length, step, finished))
+        if self.log.metrics and (notice := overfitting.notice(job.cfg.folder)):
+            console.say(notice)
+        writer = peers.from_rank_0(launcher.pc)
+        elsewhere = writer if peers.node and not job.technique.own_data else None
+        console.say(summary.last_line(length, step, reached.trained, finished, self.best, elsewhere))
+
+    def take_the_last_answers(self, step: int) -> None:
+        self.samples.take(step)
+        self.forgetting.ask_after(step)
+        if not self.job.plateau.spends_held_out:
+            self.samples.score_held_out(step)
+
+    def has_no_summary(self, reached: Reached) -> bool:
+        return (
+            reached.went_back
+            or checksums.read_record(self.job.cfg.folder / "summary.json").get("steps") != reached.step
+        )
+
+    def model_is_stale(self, reached: Reached) -> bool:
+        if not self.log.metrics:
+            return False
+        self.log.metrics.flush()
+        cfg, step = self.job.cfg, reached.step
+        if reached.trained or reached.went_back or self.job.technique.own_data:  # a client may lack its model
+            return step > 0
+        left_over = cfg.skip_merge and LAST.step_of(cfg.folder / LAST.model) not in (None, step)
+        return step > 0 and (left_over or not LAST.are_current(cfg.folder, step, bool(cfg.lora), not cfg.skip_merge))
+
+    def write_summary(self, reached: Reached, by_rank: dict[str, list[float]]) -> None:
+        step, plateau = reached.step, self.job.plateau
+        facts = self.best.facts(step) | self.strategy.facts() | self.samples.facts() | self.forgetting.facts(step)
+        if plateau.spends_held_out:  # this command may have evaluated nothing
+            last = metrics_log.loss_curves(self.job.cfg.folder, ())[1]
+            facts |= {key: value for key, value in last.items() if key.startswith("val_")} | {"learnt_held_out": True}
+        if step > 0 >= reached.evaluated or (plateau.spends_held_out and step > (plateau.until or 0)):
+            facts["val_loss"] = None  # it is the starting model's, or from before the run was made longer
+        totals = {"steps": step, "tokens": reached.tokens, "val_loss": reached.val_loss}
+        summary.write(self.job, totals, facts, self.log.overall.rates() | by_rank, reached.trained)
