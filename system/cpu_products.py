@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 LARGE = 2**23  # multiplications; a smaller product is over before oneDNN has set it up
+LARGE_LAYER = 2**16  # weights; such a layer is faster there even for the few rows of sampling
 ROWS_AT_ONCE = 2048  # of a result that goes into an existing tensor, so that no second one of that size is made
 
 
@@ -29,7 +30,10 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _suits(a: Tensor, b: Tensor) -> bool:
     is_fp32 = a.dtype == b.dtype == torch.float32 and a.ndim == b.ndim == 2
-    return is_fp32 and a.numel() * b.shape[1] >= LARGE and len(a) > 1 and (b.is_contiguous() or b.T.is_contiguous())
+    if not is_fp32 or len(a) < 2:
+        return False
+    is_large = a.numel() * b.shape[1] >= LARGE
+    return (is_large and b.is_contiguous()) or ((is_large or b.numel() >= LARGE_LAYER) and b.T.is_contiguous())
 
 
 def _mm(a: Tensor, b: Tensor) -> Tensor | None:
