@@ -23,8 +23,7 @@ import corpus
 from errors import UserError
 from flags.arguments import hyphenate
 from reading import chat_logs, folders, passages
-from reading.fields import Chat
-from reading.prompt_records import PASSAGE
+from reading.fields import PASSAGE, Chat
 from reading.sources import find
 from system import console, private, storage
 from system.chat_server import MISSHAPEN, ChatServer, Refused
@@ -242,6 +241,8 @@ def main() -> None:
     held_out = ["--val-data", outputs[1]] if test else []
     data = ["--data", *args.notes, out, *held_out, *reading]
     flags = console.command(*data, "--lora", 16)
+    alone = console.command("--data", out, *held_out, "--lora", 16, "--teacher", "self")
+    console.row("hint", f"if the writer is small, or has missed many facts, try {alone}")
     console.say(f"read a few, and then train with: {flags}")
 
 

@@ -28,6 +28,7 @@ RECIPE = (
     "--val-fraction 0.1 --device cpu"
 )
 LORA_RANK, DPO_BETA, DPO_LR = 16, 0.1, 1e-5
+REPLIES, REWARD_LR, EXAMPLE_REWARDS = 8, 3e-4, ROOT / "examples" / "rewards.py"
 T = TypeVar("T")
 Result = dict[str, Any]  # `speed` in targets a second, a rank's `peak` in MiB, and the first steps' `losses`
 
@@ -95,6 +96,8 @@ class Case:
     qlora: bool = False
     recompute: bool = False
     dpo: bool = False
+    reward: str = ""  # FILE:NAME; `micro` and `batch` then count replies
+    reply_tokens: int = 0
     cap: int = 0  # GB of memory within which hometrain chooses its own micro-batch size
     flags: str = ""  # more for hometrain
 
@@ -104,18 +107,20 @@ class Case:
 
     def our_flags(self) -> list[str]:
         switches = {
-            f"--micro-batch-size {self.micro}": not (self.cap or self.dpo),
+            f"--micro-batch-size {self.micro}": not (self.cap or self.dpo or self.reward),
             f"--lora {LORA_RANK}": self.lora,
             "--quantize 4bit": self.qlora,
             "--activation-checkpointing": self.recompute,
             "--keep 0": self.side != "release",  # the peers rehearse nothing, and an old checkout has no such flag
             "--compile": self.side.endswith("-compiled"),
             f"--dpo {DPO_BETA} --lr {DPO_LR} --min-lr {DPO_LR} --warmup-steps 0": self.dpo,
+            f"--reply-tokens {self.reply_tokens} --lr {REWARD_LR} --min-lr {REWARD_LR} --warmup-steps 0": self.reward,
         }
         paths = "--model", Path(self.model), "--data", Path(self.data), "--out", Path(self.out)
-        sizes = f"--seq-len {self.seq_len} --batch-size {self.batch} --max-steps {self.steps} --val-fraction 0"
+        reward, rows = (["--reward", Path(self.reward)], self.batch // REPLIES) if self.reward else ([], self.batch)
+        sizes = f"--seq-len {self.seq_len} --batch-size {rows} --max-steps {self.steps} --val-fraction 0"
         hardware = f"--device {self.device} --precision {self.precision} --samples 0 {NO_SAVES}"
-        return words(*paths, sizes, hardware, *filter(switches.get, switches), self.flags)
+        return words(*paths, *reward, sizes, hardware, *filter(switches.get, switches), self.flags)
 
     def report(self, result: Result) -> None:
         """Write the result under another name first, since a process is waiting to read it."""

@@ -23,6 +23,7 @@ from typing import Any
 import torch
 from common import (
     ENV,
+    EXAMPLE_REWARDS,
     ROOT,
     Background,
     Case,
@@ -47,6 +48,7 @@ Results = dict[Case, Result | None]  # None until it is reached; a `note` says w
 GPT2, LLAMA, CHATS = JOBS = ("GPT-2 124M on text", "Llama 1B on text", "LoRA on chats")  # the last on that Llama
 SIDES = ("hometrain", "trainer", "hometrain-compiled", "textbook-compiled")
 ADAPTER_JOBS = ("QLoRA, one card", "LoRA, one card")  # on that Llama and those chats
+REWARDS = "LoRA from rewards, one card"  # on that Llama
 TRL_SIDES = ("trl-padding-free", "trl-padded")
 # Under each heading, a side of ours is compared with the fastest of some others.
 Peers = dict[str, dict[str, tuple[str, ...]]]
@@ -86,8 +88,8 @@ def install_command(name: str) -> str:
 def reason_to_skip(case: Case, args: Any, card_gb: float, missing: Collection[str]) -> str:
     lora = case.lora or "--lora" in case.flags
     needs = {
-        "trl": case.side in TRL_SIDES,
-        "datasets": case.side in TRL_SIDES,
+        "trl": case.side.startswith("trl"),
+        "datasets": case.side.startswith("trl"),
         "peft": lora,
         "accelerate": lora or case.side == "trainer",
         "bitsandbytes": case.qlora or "--quantize" in case.flags or "--lean" in case.flags,
@@ -133,6 +135,9 @@ def list_cases(args: Any, work: Path, card_gb: float, missing: Collection[str] =
     one_card = replace(chats, ranks=1, micro=8, accumulate=2, steps=12 if gpu else 3, recompute=True)  # as Unsloth
     sides = ("hometrain", *TRL_SIDES, "unsloth", "hometrain-compiled")
     cases = [replace(one_card, job=job, qlora="QLoRA" in job, side=side) for job in ADAPTER_JOBS for side in sides]
+    rewarded = replace(one_card, job=REWARDS, data=str(work / "prompts.jsonl"), recompute=False, warm_up=1, steps=3)
+    rewarded = replace(rewarded, reward=f"{EXAMPLE_REWARDS}:reward", reply_tokens=64 if gpu else 4, accumulate=8)
+    cases += [replace(rewarded, side=side) for side in ("hometrain", "trl")]
     cases += speed(8)
     full = ((gpt2, 16), (llama, 16), (chats, 96))  # These rows of a rank fill the micro-batch that is planned.
     cases += [replace(job, cap=cap, micro=rows, **short) for cap in (12, 24) for job, rows in full]
@@ -284,6 +289,10 @@ def main() -> None:
         "A random Llama 1B on the same chats, with activation checkpointing, one run a side. The ratios are to TRL's "
         "faster side. The goals: QLoRA at 1.5 times TRL's speed, and level with Unsloth.",
         speed_table(results, ADAPTER_JOBS, ADAPTER_PEERS),
+        "## Rewards beside TRL's GRPOTrainer",
+        "That Llama writes 8 replies to each of 8 prompts, and a target is a token of a reply. The goals: twice TRL's "
+        "speed, in 0.6 of its memory.",
+        speed_table(results, (REWARDS,), {"TRL": {"hometrain": ("trl",)}}),
         "## CUDA tests",
         markdown(["test", "result"], tests),
         "## Speed and memory",

@@ -158,6 +158,8 @@ def write_for_gpu(work: Path, device: str, seq_len: int) -> None:
         zero_model(write_config(name, work, **{"num_hidden_layers": 4} | small | experts), tokenizer)
     write_text(work / "text.txt", text * (1 if toy else 4), tokenizer, seq_len)
     write_chats(work / "chats.jsonl", chats_cut_from(text, 512, seq_len), tokenizer, seq_len)
+    lines = [line[:seq_len] for line in text.splitlines() if len(line) > 40][:64]
+    write_lines(work / "prompts.jsonl", [{"prompt": [{"role": "user", "content": x}], "answer": "the"} for x in lines])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ pads. `trl-plain-loss` is `trl` with the model's own loss in place of TRL's fuse
 
 import json
 import os
+import runpy
 import sys
 import time
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from common import DPO_BETA, DPO_LR, LORA_RANK, Case, Result, read_json, read_lines
+from common import DPO_BETA, DPO_LR, LORA_RANK, REPLIES, REWARD_LR, Case, Result, read_json, read_lines
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
@@ -274,15 +275,49 @@ def dpo(case: Case) -> Result:
     return {"speed": speed, "losses": [float(row["loss"]) for row in tuner.state.log_history if "loss" in row]}
 
 
+def grpo(case: Case) -> Result:
+    """Train with TRL's GRPOTrainer, on the same loss as ours: no KL, no scaling of advantages, a mean over tokens."""
+    import datasets
+    import trl
+
+    marks: list[tuple[float, float]] = []  # at each step's end: the time, and the tokens of its replies
+
+    class Logged(transformers.TrainerCallback):
+        def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+            if "reward" in logs:  # Reading that has waited for the card.
+                marks.append((time.perf_counter(), logs["completions/mean_length"] * case.batch / case.ranks))
+                with open(Path(case.out, "metrics.jsonl"), "a") as log:
+                    print(json.dumps({"step": len(marks), "loss": None, "reward": logs["reward"]}), file=log)
+
+    file, _, name = case.reward.rpartition(":")
+    own: Any = {"num_generations": REPLIES, "max_completion_length": case.reply_tokens, "shuffle_dataset": False}
+    own |= {"beta": 0.0, "scale_rewards": "none", "loss_type": "dapo", "logging_steps": 1}
+    own |= {"learning_rate": REWARD_LR, "lr_scheduler_type": "constant", "adam_beta2": 0.95}
+    prompts = [row for step in our_steps(read_lines(Path(case.data)), case.batch // REPLIES) for row in step]
+    model = load(case)
+    model.config.use_cache = model.generation_config.use_cache = True
+    trl.GRPOTrainer(
+        model,
+        reward_funcs=runpy.run_path(file)[name],
+        args=trl.GRPOConfig(**settings(case) | own),
+        train_dataset=datasets.Dataset.from_list(prompts),
+        processing_class=transformers.AutoTokenizer.from_pretrained(case.model),
+        callbacks=[Logged()],
+    ).train()
+    timed = marks[max(1, case.warm_up) - 1 :]
+    return {"speed": sum(tokens for _, tokens in timed[1:]) / (timed[-1][0] - timed[0][0]), "losses": []}
+
+
 def measure(case: Case) -> Result:
     """Run one rank of a case. The result is that of all its ranks."""
-    if case.side in ("trl", "trl-plain-loss"):
+    if case.side in ("trl", "trl-plain-loss") and not case.reward:
         case = replace(case, micro=1, accumulate=case.micro * case.accumulate)
     if case.device == "cuda":
         torch.cuda.set_device(device_of(case))
         torch.set_float32_matmul_precision("high")
     loop = {"trainer": trainer, "textbook": textbook, "trl": sft, "unsloth": sft}[case.side.split("-")[0]]
-    mine = dpo(case) if case.dpo else loop(case, read_json(Path(f"{case.data}.rows")), Meter(case))
+    by_itself = dpo if case.dpo else grpo if case.reward else None
+    mine = by_itself(case) if by_itself else loop(case, read_json(Path(f"{case.data}.rows")), Meter(case))
     resident = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     mine["peak"] = (torch.cuda.max_memory_allocated() if case.device == "cuda" else resident) / 2**20
     every = [mine] * case.ranks

@@ -175,11 +175,13 @@ def lean(options: Options) -> None:
     table(["job", "optimizer", "validation loss", "against AdamW"], rows)
 
 
-def answers(model: Path, prompts: list[str]) -> list[str]:
+def answers(model: Path, prompts: list[str], *flags: str) -> list[str]:
     """Ask a model, which answers greedily."""
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "prompts.txt")).write_text("\n".join(prompts), encoding="utf-8")
-        said = run(python(ROOT / "generate.py", model, "--temperature 0 --max-new-tokens 64 --prompts", file))
+        said = run(
+            [*python(ROOT / "generate.py", model, "--temperature 0 --max-new-tokens 64 --prompts", file), *flags]
+        )
     return [json.loads(line)["answer"].strip() for line in said.splitlines() if line.startswith("{")]
 
 
@@ -233,15 +235,17 @@ def facts_known(model: Path, asked: list[Any]) -> int:
 def facts(options: Options) -> None:
     names, base, rows = NAMES[:5] if options.toy else NAMES, inputs.model(options, SMOL), []
     notes, asked = write_notes(options.work / "documents", names), [fact for fact in FACTS if fact[0] in names]
-    for way in options.pick(dict.fromkeys(["base", "notes", "ideal", "written"])):
-        model, steps, chats = base, 0, options.work / f"{way}.jsonl"
+    for way in options.pick(dict.fromkeys(["base", "notes", "ideal", "written", "self"])):
+        model, steps, chats = base, 0, options.work / ("ideal.jsonl" if way == "ideal" else "written.jsonl")
         # A held-out part of the notes could not be learnt, so with notes alone the length is given.
-        flags: tuple[object, ...] = ("--seq-len 32 --val-fraction 0 --epochs 40",)
-        if way in ("ideal", "written"):
-            ideal_chats(chats) if way == "ideal" else written_chats(options, notes, chats)
-            flags = chats, "--val-data", chats.with_suffix(".test.jsonl"), "--epochs auto"
+        flags: tuple[object, ...] = (notes, "--seq-len 32 --val-fraction 0 --epochs 40")
+        if way in ("ideal", "written", "self"):
+            if not chats.exists():
+                ideal_chats(chats) if way == "ideal" else written_chats(options, notes, chats)
+            data = (chats, "--teacher self --reply-tokens 48") if way == "self" else (notes, chats)
+            flags = *data, "--val-data", chats.with_suffix(".test.jsonl"), "--epochs auto"
         if way != "base":
-            out = options.train(way, "--model", base, "--lora 16 --samples 0 --data", notes, *flags)
+            out = options.train(way, "--model", base, "--lora 16 --samples 0 --data", *flags)
             model, steps = out / "model", summary(out)["steps"]
         rows.append([way, steps, facts_known(model, asked)])
     table(["taught by", "steps", f"right answers of {len(asked)}"], rows)

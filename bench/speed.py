@@ -139,7 +139,7 @@ def command(options: Options, case: Case) -> list[str]:
         case = replace(case, data=str(Path(case.data).with_name("grouped")))
     script = ROOT / "bench" / ("ours.py" if case.side in OURS else "peers.py")
     arguments = script, write_json(Path(f"{case.out}.json"), [asdict(case)])
-    return python(*arguments) if case.dpo else torchrun(case.ranks, *arguments)
+    return python(*arguments) if case.dpo or case.reward else torchrun(case.ranks, *arguments)
 
 
 def result(case: Case) -> Result:

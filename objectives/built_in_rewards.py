@@ -15,7 +15,7 @@ _TEX = {
 }  # the last is in cm^3
 _NUMBER = re.compile(
     r"""(?P<sign>(?<![a-zA-Z\d])-)?[$€£¥]?  # after a word or a digit it is a hyphen, as in 3-5
-    (?P<size>(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,99}|(?<![\w.])(?=\.\d))(?:\.\d{1,99})?(?:e[-+]\d\d)?)
+    (?P<size>(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,99}|(?<![\w.])(?=\.\d))(?:\.\d{1,99})?(?:[eE][-+]\d\d?)?)
     (?:/(?P<over>[1-9]\d{0,99}))?""",
     re.ASCII | re.VERBOSE,
 )
@@ -64,6 +64,9 @@ def check_answer(reward: str, answer: str | None) -> str | None:
         return f"no answer for --reward {reward}; add a column called answer, or give --text-field PROMPT,ANSWER"
     if reward == "number" and last_number(answer or "") is None:
         return "an answer with no number in it; repair that, or give --reward exact"
+    figures = (answer or "").translate(_PLAIN).strip()
+    if reward == "number" and re.fullmatch(r"-?\d[\d.,\s]*\d", figures) and not _NUMBER.fullmatch(figures):
+        return f"the answer {figures}, which may be one number or several; write it as in 1234.5"
     if reward == "json" and answer is not None and marking.as_json(answer) is None:
         return "an answer that is no JSON object or array; repair that, or choose another --reward"
     return None

@@ -77,12 +77,11 @@ class Distillation(Objective[Taught]):
         return (1 - weight) * cross_entropy + weight * divergence(student, top, teacher)
 
     def annotate(self, micro: MicroBatch, rows: list[Row]) -> MicroBatch:
-        top, log_probs = map(torch.cat, zip(*(self.scores.read(self.key_of(row)) for row in rows), strict=True))
+        top, log_probs = map(torch.cat, zip(*map(self.scores_for, rows), strict=True))
         return Taught(**vars(replace(micro, loss=self.loss)), top=top.long(), log_probs=log_probs)
 
-    def key_of(self, row: Row) -> int:
-        """What the teacher's scores for one of the student's rows are stored under."""
-        return short_hash(*row)
+    def scores_for(self, row: Row) -> tuple[Tensor, Tensor]:
+        return self.scores.read(short_hash(*row))
 
     def digests(self) -> dict[str, str]:
         return {"teacher": self.fingerprint} if self.fingerprint else {}

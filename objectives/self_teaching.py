@@ -2,25 +2,36 @@
 
 That is a system prompt, or the passage that a question was written about. The teacher writes replies with the context
 in front of it and scores them, all before the first step. The student learns those odds from the bare prompt.
+
+Questions never cover every fact of a passage, so each step also has the student say some of the passages' sentences.
 """
 
 import math
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from config import ModelSpec
-from data import steps_per_epoch
+from data import epoch_order, steps_per_epoch
 from modeling.drawing import Drawing
 from modeling.sampling import Request
 from objective import Course, OtherModel, Runner, in_parts, rows_of_the_run
-from objectives.distillation import Distillation, fingerprint_of
+from objectives.distillation import UNLIKELY, Distillation, fingerprint_of
 from planning.records import RowProfile
+from reading import passages
+from reading.fields import PASSAGE
+from reading.masking import MASK
 from system import console
 from tokenizing import cache
+from tokenizing.prompting import asked_plainly
 from tokenizing.rows import ListedRows, Prompt, Row, Rows, StepRows, prompt_of
 from tokenizing.tokens import short_hash
+from tokenizing.typed import Typed
 
 AT_ONCE = 64  # prompts whose replies are cached together, and so the most that a kill can cost
+SENTENCES_A_PROMPT = 4
+REQUEST, IN_JAPANESE = "Tell me something from the notes.", "メモにあることを一つ教えて。"
 
 
 class SelfTeaching(Distillation):
@@ -30,7 +41,9 @@ class SelfTeaching(Distillation):
         return []
 
     def row_profile(self, profile: RowProfile) -> RowProfile:
-        return profile.with_replies(2, self.cfg.reply_tokens, self.cfg, in_the_step=False)
+        return profile.with_replies(
+            2 if self.cfg.teacher_system else 3, self.cfg.reply_tokens, self.cfg, in_the_step=False
+        )
 
     def describe_batch(self, width: str) -> str:
         return (
@@ -54,6 +67,10 @@ class SelfTeaching(Distillation):
         self.keys: dict[int, int] = {}  # from the hash of a student's row to that of the teacher's
         train = [prompt_of(course.train, number) for number in rows_of_the_run(course.train, cfg)]
         val = [prompt_of(course.val, number) for number in range(len(course.val))]
+        # The held-out questions are about passages that must be learnt too, unless they are the user's own.
+        sources = (course.train, *[course.val] * (not cfg.val_data))
+        self.sentences = _sentences([prompt_of(rows, n) for rows in sources for n in range(len(rows))], course)
+        self.order = epoch_order(self.sentences, cfg.seed, 0)
         self.write(val, 1, course, runner)
         self.write(train, min(cfg.replies, math.ceil(cfg.max_steps / self.epoch)), course, runner)
         self.rows = ListedRows(
@@ -84,7 +101,7 @@ class SelfTeaching(Distillation):
             for place, prompt in enumerate(some):
                 self.written[short_hash(prompt.teachers)] = list(map(np.array, replies[place * each :][:each]))
 
-    def rows_for(self, rows: Rows, numbers: list[int], epoch: int) -> StepRows:
+    def rows_for(self, rows: Rows, numbers: list[int], epoch: int) -> list[Row]:
         """Each epoch takes the next of the teacher's replies, and the data's own if it has one."""
         made = []
         for prompt in (prompt_of(rows, number) for number in numbers):
@@ -92,13 +109,35 @@ class SelfTeaching(Distillation):
             for reply in (each for each in (written[epoch % len(written)], prompt.reply) if each is not None):
                 made.append(prompt.with_reply(reply))
                 self.keys[short_hash(*made[-1])] = short_hash(*prompt.with_reply(reply, for_the_teacher=True))
-        return StepRows(made)
+        return made
 
     def make_rows(self, step: int, numbers: list[int], course: Course, runner: Runner) -> StepRows:
-        return self.rows_for(course.train, numbers, (step - 1) // self.epoch)
+        rows = self.rows_for(course.train, numbers, (step - 1) // self.epoch)
+        count = min(len(self.sentences), SENTENCES_A_PROMPT * self.cfg.batch_size)
+        turns = range((step - 1) * count, step * count)
+        return StepRows(rows + [self.sentences[self.order[turn % len(self.order)]] for turn in turns])
 
     def validate(self, rows: Rows, course: Course, runner: Runner) -> float:
-        return runner.run(self.loader(runner.loader), self.rows_for(rows, list(range(len(rows))), epoch=0))
+        return runner.run(self.loader(runner.loader), ListedRows(self.rows_for(rows, list(range(len(rows))), epoch=0)))
 
-    def key_of(self, row: Row) -> int:
-        return self.keys[short_hash(*row)]
+    def scores_for(self, row: Row) -> tuple[Tensor, Tensor]:
+        if (key := self.keys.get(short_hash(*row))) is not None:
+            return self.scores.read(key)
+        # A sentence is learnt as it stands, as if from a teacher that is sure of each token.
+        targets = torch.from_numpy(row[0][1:][row[1]]).int()
+        sure = torch.tensor([0.0] + [UNLIKELY] * self.top)
+        return targets[:, None].expand(-1, self.top), sure.expand(len(targets), -1)
+
+
+def _sentences(prompts: list[Prompt], course: Course) -> ListedRows:
+    """Each sentence of the prompts' passages, as the reply to a request that says nothing about it."""
+    texts = dict.fromkeys(MASK.sub("", prompt.columns[PASSAGE]) for prompt in prompts)
+    said = list(dict.fromkeys(sentence for text in texts for sentence in passages.sentences(text)))
+    if not (said and (asked := asked_plainly(course.tokenizer, (REQUEST, IN_JAPANESE)))):
+        return ListedRows([])
+    end, rows = int(course.train[0][0][-1]), []
+    for text, ids in zip(said, Typed(course.tokenizer, course.cfg.add_tokens).encode(said), strict=True):
+        request = asked[IN_JAPANESE if passages.is_japanese(text) else REQUEST]
+        if len(row := np.array([*request, *ids, end])) <= course.cfg.seq_len:
+            rows.append((row, np.arange(1, len(row)) >= len(request)))
+    return ListedRows(rows)

@@ -15,6 +15,7 @@ from reading.records import column_name, is_number
 
 TEXT_NAMES = ("text", "content", "body", "document", "本文", "テキスト")
 CHAT_NAMES = ("messages", "conversations", "conversation")
+PASSAGE = "passage"  # which make_chats.py writes beside a chat
 PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"))
 KNOWN_NAMES = {*TEXT_NAMES, *CHAT_NAMES, *(name for pair in PAIRS for name in pair)}
 HALVES = {"question", "answer", "input", "target", *(name for pair in PAIRS for name in pair)}  # of an exchange
@@ -82,7 +83,8 @@ def choose_fields(sample: Sequence[dict[str, Any]], given: str | None) -> tuple[
     """Choose one field, for text or a list of messages, or two, for a prompt and its reply."""
     names = list(dict.fromkeys(name for record in sample for name in record))
     listing = ", ".join(names[:12]) or "nothing"
-    if given and names != ["messages"]:  # a file of bare chats has no other field, so the flag is for another file
+    # A file of bare chats has no other field, so the flag is for another file.
+    if given and (column_name(given) in names or names not in (["messages"], ["messages", PASSAGE])):
         chosen = (column_name(given),) if column_name(given) in names else tuple(map(column_name, given.split(",")))
         if len(chosen) > 2 or not set(chosen) <= set(names):
             raise ValueError(f"there is no field {given!r}, only {listing}; give one of those to --text-field")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 MOST_BYTES = 1000  # in UTF-8, so that an English passage and a Japanese one say about as much
 SUPPORTED = 0.6  # the share of an answer's own words that the passage must have
+BETWEEN_SENTENCES = r"(?<=[。！？\n])|(?<=[.!?] )"
 KANA, KANJI, NUMERALS = "ぁ-ヿ", "一-鿿々", "〇一二三四五六七八九十百千万億兆"
 # Japanese has no spaces, so its words are taken to be runs of one script. A numeral keeps its counter, as in 三日.
 KANJI_RUN = f"(?:(?![{NUMERALS}])[{KANJI}])+"
@@ -34,13 +35,17 @@ NUMBER = re.compile(
 def cut(text: str) -> Iterator[str]:
     """Cut text into passages of whole paragraphs where they fit, and else of whole sentences."""
     passage = ""
-    for piece in _pieces(text, [r"(?<=\n\n)", r"(?<=[。！？\n])|(?<=[.!?] )", r"(?<= )", r"(?<=.)"]):
+    for piece in _pieces(text, [r"(?<=\n\n)", BETWEEN_SENTENCES, r"(?<= )", r"(?<=.)"]):
         if passage.strip() and len((passage + piece).encode()) > MOST_BYTES:
             yield passage.strip()
             passage = ""
         passage += piece
     if passage.strip():
         yield passage.strip()
+
+
+def sentences(text: str) -> list[str]:
+    return [piece.strip() for piece in re.split(BETWEEN_SENTENCES, text) if any(map(str.isalnum, piece))]
 
 
 def _pieces(text: str, boundaries: list[str]) -> Iterator[str]:

@@ -12,13 +12,12 @@ from typing import Any
 
 from errors import UserError
 from reading import decoding, fields, shapes
-from reading.fields import CHAT_NAMES, TEXT_NAMES, Chat, Message
+from reading.fields import CHAT_NAMES, PASSAGE, TEXT_NAMES, Chat, Message
 from reading.records import column_name, is_message
 from reading.shapes import MAYBE_ANSWERS, PROMPTS, Record
 
 NAMES = ("prompt", *CHAT_NAMES, *PROMPTS[1:-1], "problem", "問題", "input", *TEXT_NAMES)
 ANSWERS = ("answer", "ground_truth", *shapes.ANSWERS, *MAYBE_ANSWERS, "label", "正解")
-PASSAGE = "passage"  # make_chats.py writes it
 NO_REPLY = "..."  # a template shows where a reply begins only if there is one
 
 
@@ -27,7 +26,7 @@ class Asked(Chat):
     """A prompt as a conversation, whose last message stands for the reply."""
 
     answer: str | None = None
-    columns: Record = field(default_factory=dict)  # of the record, for a reward function
+    columns: Record = field(default_factory=dict)  # the record's, for a reward function; for a teacher, its passage
     teachers: list[Message] | None = None  # the same messages, with the context that only the teacher sees
 
     def sides(self) -> list[Chat]:
@@ -75,15 +74,17 @@ class PromptReader:
         reply = {"role": "assistant", "content": (self.for_a_teacher and answer) or NO_REPLY}
         messages = [*chat.messages, reply]
         if self.for_a_teacher:
-            return Asked(messages, chat.tools, chat.options, None, answer, {}, self._with_context(messages, named))
+            passage = fields.words(named.get(PASSAGE)).strip()
+            teachers = self._with_context(messages, passage)
+            return Asked(messages, chat.tools, chat.options, None, answer, {PASSAGE: passage}, teachers)
         plain = [{key: value for key, value in turn.items() if key != "weight"} for turn in chat.messages]
         answer = answer and answer.rpartition("</think>")[2].strip()  # a reply is judged without its reasoning too
         columns: Record = {"answer": answer} if answer and "answer" not in named else {}
         columns |= record | {"prompt": plain if isinstance(prompt, list) else plain[-1]["content"]}
         return Asked(messages, chat.tools, chat.options, None, answer, columns)
 
-    def _with_context(self, messages: list[Message], record: Record) -> list[Message]:
-        messages, passage = list(messages), fields.words(record.get(PASSAGE)).strip()
+    def _with_context(self, messages: list[Message], passage: str) -> list[Message]:
+        messages = list(messages)
         if not (passage or self.system):
             raise ValueError(
                 f"there is no {PASSAGE!r} here, so --teacher self would see nothing that the student does not; "

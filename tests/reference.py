@@ -53,10 +53,13 @@ def adamw(model):
 
 
 def step(model, optimizer, rows, lr):
+    return descend(model, optimizer, mean_loss(model, rows), lr)
+
+
+def descend(model, optimizer, loss, lr):
     for group in optimizer.param_groups:
         group["lr"] = lr
     optimizer.zero_grad()
-    loss = mean_loss(model, rows)
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()

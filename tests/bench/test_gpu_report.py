@@ -99,7 +99,7 @@ def test_missing_packages_are_named_before_anything_runs_and_in_the_report(monke
 @pytest.mark.parametrize(("package", "sides"), [("trl", gpu.TRL_SIDES), ("unsloth", ["unsloth"])])
 def test_a_side_that_is_not_installed_is_skipped_with_its_command(package, sides):
     results = gpu.list_cases(cards(2), Path(), 24, [package])
-    assert {case.side for case, result in results.items() if result and not case.cap} == set(sides)
+    assert {case.side for case, result in results.items() if result and not case.cap and not case.reward} == set(sides)
     table = gpu.speed_table(results, gpu.ADAPTER_JOBS, gpu.ADAPTER_PEERS)
     assert table.count(f"pip install {package}") == 2 * len(sides)
 

@@ -34,7 +34,7 @@ import config
 from errors import UserError
 from model import LanguageModel
 from objectives import judge, rewards
-from objectives.built_in_rewards import BUILT_IN
+from objectives.built_in_rewards import BUILT_IN, check_answer
 from planning import cards
 from running.answering import RunSampler
 from tokenizing.template import SIMPLE_TEMPLATE
@@ -95,13 +95,11 @@ def by_the_formula(folder, steps):
                 logits = model(torch.tensor([asked + reply[:-1]])).logits[0, len(asked) - 1 :]
                 advantage = score - mean(other for _, other in scored)
                 loss += advantage * F.cross_entropy(logits, torch.tensor(reply), reduction="sum")
-        loss /= sum(map(len, replies))
-        for group in optimizer.param_groups:
-            group["lr"] = reference.rate(step, len(steps), 1e-2, 1)
-        optimizer.zero_grad()
-        loss.backward()
-        log.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()))
-        optimizer.step()
+        log.append(
+            reference.descend(
+                model, optimizer, loss / sum(map(len, replies)), reference.rate(step, len(steps), 1e-2, 1)
+            )
+        )
     return map(list, zip(*log, strict=True))
 
 
@@ -373,6 +371,11 @@ def test_the_built_in_rewards(name, reply, answer, expected):
 def test_it_is_refused_where_it_cannot_hold(more):
     with pytest.raises(UserError, match="--reward"):
         config.parse(words("--data a --reward number", more))
+
+
+def test_an_answer_with_a_decimal_comma_is_refused():
+    assert all("one number or several" in check_answer("number", each) for each in ("12,5", "1.234,5", "1\u00a0234"))
+    assert not any(check_answer("number", each) for each in ("1,234.5", "1.25E+03", "-7", "3, so #### 4"))
 
 
 def test_the_examples():

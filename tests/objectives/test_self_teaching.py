@@ -1,6 +1,7 @@
 """--teacher self against plain PyTorch, and --system."""
 
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -59,6 +60,12 @@ def by_the_formula(folder, steps, context):
     for step, rows in enumerate(steps, 1):
         loss = 0
         for ids, count in rows:
+            if "from the notes" in tokenizer.decode(ids):
+                assert (
+                    re.fullmatch(r"About \d\.", tokenizer.decode(ids[-count:-1])) and ids[-1] == tokenizer.eos_token_id
+                )
+                loss += count * reference.mean_loss(model, [(ids[:-1], [-100] * (len(ids) - 1 - count) + ids[-count:])])
+                continue
             (question,) = (q for q in QUESTIONS if tokenizer.decode(ids[:-count]) == f"User:\n{q}\n\nAssistant:\n")
             told = f"System:\n{SYSTEM}\n\nUser:\n" if context == "system" else f"User:\nAbout {question[0]}.\n\n"
             longer = tokenizer.encode(f"{told}{question}\n\nAssistant:\n") + ids[-count:]
@@ -67,13 +74,11 @@ def by_the_formula(folder, steps, context):
             loss -= 0.5 * now.gather(1, torch.tensor(ids[-count:])[:, None]).log().sum()
             was, now = (torch.cat([p, 1 - p.sum(1, keepdim=True)], 1) for p in (was, now.gather(1, top)))
             loss += 0.5 * (was * (was / now).log()).sum()
-        loss /= sum(count for _, count in rows)
-        for group in optimizer.param_groups:
-            group["lr"] = reference.rate(step, len(steps), 1e-2, 1)
-        optimizer.zero_grad()
-        loss.backward()
-        log.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()))
-        optimizer.step()
+        log.append(
+            reference.descend(
+                model, optimizer, loss / sum(count for _, count in rows), reference.rate(step, len(steps), 1e-2, 1)
+            )
+        )
     return map(list, zip(*log, strict=True))
 
 
@@ -90,6 +95,7 @@ def test_every_split_follows_the_formula(pool, chat_model, flags, tmp_path, rank
     given = words(*flags(context), way, f"--max-steps 4 --val-fraction 0 --reply-tokens {4 + ranks} --out")
     steps = pool(ranks).call(rows_trained, words(*given, tmp_path / "out"))[0]
     assert_follows(tmp_path / "out", *by_the_formula(chat_model, steps, context))
+    assert len(steps[0]) == (3 if context == "system" else 3 + 3 + 6)
     assert sorted(steps[0] + steps[1]) != sorted(steps[2] + steps[3])  # the second epoch has other replies
 
 
