@@ -32,6 +32,12 @@ def home(model, chats, tmp_path):
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     shutil.copytree(model("llama", hidden_size=64, seed=1), tmp_path / "HuggingFaceTB" / "SmolLM2-360M-Instruct")
     shutil.copytree(model("qwen3", max_position_embeddings=256), tmp_path / "Qwen" / "Qwen3-0.6B")
+    shutil.copytree(model("qwen3", max_position_embeddings=48), tmp_path / "Qwen" / "Qwen3-1.7B")
+    for name in ("sums.jsonl", "prompts.jsonl"):
+        (tmp_path / name).write_text("".join(f'{{"質問": "{n} + 1?", "正解": {n + 1}}}\n' for n in range(6)))
+    (tmp_path / "questions.txt").write_text("Who?\nWhy?\nWhere?\n")
+    (tmp_path / "rules.txt").write_text("a cat")
+    shutil.copy(ROOT / "examples" / "rewards.py", tmp_path / "my_rewards.py")
     (tmp_path / "books").mkdir()
     (tmp_path / "books" / "one.txt").write_text(tiny.text(100))
     (tmp_path / "book.txt").write_text(tiny.text(200))
@@ -116,8 +122,11 @@ ON_ONE_PC = sorted({flags for row in ROWS for flags in row if "--nnodes" not in 
 @pytest.mark.long(but_every=3)
 def test_the_flags_in_the_tables(pool, home, flags):
     model = home / ("Qwen/Qwen3-32B" if "--seq-len" in flags else "HuggingFaceTB/SmolLM2-135M-Instruct")
-    added = [home / word if word.endswith((".jsonl", "/", "-32B")) else word for word in shlex.split(flags)]
+    added = [
+        home / word if word.endswith((".jsonl", ".py", ".txt", "/", "-32B")) else word for word in shlex.split(flags)
+    ]
     data = home / ("pairs.jsonl" if "--dpo" in flags else "line.txt" if "--speaker" in flags else "book.txt")
+    data = home / "sums.jsonl" if "--reward" in flags or "--teacher self" in flags else data
     added = ["自分" if word == "NAME" else word for word in added]
     pool(2).train(home / "out", "--model", model, "--data", data, "--epochs 1" * ("--max-steps" not in added), *added)
     assert ("finished at step" in pool(2).output) == (flags != "--dry-run")

@@ -93,6 +93,14 @@ def test_the_other_techniques_learn(gpus, job, chats, tmp_path, way):
     assert column(tmp_path, "val_loss")[-1] < column(tmp_path, "val_loss")[0]
 
 
+def test_rewards_are_learnt(gpus, job, model, tmp_path):
+    (tmp_path / "odd.py").write_text("def reward(completion_ids): return [ids[0] % 2 for ids in completion_ids]")
+    (tmp_path / "prompts.txt").write_text("".join(f"{number}?\n" for number in range(40)))
+    flags = "--model", model("llama"), "--data", tmp_path / "prompts.txt", "--reward", tmp_path / "odd.py"
+    out = gpus.train(tmp_path / "out", *job, *flags, "--seq-len 64 --reply-tokens 4 --max-steps 19 --lr 2e-2", CUDA)
+    assert column(out, "val_reward")[0] < 0.7 and column(out, "val_reward")[-1] > 0.8
+
+
 def test_resuming_on_the_gpus_and_on_a_cpu(gpus, pool, job, tmp_path):
     flags = (*job, "--max-steps 6 --precision fp32")
     unbroken = gpus.train(tmp_path / "unbroken", *flags, CUDA)

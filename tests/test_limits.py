@@ -34,7 +34,8 @@ RAW = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
 @pytest.mark.parametrize("name", [*checks.MOST, "lr", "epsilon", "weight_decay"])
 def test_a_flag_is_taken_up_to_its_limit_and_named_beyond_it(name):
     flag, most = config.spelling(name), checks.MOST.get(name, checks.ANY_FLOAT)
-    others = words("--data a --node-rank 0 --trusted-network", "--from-scratch" * (name != "lora"), flag)
+    needs = "--reward json" if name.startswith("repl") else "--from-scratch" * (name != "lora")
+    others = words("--data a --node-rank 0 --trusted-network", needs, flag)
     own, cfg, _ = launch.parse([*others, str(most)])
     assert (vars(own) | vars(cfg))[name] in (most, (most,))
     with pytest.raises(UserError, match=f"^{flag} .* is above the limit"):

@@ -48,6 +48,7 @@ class Case:
 
 QLORA = "--lora 4 --quantize 4bit"
 ROUNDS = "--local-steps 2"
+REWARDS = f"--reward {ROOT}/examples/rewards.py --replies 3 --reply-tokens 3"
 CASES = {
     "text": Case(family="gpt2", short="20xx"),
     "chats": Case(data="chats"),
@@ -86,6 +87,11 @@ CASES = {
     "keep hybrid": Case("--keep 1 --lora 4 --activation-checkpointing", "chats", family="lfm2"),
     "keep experts": Case(f"--keep 1 --shard model --offload {QLORA}", "chats", family="mixtral"),
     "keep pipeline": Case("--keep 1 --pipeline 2", family="gpt2"),
+    # In 16 bits a token may be drawn otherwise, and then the losses differ.
+    "rewards qlora": Case(f"{REWARDS} {QLORA} --compile", "prompts", tolerance=None),
+    "rewards hybrid": Case(f"{REWARDS} --lora 4 --activation-checkpointing", "prompts", "lfm2", tolerance=None),
+    "rewards pipeline": Case(f"{REWARDS} --pipeline 2", "prompts", tolerance=None),
+    "teacher self": Case("--teacher self --reply-tokens 3 --shard model", "prompts", tolerance=None),
     "mix": Case("--data-weights 1 2", "two texts"),
     "add tokens": Case("--add-tokens <a> <b> --lora 4", "chats"),
     "from scratch": Case("--from-scratch"),
@@ -115,6 +121,8 @@ def cards(pool):
 def data(tmp_path_factory, text, chats):
     folder = tmp_path_factory.mktemp("data")
     (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in make_pairs(20)))
+    prompts = ({"prompt": f"{n}?", "answer": "a", "passage": tiny.text(1, seed=n)} for n in range(12))
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
     for client in range(3):
         (folder / f"{client}.txt").write_text(tiny.text(45, seed=client))
     return {
@@ -122,6 +130,7 @@ def data(tmp_path_factory, text, chats):
         "two texts": (folder / "1.txt", folder / "2.txt", "--seq-len 16"),
         "clients": (folder / "{client}.txt", "--seq-len 16"),
         "chats": (chats, "--seq-len 128"),
+        "prompts": (folder / "prompts.jsonl",),
         "pairs": (folder / "pairs.jsonl", "--seq-len 128"),
     }
 
