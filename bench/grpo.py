@@ -152,7 +152,7 @@ def on_two_pcs(options: Options) -> None:
     )
     flags += f" --val-fraction 0 --samples 0 --skip-merge {NO_SAVES} {options.flags}"
     options.train("fetch", flags, "--data", data, "--reply-tokens 1 --stop-after 1")  # a namespace cannot reach the Hub
-    with netns.two_pcs(nat=True) as cable, ExitStack() as stack:
+    with netns.two_pcs() as cable, ExitStack() as stack:
         cable.shape("100mbit")
         start_on(cable, stack, 0, one, flags, "--data", data).finish()
         for pc in invite_and_join(cable, stack, two, flags, "--data", data):

@@ -35,7 +35,7 @@ BENCHMARKS = {
     "baking": ("baking:baking", "whether --teacher self makes a model obey a system prompt that it does not see"),
     "rewards": ("grpo:learning", "whether --reward teaches a format and a task"),
     "grpo": ("grpo:against_trl", "--reward's speed, memory and learning beside TRL's GRPOTrainer"),
-    "grpo-pcs": ("grpo:on_two_pcs", "--reward on two PCs beside one; needs root and nftables"),
+    "grpo-pcs": ("grpo:on_two_pcs", "--reward on two PCs beside one; needs root"),
     "mixing": ("quality:mixing", "a book with and without a share of chats"),
     "secrets": ("exports:secrets", "whether a model gives away the secrets in a chat log"),
     "exports": ("exports:speed", "how fast chat exports and mail are read, and secrets masked"),
