@@ -113,7 +113,8 @@ def linking(run: Path, models: list[tuple[str, Reference]]) -> Iterator[None]:
                     aside = stack.enter_context(storage.folder_aside(held))
                     with suppress(FileNotFoundError):  # it has just moved, which the block will report
                         if _link(Path(name), fingerprint.contents(name)[1], aside, held):
-                            (aside / origin.SOURCE).write_text(json.dumps(each.record(held)), encoding="utf-8")
+                            source = checksums.sealed(each.record(held))
+                            (aside / origin.SOURCE).write_text(json.dumps(source), encoding="utf-8")
                             staged[held] = aside
             yield
             for held, aside in staged.items():

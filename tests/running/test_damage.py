@@ -125,6 +125,7 @@ def test_the_reported_cases_are_mended_and_named(home):
         ("checkpoints/step-3/state.json", '"format": 1', '"format": 3'),
         ("metrics.jsonl", '"step": 1, "loss"', '"stdp": 1, "loss"'),
         ("summary.json", '"steps": 3', '"steps": 7'),
+        (next(home.out.glob(".bases/*/.source.json")), '"revision"', '"revisiom"'),
     ]:
         assert old in (text := (home.out / name).read_text())
         (home.out / name).write_text(text.replace(old, new))
