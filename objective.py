@@ -77,7 +77,8 @@ def in_parts(items: Sequence[Item], at_once: int, label: str, doing: str, noun: 
     for done in range(0, len(items), at_once):
         if time.monotonic() > shown + console.PLAIN_SECONDS:
             shown = time.monotonic()
-            console.row(label, f"{doing}: {done:,} of {plural(len(items), noun)}")
+            total = plural(len(items), noun)
+            console.row(label, f"{doing}: {done:,} of {total}" if done else f"{doing} {total}")
         yield items[done : done + at_once]
 
 

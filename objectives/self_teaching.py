@@ -87,7 +87,7 @@ class SelfTeaching(Distillation):
     def write(self, prompts: list[Prompt], each: int, course: Course, runner: Runner) -> None:
         """Have the teacher write so many replies to each prompt, unless the first rank has them in its cache."""
         cfg, peers = self.cfg, course.ranks.peers
-        for some in in_parts(prompts, AT_ONCE, "teacher", "writing replies", "prompt"):
+        for some in in_parts(prompts, AT_ONCE, "teacher", "answering", "prompt"):
             requests = [
                 Request(ids.tolist(), min(cfg.reply_tokens, cfg.seq_len + 1 - len(ids)), (cfg.seed, short_hash(ids), n))
                 for ids in (prompt.teachers for prompt in some)

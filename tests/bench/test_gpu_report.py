@@ -182,12 +182,12 @@ for case in (Case(**each) for each in json.load(open(sys.argv[1]))):
     monkeypatch.setitem(gpu.ENV, "PYTHONPATH", str(ROOT / "bench"))
     monkeypatch.setattr(gpu, "torchrun", lambda ranks, script, listed, _: [*python(), "-c", worker, str(listed)])
     monkeypatch.setattr(gpu, "CASE_SECONDS", 2)
-    results = part(gpu.list_cases(cards(2), tmp_path, 12), 10, 14)
+    results = part(gpu.list_cases(cards(2), tmp_path, 12), 12, 16)
     gpu.run_cases(cards(2), results, tmp_path, time.monotonic() + 60)
     assert [row.split(" | ")[3] for row in gpu.speed_table(results, gpu.JOBS, gpu.NEXT_ROW).splitlines()[2:]] == [
         *("2", "failed: rank 0 ran out of memory", "failed: it took over 2 s", "2")
     ]
-    late = part(gpu.list_cases(cards(2), tmp_path / "late", 12), 12, 14)
+    late = part(gpu.list_cases(cards(2), tmp_path / "late", 12), 14, 16)
     gpu.run_cases(cards(2), late, tmp_path, time.monotonic() + 0.5)
     assert gpu.speed_table(late, gpu.JOBS, gpu.NEXT_ROW).count("not reached") == 2
 

@@ -247,7 +247,9 @@ class Rows:
 
 def job_of(cfg, rows, objective=Objective):
     train, val = Rows(rows), Rows(min(rows // 10, 160))
-    return SimpleNamespace(cfg=cfg, plateau=plateau_of(cfg, None, False), train=train, val=val, objective=objective)
+    return SimpleNamespace(
+        cfg=cfg, plateau=plateau_of(cfg, None, False), train=train, val=val, objective=objective(cfg)
+    )
 
 
 @pytest.mark.parametrize(("objective", "rows", "reached"), [(Dpo, 24, 24), (Dpo, 240, 36), (Objective, 24, 72)])
