@@ -108,12 +108,12 @@ def resolve(
         if reading.get("thinking") or (reads and not saved and _needs_thinking(technique, found[0], tokenizer)):
             reading["thinking"] = True  # a checkpoint keeps this
             prompting.switch_thinking_on(tokenizer)
-        if objective.makes_rows and _thinks(tokenizer):
-            flags.setdefault("reply_tokens", THINKING_TOKENS)
         encoded = _encode(technique, found, tokenizer, most, saved, reading) if reads else []
         if reading["version"] < 3 and ranks.rank == 0 and reads:
             rules_2.warn_if_wrong(ModelSpec.of(flags), found[0], tokenizer)
     encoded, most = sent_tokens.share(technique, ranks, encoded, most, tokenizer, reading)
+    if objective.makes_rows and _thinks(tokenizer):  # a PC that has joined knows that only now
+        flags.setdefault("reply_tokens", THINKING_TOKENS)
     room = flags.get("reply_tokens", asked.reply_tokens) if objective.makes_rows else 0
     encoded = row_length.settle(flags, reading, encoded, most, room)
     spec = ModelSpec.of(flags)  # a new model's context is its --seq-len, which may have grown
