@@ -51,6 +51,10 @@ class Course:
         own = self.architecture.get_text_config().eos_token_id or []
         return {*self.end_ids, self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])}
 
+    def request(self, prompt: np.ndarray, key: tuple[int, ...]) -> Request:
+        """Ask for a reply of at most --reply-tokens, which must fit in a row with its prompt."""
+        return Request(prompt.tolist(), min(self.cfg.reply_tokens, self.cfg.seq_len + 1 - len(prompt)), key)
+
 
 @dataclass(frozen=True)
 class Runner:

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from reading.inline import rewritten
 from run_files import marking
 
 _PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fromkeys(map(ord, "\u2212\u2013"), ord("-"))
 _TEX = {
     r"\{,\}": ",",
     r"\\[dt]?frac\{(\d+)\}\{(\d+)\}": r"\1/\2",
-    r"(?<=[a-zA-Z}])\^\{?\d\}?": "",
-}  # the last is in cm^3
+    r"(?<=[a-zA-Z}])\^\{?\d\}?": "",  # A unit's exponent, as in cm^3, is no answer.
+}
 _NUMBER = re.compile(
     r"""(?P<sign>(?<![a-zA-Z\d])-)?[$€£¥]?  # after a word or a digit it is a hyphen, as in 3-5
     (?P<size>(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,99}|(?<![\w.])(?=\.\d))(?:\.\d{1,99})?(?:[eE][-+]\d\d?)?)
@@ -22,9 +23,7 @@ _NUMBER = re.compile(
 
 
 def last_number(text: str) -> Fraction | None:
-    text = text.translate(_PLAIN)  # NFKC would also make a 2 of the ² in m²
-    for pattern, plain in _TEX.items():
-        text = re.sub(pattern, plain, text)
+    text = rewritten(text.translate(_PLAIN), _TEX)  # NFKC would also make a 2 of the ² in m²
     for sign, size, over in _NUMBER.findall(text)[-1:]:
         return Fraction(sign + size.replace(",", "")) / int(over or 1)
     return None

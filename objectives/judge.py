@@ -24,7 +24,7 @@ from flags.arguments import ON_PC_0
 from modeling.sampling import Request
 from objective import Course
 from objectives.built_in_rewards import BUILT_IN, check_answer
-from run_files.talking import ReplyReader
+from run_files.talking import ReplyReader, text_of
 from running.samples import short
 from tokenizing.rows import Prompt, prompt_of
 
@@ -119,8 +119,7 @@ class Judge:
         return given | {"trainer_state": {"global_step": max(0, step - 1), "max_steps": self.cfg.max_steps}}
 
     def _text(self, reply: Reply) -> str:
-        said = [token for token in reply.tokens if token not in self.ends]
-        return str(self.tokenizer.decode(said, skip_special_tokens=True))
+        return text_of(self.tokenizer, self.ends, reply.tokens)
 
     def is_cut_off(self, reply: Reply) -> bool:
         return reply.tokens[-1] not in self.ends

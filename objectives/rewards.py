@@ -23,7 +23,6 @@ from data import MicroBatch
 from errors import Stopped
 from modeling.drawing import Drawing
 from modeling.head import Head
-from modeling.sampling import Request
 from objective import Course, Objective, Runner
 from objectives.judge import Judge, Reply, RewardFailed
 from planning.records import RowProfile
@@ -57,14 +56,15 @@ class Rewards(Objective[Rewarded]):
         self.flat_steps = self.cut_steps = 0
         self.has_learnt, self.shown = False, -math.inf
 
-    def sample(self, rows: Rows, numbers: list[int], step: int, each: int, runner: Runner) -> list[Reply]:
+    def sample(
+        self, rows: Rows, numbers: list[int], step: int, each: int, course: Course, runner: Runner
+    ) -> list[Reply]:
         """Write so many replies to each of these prompts, and reward them. Held-out prompts are asked as in step 0."""
-        cfg, prompts, requests = self.cfg, [], []
+        prompts, requests = [], []
         for place, number in enumerate(numbers):
             prompt = prompt_of(rows, number)
-            ids, limit = prompt.ids.tolist(), min(cfg.reply_tokens, cfg.seq_len + 1 - len(prompt.ids))
             prompts += [(place, prompt)] * each
-            requests += [Request(ids, limit, key=(cfg.seed, step, place, n)) for n in range(each)]
+            requests += [course.request(prompt.ids, key=(self.cfg.seed, step, place, n)) for n in range(each)]
         assert runner.replies
         written = runner.replies(requests, Drawing(temperature=1.0))
         try:
@@ -74,7 +74,7 @@ class Rewards(Objective[Rewarded]):
 
     def make_rows(self, step: int, numbers: list[int], course: Course, runner: Runner) -> StepRows:
         self.stop_if_stuck()
-        replies = self.sample(course.train, numbers, step, self.cfg.replies, runner)
+        replies = self.sample(course.train, numbers, step, self.cfg.replies, course, runner)
         self.advantages: dict[int, float] = defaultdict(float)
         rows: dict[int, Row] = {}
         for _, alike in groupby(replies, lambda reply: reply.group):
@@ -109,7 +109,7 @@ class Rewards(Objective[Rewarded]):
 
     def validate(self, rows: Rows, course: Course, runner: Runner) -> float:
         """The random numbers are the same at each evaluation, so that only the weights change the reward."""
-        replies = self.sample(rows, list(range(len(rows))), 0, self.held_out_replies(rows), runner)
+        replies = self.sample(rows, list(range(len(rows))), 0, self.held_out_replies(rows), course, runner)
         self.held_out = {f"val_{name}": value for name, value in self.judge.means(replies).items()}
         return 0 - self.held_out["val_reward"]
 
@@ -122,7 +122,7 @@ class Rewards(Objective[Rewarded]):
     def facts(self) -> dict[str, float]:
         return self.held_out
 
-    # The rest is for the planner and the screen.
+    # The rest is for the planner, the screen, and a run that can learn no more.
 
     def row_profile(self, profile: RowProfile) -> RowProfile:
         return profile.with_replies(self.cfg.replies, self.cfg.reply_tokens, self.cfg, in_the_step=True)
@@ -138,7 +138,7 @@ class Rewards(Objective[Rewarded]):
 
     def before_first_step(self, course: Course, runner: Runner) -> None:
         if not (course.done or self.cfg.eval_only):  # a broken reward should not have to wait for a whole step
-            self.show_extremes("trial", self.judge.records(self.sample(course.train, [0], 0, 4, runner), 0))
+            self.show_extremes("trial", self.judge.records(self.sample(course.train, [0], 0, 4, course, runner), 0))
 
     def show(self, replies: list[Reply], step: int, course: Course) -> None:
         if course.ranks.rank == 0:

@@ -15,7 +15,6 @@ from torch import Tensor
 from config import ModelSpec
 from data import epoch_order, steps_per_epoch
 from modeling.drawing import Drawing
-from modeling.sampling import Request
 from objective import Course, OtherModel, Runner, in_parts, rows_of_the_run
 from objectives.distillation import UNLIKELY, Distillation, fingerprint_of
 from planning.records import RowProfile
@@ -89,7 +88,7 @@ class SelfTeaching(Distillation):
         cfg, peers = self.cfg, course.ranks.peers
         for some in in_parts(prompts, AT_ONCE, "teacher", "answering", "prompt"):
             requests = [
-                Request(ids.tolist(), min(cfg.reply_tokens, cfg.seq_len + 1 - len(ids)), (cfg.seed, short_hash(ids), n))
+                course.request(ids, key=(cfg.seed, short_hash(ids), n))
                 for ids in (prompt.teachers for prompt in some)
                 for n in range(each)
             ]

@@ -50,7 +50,7 @@ def with_objective(strategy: Strategy, job: Job) -> Strategy:
 
 def _with_rehearsal(plain: Strategy, on_text: Strategy, job: Job) -> Strategy:
     """`on_text` is the strategy without the objective, which would take the passages for its own kind of rows."""
-    stages, replies = job.technique.stages, some_replies(job)
+    stages, replies = job.technique.stages, [] if job.objective.makes_rows else some_replies(job)
     copies = job.ranks.size // stages if stages > 1 else 1  # a pipeline's replicas add gradients, and take no mean
     is_talk = job.objective.makes_rows or (bool(replies) and not marking.have_one_right_answer(replies))
     rehearsal = import_module("objectives.rehearsal").Rehearsal(job.course, copies, is_talk)

@@ -30,13 +30,21 @@ OF_THE_MODEL -= {"trust_remote_code", "dropout"}
 HOW_READ = {*OF_THE_LOSS, "data_weights", "clean", "no_mask"}  # taken from the run for its own files, and for no others
 OF_THE_DATA = {"data", "val_data", "val_fraction", "text_field", "encoding", *HOW_READ}
 # A score has no use for these, so it goes on without them, and nothing after this file needs to ask why.
-ONLY_FOR_TRAINING = ("teacher", "teacher_weight", "teacher_top", "teacher_quantize", "early_stop", "keep")
+ONLY_FOR_TRAINING = (
+    "teacher",
+    "teacher_system",
+    "teacher_weight",
+    "teacher_top",
+    "teacher_quantize",
+    "early_stop",
+    "keep",
+)
 OF_THE_REPLIES = ("replies", "reply_tokens")
 
 
 def flags_of_the_run(technique: Plain, objective: Objective, saved: Saved | None) -> Config:
     """The flags given, completed by the run's own, so that --out and a file are all that has to be typed."""
-    defaults = {name: getattr(Config, name) for name in (*ONLY_FOR_TRAINING, "teacher_system")}
+    defaults = {name: getattr(Config, name) for name in ONLY_FOR_TRAINING}
     defaults |= {} if technique.cfg.reward else {name: getattr(Config, name) for name in OF_THE_REPLIES}
     cfg = replace(technique.cfg, **defaults)
     if not saved:

@@ -83,6 +83,7 @@ def write(
             console.warn(warning)
         return
     name, going = folder.resolve().name, status.state == "training"
+    measure = "Reward" if settings.get("reward") else "Loss"
     parts = [
         _MARK,
         _HEAD,
@@ -91,7 +92,7 @@ def write(
         f"<h1>{_text(name)}</h1>",
         _progress(status),
         _section("Warnings", _warnings(warnings)),
-        _section("Reward" if settings.get("reward") else "Loss", _losses(folder, sources) * (status.state != "scored")),
+        _section(measure, _losses(folder, sources)) if status.state != "scored" else "",
         _section("Best and worst replies", _rewarded(folder)),
         _section("What it forgot", _forgotten(folder)),
         _scores(folder),

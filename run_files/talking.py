@@ -49,6 +49,11 @@ def sample(lm: Any, tokenizer: Any, prompt: str) -> str:
     return prompt + str(tokenizer.decode(reply, skip_special_tokens=True))
 
 
+def text_of(tokenizer: Any, ends: Collection[int], reply: list[int]) -> str:
+    """A reply with any reasoning, but without its end or other special tokens."""
+    return str(tokenizer.decode([token for token in reply if token not in ends], skip_special_tokens=True))
+
+
 class ReplyReader:
     """Parts a reply into its reasoning and its answer, both without special tokens."""
 

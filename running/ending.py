@@ -25,6 +25,7 @@ class Reached:
     val_loss: float | None
     evaluated: int  # the step of val_loss
     went_back: bool  # whether this command has loaded the best step's weights
+    has_ended: bool  # whether it has no more steps to take
 
     @property
     def trained(self) -> bool:
@@ -44,7 +45,7 @@ class Ending:
     def wind_up(self, reached: Reached) -> None:
         """All ranks call it."""
         job, step, length, peers = self.job, reached.step, self.log.length, self.job.ranks.peers
-        ended = (step >= length.last_step or self.best.out_of_patience) and not length.check_is_due(step)
+        ended = reached.has_ended and not length.check_is_due(step)
         finished = ended and (step >= length.max_steps or self.best.out_of_patience)
         # The last command may have been killed between its last checkpoint and here.
         answers = ended and peers.from_rank_0(lambda: reached.trained or self.has_no_summary(reached))

@@ -24,7 +24,7 @@ from running.resume import Position
 from running.samples import Samples
 from running.saving import Saver, StopThread, lock_own_folder
 from running.score import Score
-from running.step_log import StepLog
+from running.step_log import StepLog, passed
 from strategy import Outcome, Strategy
 from system import console, hardware, launcher, restart
 from system.clock import Stopwatch
@@ -150,10 +150,6 @@ class Run:
         due = self.save_is_due()
         return Outcome(batch.step, batch.targets, my_loss, my_norm, [batch.tokens], [computing], [waiting], due)
 
-    def passed(self, every: int | None, since: int) -> bool:
-        """Whether a new multiple of `every` has gone by. With local steps, that can be in the middle of a round."""
-        return self.step // (every or 1) > since // (every or 1)
-
     def log(self, done: Outcome) -> None:
         previous, self.step, self.tokens = self.step, done.step, self.tokens + done.targets
         self.skips = 0 if math.isfinite(done.loss + done.norm) else self.skips + self.step - previous
@@ -178,7 +174,7 @@ class Run:
         )
 
     def should_evaluate(self) -> bool:
-        due = self.passed(self.cfg.eval_every, self.evaluated) or self.step >= self.length.last_step
+        due = passed(self.cfg.eval_every, self.evaluated, self.step) or self.step >= self.length.last_step
         due |= self.job.objective.has_nothing_left
         due = (due and self.evaluated != self.step) or self.length.check_is_due(self.step)
         return due and len(self.job.val) > 0 and not self.job.plateau.spends_held_out
@@ -241,7 +237,7 @@ class Run:
         return not self.cfg.save_every and time.monotonic() >= self.next_save
 
     def should_save(self, done: Outcome) -> bool:
-        due = done.save or bool(self.cfg.save_every and self.passed(self.cfg.save_every, self.saved_step))
+        due = done.save or bool(self.cfg.save_every and passed(self.cfg.save_every, self.saved_step, self.step))
         return due and not self.skips  # weights under suspicion must not push out good checkpoints
 
     def save(self) -> None:
@@ -293,4 +289,5 @@ class Run:
             self.save()
         self.peers.last_resort = None
         ending = Ending(self.job, self.strategy, self.model, self.samples, self.forgetting, self.best, self.steps)
-        ending.wind_up(Reached(self.step, self.first_step, self.tokens, self.val_loss, self.evaluated, self.went_back))
+        totals = self.step, self.first_step, self.tokens, self.val_loss, self.evaluated
+        ending.wind_up(Reached(*totals, self.went_back, self.has_ended))

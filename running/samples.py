@@ -197,8 +197,7 @@ class Samples:
             return None
 
     def text(self, tokens: list[int]) -> str:
-        said = [token for token in tokens if token not in self.sampler.ends]
-        return str(self.job.tokenizer.decode(said, skip_special_tokens=True))
+        return talking.text_of(self.job.tokenizer, self.sampler.ends, tokens)
 
     def take_if_cheap(self, step: int) -> None:
         """Take samples, unless those since the first would take more than their share of the run's time."""

@@ -20,6 +20,11 @@ from system import console
 HIGH_WAIT, SETTLED_SECONDS = 0.3, 20  # a hint, once that share has held for that long
 
 
+def passed(every: int | None, since: int, step: int) -> bool:
+    """Whether a new multiple of `every` has gone by. With local steps, that can be in the middle of a round."""
+    return step // (every or 1) > since // (every or 1)
+
+
 @dataclass
 class Tally:
     """Sums over some steps."""
@@ -110,8 +115,8 @@ class StepLog:
         self.count += 1
         for tally in (self.since_the_last_row, self.overall):
             tally.add(self.step - previous, done.targets, self.clock - before, sum(done.waiting) / len(done.waiting))
-        every = self.cfg.log_every or 1
-        if self.step // every > previous // every or not previous or self.step == self.length.max_steps or skipped:
+        is_due = passed(self.cfg.log_every, previous, self.step)
+        if is_due or not previous or self.step == self.length.max_steps or skipped:
             loss = done.loss if done.targets else math.nan  # a private run can draw no document
             lr = optim.lr_at(self.step, self.cfg, self.length.cooldown)
             row = {"step": self.step, "loss": loss, "lr": lr, "grad_norm": done.norm}
