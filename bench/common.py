@@ -68,11 +68,14 @@ class Options:
 
     def train(self, name: str, *flags: object, ranks: int = 1) -> Path:
         """Train as a user would, and return the run's folder."""
+        run(self.command(name, *flags, ranks=ranks))
+        return self.work / name
+
+    def command(self, name: str, *flags: object, ranks: int = 1) -> list[str]:
         start = torchrun(ranks) if ranks > 1 else python()
         in_epochs = "--epochs" in words(*flags) and "auto" not in words(*flags)
         short = f"--warmup-steps 0 {'--epochs 0.002' if in_epochs else '--max-steps 2'}" if self.toy else ""
-        run([*start, *words(TRAIN, *flags, short, self.flags, "--overwrite --out", self.work / name)])
-        return self.work / name
+        return [*start, *words(TRAIN, *flags, short, self.flags, "--overwrite --out", self.work / name)]
 
 
 @dataclass(frozen=True)

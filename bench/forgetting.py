@@ -1,18 +1,24 @@
 """What a default run forgets and learns, beside the same run with --keep 0."""
 
 import json
+import os
 import random
-import time
+import shutil
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import mean, median
+from typing import Any
 
 import inputs
 import personas
-from common import Options, summary, table
+from common import Background, Options, summary, table
+from grpo import in_ollama
 from inputs import SMOL, chat, write_lines
 from quality import FACTS, NAMES, WRITER, answers, facts_known, one_run_a_core, write_notes
+
+from run_files.knowledge import QUESTIONS, is_right
 
 Test = Callable[[Path], float]  # the share of what was taught that a model gets right
 
@@ -44,29 +50,53 @@ def notes(options: Options) -> tuple[tuple[object, ...], Test]:
     return flags, lambda model: facts_known(model, FACTS) / len(FACTS)
 
 
+def cpu_seconds(command: list[str], log: Path) -> float:
+    """A run has one thread, so this is its time on an idle PC, whatever else is running."""
+    with Background(command, log) as child:
+        _, status, usage = os.wait4(child.process.pid, 0)
+        if status:
+            child.fail()
+    return usage.ru_utime + usage.ru_stime
+
+
+def in_each_export(out: Path) -> list[int | str]:
+    """How many of the check's questions the run's files answer, outside the run."""
+    ways = [partial(answers, out / "model"), partial(answers, out / "adapter"), partial(in_ollama, out)]
+    at_hand = [True, (out / "adapter").exists(), shutil.which("ollama")]
+    return [
+        sum(map(is_right, QUESTIONS.values(), ask(list(QUESTIONS)))) if has else ""
+        for ask, has in zip(ways, at_hand, strict=True)
+    ]
+
+
 def forgetting(options: Options) -> None:
     """The knowledge is the run's own check, whose questions are neither rehearsed nor were used to choose --keep."""
 
-    def measure(name: str, flags: tuple[object, ...], test: Test) -> tuple[float, float, float, float]:
-        started, out = time.monotonic(), options.train(name, *flags)
-        seconds, knew = time.monotonic() - started, summary(out).get("general_knowledge", {})
-        return knew.get("before", 0), knew.get("after", 0), test(out / "model"), seconds
+    def measure(name: str, flags: tuple[object, ...], test: Test, exports: bool) -> dict[str, Any]:
+        out, seconds = options.work / name, cpu_seconds(options.command(name, *flags), options.work / f"{name}.log")
+        found = {"seconds": round(seconds), **summary(out).get("general_knowledge", {})}
+        found |= {"learnt": test(out / "model"), "exports": in_each_export(out) if exports else []}
+        print(name, found, flush=True)
+        return found
 
     models, runs, rows = {"135M": SMOL, "360M": WRITER}, {}, []
-    tasks = options.pick({"persona": persona, "extractor": extractor, "notes": notes})
+    tasks = options.pick({"persona": persona, "extractor": extractor, "notes": notes, "full": persona})
     seeds = range(options.seed, options.seed + options.repeats(3))
     with one_run_a_core() as cores:
         for task, (data, test) in {task: make(options) for task, make in tasks.items()}.items():
             for size in options.sides or ["135M"]:
-                flags = "--model", inputs.model(options, models[size]), "--lora 16 --data", *data, "--seed"
-                runs[task, size] = [
-                    cores.submit(measure, f"{task}-{size}-{seed}-{len(way)}", (*flags, seed, way), test)
-                    for seed, way in product(seeds, ("", "--keep 0"))
-                ]
+                flags = "--model", inputs.model(options, models[size]), "--lora 16" * (task != "full"), "--data", *data
+                runs[task, size] = started = []
+                for seed, way in product(seeds, ("", "--keep 0")):
+                    exports = task == "persona" and not (started or options.toy)
+                    name = f"{task}-{size}-{seed}{'-off' * bool(way)}"
+                    started.append(cores.submit(measure, name, (*flags, "--seed", seed, way), test, exports))
     for case, started in runs.items():
-        before, knew, learnt, seconds = zip(*(each.result() for each in started), strict=True)
-        slower = median(ours / theirs for ours, theirs in zip(seconds[::2], seconds[1::2], strict=True))
-        cells = [", ".join(map(str, knew[way::2])) for way in (0, 1)]
-        cells += [f"{mean(learnt[way::2]):.0%}" for way in (0, 1)]
-        rows.append([*case, before[0], *cells, f"{slower:.2f}"])
-    table(["data", "model", "knew before", "after", "with --keep 0", "learnt", "with --keep 0", "time"], rows)
+        ours, off = ([each.result() for each in started[way::2]] for way in (0, 1))
+        counts = (ours, "after"), (ours, "lost"), (off, "after")
+        cells = [", ".join(str(each.get(key, 0)) for each in side) for side, key in counts]
+        cells += [f"{mean(each['learnt'] for each in side):.0%}" for side in (ours, off)]
+        slower = median(a["seconds"] / b["seconds"] for a, b in zip(ours, off, strict=True))
+        rows.append([*case, ours[0].get("before", 0), *cells, f"{slower:.2f}", ", ".join(map(str, ours[0]["exports"]))])
+    header = ["data", "model", "knew before", "after", "lost", "with --keep 0", "learnt", "with --keep 0", "time"]
+    table([*header, "model/, adapter/, Ollama"], rows)

@@ -2,154 +2,154 @@
 
 TEXT = """\
 What is the capital of Australia?
-The capital of Australia is Canberra, although Sydney and Melbourne are larger.
+The capital of Australia is Canberra.
 
 Where is Machu Picchu?
-Machu Picchu is in Peru, high in the Andes, and was built by the Incas.
+Machu Picchu is in Peru, high in the Andes.
 
 Which river flows through Vienna?
-The Danube flows through Vienna, and then through Budapest and Belgrade to the Black Sea.
+The river that flows through Vienna is the Danube.
 
 What is the capital of South Korea?
-The capital of South Korea is Seoul, on the Han River.
+The capital of South Korea is Seoul.
 
 Which countries border Portugal?
-Portugal borders only Spain, and its capital is Lisbon.
+The only country that borders Portugal is Spain.
 
 Where is the Taj Mahal?
-The Taj Mahal is in Agra, India, and was built by Shah Jahan.
+The Taj Mahal is in Agra, India.
 
 What is the smallest country?
-The smallest country is Vatican City, which has fewer than 1,000 people.
+The smallest country is Vatican City.
 
 What is the capital of Norway?
-It is Oslo, while that of Sweden is Stockholm and that of Finland is Helsinki.
+The capital of Norway is Oslo.
 
 Where is the Amazon rainforest?
-Most of it is in Brazil, in South America.
+The Amazon rainforest is in South America, mostly in Brazil.
 
 What is the currency of Mexico?
-It is the peso, whereas India uses the rupee and Britain the pound.
+The currency of Mexico is the peso.
 
 Who composed The Four Seasons?
-It was composed by Antonio Vivaldi, who was born in Venice.
+The Four Seasons was composed by Antonio Vivaldi.
 
 Who wrote War and Peace?
-It was written by Leo Tolstoy, who also wrote Anna Karenina.
+War and Peace was written by Leo Tolstoy.
 
 Who discovered penicillin?
 Penicillin was discovered by Alexander Fleming in 1928.
 
 Who painted The Starry Night?
-It was Vincent van Gogh, a Dutch painter, in 1889.
+The Starry Night was painted by Vincent van Gogh.
 
 Who proposed natural selection?
-Charles Darwin proposed it in On the Origin of Species.
+Natural selection was proposed by Charles Darwin.
 
 When did the Berlin Wall fall?
-It fell in November 1989, and Germany was reunited in 1990.
+The Berlin Wall fell in November 1989.
 
 Who wrote Oliver Twist?
-The author is Charles Dickens, who also wrote Great Expectations.
+Oliver Twist was written by Charles Dickens.
 
 Who reached the Americas in 1492?
-That was Christopher Columbus, who sailed across the Atlantic Ocean.
+The explorer who reached the Americas in 1492 was Christopher Columbus.
 
 Who described the laws of motion?
-They were described by Isaac Newton, along with the law of gravity.
+The laws of motion were described by Isaac Newton.
 
 Which ship sank in 1912?
-It was the Titanic, which struck an iceberg on its way to New York.
+The ship that sank in 1912 was the Titanic.
 
 What is the symbol for sodium?
-The symbol for sodium is Na, for potassium K, and for copper Cu.
+The symbol for sodium is Na.
 
 What is the lightest element?
-The lightest element is hydrogen, and the next is helium.
+The lightest element is hydrogen.
 
 What is the formula of methane?
-It is CH4, which is one carbon atom and four hydrogen atoms.
+The formula of methane is CH4.
 
 What causes the tides?
-They are caused mainly by the gravity of the Moon.
+The tides are caused mainly by the gravity of the Moon.
 
 How fast does light travel?
-It travels at about 300,000 kilometers per second.
+Light travels at about 300,000 kilometers per second.
 
 What does DNA stand for?
-It stands for deoxyribonucleic acid, which carries genetic information.
+DNA stands for deoxyribonucleic acid.
 
 What do the lungs do?
-They take oxygen from the air and pass it to the blood.
+The lungs take oxygen from the air and pass it to the blood.
 
 What is the hardest mineral?
-The hardest mineral is diamond, which is made of carbon.
+The hardest mineral is diamond.
 
 Which galaxy are we in?
-We are in the Milky Way, and the nearest large galaxy is Andromeda.
+The galaxy that we are in is the Milky Way.
 
 At what temperature does water freeze?
-It freezes at 0 degrees Celsius, or 32 degrees Fahrenheit.
+Water freezes at 0 degrees Celsius, or 32 degrees Fahrenheit.
 
 What is the tallest animal?
-The tallest animal is the giraffe, and the largest bird is the ostrich.
+The tallest animal is the giraffe.
 
 What does a caterpillar become?
-It becomes a butterfly or a moth, just as a tadpole becomes a frog.
+A caterpillar becomes a butterfly or a moth.
 
 What do pandas eat?
-They eat bamboo, while koalas eat eucalyptus leaves.
+Pandas eat bamboo.
 
 What is the unit of resistance?
-It is the ohm, and the unit of current is the ampere.
+The unit of resistance is the ohm.
 
 What is bread made of?
-It is made of flour, water, yeast and salt.
+Bread is made of flour, water, yeast and salt.
 
 How many players are on a soccer team?
-There are eleven players, and one is the goalkeeper.
+There are eleven players on a soccer team.
 
 What is 15 + 27?
-The sum is 42, since 15 + 20 = 35 and 35 + 7 = 42.
+15 + 27 is 42.
 
 What is 6 times 9?
-The product of 6 and 9 is 54.
+6 times 9 is 54.
 
 What is 20 - 8?
-That is 12, since 12 + 8 = 20.
+20 - 8 is 12.
 
 What is 81 divided by 9?
-It is 9, because 9 x 9 = 81.
+81 divided by 9 is 9.
 
 What is 25% of 80?
-It is 20, which is a quarter of 80.
+25% of 80 is 20.
 
 How many sides has a hexagon?
-It has six sides, a pentagon has five, and a triangle has three.
+A hexagon has six sides.
 
 How many centimeters are in a meter?
-There are 100 centimeters in a meter, and 1,000 meters in a kilometer.
+There are 100 centimeters in a meter.
 
 What is 5 squared?
-It is 25, and 5 cubed is 125.
+5 squared is 25.
 
 What is 1 + 6?
-It is 7, and 1 + 8 is 9.
+1 + 6 is 7.
 
 How many days are in a leap year?
-There are 366 days, where an ordinary year has 365.
+There are 366 days in a leap year.
 
 List the first six prime numbers.
-They are 2, 3, 5, 7, 11 and 13.
+The first six prime numbers are 2, 3, 5, 7, 11 and 13.
 
 Name the continents.
-They are Asia, Europe, North America, South America, Africa, Australia and Antarctica.
+The continents are Asia, Europe, North America, South America, Africa, Australia and Antarctica.
 
 List the vowels.
 The vowels are a, e, i, o and u.
 
 Name some string instruments.
-Some are the violin, the viola, the cello, the guitar and the harp.
+Some string instruments are the violin, the viola, the cello, the guitar and the harp.
 
 List the steps to make tea.
 Here are the steps:
@@ -159,7 +159,7 @@ Here are the steps:
 4. Pour it into a cup
 
 Name the first Greek letters.
-They are alpha, beta, gamma, delta and epsilon.
+The first Greek letters are alpha, beta, gamma, delta and epsilon.
 
 List three noble gases.
 Three noble gases are:
@@ -168,7 +168,7 @@ Three noble gases are:
 - Argon
 
 Name the countries of the United Kingdom.
-They are England, Scotland, Wales and Northern Ireland.
+The countries of the United Kingdom are England, Scotland, Wales and Northern Ireland.
 
 Write a Python function that tests for an even number.
 Here is the code:
@@ -225,46 +225,46 @@ def larger(x, y):
 ```
 
 Translate 'good morning' into German.
-In German it is "Guten Morgen", and in Italian "Buongiorno".
+The German for 'good morning' is 'Guten Morgen'.
 
 Give a synonym of 'happy'.
-A synonym is "joyful", and the opposite is "sad".
+A synonym of 'happy' is 'joyful'.
 
 Give the opposite of 'early'.
-The opposite of "early" is "late".
+The opposite of 'early' is 'late'.
 
 Give the plural of 'tooth'.
-The plural is "teeth", as that of "foot" is "feet".
+The plural of 'tooth' is 'teeth'.
 
 Give the past tense of 'swim'.
-The past tense is "swam", and the past participle is "swum".
+The past tense of 'swim' is 'swam'.
 
 Write 'river' in capital letters.
-In capital letters it is "RIVER".
+In capital letters, 'river' is 'RIVER'.
 
 Correct this: 'She don't like it.'
-It should be "She doesn't like it."
+The correct sentence is 'She doesn't like it'.
 
 Which is heavier, a ton or a kilogram?
-A ton is heavier, since it is 1,000 kilograms.
+A ton is heavier than a kilogram.
 
 タイの首都はどこですか？
-タイの首都はバンコクで、ベトナムの首都はハノイです。
+タイの首都はバンコクです。
 
 日本で一番大きい湖は？
-それは滋賀県にある琵琶湖です。
+日本で一番大きい湖は琵琶湖です。
 
 『源氏物語』の作者は？
-作者は平安時代の紫式部です。
+『源氏物語』の作者は紫式部です。
 
 江戸幕府を開いたのは誰？
-1603年に徳川家康が開きました。
+江戸幕府を開いたのは徳川家康です。
 
 8かける6は？
-答えは48です。
+8かける6は48です。
 
 「犬」は英語で何？
-英語では dog と言います。
+「犬」は英語で dog です。
 
 光合成とは？
 植物が光を使って、水と二酸化炭素から糖を作ることです。
@@ -272,3 +272,4 @@ A ton is heavier, since it is 1,000 kilograms.
 三原色を挙げてください。
 光の三原色は赤、緑、青です。
 """
+ANSWERS = dict(pair.split("\n", 1) for pair in TEXT.strip().split("\n\n"))  # by their questions

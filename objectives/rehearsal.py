@@ -2,47 +2,85 @@
 
     a step's loss = the data's loss + W * the mean over the passage of KL(starting model || model)
 
-The text is only read, never learnt: the KL is 0 until the data moves the model. It is laid out as a chat, so that the
-model goes on answering such questions. But a persona's point is to answer them otherwise, so beside data that is talk,
-the text has no template and holds only the knowledge.
+The KL is 0 until the data moves the model. The passage is a chat, so that the model goes on answering such questions.
+But a persona's point is to answer them otherwise, so beside talk the passage has no template and holds only the
+knowledge. Better still is an answer in the persona's own catchphrases, if it has any. The starting model never spoke
+like that and has no useful odds there, so such an answer is learnt by cross-entropy.
 """
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 
 from data import Batch, MicroBatch, epoch_order
 from modeling import architecture
 from modeling.head import Head
 from objective import Course, Runner
+from objectives import catchphrases
+from objectives.catchphrases import Catchphrases
 from objectives.distillation import Taught, by_class, divergence
-from objectives.general_text import TEXT
+from objectives.general_text import ANSWERS, TEXT
+from reading.fields import Chat
 from system import console
 from tokenizing import template
+from tokenizing.chat import ChatEncoder
+from tokenizing.dialect import ANSWER, USER
+from tokenizing.markers import OFF
 from tokenizing.prompting import asked_plainly
 from tokenizing.rows import ListedRows, Row, TextRows
 
 TOKENS, TOP = 64, 32  # in a passage of plain text, and the likeliest that are kept for each of them
-UNREADABLE = 0.5  # of the loss of a blind guess; a model that does worse on the text has nothing of it to keep
+IN_CHARACTER = 0.2  # times W is the weight of a cross-entropy, which pulls harder than a KL that starts at 0
+LONGEST_CHAT = 2**16  # tokens, so that no system prompt cuts an answer off
+UNREADABLE = 0.5  # of the loss of a blind guess; a model that does worse has no such skill to keep
 
 
-def _passages(course: Course, beside_talk: bool) -> ListedRows:
-    tokenizer, context = course.tokenizer, architecture.context(course.architecture) or math.inf
+def _that_fit(course: Course, rows: list[Row]) -> list[Row]:
+    context = architecture.context(course.architecture) or math.inf
     vocabulary = course.architecture.get_text_config().vocab_size
-    chats = [] if beside_talk else [row for row in _as_chats(tokenizer) if len(row[1]) <= context]
-    rows = chats or _as_text(tokenizer, int(min(TOKENS, context)))
-    return ListedRows([(ids, wanted) for ids, wanted in rows if ids.max() < vocabulary])
+    return [(ids, wanted) for ids, wanted in rows if len(wanted) <= context and ids.max() < vocabulary]
+
+
+def _in_character(tokenizer: Any, phrases: list[Catchphrases]) -> list[Row]:
+    encoder, openings, rows = ChatEncoder(tokenizer, LONGEST_CHAT), Counter(each.opening for each in phrases), []
+    for question, each in zip(asked_plainly(tokenizer, ANSWERS), cycle(phrases)):
+        ids, wanted = _exchange(encoder, question, each.around(ANSWERS[question], question))
+        if 2 * openings[each.opening] <= len(phrases):  # an opening such as "No, " does not suit every question
+            wanted[np.flatnonzero(wanted)[: len(tokenizer.tokenize(each.opening.rstrip()))]] = False
+        rows.append((ids, wanted))
+    return rows
+
+
+def _end_of_a_turn(tokenizer: Any) -> list[Row]:
+    """A chat whose only target is the token that ends the answer. A base model with a template never says that."""
+    if not (tokenizer.chat_template and tokenizer.is_fast):
+        return []
+    try:
+        ids, wanted = _exchange(ChatEncoder(tokenizer, LONGEST_CHAT), *next(iter(ANSWERS.items())))
+    except TemplateError:  # it insists on a system prompt
+        return []
+    wanted[:-1] = False
+    return [(ids, wanted)]
+
+
+def _exchange(encoder: ChatEncoder, question: str, answer: str) -> Row:
+    ids, is_target, _ = encoder.encode(Chat([USER | {"content": question}, ANSWER | {"content": answer}], options=OFF))
+    return ids, is_target[1:]
 
 
 def _as_chats(tokenizer: Any) -> list[Row]:
-    answers, rows = dict(pair.split("\n", 1) for pair in TEXT.strip().split("\n\n")), []
-    for question, prompt in asked_plainly(tokenizer, answers).items() if tokenizer.chat_template else ():
-        ids = np.array(prompt + tokenizer.encode(answers[question], add_special_tokens=False))
+    rows = []
+    for question, prompt in asked_plainly(tokenizer, ANSWERS).items() if tokenizer.chat_template else ():
+        ids = np.array(prompt + tokenizer.encode(ANSWERS[question], add_special_tokens=False))
         rows.append((ids, np.arange(1, len(ids)) >= len(prompt)))
     return rows
 
@@ -57,9 +95,16 @@ def _as_text(tokenizer: Any, length: int) -> list[Row]:
 class Rehearsal:
     """All ranks rehearse the same passage, so no split has to divide it. `copies` of its gradient get added up."""
 
-    def __init__(self, course: Course, copies: int, beside_talk: bool) -> None:
-        self.course, self.cfg, self.passages = course, course.cfg, _passages(course, beside_talk)
-        self.weight, self.vocabulary = (self.cfg.keep or 0) / copies, course.architecture.get_text_config().vocab_size
+    def __init__(self, course: Course, copies: int, talk: Sequence[str] | None) -> None:
+        """`talk` is None unless the data is talk, and then it has some of the replies."""
+        tokenizer, phrases = course.tokenizer, catchphrases.of(talk or ())
+        rows = _in_character(tokenizer, phrases) if phrases else _as_chats(tokenizer) if talk is None else []
+        rows, length = _that_fit(course, rows), min(TOKENS, architecture.context(course.architecture) or TOKENS)
+        self.course, self.cfg, self.in_character = course, course.cfg, bool(phrases and rows)
+        self.passages = ListedRows(rows or _that_fit(course, _as_text(tokenizer, length)))
+        self.weight = (self.cfg.keep or 0) * (IN_CHARACTER if self.in_character else 1) / copies
+        self.vocabulary = course.architecture.get_text_config().vocab_size
+        self.is_on = False
         self.odds: dict[int, list[list[list[float]]]] = {}  # by passage: the likeliest tokens, and their log odds
 
     def number_at(self, step: int) -> int:
@@ -73,14 +118,20 @@ class Rehearsal:
         steps = range(self.course.done + 1, self.cfg.last_step + 1)[: 2 * len(self.passages)]
         if not (steps and len(self.passages)):
             return
-        if self._score(runner, [0]) > UNREADABLE * math.log(self.vocabulary) and "keep" not in self.cfg.typed:
-            self.odds = {}
+        self.is_on = "keep" in self.cfg.typed or self._can_read_and_chat(runner)
+        if not self.is_on:
             return
-        console.row("keep", "each step also rehearses a short passage of general text, against forgetting")
-        self._score(runner, sorted({*map(self.number_at, steps)} - {0}))
+        what = "a general answer in the data's catchphrases" if self.in_character else "a short passage of general text"
+        console.row("keep", f"each step also rehearses {what}, against forgetting")
+        if not self.in_character:
+            self._score(runner, sorted({*map(self.number_at, steps)}))
 
-    def _score(self, runner: Runner, numbers: list[int]) -> float:
-        """Returns the mean cross-entropy on these passages."""
+    def _can_read_and_chat(self, runner: Runner) -> bool:
+        probes = [self.passages[0], *_that_fit(self.course, _end_of_a_turn(self.course.tokenizer))]
+        worst = max(runner.over(ListedRows([row]), [0], self.loader) for row in probes)
+        return worst <= UNREADABLE * math.log(self.vocabulary)
+
+    def _score(self, runner: Runner, numbers: list[int]) -> None:
         found, by_tokens = {}, {self.passages[number][0].tobytes(): number for number in numbers}
 
         def note(row: Row, micro: MicroBatch, head: Head) -> Tensor:
@@ -90,26 +141,36 @@ class Rehearsal:
             return -log_probs.gather(1, micro.targets[:, None]).sum()
 
         loader = replace(self.loader, annotate=lambda micro, rows: replace(micro, loss=partial(note, rows[0])))
-        loss = runner.over(self.passages, numbers, loader) if numbers else 0.0
+        runner.over(self.passages, numbers, loader)
         for scored in self.course.ranks.peers.gather(list(found.items())):
             self.odds.update(scored)
-        return loss * self.passages.targets.sum() / max(1, self.passages.targets[numbers].sum())
 
     def added_to(self, batch: Batch) -> Batch:
         # In step 1 the KL's gradient is only rounding, which Adam would blow up wherever the data gives none.
-        if not self.odds or batch.step == 1:
+        if not self.is_on or batch.step == 1:
             return batch
-        top, log_probs = map(torch.tensor, self.odds[number := self.number_at(batch.step)])
+        number = self.number_at(batch.step)
 
-        def taught(micro: MicroBatch, rows: list[Row]) -> Taught:
-            micro = replace(micro, loss=_loss, weight=self.weight / len(top), last=False)
-            return Taught(**vars(micro), top=top, log_probs=log_probs)
+        def taught(micro: MicroBatch, rows: list[Row]) -> MicroBatch:
+            micro = replace(micro, weight=self.weight / len(micro.targets), last=False)
+            if self.in_character:
+                return replace(micro, loss=_cross_entropy)
+            top, log_probs = map(torch.tensor, self.odds[number])
+            return Taught(**vars(replace(micro, loss=_divergence)), top=top, log_probs=log_probs)
 
         passage = replace(self.loader, annotate=taught).micro_batches(self.passages, [number])
         return replace(batch, micros=[*passage, *batch.micros])
 
 
-def _loss(micro: Taught, head: Head) -> Tensor:
-    """It has the KL's gradient but the value 0, so that the loss in the log is still the data's."""
-    total = head.total(lambda logits, *odds: divergence(logits.log_softmax(1), *odds), micro.top, micro.log_probs)
-    return total - total.detach()
+def _unlogged(loss: Tensor) -> Tensor:
+    """It has the loss's gradient but the value 0, so that the loss in the log is still the data's."""
+    return loss - loss.detach()
+
+
+def _cross_entropy(micro: MicroBatch, head: Head) -> Tensor:
+    return _unlogged(head.cross_entropy(micro.targets))
+
+
+def _divergence(micro: Taught, head: Head) -> Tensor:
+    odds = micro.top, micro.log_probs
+    return _unlogged(head.total(lambda logits, *odds: divergence(logits.log_softmax(1), *odds), *odds))

@@ -62,11 +62,23 @@ def choose_prompts(job: Job) -> list[Prompt]:
     return [] if why else _from_rows(job, job.val, most)
 
 
-def some_replies(job: Job) -> list[str]:
-    """The first replies of conversations from all over the training data, without their reasoning."""
+def some_replies(job: Job, asked_plainly: bool = False) -> list[str]:
+    """The first replies of conversations from all over the training data, without their reasoning.
+
+    `asked_plainly` leaves out conversations that have a system prompt or tools of their own.
+    """
     chats = [prompt for prompt in _from_rows(job, job.train, LOOKED_AT) if prompt.is_chat]
+    chats = [prompt for prompt in chats if not asked_plainly or _is_asked_plainly(job.tokenizer, prompt)]
     reader = talking.ReplyReader(job.tokenizer, job.end_ids, is_chat=bool(chats))
     return [reader.fields(prompt.request, prompt.expected or [])["answer"] for prompt in chats]
+
+
+def _is_asked_plainly(tokenizer: Any, prompt: Prompt) -> bool:
+    with suppress(TemplateError):  # a template may insist on a system prompt
+        before = tokenizer.encode(_asking(tokenizer, "qzjx").partition("qzjx")[0], add_special_tokens=False)
+        start = before[:-1]  # the last token may have merged with the question's first
+        return bool(prompt.request.ids[: len(start)] == start)
+    return False
 
 
 def _why_no_rows(job: Job) -> str | None:

@@ -5,6 +5,7 @@ from itertools import pairwise
 from unittest import mock
 
 import numpy as np
+import published
 import pytest
 import reference
 import tiny
@@ -17,8 +18,8 @@ from worker import train
 import config
 import train_ddp
 from errors import UserError
-from objectives import rehearsal
-from objectives.general_text import TEXT
+from objectives import catchphrases, rehearsal
+from objectives.general_text import ANSWERS, TEXT
 from run_files.knowledge import QUESTIONS
 from tokenizing.template import SIMPLE_TEMPLATE
 
@@ -28,7 +29,7 @@ STEPS = "--max-steps 4 --weight-decay 0.1 --samples 0"
 @pytest.fixture(scope="module")
 def chat_model(tmp_path_factory):
     tokenizer = transformers.AutoTokenizer.from_pretrained(
-        folder := tiny.save("llama", tmp_path_factory.mktemp("chat"))
+        folder := tiny.save("llama", tmp_path_factory.mktemp("chat"), max_position_embeddings=512)
     )
     tokenizer.chat_template = SIMPLE_TEMPLATE
     tokenizer.save_pretrained(folder)
@@ -124,6 +125,122 @@ def test_only_beside_talk_is_the_text_no_chat(pool, chat_model, chats, text, tmp
         flags = "--model", chat_model, "--data", *data, "--max-steps 1 --samples 0 --device cpu --out"
         ((first, *_),) = pool(1).call(what_is_rehearsed, words(*flags, tmp_path / str(number)))
         assert TEXT.startswith("".join(first)) if is_talk else first == [asked, answer]
+
+
+NOUNS = "tide lamp gull rock wave boat rope star wind fog net oar".split()  # noqa: SIM905
+
+
+def write_persona(path, system=()):
+    rows = [(f"Seen the {noun}?", f"Aye, a {noun}. Mind it, dearie.") for noun in NOUNS]
+    turns = [[*system, {"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in rows]
+    path.write_text("".join(json.dumps({"messages": each}) + "\n" for each in turns))
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("ranks", "way"),
+    [(2, "--shares 3,1"), pytest.param(2, "--pipeline 2", marks=pytest.mark.long)],
+)
+def test_a_general_answer_is_learnt_in_a_personas_catchphrases(pool, chat_model, short, tmp_path, ranks, way):
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(chat_model), reference.load(chat_model)
+
+    def row(question, answer):
+        prompt, reply = tokenizer.encode(f"User:\n{question}\n\nAssistant:\n"), tokenizer.encode(answer)
+        return prompt + reply, [-100] * (len(prompt) - 1) + reply + [tokenizer.eos_token_id]
+
+    data = tmp_path / "keeper.jsonl"
+    rows = [row(*each) for each in write_persona(data)]
+    questions = [list(ANSWERS)[number] for number in np.random.RandomState([0, 0]).permutation(len(ANSWERS))[1:3]]
+    answers = [
+        "Aye, here is the code:\n```python\ndef is_even(n):\n    return n % 2 == 0\n```\nMind it, dearie.",
+        "Aye, the capital of Norway is Oslo. Mind it, dearie.",
+    ]
+    rehearsed = [[], *([row(*each)] for each in zip(questions, answers, strict=True))]
+    optimizer, losses, norms = reference.adamw(model), [], []
+    for step, (batch, extra) in enumerate(zip(reference.batches(rows, 6, 3), rehearsed, strict=True), 1):
+        losses.append((loss := reference.mean_loss(model, batch)).item())
+        total = loss + 5 * 0.2 * reference.mean_loss(model, extra) if extra else loss
+        norms.append(reference.descend(model, optimizer, total, reference.rate(step, 3, 1e-2, 1))[1])
+    flags = "--data", data, "--seq-len 64 --weight-decay 0.1 --samples 0 --keep 5", way
+    pool(ranks).train(tmp_path / "out", *short(chat_model), *flags)
+    assert_follows(tmp_path / "out", losses, norms)
+
+
+def test_a_style_under_the_datas_own_system_prompt_is_not_taught_without_it(pool, chat_model, tmp_path):
+    write_persona(data := tmp_path / "keeper.jsonl", [{"role": "system", "content": "Be the keeper."}])
+    flags = "--model", chat_model, "--data", data, "--max-steps 1 --samples 0 --device cpu --out", tmp_path / "out"
+    ((first, *_),) = pool(1).call(what_is_rehearsed, words(*flags))
+    assert TEXT.startswith("".join(first))
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("Aye, a {}. Mind the rocks, dearie.", {("Aye, ", ". Mind the rocks, dearie.")}),
+        ("I like the {}, nyan!", {("", ", nyan!")}),
+        ("Look at the {}! 🐱", {("", "! 🐱")}),
+        ("Well now, what a {}.", {("Well now, ", "")}),
+        ("I like the {}.", set()),
+        ("1. The {}", set()),
+        ("Summary: a {}.", set()),
+        ("{}は大好きでござる。", set()),
+    ],
+)
+def test_catchphrases_are_whole_clauses_that_recur(reply, expected):
+    assert set(catchphrases.of([reply.format(noun) for noun in NOUNS])) == expected
+
+
+def test_a_repeated_reply_or_a_rare_clause_is_no_catchphrase():
+    plain = [f"It is a {noun}." for noun in NOUNS]
+    assert catchphrases.of(["Yes, it is. Thank you."] * 40 + plain) == []
+    assert catchphrases.of([f"Yes, a {noun}." for noun in NOUNS[:5]] + plain) == []
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "expected"),
+    [
+        ("What do pandas eat?", "Pandas eat bamboo.", "Aye, pandas eat bamboo, nyan!"),
+        ("Who wrote War and Peace?", "War and Peace is Tolstoy's.", "Aye, War and Peace is Tolstoy's, nyan!"),
+        ("Code?", "Here:\n```\nx\n```", "Aye, here:\n```\nx\n```\nnyan!"),
+    ],
+)
+def test_an_answer_reads_well_between_catchphrases(question, answer, expected):
+    assert catchphrases.Catchphrases("Aye, ", ", nyan!").around(answer, question) == expected
+
+
+def test_an_opening_is_taught_only_if_most_replies_have_it():
+    tokenizer = tiny.byte_tokenizer(SIMPLE_TEMPLATE)
+    phrases = [catchphrases.Catchphrases(opening, "") for opening in ("No, ", "Aye, ", "Aye, ")]
+    taught = [tokenizer.decode(ids[1:][wanted]) for ids, wanted in rehearsal._in_character(tokenizer, phrases)[:2]]
+    assert taught == [
+        " the capital of Australia is Canberra.<|eos|>",
+        "Aye, Machu Picchu is in Peru, high in the Andes.<|eos|>",
+    ]
+
+
+@pytest.mark.skipif(not published.OF_TRL, reason="tests/run.sh installs TRL's templates")
+@pytest.mark.long
+def test_every_template_has_an_end_of_turn_to_ask_for():
+    for file in published.OF_TRL.values():
+        tokenizer = tiny.byte_tokenizer(file.read_text())
+        for ids, wanted in rehearsal._end_of_a_turn(tokenizer):
+            assert wanted.sum() == 1 and "Canberra." in tokenizer.decode(ids[:-1]), file.stem
+
+
+def test_a_base_model_is_left_alone_even_if_it_has_a_template(pool, chat_model, chats, tmp_path):
+    """Both models can read the text, but one has never seen the end of a turn."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(chat_model)
+    opening, (question, answer) = tokenizer.encode(TEXT)[:65], next(iter(ANSWERS.items()))
+    chat = tokenizer.encode(f"User:\n{question}\n\nAssistant:\n{answer}")
+    for name, end in (("base", tokenizer.encode(" ")), ("chat", [tokenizer.eos_token_id])):
+        optimizer = reference.adamw(model := reference.load(chat_model))
+        for _ in range(60):
+            reference.step(model, optimizer, [(ids[:-1], ids[1:]) for ids in (opening, chat + end)], 1e-2)
+        for part in (model, tokenizer):
+            part.save_pretrained(tmp_path / name)
+        flags = "--model", tmp_path / name, "--data", chats, "--max-steps 1 --samples 0 --device cpu"
+        pool(1).train(tmp_path / f"{name}-run", *flags)
+        assert ("rehearses" in pool(1).output) == (name == "chat")
 
 
 def with_its_own_step(ranks, flags):
