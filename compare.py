@@ -11,7 +11,7 @@ import sys
 import unicodedata
 from collections import defaultdict
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, count, cycle, product
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,9 @@ import config
 from errors import UserError, first_line
 from reading.sources import SCORES
 from reading.upgrade import newest_state, upgrade
-from run_files import marking, metrics_log, plot
+from run_files import marking, measures, metrics_log, plot
 from run_files.marking import FIELD
+from run_files.measures import LOSS, REWARD, Measure
 from system import checksums, console, private, storage
 from system.console import printable
 
@@ -34,10 +35,11 @@ NOT_SETTINGS = {"out", "resume", "overwrite", "stop_after", "eval_only"}
 class Result:
     name: str
     numbers: dict[str, str]  # by column
-    settings: dict[str, Any]
-    measured_on: tuple[Any, ...] | None  # what the validation loss depends on, beside the model
-    training: plot.Points
-    validation: plot.Points
+    settings: dict[str, Any] = field(default_factory=dict)
+    measured_on: tuple[Any, ...] | None = None  # what the validation loss depends on, beside the model
+    training: plot.Points = field(default_factory=list)
+    validation: plot.Points = field(default_factory=list)
+    measure: Measure = LOSS
 
 
 def damaged(path: Path, fix: str = "the run's own command writes it again") -> UserError:
@@ -97,28 +99,26 @@ def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
         by_model = defaultdict(list)
         for row in scores:
             by_model[_title(models, row, "model", row["model"])].append(row)
-        return [Result(model, score_columns(its, titles), {}, None, [], []) for model, its in by_model.items()]
+        return [Result(model, score_columns(its, titles)) for model, its in by_model.items()]
     if not (rows or state or "settings" in summary):
         raise UserError(f"there is no run in {name}; name the folders that were given as --out")
     steps = max([summary.get("steps", 0), state.get("step", 0), *(row["step"] for row in rows)])
     summary = summary if summary.get("steps") == steps else {}  # else it is of an earlier pause
     settings = (upgrade(summary) if "settings" in summary else state).get("settings", {})
-    training, validation = metrics_log.curve(rows, "loss"), metrics_log.curve(rows, "val_loss")
-    if rises := any(map(metrics_log.is_rewarded, rows[:1])):
-        training, validation = metrics_log.curve(rows, "reward"), metrics_log.curve(rows, "val_reward")
+    measure = measures.of_row(rows[0] if rows else {})
+    training, validation = metrics_log.curve(rows, measure.name), metrics_log.curve(rows, measure.val_key)
     if steps and [step for step, _ in validation] == [0]:  # that is the starting model's loss, and not the run's
         validation = []
     latest = next((row for row in reversed(rows) if "tokens" in row), {}) | summary
-    best = (max if rises else min)(validation, key=lambda point: point[1], default=(None, None))
+    best_step, best = measure.best(validation) if validation else (None, None)
     planned = None if settings.get("epochs") == "auto" else settings.get("max_steps")
-    key = "val_reward" if rises else "val_loss"
     columns = [
         ("steps", steps, ","),
         ("of", planned if rows and planned != steps else None, ","),
         ("tokens", latest.get("tokens"), ","),
-        (key.replace("_", " "), summary.get(key, validation[-1][1] if validation else None), ".4f"),
-        ("highest" if rises else "lowest", best[1], ".4f"),
-        ("at step", best[0], ","),
+        (f"val {measure.name}", summary.get(measure.val_key, validation[-1][1] if validation else None), ".4f"),
+        (measure.at_best, best, ".4f"),
+        ("at step", best_step, ","),
         ("tokens/s", latest.get("tokens_per_s"), ",.0f"),
         ("peak MiB", max(filter(None, summary.get("peak_memory_mb", [])), default=None), ",.0f"),
         ("epsilon", summary.get("epsilon"), ".3f"),
@@ -132,7 +132,7 @@ def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
     if validation and "data" in known:
         held_out_from = None if settings["val_data"] else known["data"]
         measured_on = known["tokenizer"], known["validation data"], held_out_from, settings["seq_len"]
-    return [Result(name, numbers, settings, measured_on, training, validation)]
+    return [Result(name, numbers, settings, measured_on, training, validation, measure)]
 
 
 def width(text: str) -> int:
@@ -185,11 +185,11 @@ def settings_table(runs: list[Result]) -> str:
 def curves(runs: list[Result]) -> str:
     training, validation = [], []
     for run, (dash, colour) in zip(runs, cycle(product(plot.DASHES, plot.COLOURS))):
-        rises = bool(run.settings.get("reward"))
         training.append(plot.Curve(run.training, run.name, colour, dash, faint=True))
-        validation.append(plot.Curve(run.validation, run.name, colour, dash, measured=True, rises=rises))
-    unit, best = ("reward", "highest") if all(curve.rises for curve in validation) else ("loss", "lowest")
-    heading = f'<text x="60" y="22">validation {unit}, with a large dot at its {best}; training {unit} is faint</text>'
+        validation.append(plot.Curve(run.validation, run.name, colour, dash, measured=True, measure=run.measure))
+    measure = REWARD if all(run.measure is REWARD for run in runs) else LOSS
+    caption = f"validation {measure.name}, with a large dot at its {measure.at_best}; training {measure.name} is faint"
+    heading = f'<text x="60" y="22">{caption}</text>'
     return plot.draw(training + validation, [(curve.label, curve) for curve in validation], MARK + heading)
 
 

@@ -10,12 +10,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import cycle, islice
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from reading.sources import SAMPLES
-from run_files import plot
+from run_files import measures, plot
 from system import console, storage
 
 Row = dict[str, Any]
@@ -73,21 +73,14 @@ def evaluations(folder: Path) -> plot.Points:
     return curve(read_metrics(folder), "val_loss")
 
 
-def is_rewarded(row: Row) -> bool:
-    """Whether the row is of a run with --reward. Its val_loss is then minus the held-out reward."""
-    return "reply_tokens" in row or "val_reply_tokens" in row
-
-
 def loss_curves(folder: Path, sources: Sequence[str]) -> tuple[dict[str, plot.Curve], Row]:
-    """The run's losses by their keys in the log, or else its rewards, and its last evaluation.
-
-    `sources` are the names of a mix.
-    """
-    styles = {"loss": ("training", plot.COLOURS[0], "none"), "val_loss": ("validation", plot.COLOURS[1], "none")}
-    for number, (name, colour) in enumerate(zip(sources, cycle(plot.COLOURS[2:])), 1):
-        styles[f"{SOURCE}{number}"] = (name, colour, plot.DASHES[1])
-    if rises := any(map(is_rewarded, islice(read_metrics(folder), 1))):
-        styles = {"reward": styles["loss"], "val_reward": styles["val_loss"]}
+    """Return the run's curves by their keys in the log, and its last evaluation. `sources` are the names of a mix."""
+    measure = measures.of_row(next(read_metrics(folder), {}))
+    styles = {measure.name: ("training", plot.COLOURS[0], "none")}
+    styles[measure.val_key] = ("validation", plot.COLOURS[1], "none")
+    if measure is measures.LOSS:  # the log has no reward for each source
+        for number, (name, colour) in enumerate(zip(sources, cycle(plot.COLOURS[2:])), 1):
+            styles[f"{SOURCE}{number}"] = (name, colour, plot.DASHES[1])
     points: dict[str, plot.Points] = defaultdict(list)
     evaluation: Row = {}
     for row in read_metrics(folder):  # one by one, since a million whole rows take most of a gigabyte
@@ -96,9 +89,11 @@ def loss_curves(folder: Path, sources: Sequence[str]) -> tuple[dict[str, plot.Cu
                 points[key].append((row["step"], loss))
         evaluation = row if "val_loss" in row else evaluation
     curves = {
-        key: plot.Curve(points[key], *style, key.startswith("val_"), rises=rises) for key, style in styles.items()
+        key: plot.Curve(points[key], *style, measured=key != measure.name, measure=measure)
+        for key, style in styles.items()
+        if points[key]
     }
-    return {key: each for key, each in curves.items() if each.points}, evaluation
+    return curves, evaluation
 
 
 class Metrics:
@@ -129,10 +124,11 @@ class Metrics:
         if self.board:
             self.board.flush()
         curves, _ = loss_curves(self.folder, self.sources)
-        legend = [
-            (f"validation loss of {each.label[-60:]}" if key.startswith(SOURCE) else f"{each.label} {each.unit}", each)
-            for key, each in curves.items()
-        ]
+        legend = []
+        for key, each in curves.items():
+            in_a_mix = key.startswith(SOURCE)
+            text = f"validation loss of {each.label[-60:]}" if in_a_mix else f"{each.label} {each.measure.name}"
+            legend.append((text, each))
         storage.write_text(self.folder / "loss.svg", plot.draw(list(curves.values()), legend))
 
 

@@ -15,7 +15,7 @@ from flags import flag_file, run_flags
 from flags.arguments import Resume
 from flags.checks import SELF
 from reading.upgrade import record_of
-from run_files import base_files, metrics_log
+from run_files import base_files, measures, metrics_log
 from run_files.base_files import BASES_CARD, CARD
 from run_files.origin import LOCAL, Origin
 from run_files.stored_run import Trained
@@ -32,26 +32,32 @@ def write(aside: Path, name: str, trained: Trained, step: int) -> None:
     run, origin, files = trained.run, trained.origin, base_files.of(trained.spec, trained.run, "base")
     settings = record_of(run).get("settings") or trained.settings  # this command may have trained nothing
     private = bool(settings.get("epsilon") or settings.get("noise_multiplier"))
-    losses = {} if private else dict(metrics_log.evaluations(run))
+    measure, metric = measures.of_settings(settings), _metric(settings)
+    scores = {} if private else {at: measure.from_loss(loss) for at, loss in metrics_log.evaluations(run)}
     is_adapter, licence = name.endswith("adapter"), _licence(files)
-    measure = "DPO loss" if settings.get("dpo") else "cross-entropy"
-    measure = "distillation loss" if settings.get("teacher") == SELF else measure
-    if settings.get("reward"):
-        measure, losses = "mean reward", {at: 0 - loss for at, loss in losses.items()}
-    header = _metadata(origin, is_adapter, licence, losses.get(step) if measure == "cross-entropy" else None)
+    header = _metadata(origin, is_adapter, licence, scores.get(step) if metric == "cross-entropy" else None)
     kind = "A LoRA adapter" if is_adapter else "A language model"
-    best = "highest held-out reward" if settings.get("reward") else "lowest validation loss"
-    which = f"step {step:,}" + f", which had the {best}" * name.startswith("best")
+    which = f"step {step:,}"
+    if name.startswith("best"):
+        which += f", which had the {measure.at_best} {measure.held_out}"
     parts = [f"# {kind}", f"It was trained with hometrain. These are the weights of {which}."]
     parts += ["## Base", _bases(origin, settings, licence, (aside / BASES_CARD).exists())]
     parts += ["## Data", _data(origin, settings, private), "## Flags", _flags(settings)]
     if since := run_flags.recorded_since(run):
         parts.append(f"Up to step {since:,}, the run had another length or other settings.")
-    if step in losses:
-        rows = [f"| {at:,} | {losses[at]:.4f} |" for at in (0, step) if at in losses]
-        table = "\n".join([f"| step | {measure} on held-out data |", "|---|---|", *rows])
+    if step in scores:
+        rows = [f"| {at:,} | {scores[at]:.4f} |" for at in (0, step) if at in scores]
+        table = "\n".join([f"| step | {metric} on held-out data |", "|---|---|", *rows])
         parts += ["## Scores", table, "No benchmark was run, and the scores of a base do not hold for this model."]
     (aside / CARD).write_text(f"---\n{header}\n---\n\n" + "\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _metric(settings: dict[str, Any]) -> str:
+    if settings.get("reward"):
+        return "mean reward"
+    if settings.get("teacher") == SELF:
+        return "distillation loss"
+    return "DPO loss" if settings.get("dpo") else "cross-entropy"
 
 
 def _code(text: object) -> str:

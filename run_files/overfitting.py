@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from run_files import measures
 from run_files.exports import best_exports
 from system import checksums, console
 
@@ -13,10 +14,9 @@ def notice(run: Path) -> str | None:
     last, lowest = summary.get("val_loss"), summary.get("best_val_loss")
     if not (best and isinstance(last, float) and isinstance(lowest, float) and last > lowest + CLEARLY):
         return None
-    change = "validation loss rose"
-    if "val_reward" in summary:
-        change, lowest, last = "held-out reward fell", -lowest, -last
+    measure = measures.of_row(summary)
     return (
-        f"this run has overfitted: its {change} from {lowest:.4f} at step {summary['best_step']} to "
-        f"{last:.4f}; for that earlier step, name {console.quoted(best[0])}"
+        f"this run has overfitted: its {measure.held_out} {measure.worsened} from {measure.from_loss(lowest):.4f} at "
+        f"step {summary['best_step']} to {measure.from_loss(last):.4f}; for that earlier step, name "
+        f"{console.quoted(best[0])}"
     )

@@ -16,7 +16,7 @@ from typing import Any
 from config import flag_defaults
 from flags.arguments import spelling
 from reading.sources import HELD_OUT_ANSWERS, KNOWLEDGE, REPLIES, REPORT, SCORED_ANSWERS
-from run_files import knowledge, marking, metrics_log, plot, rewarded
+from run_files import knowledge, marking, measures, metrics_log, plot, rewarded
 from system import console, storage
 
 _REFRESH_SECONDS = 60  # a reload closes what the reader has unfolded, so it must not come often
@@ -83,7 +83,7 @@ def write(
             console.warn(warning)
         return
     name, going = folder.resolve().name, status.state == "training"
-    measure = "Reward" if settings.get("reward") else "Loss"
+    measure = measures.of_settings(settings)
     parts = [
         _MARK,
         _HEAD,
@@ -92,7 +92,7 @@ def write(
         f"<h1>{_text(name)}</h1>",
         _progress(status),
         _section("Warnings", _warnings(warnings)),
-        _section(measure, _losses(folder, sources)) if status.state != "scored" else "",
+        _section(measure.name.capitalize(), _losses(folder, sources)) if status.state != "scored" else "",
         _section("Best and worst replies", _rewarded(folder)),
         _section("What it forgot", _forgotten(folder)),
         _scores(folder),
@@ -195,10 +195,9 @@ def _losses(folder: Path, sources: Sequence[str]) -> str:
         in_a_mix = key.startswith(metrics_log.SOURCE)
         line, label = ("┅", f"validation of {_text(curve.label)}") if in_a_mix else ("━", curve.label)
         figures.append((f'<span style="color: {curve.colour}">{line}</span> {label}', _at(*curve.points[-1])))
-    if held_out := curves.get("val_loss") or curves.get("val_reward"):
-        figures.append(
-            (f"{'highest' if held_out.rises else 'lowest'} validation", _at(*held_out.best(held_out.points)))
-        )
+    for key, curve in curves.items():
+        if key == curve.measure.val_key:
+            figures.append((f"{curve.measure.at_best} validation", _at(*curve.measure.best(curve.points))))
     for key, value in evaluation.items():  # an objective's own, such as DPO's reward accuracy
         if key.startswith("val_") and not key.startswith("val_loss") and key not in curves and value is not None:
             figures.append((_text(key.removeprefix("val_").replace("_", " ")), _at(evaluation["step"], value)))

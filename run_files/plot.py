@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
+from run_files.measures import LOSS, Measure
 from system.console import printable
 
 Points = list[tuple[int, float]]  # steps and their losses
@@ -19,16 +20,9 @@ class Curve:
     label: str
     colour: str
     dash: str = "none"
-    measured: bool = False  # a validation loss gets a dot at each of its points, and a large one at the lowest
+    measured: bool = False  # a validation loss gets a dot at each of its points, and a large one at the best
     faint: bool = False
-    rises: bool = False  # a reward's large dot is at its highest
-
-    @property
-    def unit(self) -> str:
-        return "reward" if self.rises else "loss"
-
-    def best(self, points: Points) -> tuple[int, float]:
-        return (max if self.rises else min)(points, key=lambda point: point[1])
+    measure: Measure = LOSS
 
     @property
     def style(self) -> str:
@@ -86,7 +80,7 @@ def draw(curves: Sequence[Curve], legend: Sequence[tuple[str, Curve]] = (), head
         most = _MOST_DOTS if each.measured else 1  # a line through one point is invisible
         radii = dict.fromkeys(line if len(line) <= most else (), 2.5)
         if line and each.measured:
-            radii[each.best(line)] = 4.5
+            radii[each.measure.best(line)] = 4.5
         for (step, loss), radius in radii.items():
             parts.append(f'<circle cx="{x(step)}" cy="{y(loss)}" r="{radius}" fill="{each.colour}"/>')
     for number, (text, each) in enumerate(legend):

@@ -7,6 +7,7 @@ import math
 import shutil
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from job import Job
 from model import LanguageModel
 from run_files import base_files, metrics_log
 from run_files.exports import BEST, best_exports, has_whole_weights
+from run_files.measures import LOSS, REWARD
 from running import export
 from running.export import Export
 from strategy import NamedTensors, Strategy
@@ -142,6 +144,7 @@ class Best:
         self.cfg, self.folder, self.peers, self.technique = job.cfg, job.cfg.folder, job.ranks.peers, job.technique
         self.active = allowed(job.technique)
         self.writes, self.plateau = has_a_folder(job), job.plateau
+        self.measure = replace(LOSS if job.objective.sign > 0 else REWARD, held_out=job.objective.measure)
         known: Sequence[list[Any]] = self.peers.from_rank_0(lambda: self.recall(step)) if self.active else ([], [], [])
         self.evaluations: list[Evaluation] = [(int(at), loss) for at, loss in known[0]]
         self.gains: list[Evaluation] = [(int(at), loss) for at, loss in known[1]]  # the last is the best
@@ -165,7 +168,8 @@ class Best:
             usable.remove(found[-1])
         if counted and (lowest := gains(counted)[-1]) not in found:
             why = "on another PC, or lost" if launcher.elastic() else "missing or damaged"
-            console.warn(f"step {lowest[0]} had the lowest validation loss, but its weights are {why}")
+            best = f"{self.measure.at_best} {self.measure.held_out}"
+            console.warn(f"step {lowest[0]} had the {best}, but its weights are {why}")
         return evaluations, found, [int(path.name.removeprefix("step-")) for path in checkpoint.listed(self.folder)]
 
     @property
@@ -258,14 +262,14 @@ class Best:
         if not (last and self.knows(last)):
             return ""
         (step, loss), (first, at_first) = self.gains[-1], self.evaluations[0]
-        objective = self.job.objective
+        objective, measure = self.job.objective, self.measure
         if first == 0 and at_first <= loss:
-            return f"no step beat the starting model's {objective.measure} of {objective.sign * at_first + 0:.4f}"
+            return f"no step beat the starting model's {measure.held_out} of {measure.from_loss(at_first):.4f}"
         if self.plateau.spends_held_out:
             return f"the validation loss was {loss:.4f} before the cool-down, which learns those rows too"
         if self.plateau.goes_back:
-            best = f"{'lowest' if objective.sign > 0 else 'highest'} {objective.measure}"
-            return f"the {best} {'is' if self.plateau.until else 'so far is'} {objective.sign * loss:.4f}"
+            verb = "is" if self.plateau.until else "so far is"
+            return f"the {measure.at_best} {measure.held_out} {verb} {measure.from_loss(loss):.4f}"
         if step == last:
             return f"the last step is the best, with {objective.in_words(loss)}"
         written = best_exports(self.folder)

@@ -208,8 +208,7 @@ class Run:
         plateau, best = self.job.plateau, self.best.to_go_back_to(self.step)
         with self.updating():
             if best != self.step:
-                objective = self.job.objective
-                peak = "held-out loss was lowest" if objective.sign > 0 else f"{objective.measure} was highest"
+                peak = f"held-out {self.best.measure.name} was {self.best.measure.at_best}"
                 console.row("length", f"the {peak} at step {best}; going back to those weights")
                 self.best.restore(self.optimizer)
                 self.went_back = True

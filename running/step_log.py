@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 import optim
 from job import Job
-from run_files import metrics_log, page
-from run_files.metrics_log import Row, is_rewarded
+from run_files import measures, metrics_log, page
+from run_files.metrics_log import Row
 from running import identity, run_folder
 from running.length import Length
 from strategy import Outcome
@@ -62,7 +62,7 @@ class Progress:
         if self.length.is_known(row["step"]):
             self.bar.total = self.length.max_steps
         text = f"  loss {row['loss']:.4f}"
-        if is_rewarded(row):  # the advantages add up to 0, so the loss tells nothing
+        if measures.of_row(row) is measures.REWARD:  # the advantages add up to 0, so the loss tells nothing
             text = f"  reward {row['reward']:.4f}  replies of {row['reply_tokens']:.0f} tokens"
         text += f"  {row['tokens_per_s']:,.0f} tokens/s  waiting {row['wait_share']:.0%}"
         text += "" if seconds_left is None else f"  {console.duration(seconds_left)} left"
