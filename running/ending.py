@@ -47,8 +47,7 @@ class Ending:
         job, step, length, peers = self.job, reached.step, self.log.length, self.job.ranks.peers
         ended = reached.has_ended and not length.check_is_due(step)
         finished = ended and (step >= length.max_steps or self.best.out_of_patience)
-        # The last command may have been killed between its last checkpoint and here.
-        answers = ended and peers.from_rank_0(lambda: reached.trained or self.has_no_summary(reached))
+        answers = ended and peers.from_rank_0(lambda: self.answers_are_due(reached))
         if answers:
             self.take_the_last_answers(step)
         if failure := job.objective.failure:
@@ -70,7 +69,7 @@ class Ending:
             base_files.release(job.cfg.folder)
         by_rank = summary.memory_by_rank(job)
         peers.from_rank_0(lambda: self.write_summary(reached, by_rank))
-        if finished and self.log.metrics:
+        if finished and self.log.metrics and not self.forgetting.is_due(step):  # else --overwrite must still go on
             repeated_command.forget(job.cfg)
         if answers:
             self.samples.show_before_and_after()
@@ -85,15 +84,16 @@ class Ending:
 
     def take_the_last_answers(self, step: int) -> None:
         self.samples.take(step)
-        self.forgetting.ask_after(step)
         if not self.job.plateau.spends_held_out:
             self.samples.score_held_out(step)
+        self.forgetting.ask_after(step)  # last, so that its record shows whether Ctrl-C cut any of these short
 
-    def has_no_summary(self, reached: Reached) -> bool:
-        return (
-            reached.went_back
-            or checksums.read_record(self.job.cfg.folder / "summary.json").get("steps") != reached.step
-        )
+    def answers_are_due(self, reached: Reached) -> bool:
+        if reached.trained or reached.went_back:
+            return True
+        # The last command may have been killed after its last checkpoint, or stopped while the model was answering.
+        summarized = checksums.read_record(self.job.cfg.folder / "summary.json").get("steps")
+        return summarized != reached.step or self.forgetting.is_due(reached.step)
 
     def model_is_stale(self, reached: Reached) -> bool:
         if not self.log.metrics:

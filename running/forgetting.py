@@ -31,7 +31,7 @@ class Forgetting:
         return found
 
     def ask_before(self, model: str) -> None:
-        """`model` is the starting model's fingerprint, by which later runs find its answers in the cache."""
+        """Ask the starting model. `model` is its fingerprint, by which later runs find its answers in the cache."""
         if not (self.active and (prompts := self.prompts())):
             return
         built = self.cfg.quantize, self.cfg.lean, self.cfg.add_tokens, str(self.job.dtype)
@@ -41,12 +41,18 @@ class Forgetting:
             cache.remembered(key, lambda: answers)
             self.write([{"question": p.text, "before": said} for p, said in zip(prompts, answers, strict=True)])
 
+    def is_due(self, step: int) -> bool:
+        """Whether the record lacks this step's answers. Only rank 0 can tell."""
+        return self.can_forget() and not self.facts(step)
+
+    def can_forget(self) -> bool:
+        return self.active and any(knowledge.knew(row, "before") for row in self.record())
+
     def ask_after(self, step: int) -> None:
-        """A model that knew nothing has nothing to forget, and is not asked again."""
-        rows = {row["question"]: row for row in self.record()}
-        knew_any = any(knowledge.knew(row, "before") for row in rows.values())
-        if not (self.active and self.peers.from_rank_0(lambda: knew_any)):
+        """Ask the questions again, unless the starting model knew none and so had nothing to forget."""
+        if not (self.active and self.peers.from_rank_0(self.can_forget)):
             return
+        rows = {row["question"]: row for row in self.record()}
         prompts = self.prompts()
         if (answers := self.samples.answers(prompts)) and rows:
             pairs = zip(prompts, answers, strict=True)
@@ -59,11 +65,13 @@ class Forgetting:
         return knowledge.read(self.path.parent) if self.job.ranks.rank == 0 else []
 
     def facts(self, step: int) -> Row:
-        """What summary.json says of it, unless the run has gone on since it was asked."""
+        """Return the check's entry in summary.json, or nothing if its last answers are of another step."""
         score = knowledge.totals([row for row in self.record() if row.get("step") == step])
         return {"general_knowledge": score} if score else {}
 
     def show(self, step: int) -> None:
+        if self.is_due(step):
+            console.row("knowledge", "the general questions were not all answered; the same command asks them again")
         if not (facts := self.facts(step)):
             return
         console.row("knowledge", knowledge.in_words(facts["general_knowledge"]))

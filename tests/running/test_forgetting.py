@@ -1,6 +1,9 @@
 """The general questions before and after a run, and what it says that it forgot."""
 
+import itertools
 import json
+import os
+import signal
 from unittest import mock
 
 import pytest
@@ -8,6 +11,7 @@ import reference
 import transformers
 from harness import summary, words
 from test_answering import read
+from test_endings import in_a_notebook
 from test_page import Parsed
 from test_sampling import alone
 from test_score import compare
@@ -98,3 +102,37 @@ def test_a_run_says_what_it_forgot(pool, model, tmp_path):
         assert pool(1).call(
             counting_the_questions, [*words(*second, "--max-steps 1", off, "--out"), f"{out}{off}"]
         ) == [0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cut_short", "more"), [(1, ""), (2, ""), (2, "--overwrite")])
+def test_the_same_command_asks_again_what_ctrl_c_cut_short(model, tmp_path, capsys, cut_short, more):
+    """The first asking is before step 1, and the second after the last step."""
+    data, out = lessons(tmp_path / "lessons.jsonl", {}), tmp_path / "out"
+    flags, calls, answers = (
+        ("--model", model("llama"), *data, "--max-steps 2 --out"),
+        itertools.count(1),
+        Samples.answers,
+    )
+
+    no_cache = mock.Mock(recall=lambda key: None)  # other tests have the same model, and must not get these answers
+
+    def knowing_of_bees(samples, prompts):
+        if next(calls) == cut_short:
+            os.kill(os.getpid(), signal.SIGINT)
+        is_trained = (samples.job.cfg.folder / "checkpoints").exists()
+        return ["wax" if is_trained else "honey" for _ in answers(samples, prompts)]
+
+    with mock.patch.object(Samples, "answers", knowing_of_bees), mock.patch("running.forgetting.cache", no_cache):
+        in_a_notebook([*flags, out, more])
+        assert "general_knowledge" not in summary(out)
+        assert ("the same command asks them again" in capsys.readouterr().out) == (cut_short == 2)
+        in_a_notebook([*flags, out, more])
+        said = capsys.readouterr().out
+        assert ("already finished" in said) == (cut_short == 2)
+        count = len(read(out / "general-answers.jsonl"))
+        assert summary(out)["general_knowledge"] == {"questions": count, "before": 1, "after": 0, "lost": 1}
+        assert f"{BEES} -> wax" in said and f"{BEES} before honey after wax" in Parsed(out / "report.html").text
+        in_a_notebook([*flags, out])
+        assert "nothing was trained" in capsys.readouterr().out
+        assert next(calls) == 4  # one asking was cut short, and two were whole
