@@ -19,6 +19,8 @@ from system.launcher import Mark
 
 @dataclass(frozen=True)
 class Reached:
+    """How far a command has come when its loop ends."""
+
     step: int
     first_step: int  # at which this command began
     tokens: int
@@ -43,7 +45,7 @@ class Ending:
     log: StepLog
 
     def wind_up(self, reached: Reached) -> None:
-        """All ranks call it."""
+        """End the command. All ranks call it. A run has `ended` when it has finished or paused, but not on Ctrl-C."""
         job, step, length, peers = self.job, reached.step, self.log.length, self.job.ranks.peers
         ended = reached.has_ended and not length.check_is_due(step)
         finished = ended and (step >= length.max_steps or self.best.out_of_patience)
@@ -52,11 +54,11 @@ class Ending:
             self.take_the_last_answers(step)
         if failure := job.objective.failure:
             self.log.write_page("failed")
-            raise UserError(failure + f". Step {step} is saved, and the same command goes on" * bool(step))
+            raise UserError(f"{failure}. Step {step} is saved, and the same command goes on" if step else failure)
         if ended:
             launcher.mark(Mark.FINISHED)
         elif launcher.elastic() and not peers.from_rank_0(lambda: launcher.marked(Mark.LEAVING)):
-            return console.say(f"stopped and saved at step {step}")  # the next team should not wait for a merge
+            return console.say(f"stopped and saved at step {step}")  # the PCs that go on must not wait for a merge
         if reached.trained:
             self.samples.show_the_demos("after")
         if stale := peers.from_rank_0(lambda: self.model_is_stale(reached)):
@@ -75,12 +77,12 @@ class Ending:
             self.samples.show_before_and_after()
             self.forgetting.show(step)
         elif ended:
-            console.say(summary.why_nothing_was_trained(length, step, finished))
+            console.say(self.why_nothing_was_trained(step, finished))
         if self.log.metrics and (notice := overfitting.notice(job.cfg.folder)):
             console.say(notice)
         writer = peers.from_rank_0(launcher.pc)
         elsewhere = writer if peers.node and not job.technique.own_data else None
-        console.say(summary.last_line(length, step, reached.trained, finished, self.best, elsewhere))
+        console.say(self.last_line(reached, finished, elsewhere))
 
     def take_the_last_answers(self, step: int) -> None:
         self.samples.take(step)
@@ -115,3 +117,33 @@ class Ending:
             facts["val_loss"] = None  # it is the starting model's, or from before the run was made longer
         totals = {"steps": step, "tokens": reached.tokens, "val_loss": reached.val_loss}
         summary.write(self.job, totals, facts, self.log.overall.rates() | by_rank, reached.trained)
+
+    def why_nothing_was_trained(self, step: int, finished: bool) -> str:
+        length, nothing = self.log.length, f"nothing was trained: the run in {self.job.cfg.folder}"
+        if not finished:
+            return f"{nothing} is already at step {step}; raise --stop-after, or drop it"
+        longer = "raise --epochs or --max-steps"
+        if length.auto:  # beside which --max-steps is only a limit
+            longer = f"give --epochs {step // length.epoch + 1} or more, without --max-steps"
+        return (
+            f"{nothing} had finished, and other flags do not change its model. For another run, give another --out, "
+            f"or --overwrite; for a longer one, {longer}"
+        )
+
+    def last_line(self, reached: Reached, finished: bool, elsewhere: int | None) -> str:
+        """Say how the run stands and what to do next. `elsewhere` is the PC that has the model, if this one has not."""
+        cfg, length, step = self.job.cfg, self.log.length, reached.step
+        verdict = f"{words}; " if (words := self.best.in_words(step)) and elsewhere is None else ""
+        if finished:
+            state = f"{'finished' if reached.trained else 'already finished'} at step {step}"
+            if step < length.max_steps:
+                nothing_left = self.job.objective.has_nothing_left
+                why = "with no more to learn" if nothing_left else f"by --early-stop {cfg.early_stop}"
+                state += f" of {length.max_steps}, {why}"
+            if elsewhere is not None:
+                return f"{state}; the model is on PC {elsewhere}, in its --out"
+            return f"{state}; {verdict}try it with: {summary.generating_command(cfg.folder)}"
+        paused = length.last_step <= step < length.max_steps
+        state = ("paused" if paused else "stopped") + (" and saved" if step else "")
+        without = "without --stop-after " if paused else ""
+        return f"{state} at step {step}; {verdict}the same command {without}goes on"

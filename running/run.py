@@ -166,12 +166,10 @@ class Run:
 
     def diverged(self, what: str) -> None:
         advice = "lower --lr" + (", or use --precision fp32" if self.job.dtype == torch.float16 else "")
-        if not self.saved_step:
-            raise Diverged(f"{what}; {advice}")
-        raise Diverged(
-            f"{what}; {advice}. The run goes on from checkpoints/step-{self.saved_step}; "
-            "delete that folder to go on from the one before"
-        )
+        if self.saved_step:
+            advice += f". The run goes on from checkpoints/step-{self.saved_step}; "
+            advice += "delete that folder to go on from the one before"
+        raise Diverged(f"{what}; {advice}")
 
     def should_evaluate(self) -> bool:
         due = passed(self.cfg.eval_every, self.evaluated, self.step) or self.step >= self.length.last_step

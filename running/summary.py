@@ -1,4 +1,4 @@
-"""What a run reports of itself: its validation losses, summary.json and the last line."""
+"""What a run reports of itself: its validation losses and summary.json, and the commands that it suggests."""
 
 import json
 import platform
@@ -12,9 +12,7 @@ from data import Loader
 from job import Job
 from model import LanguageModel
 from run_files.metrics_log import SOURCE, Row
-from running.best import Best
 from running.identity import settings
-from running.length import Length
 from strategy import Strategy
 from system import checksums, console, hardware, memory, storage
 from tokenizing.mixture import MixedRows
@@ -28,6 +26,11 @@ def training_command(*flags: object) -> str:
     return console.command(*program, *flags)
 
 
+def generating_command(run: Path) -> str:
+    program = (console.python(), console.nearby(ROOT / "generate.py")) if IN_A_CHECKOUT else ("hometrain", "generate")
+    return console.command(*program, run)
+
+
 @cache
 def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {
@@ -36,7 +39,7 @@ def versions() -> dict[str, str]:
 
 
 def with_each_source(plain: Strategy, job: Job) -> Strategy:
-    """For a mix, a strategy that also reports each source's validation loss. Its own is the mean over all targets."""
+    """Have the strategy report the validation loss of each source of a mix, beside the mean over all their targets."""
     if not isinstance(val := job.val, MixedRows):
         return plain
     sources = {number + 1: rows for number in range(len(val.names)) if (rows := val.source(number)).targets.any()}
@@ -57,8 +60,8 @@ def with_each_source(plain: Strategy, job: Job) -> Strategy:
     return replace(plain, val_loss=val_loss, facts=lambda: plain.facts() | last)
 
 
-def details(facts: Row, rows: int = 0) -> str:
-    """The other figures of an evaluation, for the screen. With `rows`, an accuracy is also shown as a count."""
+def details(facts: Row, rows: int) -> str:
+    """Format an evaluation's figures other than its loss. An accuracy is also shown as a count of the `rows`."""
     shown = {
         key.replace(SOURCE, "source_"): value
         for key, value in facts.items()
@@ -69,7 +72,7 @@ def details(facts: Row, rows: int = 0) -> str:
     text = ""
     for key, value in shown.items():
         text += f"  {key.removeprefix('val_').replace('_', ' ')}: {value:.4f}"
-        text += f" ({round(value * rows):,} of {rows:,})" if rows and key.endswith("_accuracy") else ""
+        text += f" ({round(value * rows):,} of {rows:,})" if key.endswith("_accuracy") else ""
     return text
 
 
@@ -104,35 +107,3 @@ def write(job: Job, reached: dict[str, Any], facts: dict[str, Any], speed: dict[
         summary = old | {"val_loss": reached["val_loss"]} | facts
     if summary != old:
         storage.write_text(cfg.folder / "summary.json", json.dumps(checksums.sealed(summary), indent=1) + "\n")
-
-
-def why_nothing_was_trained(length: Length, step: int, finished: bool) -> str:
-    cfg, longer = length.cfg, "raise --epochs or --max-steps"
-    if length.auto:  # beside which --max-steps is only a limit
-        longer = f"give --epochs {step // length.epoch + 1} or more, without --max-steps"
-    if not finished:
-        return f"nothing was trained: the run in {cfg.folder} is already at step {step}; raise --stop-after, or drop it"
-    return (
-        f"nothing was trained: the run in {cfg.folder} had finished, and other flags do not change its model. For "
-        f"another run, give another --out, or --overwrite; for a longer one, {longer}"
-    )
-
-
-def last_line(length: Length, step: int, trained: bool, finished: bool, best: Best, elsewhere: int | None) -> str:
-    """`elsewhere` is the PC that has the model, if this one has not."""
-    cfg = length.cfg
-    verdict = f"{words}; " if (words := best.in_words(step)) and elsewhere is None else ""
-    if finished:
-        state = "finished" if trained else "already finished"
-        why = "with no more to learn" if length.job.objective.has_nothing_left else f"by --early-stop {cfg.early_stop}"
-        early = f" of {length.max_steps}, {why}" if step < length.max_steps else ""
-        if elsewhere is not None:
-            return f"{state} at step {step}{early}; the model is on PC {elsewhere}, in its --out"
-        program = (
-            (console.python(), console.nearby(ROOT / "generate.py")) if IN_A_CHECKOUT else ("hometrain", "generate")
-        )
-        return f"{state} at step {step}{early}; {verdict}try it with: {console.command(*program, cfg.folder)}"
-    paused = length.last_step <= step < length.max_steps
-    state = ("paused" if paused else "stopped") + (" and saved" if step else "")
-    without = "without --stop-after " * paused
-    return f"{state} at step {step}; {verdict}the same command {without}goes on"
