@@ -23,6 +23,7 @@ from reading.upgrade import newest_state, upgrade
 from run_files import marking, measures, metrics_log, plot
 from run_files.marking import FIELD
 from run_files.measures import LOSS, REWARD, Measure
+from run_files.page import flag_value
 from system import checksums, console, private, storage
 from system.console import printable
 
@@ -61,7 +62,7 @@ def read_scores(path: Path) -> list[metrics_log.Row]:
 
 
 def _title(titles: dict[str, str], score: metrics_log.Row, kind: str, name: str) -> str:
-    """A title for a scored file or model: the same for the same content, and numbered where two share a name."""
+    """Title a scored file or model. The same content gets the same title, and other content of that name a number."""
     content = score.get("fingerprints", {}).get(kind) or name
     if content not in titles:
         numbered = (f"{name} ({number})" for number in count(2))
@@ -69,9 +70,9 @@ def _title(titles: dict[str, str], score: metrics_log.Row, kind: str, name: str)
     return titles[content]
 
 
-def score_columns(scores: list[metrics_log.Row], titles: dict[str, str] | None = None) -> dict[str, str]:
-    """The columns of each file that --eval-only has scored. `titles` has those of other runs' columns."""
-    titles, columns = {} if titles is None else titles, {}
+def score_columns(scores: list[metrics_log.Row], titles: dict[str, str]) -> dict[str, str]:
+    """Make the columns of each file that --eval-only has scored. `titles` has those of other runs' columns."""
+    columns = {}
     for score in scores:
         file = _title(titles, score, "data", " ".join(map(os.path.normpath, score["data"])))
         if score["bits_per_byte"] is not None:
@@ -89,7 +90,7 @@ def answer_columns(score: metrics_log.Row, where: str) -> dict[str, str]:
 
 def read(name: str, titles: dict[str, str] | None = None) -> list[Result]:
     """The result of a run, or else of each model that --eval-only has scored into this folder."""
-    folder = Path(name).expanduser()
+    folder, titles = Path(name).expanduser(), {} if titles is None else titles
     state, rows = newest_state(folder), list(metrics_log.read_metrics(folder))
     if state.get("metrics") and metrics_log.as_at(state["metrics"], folder / metrics_log.METRICS) is None:
         raise damaged(folder / metrics_log.METRICS)
@@ -163,22 +164,14 @@ def fields_table(runs: list[Result]) -> str:
     return table([["field", *(run.name for run in runs)], *lines], True) if lines else ""
 
 
-def spelt(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return " ".join(map(spelt, value))
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return "" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
-
-
 def settings_table(runs: list[Result]) -> str:
     defaults = config.flag_defaults()  # a flag may be newer than a run
     given = [(run.name, defaults | run.settings) for run in runs if run.settings]
     flags = dict.fromkeys(flag for _, settings in given for flag in settings if flag in defaults.keys() - NOT_SETTINGS)
-    differing = [flag for flag in flags if len({spelt(settings.get(flag)) for _, settings in given}) > 1]
+    differing = [flag for flag in flags if len({flag_value(settings.get(flag)) for _, settings in given}) > 1]
     if not differing:
         return "no setting differs" if len(given) > 1 else ""
-    lines = [[name, *(spelt(settings.get(flag)) for flag in differing)] for name, settings in given]
+    lines = [[name, *(flag_value(settings.get(flag)) for flag in differing)] for name, settings in given]
     return table([["run", *map(config.spelling, differing)], *lines], False)
 
 

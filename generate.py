@@ -76,7 +76,10 @@ def main() -> None:
 
     if notice := overfitting.notice(Path(args.run)):
         console.aside(notice)
-    talking.answer_lines(args, not is_here, lines) if lines else talking.converse(args, not is_here)
+    if lines:
+        talking.answer_lines(args, not is_here, lines)
+    else:
+        talking.converse(args, not is_here)
 
 
 if __name__ == "__main__":

@@ -62,7 +62,9 @@ def has_whole_weights(folder: Path) -> bool:
 
 def check(folder: Path) -> None:
     """Check a model's folder before it is loaded. Only one that a run wrote has sums."""
-    for name, what in storage.changed(folder).items() if (folder / storage.SUMS).exists() else ():
+    if not (folder / storage.SUMS).exists():
+        return
+    for name, what in storage.changed(folder).items():
         if storage.is_editable(name):
             console.warn(f"in {folder}, {what}; unless that is your work, the run's own command writes it again")
         elif not name.startswith("."):

@@ -80,7 +80,7 @@ def is_right(pattern: str, answer: str) -> bool:
 def read(folder: Path) -> list[Row]:
     """The run's record: a row for each question, with `before`, and once the run has ended `after` and `step`."""
     kinds = {"question": str, "before": str, "after": str, "step": int}
-    return metrics_log.read_intact(folder / KNOWLEDGE, kinds, optional={"after": "", "step": 0})
+    return metrics_log.read_intact(folder / KNOWLEDGE, kinds, optional=["after", "step"])
 
 
 def knew(row: Row, when: str) -> bool:
@@ -92,7 +92,7 @@ def lost(rows: Sequence[Row]) -> list[Row]:
 
 
 def totals(rows: Sequence[Row]) -> Row:
-    """Empty until the run has answered again."""
+    """Count what the model knew before and after. The result is empty until the trained model has answered."""
     if not (rows and all({"after", "step"} <= row.keys() for row in rows)):
         return {}
     known = {when: sum(knew(row, when) for row in rows) for when in ("before", "after")}

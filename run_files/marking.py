@@ -23,7 +23,7 @@ def _refuse(constant: str) -> None:
 
 
 def as_json(text: str, fenced: bool = True) -> dict[str, Any] | list[Any] | None:
-    """The object or the array that the text is, if it is one. With `fenced`, it may stand in a Markdown code block."""
+    """Parse a JSON object or array, or return None. With `fenced`, it may stand in a Markdown code block."""
     inside = fenced and _FENCED.fullmatch(text.strip())
     with suppress(ValueError, RecursionError):
         value = json.loads(inside[1] if inside else text, parse_constant=_refuse)
@@ -42,7 +42,9 @@ def _same(a: Any, b: Any) -> bool:
 
 def _fields(expected: Any, given: Any, path: str = "") -> Iterator[tuple[str, bool]]:
     """Each field of an expected object, by a name such as address.city, and whether the answer has it right."""
-    for key, value in expected.items() if isinstance(expected, dict) else ():
+    if not isinstance(expected, dict):
+        return
+    for key, value in expected.items():
         is_there = isinstance(given, dict) and key in given
         if isinstance(value, dict) and value:
             yield from _fields(value, given[key] if is_there else None, f"{path}{key}.")
@@ -54,7 +56,7 @@ def mark(answer: str, expected: str) -> Row:
     """Whether an answer is `right`. If JSON is expected, also whether it is `valid`, and which `fields` are right."""
     if (wanted := as_json(expected)) is None:
         return {"right": answer.strip() == expected.strip()}
-    given = as_json(answer, fenced=as_json(expected, fenced=False) is None)  # a program that expects none fails on one
+    given = as_json(answer, fenced=as_json(expected, fenced=False) is None)  # a code block only if the data has one
     return {"right": _same(wanted, given), "valid": given is not None, "fields": dict(_fields(wanted, given))}
 
 
@@ -82,7 +84,7 @@ def totals(rows: Sequence[Row]) -> Row:
 
 
 def shares(score: Row, side: str = "") -> dict[str, str]:
-    """A score in words, by what is counted. `side` is "base_" for the base model's."""
+    """Format each count of a score as a share, under its title. With `side` "base_", they are the base model's."""
     if f"{side}exact_matches" not in score:
         return {}
     found = {"exact matches": console.share(score[f"{side}exact_matches"], score["prompts"])}
@@ -104,4 +106,4 @@ def show(label: str, score: Row) -> None:
 def read_answers(path: Path) -> list[Row]:
     """The intact rows of a file of marked answers."""
     kinds = {"step": int, "prompt": str, "expected": str, "answer": str, "base_answer": str}
-    return metrics_log.read_intact(path, kinds, optional={"base_answer": ""})
+    return metrics_log.read_intact(path, kinds, optional=["base_answer"])

@@ -37,7 +37,7 @@ def write_rows(path: Path, rows: Iterable[Row], ensure_ascii: bool = True) -> No
 
 
 def is_a_row(row: Any) -> bool:
-    """Whether it has the shape of a row of the log. A row has no checksum of its own."""
+    """Whether a line's JSON has the shape of a row of the log. A row has no checksum of its own."""
     return (
         isinstance(row, dict)
         and isinstance(row.get("step"), int)
@@ -49,16 +49,19 @@ def read_metrics(folder: Path) -> Iterator[Row]:
     return filter(is_a_row, read_rows(folder / METRICS))
 
 
-def read_intact(path: Path, kinds: dict[str, Any], optional: Row) -> list[Row]:
-    """The rows whose keys have these types. A row may lack the keys of `optional`, which has a value of each type."""
-    rows = (row for row in read_rows(path) if isinstance(row, dict))
-    return [row for row in rows if all(isinstance((optional | row).get(key), kinds[key]) for key in kinds)]
+def read_intact(path: Path, kinds: dict[str, Any], optional: Sequence[str] = ()) -> list[Row]:
+    """Read the rows in which each key of `kinds` has a value of that type. A row may lack the `optional` keys."""
+
+    def is_intact(row: Row) -> bool:
+        return all(isinstance(row.get(key), kinds[key]) for key in kinds if key in row or key not in optional)
+
+    return [row for row in read_rows(path) if isinstance(row, dict) and is_intact(row)]
 
 
 def read_samples(folder: Path) -> list[Row]:
     """The intact rows of samples.jsonl."""
     kinds: dict[str, Any] = {"step": int, "number": int, "prompt": str, "answer": str, "expected": str | None}
-    return read_intact(folder / SAMPLES, kinds, optional={})
+    return read_intact(folder / SAMPLES, kinds)
 
 
 def for_json(row: Row) -> Row:
@@ -173,7 +176,8 @@ def restore(folder: Path, mark: Mark | None) -> None:
 
 
 def _warn_of_damaged_rows(path: Path) -> None:
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a kill can tear the last line
+    for number, line in enumerate(lines, 1):
         with suppress(ValueError):
             if is_a_row(json.loads(line)):
                 continue

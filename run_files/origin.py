@@ -108,15 +108,15 @@ def of_an_export(folder: Path) -> Origin:
 
 
 def _located(base: Reference, adapter: Path, written_at: Path) -> Reference:
-    """An adapter's local base with its paths, which its run knows. For a copy of the adapter, this PC's notes do."""
+    """Add the paths of an adapter's local base: from its run, or for a copy of the adapter from the user's cache."""
     run = written_at.parent
     with suppress(OSError, ValueError, TypeError):
-        return Reference.read(
-            base.record(None) | {"paths": json.loads((adapter / PATHS).read_bytes())}, written_at, run
-        )
-    for known in Origin.read(record["origin"], run).models.values() if (record := record_of(run)) else ():
-        if known.fingerprint == base.fingerprint:
-            return known
+        paths = json.loads((adapter / PATHS).read_bytes())
+        return Reference.read(base.record(None) | {"paths": paths}, written_at, run)
+    if record := record_of(run):
+        for known in Origin.read(record["origin"], run).models.values():
+            if known.fingerprint == base.fingerprint:
+                return known
     notes = map(checksums.read_record, sorted(cache.place().glob(f"{NOTES}/{base.fingerprint[:12]}-*")))
     return replace(base, paths=tuple(dict.fromkeys(path for note in notes for path in note.get("paths", ()))))
 
@@ -149,7 +149,7 @@ def source_of(held: str) -> Reference | None:
 
 
 def refer_to(name: str, digest: str, revision: str | None, run: Path) -> Reference:
-    """How that run records a model. One that is read from a folder of links keeps its own name and place."""
+    """Make the run's Reference to a model. A model that is read from .bases/ keeps its original name and path."""
     if not os.path.isdir(name):
         return Reference(name, digest, revision)
     if source := source_of(name):
@@ -180,7 +180,7 @@ def search(wanted: Reference, names: Iterable[str | None], reads: bool = True) -
 
 
 def _may_be(wanted: Reference, place: str) -> bool:
-    """False if the lists of sums show that a run has replaced this export."""
+    """Whether the place may still have the model. Its checksums tell if its run has written another there."""
     now, then = (checksums.read(Path(folder, storage.SUMS)) for folder in (place, wanted.held or place))
     return not then or now == then
 

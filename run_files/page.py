@@ -150,6 +150,10 @@ def _folded(title: str, html: str) -> str:
     return f"<details><summary>{title}</summary>\n{html}</details>"
 
 
+def _article(prompt: str, *answers: str) -> str:
+    return f"<article><h3>{_text(prompt, 'text')}</h3>{''.join(answers)}</article>"
+
+
 def _headline(status: Status) -> str:
     length = f" of {status.steps:,}" if status.steps else ""
     return f"{_escaped(status.state.capitalize())} at step {status.step:,}{length}"
@@ -186,7 +190,7 @@ def _warnings(warnings: Sequence[str]) -> str:
 
 
 def _losses(folder: Path, sources: Sequence[str]) -> str:
-    """The curves, over a table of their latest values. That is their legend, since the SVG's is tiny on a phone."""
+    """Draw the curves over a table of their latest values. It is their legend, since the SVG's is tiny on a phone."""
     curves, evaluation = metrics_log.loss_curves(folder, sources)
     if not curves:
         return _note("No loss has been measured yet.")
@@ -209,22 +213,25 @@ def _at(step: int, value: float) -> str:
 
 
 def _rewarded(folder: Path) -> str:
-    parts = []
-    for best, worst in rewarded.extremes(rows := rewarded.read(folder))[:_WRONG_IN_SIGHT]:
-        both = _quote(rewarded.in_words(best), best["reply"], "answer expected")
-        both += _quote(rewarded.in_words(worst), worst["reply"], "answer wrong") if worst is not best else ""
-        parts.append(f"<article><h3>{_text(best['prompt'], 'text')}</h3>{both}</article>")
-    return "\n".join([_note(f"Of step {rows[0]['step']:,}. {REPLIES} has them all."), *parts]) if rows else ""
+    if not (rows := rewarded.read(folder)):
+        return ""
+    parts = [_note(f"Of step {rows[0]['step']:,}. {REPLIES} has them all.")]
+    for best, worst in rewarded.extremes(rows)[:_WRONG_IN_SIGHT]:
+        good = _quote(rewarded.in_words(best), best["reply"], "expected")
+        bad = _quote(rewarded.in_words(worst), worst["reply"], "wrong") if worst is not best else ""
+        parts.append(_article(best["prompt"], good, bad))
+    return "\n".join(parts)
 
 
 def _forgotten(folder: Path) -> str:
-    if not (score := knowledge.totals(rows := knowledge.read(folder))):
+    rows = knowledge.read(folder)
+    if not (score := knowledge.totals(rows)):
         return ""
     parts = [f"<p>It {knowledge.in_words(score)}.</p>"]
     parts.append(_note(f"At step {rows[0]['step']:,}. {KNOWLEDGE} has every answer."))
     for row in knowledge.lost(rows):
-        both = _quote("before", row["before"], "answer expected") + _quote("after", row["after"], "answer wrong")
-        parts.append(f"<article><h3>{_text(row['question'], 'text')}</h3>{both}</article>")
+        before, after = _quote("before", row["before"], "expected"), _quote("after", row["after"], "wrong")
+        parts.append(_article(row["question"], before, after))
     return "\n".join(parts)
 
 
@@ -237,23 +244,27 @@ def _scores(folder: Path) -> str:
 
 
 def _score(rows: list[metrics_log.Row], file: str) -> str:
-    """The shares that are right, and then the wrong answers beside the expected."""
+    """Show how many answers are right, and then each wrong answer beside the expected one."""
     score, wrong = marking.totals(rows), []
     before = {what: _note(f"the base model: {share}") for what, share in marking.shares(score, "base_").items()}
     table = _table([(_text(what), share + before.get(what, "")) for what, share in marking.shares(score).items()])
     for row in rows:
-        if not (marks := marking.mark(row["answer"], row["expected"]))["right"]:
-            fields = ", ".join(name for name, is_right in marks.get("fields", {}).items() if not is_right)
-            fault = (
-                "not valid JSON" if marks.get("valid") is False else f"wrong in {_text(fields)}" if fields else "wrong"
-            )
-            both = _quote(fault, row["answer"], "answer wrong") + _quote("expected", row["expected"], "answer expected")
-            wrong.append(f"<article><h3>{_text(row['prompt'], 'text')}</h3>{both}</article>")
+        marks = marking.mark(row["answer"], row["expected"])
+        if not marks["right"]:
+            given = _quote(_fault(marks), row["answer"], "wrong")
+            wrong.append(_article(row["prompt"], given, _quote("expected", row["expected"], "expected")))
     parts = [table, _note(f"At step {rows[0]['step']:,}. {file} has every answer."), *wrong[:_WRONG_IN_SIGHT]]
     if rest := wrong[_WRONG_IN_SIGHT:_MOST_WRONG]:
         left_out = f", of {len(wrong) - _WRONG_IN_SIGHT:,}" if len(wrong) > _MOST_WRONG else ""
         parts.append(_folded(console.plural(len(rest), "more wrong answer") + left_out, "\n".join(rest)))
     return "\n".join(parts)
+
+
+def _fault(marks: metrics_log.Row) -> str:
+    if marks.get("valid") is False:
+        return "not valid JSON"
+    fields = ", ".join(name for name, is_right in marks.get("fields", {}).items() if not is_right)
+    return f"wrong in {_text(fields)}" if fields else "wrong"
 
 
 def _samples(folder: Path) -> list[list[metrics_log.Row]]:
@@ -278,40 +289,43 @@ def _prompt(rows: list[metrics_log.Row]) -> str:
             title = f"{count} of the {title}"
             shown.append(_note("samples.jsonl has them all."))
         parts.append(_folded(title, "\n".join(shown)))
-    parts.append(_answer(answers[-1], "answer latest"))
+    parts.append(_answer(answers[-1], "latest"))
     if (expected := rows[-1].get("expected")) is not None:
-        parts.append(_quote("expected", expected, "answer expected"))
+        parts.append(_quote("expected", expected, "expected"))
     return "<article>" + "\n".join(parts) + "</article>"
 
 
-def _answer(alike: list[metrics_log.Row], style: str = "answer") -> str:
-    """One answer, with all the steps in a row that gave it."""
+def _answer(alike: list[metrics_log.Row], style: str = "") -> str:
+    """Quote an answer once for all the consecutive steps that gave it."""
     first, last = alike[0]["step"], alike[-1]["step"]
     return _quote(f"step {first:,}" if first == last else f"steps {first:,} to {last:,}", alike[0]["answer"], style)
 
 
 def _quote(label: str, text: str, style: str) -> str:
     shown = _text(text.strip("\n"), "text") if text.strip() else "<em>(blank)</em>"
-    return f'<div class="{style}">{_note(label)}{shown}</div>'
+    classes = f"answer {style}".strip()
+    return f'<div class="{classes}">{_note(label)}{shown}</div>'
 
 
 def _settings(settings: dict[str, Any]) -> str:
     """A table of the run's flags. Most have their default, and those are folded away."""
-    defaults = {name: _value(default) for name, default in flag_defaults().items()}
+    defaults = {name: flag_value(default) for name, default in flag_defaults().items()}
     chosen: list[tuple[str, str]] = []
     others: list[tuple[str, str]] = []
     for name in (name for name in settings if name in defaults):
-        value = _value(settings[name])
-        (others if value == defaults[name] else chosen).append((f"<code>{spelling(name)}</code>", _text(value)))
+        value = flag_value(settings[name])
+        row = f"<code>{spelling(name)}</code>", _text(value or "unset")
+        (others if value == defaults[name] else chosen).append(row)
     folded = _folded(f"{len(others)} at their defaults", _table(others)) if others else ""
     return (_table(chosen) if chosen else "") + folded
 
 
-def _value(value: Any) -> str:
+def flag_value(value: Any) -> str:
+    """Format a flag's value for a table of settings. An unset flag gives an empty string."""
     if isinstance(value, list | tuple):
-        return " ".join(map(_value, value)) or "unset"
+        return " ".join(map(flag_value, value))
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, float):
         return f"{value:.10g}"  # a tenth of 3e-4 is 2.9999999999999997e-05
-    return "unset" if value in (None, "") else str(value)
+    return "" if value is None else str(value)

@@ -15,18 +15,16 @@ def write(folder: Path, rows: list[Row]) -> None:
 
 def read(folder: Path) -> list[Row]:
     kinds = {"step": int, "number": int, "prompt": str, "reply": str, "reward": int | float, "cut_off": bool}
-    return metrics_log.read_intact(folder / REPLIES, kinds, optional={})
+    return metrics_log.read_intact(folder / REPLIES, kinds)
 
 
 def extremes(rows: list[Row]) -> list[tuple[Row, Row]]:
     """Each prompt's best reply and its worst. The prompts whose replies differ most come first."""
-    groups = (list(group) for _, group in groupby((row for row in rows if row["reward"] is not None), _number))
-    pairs = [(max(group, key=_reward), min(group, key=_reward)) for group in groups]
-    return sorted(pairs, key=lambda pair: _reward(pair[1]) - _reward(pair[0]))
+    scored = [row for row in rows if row["reward"] is not None]
+    groups = [list(group) for _, group in groupby(scored, itemgetter("number"))]
+    pairs = [(max(group, key=itemgetter("reward")), min(group, key=itemgetter("reward"))) for group in groups]
+    return sorted(pairs, key=lambda pair: pair[1]["reward"] - pair[0]["reward"])
 
 
 def in_words(row: Row) -> str:
     return f"reward {row['reward']:.4g}" + ", cut off" * row["cut_off"]
-
-
-_number, _reward = itemgetter("number"), itemgetter("reward")

@@ -100,7 +100,7 @@ class Streamer(transformers.TextStreamer):
 
 
 class _Voice:
-    """One model as generate.py's flags have it speak."""
+    """A model that answers with generate.py's flags: its system message, temperature, seed and limit of tokens."""
 
     def __init__(self, speaker: Speaker, args: Any, seed: int) -> None:
         self.speaker, self.tokenizer, self.args, self.seed = speaker, speaker.tokenizer, args, seed
@@ -110,7 +110,7 @@ class _Voice:
         self.start: Messages = [{"role": "system", "content": args.system}] if args.system else []
 
     def request(self, messages: Messages, number: int) -> Request:
-        """`number` counts the lines that were given. With the seed, it decides the random draws."""
+        """Make the sampler's request for the line with that number, which with the seed decides the random draws."""
         start, text = opening(self.tokenizer), messages[-1]["content"]
         if self.dialect:
             try:
@@ -183,8 +183,9 @@ def converse(args: Any, is_on_the_hub: bool) -> None:
 def answer_lines(args: Any, is_on_the_hub: bool, lines: list[str]) -> None:
     """Answer each line by itself, and print a line of JSON for each, in their order."""
     voices = _voices(args, is_on_the_hub)
-    for voice in voices.values() if len(lines) > 1 else ():
-        placement.widen_on_a_cpu(voice.speaker.lm)
+    if len(lines) > 1:
+        for voice in voices.values():
+            placement.widen_on_a_cpu(voice.speaker.lm)
     with tqdm(desc="answering", total=len(lines) * len(voices), unit="prompt", leave=False, disable=None) as bar:
         for first in range(0, len(lines), LINES_AT_ONCE):
             some = lines[first : first + LINES_AT_ONCE]
@@ -197,6 +198,6 @@ def answer_lines(args: Any, is_on_the_hub: bool, lines: list[str]) -> None:
 
 
 def _json_line(row: dict[str, str]) -> str:
-    """What the terminal must not get, or cannot show, is escaped in JSON's own way, so that the line stays JSON."""
+    """Format a row as JSON, with \\u escapes for control characters and for what the terminal cannot show."""
     text = json.dumps(row, ensure_ascii="utf" not in (sys.stdout.encoding or "utf").lower())
     return console.UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"

@@ -50,7 +50,7 @@ def place(folder: Path, step: int) -> Path:
 
 
 def store(folder: Path, step: int, loss: float, weights: Iterable[tuple[str, Tensor]]) -> None:
-    if step in map(BEST.step_of, best_exports(folder)):  # of an attempt that is being run again
+    if step in map(BEST.step_of, best_exports(folder)):  # best/ is then of an earlier attempt at this step
         remove_exports(folder)
     checkpoint.write_to(place(folder, step), {"step": step, "val_loss": loss}, weights)
 
@@ -98,7 +98,7 @@ def remove_exports(folder: Path) -> None:
 
 
 def disk_needed(technique: Plain, weight_bytes: int, model_bytes: int) -> int:
-    """The bytes for the best weights. The last step's are in model/, so only earlier evaluations cost any."""
+    """Count the bytes that the best weights may take. The last step's are in model/, so only earlier ones cost any."""
     cfg = technique.cfg
     evaluations = (cfg.max_steps - 1) // (cfg.eval_every or 1) + bool(checkpoint.listed(cfg.folder))
     evaluations = MOST if cfg.finds_its_length else evaluations
@@ -121,7 +121,7 @@ def check_early_stop(technique: Plain) -> None:
 
 
 def gains(evaluations: list[Evaluation]) -> list[Evaluation]:
-    """The evaluations that were the lowest so far."""
+    """Return the evaluations that each set a new lowest loss."""
     found: list[Evaluation] = []
     for step, loss in evaluations:
         if loss < (found[-1][1] if found else math.inf):
@@ -152,7 +152,10 @@ class Best:
         self.stored = 0  # the step last stored; the model at step 0 is the user's own
 
     def counts(self, step: int) -> bool:
-        """--epochs auto chooses among its own checks, so that a pause or --eval-every cannot change its result."""
+        """Whether that step may be the best.
+
+        --epochs auto chooses only among its own checks, so that a pause or --eval-every cannot change its result.
+        """
         return not self.plateau.goes_back or step in self.plateau.candidates or 0 < step <= self.plateau.began
 
     def recall(self, now: int) -> tuple[list[Evaluation], list[Evaluation], list[int]]:
@@ -197,7 +200,7 @@ class Best:
         self.peers.gather()
 
     def to_go_back_to(self, now: int) -> int:
-        """The step from which --epochs auto goes on. It is this one unless the best step's weights are at hand."""
+        """Return the step from which --epochs auto goes on: the best if its weights are whole, and else `now`."""
         if not (self.plateau.goes_back and self.step):
             return now
         return self.step if self.peers.from_rank_0(lambda: is_whole(self.folder, *self.gains[-1])) else now
@@ -242,7 +245,7 @@ class Best:
             export.write_from(Export.of(self.job, self.model.lm, wanted, place(folder, wanted), BEST))
 
     def merge_the_only_copy(self, step: int) -> None:
-        """The best step's own weights have gone, so its exports stay. An adapter is enough to make best/ again."""
+        """Make best/ again from best-adapter/, which is all that is left of the best step's weights."""
         model, adapter = BEST.folders(self.folder)
         whole = has_whole_weights(adapter) and BEST.step_of(adapter) == step
         if whole and not self.cfg.skip_merge and not BEST.is_current(model, step):

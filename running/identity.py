@@ -17,7 +17,7 @@ from technique import Plain
 # Each flag in config.py declares its own rule.
 FIXED, ANNOUNCED = flags_that_are(Resume.FIXED), flags_that_are(Resume.ANNOUNCED)
 PER_PC = flags_that_are(Resume.PER_PC)
-OF_THE_TOKENS = ("chat_template", "clean", "no_mask", "speaker", "teacher_system")  # they may explain other data
+OF_THE_TOKENS = ("chat_template", "clean", "no_mask", "speaker", "teacher_system")  # a change alters the tokens
 
 
 def settings(cfg: Config) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def differing(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 
 def models_read(cfg: Config) -> dict[str, str]:
-    """The models that get a fingerprint, by their role in the run's origin. A tokenizer does if a run wrote it."""
+    """List the models that get a fingerprint, by their role. A tokenizer gets one only if a run has written it."""
     names = {"model": None if cfg.from_scratch else cfg.model, "base": cfg.base if cfg.base != cfg.model else None}
     names["teacher"] = next(iter(cfg.other_models), None)
     names["tokenizer"] = cfg.tokenizer if cfg.tokenizer and origin.FILE in storage.ours(Path(cfg.tokenizer)) else None
@@ -87,14 +87,16 @@ def confirm_models(job: Job) -> None:
     """Refuse models that have changed since their fingerprints were taken. Call it once the weights are loaded."""
     peers, changed = job.ranks.peers, None
     peers.gather()  # every rank has read them
-    for role, name in models_read(job.cfg).items() if peers.local_rank == 0 else ():
-        if (was := job.origin.models.get(role)) and fingerprint.of(name, was.revision) != was.fingerprint:
-            changed = changed or name
+    if peers.local_rank == 0:
+        for role, name in models_read(job.cfg).items():
+            if (was := job.origin.models.get(role)) and fingerprint.of(name, was.revision) != was.fingerprint:
+                changed = changed or name
     if changed := next(filter(None, peers.gather(changed)), None):
         raise UserError(f"{changed} has changed or moved while the run was starting; run the command again")
 
 
 def _agreed(job: Job, more: dict[str, str]) -> dict[str, str]:
+    """Return the digests of the run's inputs, with `more`, and refuse the run if any rank has others."""
     digests = {"tokenizer": job.digests["tokenizer"]} if job.technique.own_data else job.digests
     # Every rank has read the data by itself, and a file may have changed in between.
     first, *others = job.ranks.peers.gather(more | digests | job.objective.digests())
@@ -136,10 +138,14 @@ def saved_settings(saved: Saved) -> dict[str, Any]:
 def _refuse_changes(technique: Plain, identity: dict[str, str], saved: Saved) -> None:
     cfg, old, new = technique.cfg, saved_settings(saved), settings(technique.cfg)
     fixed = [name for name in FIXED if name != "seq_len" or not cfg.prompt_reader]  # there it only limits the replies
-    changes = [f"{spelling(n)} ({shown(old[n])}, now {shown(new[n])})" for n in fixed if old[n] != new[n]]
+
+    def change(name: str) -> str:
+        return f"{spelling(name)} ({shown(old[name])}, now {shown(new[name])})"
+
+    changes = [change(name) for name in fixed if old[name] != new[name]]
     changes += technique.changes_since(old)
     named = [name for name in objective_flags() if name in PER_PC]  # such as a teacher, whose content is compared below
-    changes += [f"{spelling(n)} ({shown(old[n])}, now {shown(new[n])})" for n in named if bool(old[n]) != bool(new[n])]
+    changes += [change(name) for name in named if bool(old[name]) != bool(new[name])]
     was = {
         "model": old["model"],
         "tokenizer": old["tokenizer"] or old["model"],
@@ -149,9 +155,8 @@ def _refuse_changes(technique: Plain, identity: dict[str, str], saved: Saved) ->
     changes += [
         f"{name} (from {shown((old | was).get(name))})" for name in differing(saved.state["identity"], identity)
     ]
-    causes = [name for name in OF_THE_TOKENS if changes and old[name] != new[name]]
-    changes += [f"{spelling(name)} ({shown(old[name])}, now {shown(new[name])})" for name in causes]
     if changes:
+        changes += [change(name) for name in OF_THE_TOKENS if old[name] != new[name]]
         raise UserError(
             f"the run in {cfg.folder} has a different {', '.join(changes)}; "
             "restore that, choose another --out, or start anew with --overwrite"

@@ -41,7 +41,7 @@ def steps_to_learn(rows: Rows, batch_size: int) -> int:
 
 
 def plateau_of(cfg: Config, saved: Saved | None, is_of_an_old_release: bool, keeps_held_out: bool = False) -> Plateau:
-    """The search as the checkpoint has it. A run that is given a length keeps one only if it has cooled down."""
+    """Restore or begin --epochs auto's state. A run that is now given a length keeps it only if it has cooled down."""
     stored = saved.state["plateau"] if saved else {}
     if stored.get("until") or (stored and cfg.finds_its_length):
         plateau = Plateau(**stored)
@@ -100,7 +100,7 @@ class Length:
         return judges and (plateau.reached is None or step >= self.max_steps)
 
     def note(self, step: int, loss: float) -> bool:
-        """Take the held-out loss of a check. True if the search or the cool-down ends here."""
+        """Record the held-out loss of a check, and return whether the search or the cool-down ends here."""
         plateau, is_late = self.plateau, self.is_known(step)
         plateau.checked = step
         may_end = step > max(self.epoch, self.cfg.warmup_steps or 0)  # until then, the model has more to see

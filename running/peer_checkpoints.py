@@ -47,7 +47,7 @@ def lacks(job: Job, step: int) -> bool:
 
 
 def mark(folder: Path) -> None:
-    """Mark it as a run's folder, unless it has files under our names that are not ours."""
+    """Mark the folder as a run's, unless it already has files with a run's names, which may be the user's."""
     if not any((folder / name).exists() for name in (RUN_MARKER, *RUN_FILES, *RUN_FOLDERS)):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         storage.write_text(folder / RUN_MARKER, json.dumps({"written_by": "hometrain"}) + "\n")
@@ -61,7 +61,7 @@ def in_use(folder: Path) -> bool:
 
 
 def offer(cfg: Config, run: str | None, step: int) -> dict[str, Any] | None:
-    """What this PC has that the first does not. `run` and `step` are those of the first PC."""
+    """Describe this PC's run for PC 0, whose own are `run` and `step`. The step is 0 unless this PC is further."""
     if not (claimed := newest(cfg.folder)) or in_use(cfg.folder):
         return None
     found = {"pc": launcher.pc(), "run": claimed[0], "step": 0, "private": (cfg.folder / "privacy.json").exists()}
@@ -86,7 +86,7 @@ def furthest(technique: Plain, ranks: Ranks, saved: Saved | None, own: str | Non
     for other in filter(None, offers):
         if other["run"] != (ahead["run"] if ahead else run):
             problem = f"PC {other['pc']}'s --out holds another run"
-            # In a range, that PC would go on with it when alone. And with no checkpoint here, it may be the one meant.
+            # If PCs come and go, that PC would resume it when alone. With no checkpoint here, it may be the one meant.
             if launcher.elastic() or not (step or ahead or run == "anew"):
                 raise UserError(f"{problem}; give that PC another --out, or to go on with that run, give PC 0 one")
             console.warn(f"{problem}, so it cannot save this one if PC 0 is lost; give it another --out")
@@ -127,21 +127,22 @@ def fetch(cfg: Config, ranks: Ranks, source: int, path: Path) -> Saved | None:
 
 
 def with_own_paths(settings: dict[str, Any], cfg: Config) -> dict[str, Any]:
-    """Another PC's settings, for a checkpoint here. An export or a score opens the files that they name."""
+    """Put this PC's paths into another PC's settings, since an export or a score opens the files that they name."""
     is_trained = re.fullmatch(r"char|bpe:\d+", str(settings["tokenizer"]))
     flags = {*path_flags()} - ({"tokenizer"} if is_trained else set()) if launcher.has_code() else ()
     return settings | {flag: getattr(cfg, flag) for flag in flags}
 
 
 def as_told(path: str, state: dict[str, Any]) -> Saved:
-    """A checkpoint that another PC describes. Its step names a folder here, and its models' paths mean nothing here."""
+    """Accept another PC's account of a checkpoint: check the values that will name folders, and drop its paths."""
     if type(state["step"]) is not int:
         raise refusal(f"the step {state['step']}")
-    for model in state.get("origin", {}).get("models", {}).values() if launcher.has_code() else ():
-        model["paths"] = []
-        for word in filter(None, (model["fingerprint"], model["revision"])):  # each becomes a folder's name
-            if not re.fullmatch(r"\w[\w-]*([./]\w[\w-]*)*", word):
-                raise refusal(f"the model {word}")
+    if launcher.has_code():
+        for model in state.get("origin", {}).get("models", {}).values():
+            model["paths"] = []
+            for word in filter(None, (model["fingerprint"], model["revision"])):  # each becomes a folder's name
+                if not re.fullmatch(r"\w[\w-]*([./]\w[\w-]*)*", word):
+                    raise refusal(f"the model {word}")
     return Saved(path, state)
 
 

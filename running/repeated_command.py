@@ -26,7 +26,7 @@ digests: dict[Path, str] = {}  # of this process's command, by its --out. Later,
 
 
 def _content(value: Any) -> Any:
-    """What a flag's files hold. Whoever has mended the data and types --overwrite does want a new run."""
+    """Hash the files that a flag names, since --overwrite after mending the data does ask for a new run."""
     if isinstance(value, tuple):
         on_the_hub = [name for name in value if name.startswith("hf:")]
         with suppress(UserError):  # reading the data will report it

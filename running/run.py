@@ -55,7 +55,7 @@ class Run:
     went_back: bool = False  # whether this command has loaded the best step's weights
 
     def __new__(cls, job: Job, *arguments: Any, **named: Any) -> Any:
-        """--eval-only is a command of its own, and the same loop runs it."""
+        """Give a Score under --eval-only, so that the same loop runs that command too."""
         return Score(job, *arguments, **named) if job.cfg.eval_only else super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -101,6 +101,7 @@ class Run:
             identity.confirm_models(job)
 
     def record_flags(self) -> None:
+        """Write the flags for --resume, with the step from which they have held."""
         saved, since = self.job.saved, min(self.step, run_flags.recorded_since(self.cfg.folder))
         since = self.step if saved and identity.changes_since(saved, self.cfg) else since
         run_flags.write(self.cfg.folder, self.job.flags, path_flags(), since)
@@ -216,6 +217,7 @@ class Run:
         self.measure_the_best(again=best != self.step)
 
     def measure_the_best(self, again: bool) -> None:
+        """Record the loss and the score of the weights that --epochs auto goes on from."""
         if again:
             self.validate()  # so that the log ends on the loss of the weights that the run has now
         if self.job.plateau.spends_held_out:
@@ -223,6 +225,7 @@ class Run:
         self.job.plateau.is_measured = not any(self.peers.gather(self.peers.stop.is_set()))
 
     def keep_best_or_stop(self) -> None:
+        """End the loop if an evaluation has ended the run, and else store the weights if they are the best so far."""
         if self.best.out_of_patience or (self.length.auto and self.step >= self.length.max_steps):
             raise Stopped  # on every rank: the loop ends as it does on Ctrl-C
         if self.step < self.length.last_step:  # else the checkpoint has these weights, and a resume keeps them

@@ -65,7 +65,7 @@ def claim(cfg: Config, ranks: Ranks, technique: Plain) -> Iterator[Saved | None]
 
 
 def _to_go_on_from(cfg: Config) -> tuple[Saved | None, bool]:
-    """This PC's checkpoint, if the command goes on from one, and whether it replaces the run instead."""
+    """Return this PC's checkpoint if the command resumes one, and whether the command overwrites the run instead."""
     repeated_command.note(cfg)
     if not overwrites(cfg):
         return find_checkpoint(cfg), False
@@ -92,9 +92,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def kept_private(folder: Path, secret_data: bool) -> Iterator[None]:
-    """Close the run's files one by one, if the data is secret or the folder is open because it has other files."""
-    for place in (folder, cache.place()) if secret_data else ():
-        private.warn_if_modeless(place)
+    """Make each of the run's files readable only by its owner, if the data is secret or others can read the folder."""
+    if secret_data:
+        private.warn_if_modeless(folder)
+        private.warn_if_modeless(cache.place())
     with ExitStack() as stack:
         if secret_data or folder.stat().st_mode & private.OTHERS:
             if (folder / RUN_MARKER).exists():  # earlier releases left them open
@@ -114,7 +115,7 @@ def leave_no_trace(folder: Path, made: list[Path]) -> None:
 
 
 def overwrites(cfg: Config) -> bool:
-    """Whether a start from step 0 deletes the run. After a restart of the workers, that may be the new one."""
+    """Whether a start from step 0 deletes the run. Workers that were restarted must not delete the run they began."""
     if restart.note().first_step is not None:  # an earlier start of this command has deleted it
         return False
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
@@ -124,7 +125,7 @@ def overwrites(cfg: Config) -> bool:
 
 
 def begun(cfg: Config, saved: Saved | None) -> str | None:
-    """The id of the run that this folder goes on with. Before its first checkpoint, another PC may already have one."""
+    """Return the id of the run to go on with. It matters before any checkpoint here, since another PC may have one."""
     if saved:
         return str(saved.state["run"])
     return None if overwrites(cfg) else _id_in_the_marker(cfg.folder)
@@ -270,7 +271,7 @@ def check_writable(*folders: Path) -> None:
 
 
 def disk_shortfall(technique: Plain, checkpoint_bytes: int, model_bytes: int, weight_bytes: int = 0) -> str:
-    """What to tell the user if the disk is too small, and else nothing."""
+    """Return the error's text if the disk is too small, and else an empty string."""
     cfg = technique.cfg
     wanted, left = disk_needed(technique, checkpoint_bytes, model_bytes, weight_bytes), disk_free(cfg.folder)
     if wanted <= left:
@@ -289,6 +290,6 @@ def check_disk(technique: Plain, checkpoint_bytes: int, model_bytes: int, weight
     cfg = technique.cfg
     if lacking := disk_shortfall(technique, checkpoint_bytes, model_bytes, weight_bytes):
         raise UserError(lacking)
-    # Or the first save would find out, and the steps before it would be lost. Old checkpoints get emptied, too.
+    # A first save that failed would lose the steps before it. Old checkpoints are deleted, so they are checked too.
     stored = [*checkpoint.listed(cfg.folder), *cfg.folder.glob(f"{best.STORE}/step-*")]
     check_writable(*(cfg.folder / name for name in (*RUN_FOLDERS, best.STORE)), *stored)

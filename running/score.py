@@ -182,7 +182,7 @@ class Score:
             raise UserError(f"the model could not be sampled ({error}); --samples 0 scores only its loss") from None
 
     def mark_answers(self) -> dict[str, Any]:
-        """Keep every answer, and give their score. Those to --prompts have no reply to equal, and are printed."""
+        """Write every answer to a file, and return their score. Answers to --prompts have none, and are printed."""
         if not (replies := self.replies()):
             return {}
         folder, rows = self.cfg.folder, self.samples.marked(self.step, self.samples.prompts, replies, self.base_replies)
@@ -195,14 +195,15 @@ class Score:
         if score:
             marking.show("answers", score)
             console.row("", f"{folder / SCORED_ANSWERS} has them all, and {REPORT} lists the wrong ones")
-        for row in () if score else rows:
+            return score
+        for row in rows:
             for label, key in (("prompt", "prompt"), ("base", "base_answer"), ("answer", "answer")):
                 if key in row:
                     console.row(label, row[key])
-        return score
+        return {}
 
     def record(self, facts: dict[str, Any], score: dict[str, Any], by_rank: dict[str, Any]) -> None:
-        """Write scores.jsonl, and summary.json unless that is a run's and speaks of other validation data."""
+        """Add to scores.jsonl, and write summary.json unless it is of a run that has other validation data."""
         job, cfg, speed = self.job, self.cfg, {"tokens_per_s": None, "wait_share": None} | by_rank
         reached = {"steps": self.step, "tokens": self.start.tokens, "val_loss": self.val_loss}
         if not job.saved:

@@ -77,7 +77,7 @@ class Progress:
 
 
 class StepLog:
-    """Every rank has one, and only rank 0 writes the files."""
+    """The log and the speed of a run's steps. Every rank has one, and only rank 0 writes the files."""
 
     def __init__(self, job: Job, length: Length, step: int) -> None:
         self.job, self.cfg, self.length, self.step = job, job.cfg, length, step
@@ -103,11 +103,11 @@ class StepLog:
         self.restart_the_clock()
 
     def restart_the_clock(self) -> None:
-        """The time since the last step has gone on something else, such as a save."""
+        """Leave the time since the last step out of the speed, since it went on something else, such as a save."""
         self.clock = time.monotonic()
 
     def add(self, done: Outcome, tokens: int, skipped: bool) -> None:
-        """`tokens` counts the targets of the whole run."""
+        """Count a step, and log it if a row is due. `tokens` counts the targets of the whole run."""
         previous, self.step, before = self.step, done.step, self.clock
         self.restart_the_clock()
         if self.count == 1:
