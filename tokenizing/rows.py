@@ -143,55 +143,58 @@ class StepRows(ListedRows):
 Rows = TextRows | ChatRows | MixedRows
 
 
-def chat_rows(tokens: Tokens, chats: np.ndarray) -> ChatRows:
-    return {CHAT: ChatRows, PAIR: PairRows, PROMPT: PromptRows}[chats.dtype](tokens, chats)
+def parts_of(rows: Rows) -> Sequence[TextRows | ChatRows]:
+    """List the parts of a mix. Any other rows are their own only part."""
+    return rows.parts if isinstance(rows, MixedRows) else [rows]
+
+
+def find_row(rows: Rows, number: int) -> tuple[TextRows | ChatRows, int]:
+    """Return the part that holds a row, and the row's number in that part."""
+    return rows.find(number) if isinstance(rows, MixedRows) else (rows, number)
 
 
 def prompt_of(rows: Rows, number: int) -> Prompt:
-    if isinstance(rows, MixedRows):
-        rows, number = rows.find(number)
-    assert isinstance(rows, PromptRows)
-    return rows.prompt(number)
+    part, number = find_row(rows, number)
+    assert isinstance(part, PromptRows)
+    return part.prompt(number)
 
 
 def texts_of(rows: Rows, number: int) -> list[Row]:
-    """What the model reads of a row: the row itself, or both conversations of a pair."""
-    if isinstance(rows, MixedRows):
-        rows, number = rows.find(number)
-    return list(rows.pair(number)[1:]) if isinstance(rows, PairRows) else [rows[number]]
+    """List the sequences that the model reads for a row: the row itself, or both conversations of a pair."""
+    part, number = find_row(rows, number)
+    return list(part.pair(number)[1:]) if isinstance(part, PairRows) else [part[number]]
 
 
 def longest(rows: Rows) -> int:
-    """The most tokens that one row can take in a micro-batch. A pair's shorter half may be padded."""
-    if isinstance(rows, MixedRows):
-        return max(map(longest, rows.parts))
-    if isinstance(rows, PairRows):
-        return 2 * int(np.maximum(rows.cuts, rows.lengths + 1 - rows.cuts).max(initial=1))
-    if isinstance(rows, PromptRows):
-        return int(np.maximum(rows.lengths, rows.chats["size"] - rows.chats["cut"]).max(initial=1))
-    return int(rows.lengths.max(initial=1))
+    """Count the most tokens that one row can take in a micro-batch."""
+    return max(map(_longest_in, parts_of(rows)))
+
+
+def _longest_in(part: TextRows | ChatRows) -> int:
+    if isinstance(part, PairRows):  # the shorter conversation may be padded to the longer one's length
+        return 2 * int(np.maximum(part.cuts, part.lengths + 1 - part.cuts).max(initial=1))
+    if isinstance(part, PromptRows):  # the teacher's prompt may be the longer one
+        return int(np.maximum(part.lengths, part.chats["size"] - part.chats["cut"]).max(initial=1))
+    return int(part.lengths.max(initial=1))
 
 
 def longest_text(tokens: Tokens) -> int:
-    """The least --seq-len that holds each of these conversations. A pair has two."""
+    """Find the least --seq-len that holds each of these conversations. A pair has two."""
     chats = tokens.chats
-    return (
-        int((np.maximum(chats["cut"], chats["size"] - chats["cut"]) if chats.dtype != CHAT else chats["size"]).max())
-        - 1
-    )
+    lengths = chats["size"] if chats.dtype == CHAT else np.maximum(chats["cut"], chats["size"] - chats["cut"])
+    return int(lengths.max()) - 1
 
 
 def shortest(rows: Rows) -> int:
-    """About the least --seq-len at which the replies still fit with their questions. Plain text can be cut anywhere."""
-    if isinstance(rows, MixedRows):
-        return max(map(shortest, rows.parts))
-    return rows.tokens.info.get("shortest", 0) if isinstance(rows, ChatRows) else 0
+    """Estimate the least --seq-len at which replies still fit with their questions. Plain text can be cut anywhere."""
+    return max(part.tokens.info.get("shortest", 0) if isinstance(part, ChatRows) else 0 for part in parts_of(rows))
 
 
 def rows_in(tokens: Tokens, seq_len: int, spans: Spans) -> TextRows | ChatRows:
     """Make rows of these spans of the conversations' rows, or of a text's tokens."""
     if len(tokens.chats):
-        return chat_rows(tokens, Spliced(tokens.chats, spans)[:])
+        kind = {CHAT: ChatRows, PAIR: PairRows, PROMPT: PromptRows}[tokens.chats.dtype]
+        return kind(tokens, Spliced(tokens.chats, spans)[:])
     ids, info = tokens.ids, tokens.info
     # Where a document's end is left out, its end token still stands between it and the next one.
     spans = spans[sizes(spans) > 1]
