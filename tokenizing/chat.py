@@ -52,9 +52,6 @@ class ChatEncoder:
         """The tokens at which generation should stop."""
         return self.endings.stop_ids(self.has_calls)
 
-    def render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
-        return template.render(self.tokenizer, Chat(messages, tools), prompt)
-
     def lay_out(self, given: Chat) -> tuple[Chat, str, Places, dict[Piece, str]]:
         """Render the first form of the chat that the template accepts.
 
@@ -211,6 +208,11 @@ class ChatEncoder:
         cut = bool(is_target[self.seq_len + 1 :].any() or (spans and spans[-1][1] > len(kept)))
         size = max(np.flatnonzero(is_target[: self.seq_len + 1]), default=-1) + 1  # what follows teaches nothing
         return np.array(ids[:size]), is_target[:size], cut
+
+
+def sides_of(chat: Chat) -> list[Chat]:
+    """List the conversation itself and, for a preference pair, the rejected one."""
+    return [chat, chat.rejected] if chat.rejected else [chat]
 
 
 def within_reach(chat: Chat, seq_len: int) -> Chat:

@@ -16,8 +16,9 @@ from errors import UserError
 from reading.chat_logs import Log
 from reading.fields import Chat, Message
 from tokenizing.cache import Info
-from tokenizing.chat import CHARS_PER_TOKEN, Encoded, Span, within_reach
+from tokenizing.chat import CHARS_PER_TOKEN, Encoded, Span, sides_of, within_reach
 from tokenizing.dialect import as_text
+from tokenizing.markers import Thoughts
 from tokenizing.replies import LOST_REASONING, ReplyEncoder
 from tokenizing.template import REASONING_KEYS
 from tokenizing.typed import Typed
@@ -70,8 +71,8 @@ def _furthest(attempt: Callable[[int], _Fit | None], count: int, guess: int) -> 
 class _Turns:
     """Where a row may begin in a conversation, and what it then holds."""
 
-    def __init__(self, chat: Chat, as_history: Callable[[Message], Message]) -> None:
-        self.chat, self.as_history, roles = chat, as_history, [message["role"] for message in chat.messages]
+    def __init__(self, chat: Chat) -> None:
+        self.chat, roles = chat, [message["role"] for message in chat.messages]
         self.head = len(list(takewhile(lambda role: role in ("system", "developer"), roles)))  # every row has these
         self.replies = [at for at, message in enumerate(chat.messages) if ReplyEncoder.is_taught(message)]
         # A question begins a row, or else a further step of one long answer, such as the next call of a tool.
@@ -89,11 +90,10 @@ class _Turns:
         roles = (at for first in asked for at in range(first, start))
         return [*range(self.head), *takewhile(lambda at: self.chat.messages[at]["role"] == "user", roles)]
 
-    def window(self, start: int, first: int, last: int) -> Chat:
+    def window(self, start: int, first: int, last: int, thoughts: Thoughts) -> Chat:
         """Take the messages from `start` to `last`. The replies before `first` are only context."""
         messages = self.chat.messages
-        context = [messages[at] for at in (*self.always(start), *range(start, first))]
-        context = [self.as_history(m) | {"weight": 0} if m["role"] == "assistant" else m for m in context]
+        context = [thoughts.as_context(messages[at]) for at in (*self.always(start), *range(start, first))]
         if not (rejected := self.chat.rejected):
             return replace(self.chat, messages=[*context, *messages[first : last + 1]])
         rejected = replace(rejected, messages=[*context, *rejected.messages[first:]])
@@ -131,7 +131,7 @@ class WholeEncoder(ReplyEncoder):
         return self.typed.real_ids(ids), offsets
 
     def _attempt(self, chat: Chat, one_row: bool) -> _Fit | None:
-        sides = [side for side in (chat, chat.rejected) if side]
+        sides = sides_of(chat)
         if any(within_reach(side, self.seq_len) is not side for side in sides):
             return None
         before, self.notes = self.notes, Counter()
@@ -145,7 +145,7 @@ class WholeEncoder(ReplyEncoder):
         return [self._row(*part) for part in parts]
 
     def _split(self, chat: Chat, one_row: bool) -> Iterator[_Fit]:
-        turns = _Turns(chat, self.thoughts.as_history)
+        turns = _Turns(chat)
         texts = [_text(message)[: CHARS_PER_TOKEN * self.seq_len] for message in chat.messages]
         encoded = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         before = [0, *accumulate(len(each) + TURN_TOKENS for each in encoded)]  # about so many tokens precede each
@@ -156,7 +156,7 @@ class WholeEncoder(ReplyEncoder):
                 fit.notes.pop(LOST_REASONING, 0)  # of the context, which has its own row
                 yield fit
             else:
-                alone = turns.window(turns.starts[turns.latest_start(left[0])], left[0], left[0])
+                alone = turns.window(turns.starts[turns.latest_start(left[0])], left[0], left[0], self.thoughts)
                 yield from self._too_long(alone, one_row)
             left = left[taken:]
             if fit and one_row:
@@ -168,7 +168,7 @@ class WholeEncoder(ReplyEncoder):
         room, latest = self.seq_len - before[turns.head], turns.latest_start(left[0])
 
         def attempt(back: int, more: int) -> _Fit | None:
-            return self._attempt(turns.window(turns.starts[latest - back], left[0], left[more]), one_row)
+            return self._attempt(turns.window(turns.starts[latest - back], left[0], left[more], self.thoughts), one_row)
 
         def within(tokens: int) -> int:
             return bisect_right(left, before[turns.starts[latest]] + tokens, key=lambda at: before[at + 1])
@@ -194,7 +194,7 @@ class WholeEncoder(ReplyEncoder):
             yield from self._split(Log(part), one_row)
         if not parts:
             notes, self.lost = self.notes.copy(), self.lost + 1
-            for text, spans in (self.spans(side) for side in (chat, chat.rejected) if side):
+            for text, spans in map(self.spans, sides_of(chat)):
                 size = len(self._tokens(text[: min(MEASURED, spans[-1][1] if spans else MEASURED)], spans)[0])
                 self.longest_lost = max(self.longest_lost, size)
             self.notes = notes
@@ -204,7 +204,7 @@ class WholeEncoder(ReplyEncoder):
         size, side = max((len(row[0]) for row in fit.rows), default=0), fit.chat
         if side.rejected and len(fit.rows[0][0]) < size:
             side = side.rejected
-        turns, fixed = _Turns(side, self.thoughts.as_history), len(as_text(side.tools or ""))
+        turns, fixed = _Turns(side), len(as_text(side.tools or ""))
         lengths = [len(_text(message)) + TURN_CHARACTERS for message in side.messages]
         whole = fixed + sum(lengths[: max(turns.replies, default=0) + 1])
         for reply in turns.replies[-1:] if side.rejected else turns.replies:

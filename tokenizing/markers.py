@@ -7,7 +7,7 @@ from functools import cached_property
 from reading.fields import Message
 from tokenizing import template
 from tokenizing.dialect import ANSWER, CALL, RESULT, USER, Dialect
-from tokenizing.template import REASONING_KEYS, Piece, shared_start
+from tokenizing.template import REASONING_KEYS, Piece, Places, shared_start
 
 ON, OFF = (dict.fromkeys(("enable_thinking", "thinking"), value) for value in (True, False))  # the switch's two names
 USUAL = "<think>\n", "\n</think>\n\n"
@@ -39,7 +39,7 @@ class Thoughts:
         self.before, self.after = dialect.around_reasoning or USUAL
         if {Piece(0, "text"), Piece(1, "reasoning"), Piece(1, "text")} <= places.keys():
             (start, end), asked = places[Piece(1, "reasoning")], places[Piece(0, "text")][1]
-            written = text[asked + template.shared_start(header, text[asked:start]) : start].rpartition("</think>")[2]
+            written = text[asked + shared_start(header, text[asked:start]) : start].rpartition("</think>")[2]
             tag = _LAST_TAG.search(text, asked, start)
             self.before = written if written.strip() or not tag else tag[0]  # else the prompt has opened it
             self.after = text[end : places[Piece(1, "text")][0]]
@@ -62,6 +62,10 @@ class Thoughts:
     def as_history(self, message: Message) -> Message:
         """Give an earlier reply the form in which chat programs send it back, which may be without its reasoning."""
         return message if self.keeps_earlier or self.dialect.around_reasoning else self.without_reasoning(message)
+
+    def as_context(self, message: Message) -> Message:
+        """Turn a reply into history that is no target. Any other message stays as it is."""
+        return self.as_history(message) | {"weight": 0} if message["role"] == "assistant" else message
 
     def without_reasoning(self, message: Message) -> Message:
         if not has_reasoning(message):
@@ -106,7 +110,7 @@ class Endings:
         self.of_answer = any_of([self.earlier, self.last])
 
     @staticmethod
-    def gap(text: str, places: dict[Piece, tuple[int, int]], piece: Piece) -> str:
+    def gap(text: str, places: Places, piece: Piece) -> str:
         """Return the text between this piece and the next."""
         if piece not in places:
             return ""

@@ -60,9 +60,7 @@ class ReplyEncoder(ChatEncoder):
         if len(replies) < 2 or (keeps_reasoning and self._is_as_in_use(chat, laid, text, replies)):
             return [self._with_last_mended(laid, text, replies)]
         notes, parts = self.notes.copy(), []
-        context = [
-            self.thoughts.as_history(m) | {"weight": 0} if m["role"] == "assistant" else m for m in chat.messages
-        ]
+        context = list(map(self.thoughts.as_context, chat.messages))
         for at, message in enumerate(chat.messages):
             if self.is_taught(message):
                 laid, text, replies = self._replies(replace(chat, messages=[*context[:at], message]))

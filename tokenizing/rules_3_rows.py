@@ -7,7 +7,7 @@ import numpy as np
 
 from reading.chat_logs import Log
 from reading.fields import Chat
-from tokenizing.chat import ChatEncoder, Encoded
+from tokenizing.chat import ChatEncoder, Encoded, sides_of
 from tokenizing.long_chats import halves
 from tokenizing.spans import Spans, spans_of, where
 
@@ -15,7 +15,7 @@ from tokenizing.spans import Spans, spans_of, where
 def rows(encoder: ChatEncoder, chat: Chat, one_row: bool) -> Iterator[list[Encoded]]:
     """Cut a conversation at the row's end. A log is halved until its parts fit, and each counts as a conversation."""
     if one_row or chat.rejected:
-        yield [encoder.encode(side) for side in (chat, chat.rejected) if side]
+        yield [encoder.encode(side) for side in sides_of(chat)]
         return
     notes, turns, found = encoder.notes.copy(), chat.messages, encoder.rows(chat)
     middle = len(turns) // 4 * 2

@@ -77,15 +77,11 @@ class Rules:
     meant: Sequence[str] | None = None  # the special tokens that plain text may hold anywhere; None means all
 
 
-def cached(key: list[Any], build: Callable[[Path], None], version: Sequence[Any] = (VERSION,)) -> Path:
-    return cache.entry([*version, *key], build)
-
-
 def trained_tokenizer(kind: str, corpora: Sequence[Corpus]) -> str:
     def build(folder: Path) -> None:
         (folder / "tokenizer.json").write_text(train_tokenizer(kind, corpora), encoding="utf-8")
 
-    folder = cached([kind, [corpus.digest for corpus in corpora]], build)
+    folder = cache.entry([VERSION, kind, [corpus.digest for corpus in corpora]], build)
     return (folder / "tokenizer.json").read_text(encoding="utf-8")
 
 
@@ -116,10 +112,8 @@ def load_tokens(
     coding = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
     options = [tokenizer.chat_template, tokenizer.special_tokens_map, seq_len] if is_chat else []
     options += [seq_len] if apart else []
-    key = [corpus.digest, coding, tokenizer.eos_token_id, options]
-    folder = cached(
-        key, lambda aside: write_tokens(aside, corpus, tokenizer, seq_len, is_chat, apart, rules), rules.version
-    )
+    key = [*rules.version, corpus.digest, coding, tokenizer.eos_token_id, options]
+    folder = cache.entry(key, lambda aside: write_tokens(aside, corpus, tokenizer, seq_len, is_chat, apart, rules))
     info = json.loads((folder / "info.json").read_text(encoding="utf-8"))
     info |= {"folder": str(folder), "version": rules.version[0]}
 
@@ -143,9 +137,8 @@ def kind_of_record(corpus: Corpus) -> np.dtype:
 
 
 def write_tokens(
-    folder: Path, corpus: Corpus, tokenizer: Any, seq_len: int, is_chat: bool, apart: bool, rules: Rules | None = None
+    folder: Path, corpus: Corpus, tokenizer: Any, seq_len: int, is_chat: bool, apart: bool, rules: Rules
 ) -> None:
-    rules = rules or todays_rules(tokenizer)
     dtype = "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4"
     info: Info = {"chat": is_chat, "dtype": dtype, "documents": 0, "largest_id": 0, "opening": rules.opening}
     digest, sample = hashlib.sha256(), list[int]()
@@ -330,14 +323,13 @@ def record_rows(entries: Iterable[Entry], folder: Path, info: Info, kind: np.dty
 
 def as_conversation(rows: list[Encoded]) -> list[Recorded]:
     """A later row repeats the earlier replies, so all have the last one's hash, and all are held out or none."""
-    content = int.from_bytes(hashlib.sha256(rows[-1][0].astype("<u4").tobytes()).digest()[:8], "little")
+    content = exchanges.hash64(rows[-1][0].astype("<u4").tobytes())
     return [(ids, is_target, (content,)) for ids, is_target, _ in rows if len(ids)]
 
 
 def short_hash(*arrays: np.ndarray) -> int:
     """Hash the arrays to 63 bits, which fit a signed integer."""
-    digest = hashlib.sha256(b"".join(array.astype("<u4").tobytes() for array in arrays))
-    return int.from_bytes(digest.digest()[:8], "little") >> 1
+    return exchanges.hash64(b"".join(array.astype("<u4").tobytes() for array in arrays)) >> 1
 
 
 def as_pair(sides: list[Encoded]) -> list[Recorded]:
