@@ -25,15 +25,15 @@ from system import console
 
 def make_parser() -> config.Parser:
     parser = config.Parser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("run", metavar="RUN_DIR", type=Path, help="a run, its best/, or any model's folder or Hub name")
-    parser.add_argument(
+    add = parser.add_argument
+    add("run", metavar="RUN_DIR", type=Path, help="a run, its best/, or any model's folder or Hub name")
+    add(
         "--type",
         type=str.lower,
         choices=["f16", "q8_0", "q4_k_m"],
         default="q8_0",
         help="how weights are stored; q4_k_m needs llama.cpp's llama-quantize (default: q8_0)",
     )
-    add = parser.add_argument
     add("--adapter", action="store_true", help="write the LoRA alone, and not the merged model")
     add("--base", metavar="NAME", help="with --adapter: the base, as a .gguf file or by its name in Ollama")
     add("--base-model", metavar="NAME|DIR", help="where the base that was trained on is now, if it has moved")
@@ -62,7 +62,8 @@ def _convert(args: Namespace) -> list[str]:
     if places.is_for_the_hub(args.run) and not args.adapter:
         downloaded = places.download(str(args.run))
     elif not any(args.run.glob("checkpoints/step-*")):  # with no checkpoint to export, the model must be there
-        places.locate_adapter(args.run) if args.adapter else places.locate(args.run)
+        locate = places.locate_adapter if args.adapter else places.locate
+        locate(args.run)
 
     # These take seconds to import, so they wait until the command is known to be right.
     import transformers

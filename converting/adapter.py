@@ -22,7 +22,9 @@ _NEEDS_MERGING = {
 def read_settings(folder: Path) -> dict[str, Any]:
     settings = source.read_json(folder / "adapter_config.json")
     more = [what for key, what in _NEEDS_MERGING.items() if settings.get(key)]
-    if more := more + ["biases"] * (settings.get("bias", "none") != "none"):
+    if settings.get("bias", "none") != "none":
+        more.append("biases")
+    if more:
         raise UserError(f"{folder} also has {more[0]}, which only a merged model keeps; drop --adapter")
     return settings
 

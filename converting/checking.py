@@ -27,7 +27,7 @@ from run_files import metrics_log
 from system import console
 from tokenizing.dialect import Dialect
 from tokenizing.prompting import prompt_for
-from tokenizing.template import opening
+from tokenizing.template import plain_prompt
 
 USUAL_PROMPT, MOST_PROMPTS = "Who are you?", 50
 ROW, FEWEST_TOKENS, MOST_ROWS = 512, 32, 8  # for the loss
@@ -67,7 +67,7 @@ def _conversations(prompts: list[str]) -> Iterator[list[Message]]:
 
 def _faults(ask: Callable[..., Any], tokenizer: Any, prompt: str | list[Message], lead: str) -> Faults:
     if isinstance(prompt, str):
-        theirs, ids = prompt, opening(tokenizer) + tokenizer.encode(prompt, add_special_tokens=False)
+        theirs, ids = prompt, plain_prompt(tokenizer, prompt)
     else:
         ours, theirs = prompt_for(Dialect(tokenizer), Chat(prompt)), ask("apply-template", messages=prompt)["prompt"]
         ids, bos = tokenizer.encode(ours, add_special_tokens=False), tokenizer.bos_token or ""
@@ -171,7 +171,7 @@ def compare_replies(modelfile: Path, folder: Path, chat: Chatting, words: Vocabu
 
 def _laid_out(chat: Chatting, words: Vocabulary, typed: str) -> _Prompt:
     if not chat.layout:
-        return _Prompt(typed, typed, opening(chat.tokenizer) + chat.tokenizer.encode(typed, add_special_tokens=False))
+        return _Prompt(typed, typed, plain_prompt(chat.tokenizer, typed))
     text = prompt_for(Dialect(chat.tokenizer), Chat([{"role": "user", "content": typed}]))
     ids = chat.tokenizer.encode(text, add_special_tokens=False)
     return _Prompt(typed, words.lead + text.removeprefix(words.bos), ids)

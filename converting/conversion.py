@@ -37,7 +37,7 @@ from run_files import exports, origin, stored_run
 from running import export
 from system import console, storage
 from system.console import command
-from tokenizing.template import opening
+from tokenizing.template import opening_text
 
 MODELFILE = "Modelfile"
 
@@ -62,7 +62,8 @@ def convert(places: Places, kind: str, checkout: Path | None, held_out: str | No
     except Unsupported as what:
         script = upstream.find(upstream.MODEL, checkout, what)
         template = chat.jinja() if chat.layout else None
-        words = Vocabulary({}, "", _bos(chat), "")
+        # llama.cpp's converter has BOS added wherever the tokenizer adds it.
+        words = Vocabulary({}, kind="", bos=opening_text(chat.tokenizer), lead="")
         converter = _Converter(partial(upstream.run_on_model, script, places.model, template), words)
 
     quantizer = writing.find_quantizer() if kind == "q4_k_m" else None
@@ -85,7 +86,8 @@ def convert(places: Places, kind: str, checkout: Path | None, held_out: str | No
             faults |= checking.compare_prompts(aside / file.name, chat.tokenizer, list(samples), words)
             _refuse_if_none_is_left(places, faults)
         storage.publish(aside / file.name, file)
-        _write_modelfile(places.out, None if OLLAMA in faults else chat.modelfile(file.name, words.bos, words.lead))
+        start = f"FROM ./{file.name}"
+        _write_modelfile(places.out, None if OLLAMA in faults else chat.modelfile(start, words.bos, words.lead))
         if check and kind != "f16" and LLAMA_CPP not in faults:
             sampled = "\n\n".join(prompt + "\n" * bool(chat.layout) + rest for prompt, rest in samples.items() if rest)
             checking.show_what_was_lost(file, in_16_bits, chat.tokenizer, held_out or sampled, context)
@@ -113,14 +115,14 @@ def _by_ollama(places: Places, family: str, kind: str, chat: Chatting, check: bo
     first = "q8_0" if check and kind == "q4_k_m" else kind
     with _writing_in(places.out) as aside:
         words = ollama_import.write(aside / file.name, first, places.model, family, chat)
-        modelfile = chat.modelfile(file.name, words.bos, words.lead)
+        contents = chat.modelfile(f"FROM ./{file.name}", words.bos, words.lead)
         if check:
-            (aside / MODELFILE).write_text(modelfile, encoding="utf-8")
+            (aside / MODELFILE).write_text(contents, encoding="utf-8")
             checking.compare_replies(aside / MODELFILE, places.model, chat, words)
         if first != kind:
             ollama_import.write(aside / file.name, kind, places.model, family, chat)
         storage.publish(aside / file.name, file)
-        _write_modelfile(places.out, modelfile)
+        _write_modelfile(places.out, contents)
     return _commands(places, chat, file, [], {LLAMA_CPP: "may not load a file that Ollama has written"})
 
 
@@ -175,10 +177,9 @@ def convert_adapter(places: Places, base: str | None, checkout: Path | None, bas
         faults = {OLLAMA: fault} if (fault := chat.difference_in_ollama) else {}
         if not for_ollama.takes_adapter(file):
             faults = {OLLAMA: f"may take no adapter on a {text.model_type} model; for Ollama, drop --adapter"}
-        start = f"FROM {_link_to(base_file, places.out) if base_file else base or 'BASE'}\nADAPTER ./{file.name}\n"
-        _write_modelfile(
-            places.out, None if faults else start + chat.modelfile(file.name, _bos(chat)).partition("\n")[2]
-        )
+        base_for_ollama = _link_to(base_file, places.out) if base_file else base or "BASE"
+        start = f"FROM {base_for_ollama}\nADAPTER ./{file.name}"
+        _write_modelfile(places.out, None if faults else chat.modelfile(start, opening_text(chat.tokenizer)))
     console.row("base", name)
     if not base:
         faults.setdefault(OLLAMA, "needs the base's name after FROM in the Modelfile; put it there, or give --base")
@@ -195,11 +196,6 @@ def _link_to(base: Path, out: Path) -> str:
     if not link.is_symlink():
         link.symlink_to(base)
     return os.path.relpath(link, out)
-
-
-def _bos(chat: Chatting) -> str:
-    """In a file that llama.cpp's converter wrote, BOS is added wherever the tokenizer adds it."""
-    return "".join(chat.tokenizer.convert_ids_to_tokens(opening(chat.tokenizer)))
 
 
 @contextmanager

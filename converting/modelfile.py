@@ -138,16 +138,6 @@ def with_thinking(tokenizer: Any, layout: Layout, bos: str, lead: str) -> tuple[
     return f"{go}\n{tags}", []
 
 
-def contents(file: str, go: str | None, stops: list[str], reply: int) -> str:
-    """A model with no template continues the text. It may never end, so it gets `reply` tokens."""
-    # A Modelfile has no escapes. The .gguf file names the stop tokens too, so one that cannot be written is left out.
-    writable = [stop for stop in stops if stop.isprintable() and '"' not in stop]
-    parameters = [*(("stop", f'"{stop}"') for stop in writable), *SAMPLING.items()]
-    parameters += [] if go else [("num_predict", reply)]
-    lines = [f"FROM ./{file}", 'TEMPLATE """' + (go or "{{ .Prompt }}") + '"""']
-    return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in parameters)]) + "\n"
-
-
 @dataclass(frozen=True)
 class Chatting:
     tokenizer: Any
@@ -168,10 +158,19 @@ class Chatting:
         own = str(self.tokenizer.get_chat_template())
         return _THINKING_STAYS_OFF * stays_off + _NO_DATE * ("date_string" in own) + lead + own
 
-    def modelfile(self, file: str, bos: str, lead: str = "") -> str:
-        go, more = with_thinking(self.tokenizer, self.layout, bos, lead) if self.layout else (None, [])
-        ends = [token.content for number, token in self.tokenizer.added_tokens_decoder.items() if number in self.stops]
-        return contents(file, go, ends, self.reply) + "".join(f"{line}\n" for line in more)
+    def modelfile(self, start: str, bos: str, lead: str = "") -> str:
+        """Write the Modelfile's text. `start` is its FROM line, with any ADAPTER line."""
+        if self.layout:
+            go, more = with_thinking(self.tokenizer, self.layout, bos, lead)
+        else:  # the model continues the text, and may never end
+            go, more = "{{ .Prompt }}", [f"PARAMETER num_predict {self.reply}"]
+        lines = [start, f'TEMPLATE """{go}"""']
+        for number, token in self.tokenizer.added_tokens_decoder.items():
+            # A Modelfile has no escapes. The .gguf file names the stop tokens too, so an unwritable one is left out.
+            if number in self.stops and token.content.isprintable() and '"' not in token.content:
+                lines.append(f'PARAMETER stop "{token.content}"')
+        lines += [f"PARAMETER {name} {value}" for name, value in SAMPLING.items()]
+        return "\n".join([*lines, *more]) + "\n"
 
 
 def load_chatting(folder: Path, context: int | None, base: str | None = None) -> Chatting:

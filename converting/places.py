@@ -10,9 +10,9 @@ from errors import UserError, first_line
 from flags import run_flags
 from reading.sources import RUN_MARKER
 from reading.upgrade import record_of
+from run_files.exports import BEST, GGUF, LAST
 
-BEST = "best"
-MERGED = {"adapter": "model", "best-adapter": BEST}  # the folders of a run
+MERGED = {each.adapter: each.model for each in (LAST, BEST)}  # for a run's adapter, the model that has it merged in
 # Not every safetensors file: Mistral's repositories have the weights twice.
 HUB_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "model*.safetensors"]
 
@@ -44,8 +44,9 @@ def locate(given: Path) -> Places:
 
 
 def locate_adapter(given: Path) -> Places:
-    if given.name in MERGED.values():
-        given = given.with_name(next(adapter for adapter, merged in MERGED.items() if merged == given.name))
+    for adapter, merged in MERGED.items():
+        if given.name == merged:
+            given = given.with_name(adapter)
     found = next((path for path in (given / "adapter", given) if (path / "adapter_config.json").is_file()), None)
     if found is None:
         raise UserError(f"there is no adapter in {given}; name a run that had --lora, or drop --adapter")
@@ -79,19 +80,19 @@ def download(name: str) -> Places:
     if not (folder / "config.json").is_file():
         raise UserError(f"{name} on the Hub has no config.json; name a whole model in transformers' format")
     short = plain_name(name.rpartition("/")[2])
-    return Places(folder, Path("gguf", short), short)
+    return Places(folder, Path(GGUF, short), short)
 
 
 def _places(given: Path, model: Path) -> Places:
     whole = model.resolve()
     if model != given or not (whole.parent / RUN_MARKER).exists():
         title = given.resolve().name
-        return Places(model, given / "gguf", plain_name(title), title, "model" * _tells_of_its_data(given))
+        return Places(model, given / GGUF, plain_name(title), title, "model" * _tells_of_its_data(given))
     # Training replaces its own folders, so nothing is written inside them.
     run = given.parent if given.parent.resolve() == whole.parent else whole.parent
     own = "" if whole.name == "model" else whole.name
     name, stem = plain_name(f"{whole.parent.name}-{own}"), whole.name * _tells_of_its_data(run)
-    return Places(model, run / "gguf" / own, name, whole.parent.name, stem)
+    return Places(model, run / GGUF / own, name, whole.parent.name, stem)
 
 
 def _tells_of_its_data(run: Path) -> bool:

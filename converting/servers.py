@@ -3,7 +3,6 @@
 import http.client
 import json
 import os
-import socket
 import subprocess
 import tempfile
 import time
@@ -12,6 +11,8 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from system.network import LOOPBACK, free_port
 
 LOADING_SECONDS, STOPPING_SECONDS = 600, 10
 REQUEST_SECONDS = 7200  # one request has Ollama convert and quantize a whole model
@@ -27,7 +28,7 @@ class Server:
 
     def send(self, method: str, path: str, body: bytes | BinaryIO | None = None) -> bytes:
         """Any failure is an OSError, in the server's own words if it has some."""
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, REQUEST_SECONDS, blocksize=2**20)) as link:
+        with closing(http.client.HTTPConnection(LOOPBACK, self.port, REQUEST_SECONDS, blocksize=2**20)) as link:
             try:
                 link.request(method, f"/{path}", body)
                 reply = (response := link.getresponse()).read()
@@ -43,11 +44,6 @@ class Server:
 def reason(output: str) -> str:
     lines = output.strip().splitlines() or ["it says nothing"]
     return next((line for line in lines if "error" in line.lower()), lines[-1]).strip()[:300]
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return int(free.getsockname()[1])
 
 
 @contextmanager
@@ -77,8 +73,8 @@ def _running(command: list[str], server: Server, health: str) -> Iterator[Server
 @contextmanager
 def llama_server(file: Path) -> Iterator[Server]:
     """The weights are only mapped, since it is never asked for a reply."""
-    port = _free_port()
-    flags = f"--host 127.0.0.1 --port {port} --jinja -c 256 -np 1 --fit off --device none --no-warmup --no-repack"
+    port = free_port(LOOPBACK)
+    flags = f"--host {LOOPBACK} --port {port} --jinja -c 256 -np 1 --fit off --device none --no-warmup --no-repack"
     command = ["llama-server", "-m", str(file.absolute()), *flags.split()]
     with _running(command, Server(port, dict(os.environ)), "health") as server:
         yield server
@@ -87,9 +83,9 @@ def llama_server(file: Path) -> Iterator[Server]:
 @contextmanager
 def ollama(folder: Path) -> Iterator[Server]:
     """Its models, keys and temporary files go inside `folder`, so the user's own Ollama is left alone."""
-    port = _free_port()
+    port = free_port(LOOPBACK)
     with tempfile.TemporaryDirectory(dir=folder.absolute()) as home:
         own = dict.fromkeys(("HOME", "TMPDIR", "OLLAMA_MODELS"), home)
-        own |= {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "OLLAMA_KV_CACHE_TYPE": "f16"}
+        own |= {"OLLAMA_HOST": f"{LOOPBACK}:{port}", "OLLAMA_NO_CLOUD": "1", "OLLAMA_KV_CACHE_TYPE": "f16"}
         with _running(["ollama", "serve"], Server(port, os.environ | own), "api/version") as server:
             yield server

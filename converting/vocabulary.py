@@ -11,7 +11,7 @@ from typing import Any
 
 from converting.source import Unsupported
 from errors import UserError
-from tokenizing.template import opening
+from tokenizing.template import opening, opening_text
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's kinds of token
 SPACE = "▁"
@@ -168,7 +168,7 @@ def ends_only(tokenizer: Any, stops: list[int], chat: str | None) -> Vocabulary:
     begin = opening(tokenizer)
     if len(begin) > 1:
         raise Unsupported("a tokenizer that puts several tokens in front of a text")
-    bos = "".join(tokenizer.convert_ids_to_tokens(begin))
+    bos = opening_text(tokenizer)
     if chat is not None and not chat.startswith(bos):  # in training a chat had BOS only if its template wrote one
         bos = ""
     found: dict[str, Any] = {"add_bos_token": bool(bos), "add_eos_token": False}

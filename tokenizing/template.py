@@ -57,6 +57,15 @@ def opening(tokenizer: Any) -> list[int]:
     return list(dressed[: dressed.index(bare[-1]) + 1 - len(bare)]) if bare and bare[-1] in dressed else []
 
 
+def opening_text(tokenizer: Any) -> str:
+    return "".join(tokenizer.convert_ids_to_tokens(opening(tokenizer)))
+
+
+def plain_prompt(tokenizer: Any, text: str) -> list[int]:
+    """Tokenize a prompt that has no chat template as training does: with any BOS, and with no end token."""
+    return [*opening(tokenizer), *tokenizer.encode(text, add_special_tokens=False)]
+
+
 def choose(
     tokenizer: Any, name: str | None = None, trust_remote_code: bool = False, revision: str | None = None
 ) -> None:
@@ -71,7 +80,7 @@ def choose(
         raise UserError(
             f"--chat-template {name} fails on a plain conversation ({first_line(error)}); repair it"
         ) from None
-    bos = "".join(tokenizer.convert_ids_to_tokens(opening(tokenizer)))
+    bos = opening_text(tokenizer)
     if base_model and not text.startswith(bos) and isinstance(tokenizer.chat_template, str):
         # In the template, which is saved with the model, so that every program that runs it writes BOS too.
         tokenizer.chat_template = "{{ " + json.dumps(bos, ensure_ascii=False) + " }}" + tokenizer.chat_template
