@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from errors import UserError
 from system import console
-from tokenizing import held_out, rules_3_rows
+from tokenizing import held_out, rules_3
 from tokenizing.mixture import MixedRows
 from tokenizing.spans import Spans, Spliced, Stream, outside, sizes, spans_of
 from tokenizing.tokens import CHAT, PAIR, PROMPT, Tokens
@@ -239,8 +239,8 @@ def split_rows(
     if parts[0].info["version"] > 3 or (secret and not val_parts):
         sides = held_out.divide(parts, val_parts, fraction, secret)
     else:
-        budgets = [0 if val_parts else held_out.budget(part, fraction) for part in parts]
-        sides = [(held := rules_3_rows.held_out(part, n), held) for part, n in zip(parts, budgets, strict=True)]
+        held_spans = [rules_3.held_out(part, 0 if val_parts else held_out.budget(part, fraction)) for part in parts]
+        sides = [(held, held) for held in held_spans]
     trains, vals = [], []
     for part, (held, gone) in zip(parts, sides, strict=True):
         trains.append(rows_in(part, seq_len, outside(gone, _extent(part))))

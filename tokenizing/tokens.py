@@ -28,7 +28,7 @@ from reading.fields import Chat
 from reading.prompt_records import Asked
 from system import console
 from system.checksums import sha256
-from tokenizing import cache, exchanges, passages, rules_3_rows, template
+from tokenizing import cache, exchanges, passages, rules_3, template
 from tokenizing.cache import Info
 from tokenizing.chat import ChatEncoder, Encoded
 from tokenizing.exchanges import EXCHANGE
@@ -271,7 +271,7 @@ def encode_chats(documents: Documents, encoder: ChatEncoder, info: Info, one_row
             elif isinstance(encoder, WholeEncoder):
                 entries = [(rows, chat)] if (rows := encoder.whole_rows(place, chat, one_row)) else []
             else:
-                entries = [(rows, None) for rows in rules_3_rows.rows(encoder, chat, one_row)]
+                entries = [(rows, None) for rows in rules_3.rows(encoder, chat, one_row)]
         except Exception as error:  # a template is a program, and raises what it likes
             raise UserError(
                 f"{place}: the chat template refuses it ({first_line(error)}); repair it, or give --chat-template"
