@@ -30,9 +30,9 @@ from tokenizing.prompting import prompt_for
 from tokenizing.template import plain_prompt
 
 USUAL_PROMPT, MOST_PROMPTS = "Who are you?", 50
-ROW, FEWEST_TOKENS, MOST_ROWS = 512, 32, 8  # for the loss
+ROW, FEWEST_TOKENS, MOST_ROWS = 512, 32, 8  # of the text on which the loss is measured
 NAME, CONTEXT, REPLY_TOKENS = "checked", 512, 12
-MOST_SAMPLES = 2  # of the run's own prompts
+MOST_SAMPLES = 2  # the most of the run's own prompts that Ollama is asked
 CHOICES = 20  # how many of transformers' likeliest tokens are searched for Ollama's
 # A wrong setting for positions shows only in a prompt of some length.
 STORY = (
@@ -185,14 +185,14 @@ def _create(server: servers.Server, modelfile: Path) -> None:
 
 
 def _ask(server: servers.Server, path: str, tokens: int, **request: Any) -> Any:
-    """On the CPU, since a card may be training, or serving the user's own Ollama."""
+    """Ask for a greedy reply on the CPU, since a card may be training, or serving the user's own Ollama."""
     options = {"num_gpu": 0, "num_thread": torch.get_num_threads(), "num_ctx": CONTEXT}
     options |= {"temperature": 0, "num_predict": tokens}
     return server.ask(path, model=NAME, stream=False, options=options, **request)
 
 
 def _check_length(server: servers.Server, prompt: _Prompt) -> None:
-    """Ollama shows no ids, but a fault in its template or its tokenizer changes their count."""
+    """Compare the number of a prompt's tokens. Ollama shows no ids, but a wrong template or tokenizer changes it."""
     count = _ask(server, "api/chat", 1, messages=[{"role": "user", "content": prompt.typed}]).get("prompt_eval_count")
     if count != len(prompt.ids):
         found = f"Ollama makes {count} tokens of {prompt.typed[:40]!r}, where training has {len(prompt.ids)}"
@@ -200,13 +200,13 @@ def _check_length(server: servers.Server, prompt: _Prompt) -> None:
 
 
 def _reply(server: servers.Server, prompt: _Prompt) -> list[Step]:
-    """It is asked for raw, so that Ollama's parser of reasoning holds no token back."""
+    """Get Ollama's reply in raw mode, so that its parser of reasoning holds no token back."""
     reply = _ask(server, "api/generate", REPLY_TOKENS, prompt=prompt.text, raw=True, logprobs=True)
     return list(reply.get("logprobs", []))
 
 
 def _load(folder: Path, config: Any) -> Any:
-    """In the files' own type, so that the weights stay mapped."""
+    """Load the model in the files' own dtype, so that the weights stay memory-mapped."""
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
     transformers.logging.disable_progress_bar()
@@ -216,7 +216,7 @@ def _load(folder: Path, config: Any) -> Any:
 
 
 def _spelt(tokenizer: Any, token: int) -> str:
-    """It is decoded after a letter, since some tokenizers drop the space that begins a text."""
+    """Decode a token after a letter, since some tokenizers drop the space that begins a text."""
     letter = tokenizer.encode("a", add_special_tokens=False)
     before, whole = (tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (letter, [*letter, token]))
     return str(whole.removeprefix(before))
@@ -224,7 +224,7 @@ def _spelt(tokenizer: Any, token: int) -> str:
 
 @torch.no_grad()
 def _gaps(lm: Any, chat: Chatting, ids: list[int], steps: list[Step]) -> list[float]:
-    """How far each token's log-probability is from transformers', until the replies part, as at a near tie."""
+    """Measure how far each of Ollama's log-probabilities is from transformers', until the two replies differ."""
     if not steps:  # Ollama has stopped at once, and does not say how likely that was
         chances = lm(torch.tensor([ids])).logits[0, -1].float().log_softmax(-1)
         return [(chances.max() - chances[chat.stops].max()).item()]

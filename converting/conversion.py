@@ -68,7 +68,8 @@ def convert(places: Places, kind: str, checkout: Path | None, held_out: str | No
 
     quantizer = writing.find_quantizer() if kind == "q4_k_m" else None
     file, samples, words = places.file(kind), checking.samples(places.model), converter.words
-    faults = {OLLAMA: fault} if (fault := converter.difference_in_ollama or chat.difference_in_ollama) else {}
+    difference = converter.difference_in_ollama or chat.difference_in_ollama
+    faults = {OLLAMA: difference} if difference else {}
     with _writing_in(places.out) as aside:
 
         def in_16_bits() -> Path:
@@ -96,11 +97,11 @@ def convert(places: Places, kind: str, checkout: Path | None, held_out: str | No
 
 def _refuse_if_none_is_left(places: Places, faults: Faults) -> None:
     if len(faults) == len(PROGRAMS):
-        why = [f"{name} {fault}" for name, fault in faults.items()]
-        why = [f"llama.cpp, like Ollama, {faults[OLLAMA]}"] if faults[LLAMA_CPP] == faults[OLLAMA] else why
+        why = ", and ".join(f"{name} {fault}" for name, fault in faults.items())
+        if faults[LLAMA_CPP] == faults[OLLAMA]:
+            why = f"llama.cpp, like Ollama, {faults[OLLAMA]}"
         raise UserError(
-            f"{places.model} would answer wrongly: {', and '.join(why)}; "
-            f"use generate.py or update the programs, or {SKIP}"
+            f"{places.model} would answer wrongly: {why}; use generate.py or update the programs, or {SKIP}"
         )
 
 
@@ -169,7 +170,8 @@ def convert_adapter(places: Places, base: str | None, checkout: Path | None, bas
         try:
             adapter.write(aside / file.name, places.model, settings, text)
         except Unsupported as what:
-            script, local = upstream.find(upstream.ADAPTER, checkout, what), ["--base", name] * Path(name).is_dir()
+            local = ["--base", name] if Path(name).is_dir() else []
+            script = upstream.find(upstream.ADAPTER, checkout, what)
             upstream.run(script, places.model, "f32", aside / file.name, *local)
         storage.publish(aside / file.name, file)
         if chat.layout:
@@ -190,7 +192,7 @@ def convert_adapter(places: Places, base: str | None, checkout: Path | None, bas
 
 
 def _link_to(base: Path, out: Path) -> str:
-    """A way from the Modelfile to the base that tells nothing of this PC: a link outside gguf/, which people upload."""
+    """Link to the base beside gguf/, and return the link's relative path. An uploaded Modelfile then leaks no path."""
     outside = next(folder.parent for folder in (out, out.parent) if folder.name == exports.GGUF)
     link = outside / f".base-{hashlib.sha256(os.fsencode(base)).hexdigest()[:8]}.gguf"
     if not link.is_symlink():
@@ -222,7 +224,7 @@ def _commands(places: Places, chat: Chatting, file: Path, flags: list[Any], faul
 
 
 def _write_modelfile(out: Path, text: str | None) -> None:
-    """None is for a model that Ollama would run wrongly, so that `ollama create` finds no Modelfile."""
+    """Write the Modelfile. With None, for a model that Ollama would run wrongly, set any old one aside."""
     if text:
         _write_keeping_edits(out / MODELFILE, text, from_line=1)  # FROM differs with --type
     elif (out / MODELFILE).exists():
@@ -239,7 +241,7 @@ def _write_keeping_edits(path: Path, text: str, from_line: int = 0) -> None:
 
 @contextmanager
 def newest_step(run: Path, as_adapter: bool, base_model: str | None) -> Iterator[Places]:
-    """What to convert. If the run's checkpoint is ahead of its export, that is exported for as long as it takes."""
+    """Yield the model to convert. A checkpoint newer than the run's export is exported to a temporary folder."""
     if not (saved := stored_run.newer_checkpoint(run)):
         places = locate_adapter(run) if as_adapter else locate(run)
         exports.check(places.model)

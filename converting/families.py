@@ -68,7 +68,7 @@ def settings(architecture: str, text: Any) -> dict[str, Any]:
 def rotation(architecture: str, rope: dict[str, Any]) -> dict[str, Any]:
     kind, found = rope["rope_type"], dict[str, Any]({"rope.freq_base": float(rope["rope_theta"])})
     usual = {"type", "rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
-    if kind == "default" or (kind, architecture) == ("llama3", "llama"):  # the second is a tensor: see rearranged
+    if kind == "default" or (kind, architecture) == ("llama3", "llama"):  # the second is a tensor: see extra_weights
         return found
     if kind not in ("linear", "yarn") or not rope.keys() <= usual or not rope.get("factor"):
         raise Unsupported(f"a {architecture} model with this {kind} scaling of positions")
@@ -96,7 +96,7 @@ def gemma(text: Any) -> dict[str, Any]:
 
 
 def extra_weights(text: Any) -> dict[str, Tensor]:
-    """Llama 3 slows each rotation by a factor of its own."""
+    """Make the tensor by which Llama 3 divides each of RoPE's frequencies. Other families have none."""
     if getattr(text, "rope_parameters", {}).get("rope_type") != "llama3":
         return {}
     plain = text.rope_parameters["rope_theta"] ** -(torch.arange(0, head_size(text), 2) / head_size(text))

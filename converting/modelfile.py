@@ -19,7 +19,7 @@ from tokenizing.prompting import prompt_for
 
 SYSTEM, TURNS = "qzjxs", [f"qzjx{number}" for number in range(5)]  # plain letters, which no filter changes
 THOUGHT, MARK = "qzjxt", re.compile(r"qzjx[st\d]")
-# generate.py's. Ollama's own penalty on repeats ruins a model whose tokens are letters.
+# These are generate.py's defaults. Ollama's own penalty on repeats ruins a model whose tokens are letters.
 SAMPLING = {"temperature": 0.7, "top_p": 0.95, "repeat_penalty": 1}
 REPLY = 200  # tokens, as in generate.py, for a model that only continues text
 # llama.cpp switches thinking on wherever it can, but this model was trained with it off.
@@ -43,7 +43,7 @@ class Layout:
     usual_system: str = ""  # that such a template gives when there is none
 
     def spell(self, system: str, turns: list[str]) -> str:
-        """What go_template gives."""
+        """Lay a conversation out as Ollama does with the result of `go_template`."""
         if self.system_is_last and (said_last := system or self.usual_system):
             system, turns = "", [*turns[:-1], said_last + self.after_system + turns[-1]]
         start = self.before_system + system + self.after_system if system else self.start
@@ -92,13 +92,13 @@ def _difference(dialect: Dialect, layout: Layout) -> str:
 
 
 def quoted(text: str) -> str:
-    """A string in Go. Ollama would drop what is not printable, and end the template at three quotation marks."""
+    """Quote a string for Go. Ollama would drop what is not printable, and end the template at three quotes."""
     escapes = {"\n": r"\n", "\\": r"\\", '"': r"\x22"}
     return '"' + "".join(escapes.get(c, c if c.isprintable() else f"\\U{ord(c):08x}") for c in text) + '"'
 
 
 def go_template(layout: Layout, bos: str, lead: str) -> str:
-    """Without `bos`, which Ollama adds itself."""
+    """Write the layout as a Go template, without `bos`, which Ollama adds itself."""
     starts = {name: lead + getattr(layout, name).removeprefix(bos) for name in ("start", "before_system")}
     text = {name: quoted(value) for name, value in vars(replace(layout, **starts)).items() if isinstance(value, str)}
     first, last = ["if .System", text["before_system"], ".System", text["after_system"]], []
@@ -140,10 +140,12 @@ def with_thinking(tokenizer: Any, layout: Layout, bos: str, lead: str) -> tuple[
 
 @dataclass(frozen=True)
 class Chatting:
+    """How a model is prompted, and where its reply ends."""
+
     tokenizer: Any
     stops: list[int]
     layout: Layout | None  # None for a model that only continues text
-    reply: int
+    reply: int  # the most tokens that such a model writes
 
     @property
     def example(self) -> str | None:
@@ -175,8 +177,8 @@ class Chatting:
 
 def load_chatting(folder: Path, context: int | None, base: str | None = None) -> Chatting:
     """Read how a model is prompted. `base` has the tokenizer of an adapter that came without one."""
-    own = base is None or (folder / "tokenizer_config.json").exists()
-    tokenizer = source.load_tokenizer(folder if own else Path(str(base)))
+    has_tokenizer = (folder / "tokenizer_config.json").exists()
+    tokenizer = source.load_tokenizer(Path(base) if base and not has_tokenizer else folder)
     stops = source.stop_ids(folder, tokenizer)
     prompting.prepare_for_use(tokenizer, stops)  # for a model that an earlier release or another program wrote
     layout = _find_layout(Dialect(tokenizer)) if tokenizer.chat_template else None

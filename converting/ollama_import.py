@@ -79,7 +79,7 @@ def _upload(server: servers.Server, file: Path) -> str:
 
 
 def _with_old_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 has moved some settings. Where Ollama misses one, it takes zero or a default, in silence."""
+    """Add the old keys of settings that transformers 5 has moved. Without them Ollama silently takes a default."""
     if text := config.get("text_config"):
         config = config | {"text_config": _with_old_keys(text)}
     rope = config.get("rope_parameters") or {}
@@ -92,7 +92,7 @@ def _with_old_keys(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _copy(imported: Path, target: Path, settings: dict[str, Any]) -> None:
-    """With `settings` in place of Ollama's."""
+    """Copy Ollama's file, with `settings` in place of its own."""
     reader = writing.library().GGUFReader(imported)
     fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.") and key not in settings}
     with closing(writing.library().GGUFWriter(target, fields.pop("general.architecture").contents())) as writer:

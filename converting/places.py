@@ -21,7 +21,7 @@ HUB_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "model*.safetensors"]
 class Places:
     model: Path
     out: Path
-    name: str  # in Ollama
+    name: str  # in the letters that Ollama takes
     title: str = ""  # the run's own name, in any letters
     stem: str = ""  # of the file, if `name` is not for others to see
 
@@ -85,18 +85,19 @@ def download(name: str) -> Places:
 
 def _places(given: Path, model: Path) -> Places:
     whole = model.resolve()
-    if model != given or not (whole.parent / RUN_MARKER).exists():
+    if model != given or not (whole.parent / RUN_MARKER).exists():  # the user named a run, or a model outside any run
         title = given.resolve().name
-        return Places(model, given / GGUF, plain_name(title), title, "model" * _tells_of_its_data(given))
-    # Training replaces its own folders, so nothing is written inside them.
+        stem = "model" if _name_reveals_data(given) else ""
+        return Places(model, given / GGUF, plain_name(title), title, stem)
+    # The user named a folder in a run, such as best/. Training replaces those, so nothing is written inside them.
     run = given.parent if given.parent.resolve() == whole.parent else whole.parent
     own = "" if whole.name == "model" else whole.name
-    name, stem = plain_name(f"{whole.parent.name}-{own}"), whole.name * _tells_of_its_data(run)
-    return Places(model, run / GGUF / own, name, whole.parent.name, stem)
+    stem = whole.name if _name_reveals_data(run) else ""
+    return Places(model, run / GGUF / own, plain_name(f"{whole.parent.name}-{own}"), whole.parent.name, stem)
 
 
-def _tells_of_its_data(run: Path) -> bool:
-    """Whether a run's name has a word of its files' or speakers' names, as the default one has. People upload gguf/."""
+def _name_reveals_data(run: Path) -> bool:
+    """Tell whether a run's name has a word of its files' or speakers' names, which an upload of gguf/ would reveal."""
 
     def words(text: str) -> set[str]:
         return set(re.findall("[a-z]+|[0-9]+", text.replace(run_flags.CLIENT, "N").lower()))
@@ -104,7 +105,7 @@ def _tells_of_its_data(run: Path) -> bool:
     flags = record_of(run).get("settings", {}) | (run_flags.recorded(run, ()) or {})
     paths = [*flags.get("data", ()), *flags.get("val_data", ()), *filter(os.path.isabs, [flags.get("model", "")])]
     private = " ".join([*(Path(path).name for path in paths), *flags.get("speaker", ())])
-    return bool(words(run.resolve().name) & words(private) - {"chat"})  # every export is called that, and so is a run
+    return bool(words(run.resolve().name) & words(private) - {"chat"})  # too common a word to reveal anything
 
 
 def why_no_model(given: Path) -> str:

@@ -27,7 +27,7 @@ class Server:
         return json.loads(self.send("POST", path, json.dumps(body).encode()))
 
     def send(self, method: str, path: str, body: bytes | BinaryIO | None = None) -> bytes:
-        """Any failure is an OSError, in the server's own words if it has some."""
+        """Send a request and return the reply. Any failure is an OSError, in the server's own words if it has some."""
         with closing(http.client.HTTPConnection(LOOPBACK, self.port, REQUEST_SECONDS, blocksize=2**20)) as link:
             try:
                 link.request(method, f"/{path}", body)
@@ -72,7 +72,7 @@ def _running(command: list[str], server: Server, health: str) -> Iterator[Server
 
 @contextmanager
 def llama_server(file: Path) -> Iterator[Server]:
-    """The weights are only mapped, since it is never asked for a reply."""
+    """Run llama-server to lay out and tokenize prompts. It writes no reply, so its weights are only memory-mapped."""
     port = free_port(LOOPBACK)
     flags = f"--host {LOOPBACK} --port {port} --jinja -c 256 -np 1 --fit off --device none --no-warmup --no-repack"
     command = ["llama-server", "-m", str(file.absolute()), *flags.split()]
@@ -82,7 +82,7 @@ def llama_server(file: Path) -> Iterator[Server]:
 
 @contextmanager
 def ollama(folder: Path) -> Iterator[Server]:
-    """Its models, keys and temporary files go inside `folder`, so the user's own Ollama is left alone."""
+    """Run Ollama with its models, keys and temporary files in `folder`, so that the user's own is left alone."""
     port = free_port(LOOPBACK)
     with tempfile.TemporaryDirectory(dir=folder.absolute()) as home:
         own = dict.fromkeys(("HOME", "TMPDIR", "OLLAMA_MODELS"), home)

@@ -42,7 +42,7 @@ def run(script: Path, folder: Path, kind: str, target: Path, *more: str) -> None
 
 
 def run_on_model(script: Path, folder: Path, template: str | None, kind: str, target: Path) -> None:
-    """The converter copies a folder's chat template. So it gets a folder of links, with the one for llama.cpp."""
+    """Run the converter on a folder of links to the model's files, in which `template` is the chat template."""
     with tempfile.TemporaryDirectory() as temporary:
         (links := Path(temporary, folder.resolve().name)).mkdir()
         for file in folder.iterdir():

@@ -124,7 +124,7 @@ def listed(tokenizer: Any, rows: int, spells_spaces: bool) -> tuple[list[str], l
 
 
 def describe(tokenizer: Any, rows: int, stops: list[int], chat: str | None) -> Vocabulary:
-    """`chat` is a conversation as the template writes it, if there is one."""
+    """Describe the tokenizer to llama.cpp. `chat` is a conversation as the template writes it, if there is one."""
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     model, cuts = rules["model"], steps(rules["normalizer"]) + steps(rules["pre_tokenizer"])
     if model["type"] not in ("BPE", "Unigram"):
@@ -183,7 +183,7 @@ def _keyed(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pieces(model: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
-    """llama.cpp joins the pair whose token scores highest, which is the one with the earliest merge."""
+    """Turn BPE's merges into scores. llama.cpp joins the best-scoring pair, so the earliest merge scores highest."""
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
     return {"model": "llama", "scores": [-float(ranks.get(token, len(model["merges"]))) for token in tokens]}
 
@@ -206,7 +206,7 @@ def _unigram(rules: dict[str, Any], cuts: tuple[str, ...], tokens: list[str], ki
 
 
 def stopping(stops: list[int], tokenizer: Any, chat: str) -> dict[str, Any]:
-    """EOS stays EOS, since templates name it. Ollama reads the list, and llama.cpp has three places."""
+    """List the stop tokens for Ollama, and give llama.cpp's three keys to EOS and those that the template uses."""
     tokens = dict(zip(stops, tokenizer.convert_ids_to_tokens(stops), strict=True))
     ordered = [stops[0], *sorted(stops[1:], key=lambda number: tokens[number] not in chat)]
     if any(tokens[number] in chat for number in ordered[len(STOP_KEYS) :]):  # one that ends no turn is not missed

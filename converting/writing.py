@@ -39,7 +39,7 @@ def quantize(program: str, source: Path, target: Path, kind: str) -> None:
 
 
 def stored_as(name: str, shape: torch.Size, kind: str) -> Any:
-    """llama.cpp computes with vectors and GPT-2's positions in 32 bits, and q8_0 takes a row in blocks of 32."""
+    """Choose a tensor's type. Vectors and GPT-2's positions must have 32 bits, and q8_0 needs blocks of 32."""
     types = library().GGMLQuantizationType
     if len(shape) == 1 or name == "position_embd.weight":
         return types.F32

@@ -1,6 +1,6 @@
 """The cache on disk: folders named by a hash of what they were made from, and built again if they are not whole.
 
-Tokens are the text, so they are their owner's alone.
+Tokens can be decoded to the user's text, so only their owner may read the folders.
 """
 
 import errno
@@ -39,7 +39,7 @@ class Info(TypedDict, total=False):
 
     # And the second release's lack these.
     not_prose: dict[str, int]  # documents that hold JSON or a chat template's markers
-    has_reasoning: bool  # whether any reply has
+    has_reasoning: bool  # whether any reply has reasoning
     messages: int  # of chat logs
     unreadable: list[tuple[int, str]]  # the files that were skipped, by their place among the files, with the reason
 
@@ -101,8 +101,9 @@ def remembered(key: list[Any], work: Callable[[], Any]) -> Any:
 
 
 def recall(key: list[Any]) -> Any:
-    """What `remembered` has for this key, or None. Work that needs every rank cannot be done under its lock."""
-    return json.loads((folder / "answer.json").read_text()) if is_whole(folder := _folder(key)) else None
+    """Return what `remembered` has for this key, or None. This takes no lock, for work that needs every rank."""
+    folder = _folder(key)
+    return json.loads((folder / "answer.json").read_text()) if is_whole(folder) else None
 
 
 def is_whole(folder: Path) -> bool:

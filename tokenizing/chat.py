@@ -39,9 +39,7 @@ class ChatEncoder:
     def __init__(self, tokenizer: Any, seq_len: int) -> None:
         self.tokenizer, self.seq_len = tokenizer, seq_len
         self.template = str(tokenizer.chat_template)
-        self.backend: Any = getattr(
-            tokenizer, "backend_tokenizer", None
-        )  # without one, it can only tell its end tokens
+        self.backend: Any = getattr(tokenizer, "backend_tokenizer", None)  # only `end_ids` works without one
         self.dialect = Dialect(tokenizer)
         self.endings = Endings(self.dialect)
         self.has_calls = self.has_reasoning = False
@@ -76,6 +74,7 @@ class ChatEncoder:
         return text, [(reply.start, reply.end) for reply in replies]
 
     def _replies(self, chat: Chat) -> tuple[Chat, str, list[_Reply]]:
+        """Return the chat as the template took it, its text, and where each reply that is a target stands in that."""
         chat, text, places, pieces = self.lay_out(chat)
         runs = [list(run) for _, run in groupby(places, lambda piece: piece.message)]
         taught = {p.message for p, says in pieces.items() if says and self.is_taught(chat.messages[p.message])}
@@ -107,6 +106,7 @@ class ChatEncoder:
         return message["role"] == "assistant" and message.get("weight") != 0
 
     def count_unread(self, chat: Chat) -> None:
+        """Note the keys that neither we nor the template read, and the roles that we do not know."""
         keys = [
             key for m in chat.messages for key, value in m.items() if value and (key, m["role"]) != ("name", "tool")
         ]
@@ -147,9 +147,8 @@ class ChatEncoder:
         endings, calls = self.endings, piece.kind == "call"
         self.has_calls |= calls
         pattern = endings.of_call if calls else endings.of_answer
-        quoted = (
-            len(pattern.findall(str(message["tool_calls"][piece.number]["function"]))) if calls else 0
-        )  # by its arguments
+        # An end token among the call's own arguments does not end the turn.
+        quoted = len(pattern.findall(str(message["tool_calls"][piece.number]["function"]))) if calls else 0
         if closer := next(islice(pattern.finditer(text, end, limit), quoted, None), None):
             end = closer.end()
         elif calls:
@@ -178,7 +177,7 @@ class ChatEncoder:
             thought = thought.removeprefix(supplied.strip()).removeprefix(supplied[len(supplied.rstrip()) :])
         else:
             supplied = ""
-        thought = thought.rstrip() if text[rest : rest + 1].isspace() else thought  # the template has left that
+        thought = thought.rstrip() if text[rest : rest + 1].isspace() else thought  # the template has its own space
         grown = len(supplied + thought) - (rest - start)
         return text[:start] + supplied + thought + text[rest:], start + len(supplied), end + grown
 

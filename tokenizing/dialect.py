@@ -43,8 +43,9 @@ def joined(*texts: str, between: str = "\n\n") -> str:
 class Dialect:
     def __init__(self, tokenizer: Any, options: dict[str, Any] | None = None) -> None:
         self.tokenizer, self.options, self.wants_parts = tokenizer, options or {}, False
-        self.wants_parts = not self.shows([USER, ANSWER], 1)  # a template for images may read only lists of parts
-        self.wants_parts = self.wants_parts and self.shows([USER, ANSWER], 1)
+        if not self.shows([USER, ANSWER], 1):  # a template for images may read content only as a list of parts
+            self.wants_parts = True  # so that the next question is asked in that form
+            self.wants_parts = self.shows([USER, ANSWER], 1)
 
     def ask(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> tuple[str, Places]:
         try:
@@ -56,6 +57,8 @@ class Dialect:
         return Piece(at, kind, number) in self.ask(messages)[1]
 
     def dressed(self, messages: list[Message]) -> list[Message]:
+        """Give reasoning under every key that a template may read, and content as parts if this one wants that."""
+
         def dress(message: Message) -> Message:
             if reasoning := message.get(REASONING_KEYS[0]):
                 message = message | dict.fromkeys(REASONING_KEYS, reasoning)
@@ -109,7 +112,9 @@ class Dialect:
             return None
         text, places = self.ask([system, USER, ANSWER, USER], prompt=True)  # some show it only while they wait
         if (own := places.get(Piece(0, "text"))) and (last := places.get(Piece(3, "text"))):
-            return (-1, between) if not (between := text[own[1] : last[0]]).strip() else (0, "\n\n")
+            between = text[own[1] : last[0]]
+            if not between.strip():
+                return -1, between
         return 0, "\n\n"
 
     @cached_property

@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from tokenizing import cache, held_out_chats, held_out_text
-from tokenizing.held_out_chats import Candidates, Kinship
-from tokenizing.held_out_text import BOILERPLATE, Holder
+from tokenizing.held_out_chats import ChatCandidates, Duplicates
+from tokenizing.held_out_text import BOILERPLATE, TextCandidates
 from tokenizing.passages import Passages
 from tokenizing.spans import Spans, sizes, spans_of, where
 from tokenizing.tokens import VERSION, Tokens
 
 VAL_FRACTION, VAL_TOKENS = 0.05, 32_768  # held out by default: the smaller of the two
-FORMULAIC = 4  # if the text keeps less than one in so many of its held-out tokens, passages get so many times as long
+FORMULAIC = 4  # if less than 1 / FORMULAIC of a text's budget can be held out, passages are made this much longer
 REMEMBERED = 2**24  # tokens; for more, the answer is kept in the cache, since finding it reads them all
 
-Sides = tuple[Spans, Spans]
+Sides = tuple[Spans, Spans]  # what is held out, and what is not trained on
 
 
 def budget(part: Tokens, fraction: float | None) -> float:
@@ -36,7 +36,8 @@ def divide(parts: Sequence[Tokens], val_parts: Sequence[Tokens], fraction: float
     if not val_parts and fraction == 0:
         return [(spans_of(), spans_of())] * len(parts)
     if not val_parts and secret:  # each by itself: one document more must not move another between the sides
-        return [(held := where(part.chats["hash"] / 2**64 < (fraction or VAL_FRACTION)), held) for part in parts]
+        held_spans = [where(part.chats["hash"] / 2**64 < (fraction or VAL_FRACTION)) for part in parts]
+        return [(held, held) for held in held_spans]
     if sum(len(part.ids) for part in parts) > REMEMBERED:
         entries = [[Path(part.info["folder"]).name for part in side] for side in (parts, val_parts)]
         lists = cache.remembered([VERSION, "held out", entries, fraction, secret], work)
@@ -63,7 +64,7 @@ def _passage_length(parts: Sequence[Tokens]) -> int:
 
 
 def _from_within(parts: Sequence[Tokens], fraction: float | None) -> list[Sides]:
-    """Text such as a log repeats its phrases everywhere. If that leaves too little, only longer passages count."""
+    """Hold out a part of the training data. If it repeats its phrases too much, as a log does, compare longer ones."""
     sides = _with_passages(parts, fraction, _passage_length(parts))
     texts = [(part, held) for part, (held, _) in zip(parts, sides, strict=True) if not len(part.chats)]
     if FORMULAIC * sum(sizes(held).sum() for _, held in texts) >= sum(budget(part, fraction) for part, _ in texts):
@@ -73,26 +74,28 @@ def _from_within(parts: Sequence[Tokens], fraction: float | None) -> list[Sides]
 
 def _with_passages(parts: Sequence[Tokens], fraction: float | None, length: int) -> list[Sides]:
     texts, chats = _by_kind(parts)
-    holder = Holder([part.ids for part in texts], [budget(part, fraction) for part in texts], length)
+    pieces = TextCandidates([part.ids for part in texts], [budget(part, fraction) for part in texts], length)
     groups, candidates = [], []
     if chats:
-        kinship = Kinship(chats)
-        every = kinship.groups()
-        groups, allowed = [every[own] for own in kinship.of_rows], np.bincount(every, ~kinship.is_commonplace) > 0
+        duplicates = Duplicates(chats)
+        every = duplicates.groups()
+        groups = [every[own] for own in duplicates.of_rows]
+        allowed = np.bincount(every, ~duplicates.is_commonplace) > 0
         candidates = [
-            Candidates(part, own, allowed, budget(part, fraction), steady=fraction is None)
+            ChatCandidates(part, own, allowed, budget(part, fraction), is_default=fraction is None)
             for part, own in zip(chats, groups, strict=True)
         ]
     end = int(texts[0].ids[-1]) if texts else int(chats[0].ids[-1])
-    passages = Passages([*holder.views, *(each.view for each in candidates)], length, end)
+    passages = Passages([*pieces.views, *(each.view for each in candidates)], length, end)
     in_texts, in_chats = (passages.count(part.ids for part in kind) for kind in (texts, chats))
     chosen = [group for each in candidates for group in each.choose(passages, in_texts + in_chats)]
-    of_chats = [(held := where(np.isin(own, chosen)), held) for own in groups]
-    return _in_order(parts, holder.choose(passages, in_texts, in_chats), of_chats)
+    held_spans = [where(np.isin(own, chosen)) for own in groups]
+    of_chats = [(held, held) for held in held_spans]
+    return _in_order(parts, pieces.choose(passages, in_texts, in_chats), of_chats)
 
 
 def _beside(parts: Sequence[Tokens], val_parts: Sequence[Tokens], secret: bool) -> list[Sides]:
-    """The user's validation data stays whole, so that runs compare. What repeats it leaves the training data."""
+    """Find the copies of --val-data in the training data. --val-data itself stays whole, so that runs compare."""
     (texts, chats), (val_texts, val_chats) = _by_kind(parts), _by_kind(val_parts)
     of_texts, of_chats = [spans_of()] * len(texts), [spans_of()] * len(chats)
     if texts and val_texts:

@@ -13,11 +13,11 @@ from tokenizing.passages import Passages
 from tokenizing.spans import Spliced, spans_of
 from tokenizing.tokens import PAIR, Tokens
 
-STEADY, MOST = 8, 6  # by default so many conversations are held out at least, but no more than one in so many
-SPARE = 4  # times as many conversations are candidates as are needed
+FEWEST, ONE_IN = 8, 6  # by default at least FEWEST groups are held out, unless that is more than 1 / ONE_IN of them
+SPARE = 4  # there are this many times as many candidates as are needed
 
 
-class Kinship:
+class Duplicates:
     """Tells which conversations repeat each other. They are numbered in the order of their hashes."""
 
     def __init__(self, parts: Sequence[Tokens], by_prompt: bool = True) -> None:
@@ -34,7 +34,7 @@ class Kinship:
         self.keys, self.owners = keys[ties], owners[ties]
         self.is_commonplace = ~np.isin(np.arange(self.count), owners[ties | (holders == 1)])
 
-    def least_of_kin(self, values: np.ndarray) -> np.ndarray:
+    def least_among_copies(self, values: np.ndarray) -> np.ndarray:
         """Give each conversation the least value among itself and those that it shares an exchange with."""
         by_key, values = np.full(self.keys.max(initial=0) + 1, values.max()), values.copy()
         np.minimum.at(by_key, self.keys, values[self.owners])
@@ -44,36 +44,34 @@ class Kinship:
     def groups(self) -> np.ndarray:
         """Give each conversation the number of the first one of its group."""
         groups = np.arange(self.count)
-        while not np.array_equal(nearer := self.least_of_kin(groups), groups):
+        while not np.array_equal(nearer := self.least_among_copies(groups), groups):
             groups = nearer[nearer]
         return groups
 
 
 def copies(parts: Sequence[Tokens], val_parts: Sequence[Tokens], secret: bool) -> list[np.ndarray]:
     """For each part, which rows repeat the validation data. A private row's fate may depend on no other row."""
-    kinship = Kinship([*parts, *val_parts], by_prompt=False)
-    is_new = ~np.isin(np.arange(kinship.count), np.concatenate(kinship.of_rows[len(parts) :]))
-    is_new = is_new if secret else kinship.least_of_kin(is_new)
-    return [~is_new[own] for own in kinship.of_rows[: len(parts)]]
+    duplicates = Duplicates([*parts, *val_parts], by_prompt=False)
+    is_new = ~np.isin(np.arange(duplicates.count), np.concatenate(duplicates.of_rows[len(parts) :]))
+    is_new = is_new if secret else duplicates.least_among_copies(is_new)
+    return [~is_new[own] for own in duplicates.of_rows[: len(parts)]]
 
 
-class Candidates:
+class ChatCandidates:
     """The groups that one part may hold out, in the order of their hashes. `groups` has the group of each row."""
 
-    def __init__(self, part: Tokens, groups: np.ndarray, allowed: np.ndarray, tokens: float, steady: bool) -> None:
+    def __init__(self, part: Tokens, groups: np.ndarray, allowed: np.ndarray, tokens: float, is_default: bool) -> None:
         self.part, self.tokens = part, tokens
         self.names, groups = np.unique(groups, return_inverse=True)
         self.sizes, count = np.bincount(groups, part.chats["size"]), len(self.names)
-        self.least = max(1, min(STEADY, count // MOST)) if steady else 1
+        self.least = max(1, min(FEWEST, count // ONE_IN)) if is_default else 1
         possible = np.flatnonzero(allowed[self.names] & (count > 1))
         # One group that is much of the data would take that much from training.
-        modest = possible[self.sizes[possible] <= max(tokens, self.sizes.sum() / MOST)]
+        modest = possible[self.sizes[possible] <= max(tokens, self.sizes.sum() / ONE_IN)]
         self.order = self._first(modest, SPARE) if len(modest) else possible[np.argsort(self.sizes[possible])[:1]]
-        chats = part.chats[rows := np.isin(groups, self.order)]
-        self.view, self.owners = (
-            Spliced(part.ids, spans_of(chats["start"], chats["start"] + chats["size"])),
-            groups[rows],
-        )
+        rows = np.isin(groups, self.order)
+        chats, self.owners = part.chats[rows], groups[rows]
+        self.view = Spliced(part.ids, spans_of(chats["start"], chats["start"] + chats["size"]))
 
     def _first(self, order: np.ndarray, times: int = 1) -> np.ndarray:
         enough = int(np.searchsorted(np.cumsum(self.sizes[order]), times * self.tokens)) + 1

@@ -7,8 +7,8 @@ import numpy as np
 from tokenizing.passages import Passages
 from tokenizing.spans import Spans, Spliced, merged, outside, sizes, spans_of, without
 
-PIECES, SHORTEST, LONG_ENOUGH = 8, 16, 256  # it aims for at least so many pieces, within these lengths in tokens
-MANY = 200  # documents
+PIECES, SHORTEST, LONG_ENOUGH = 8, 16, 256  # the fewest pieces to aim for, and the range of their tokens
+MANY = 200  # among at least this many documents, short ones are held out whole
 GOLDEN = 0.618034  # its multiples fall evenly between 0 and 1
 BOILERPLATE = 10  # a passage that stands in the data more often is no copy of a document, and is always trained on
 
@@ -41,8 +41,8 @@ def pieces(ids: np.ndarray, tokens: float) -> Spans:
     return merged(spans_of(stops - size, stops), len(ids))
 
 
-class Holder:
-    """Looks for the pieces' passages in all the data. `texts` are the streams that the pieces come from."""
+class TextCandidates:
+    """The pieces that plain texts may hold out. `wanted` is each text's number of tokens, and `length` a passage's."""
 
     def __init__(self, texts: Sequence[np.ndarray], wanted: Sequence[float], length: int) -> None:
         self.texts, self.length = texts, length
@@ -50,7 +50,7 @@ class Holder:
         self.views = self._around(self.pieces)
 
     def _around(self, held: Sequence[Spans]) -> list[Spliced]:
-        """A passage counts even if only its first or its last token is in a piece."""
+        """Widen the pieces by a passage on each side, since one that merely overlaps a piece counts too."""
         margin = np.array([-self.length, self.length])
         return [Spliced(ids, merged(own + margin, len(ids))) for ids, own in zip(self.texts, held, strict=True)]
 

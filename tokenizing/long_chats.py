@@ -23,10 +23,10 @@ from tokenizing.replies import LOST_REASONING, ReplyEncoder
 from tokenizing.template import REASONING_KEYS
 from tokenizing.typed import Typed
 
-RARE = 0.02  # of the replies may be too long, and be left out; or one of ten or more
+RARE = 0.02  # the share of replies that may be left out as too long; among ten or more, one always may
 TURN_TOKENS, TURN_CHARACTERS = 5, 20  # about what a template adds to each message
 ROUND = 64  # tokens; the lengths that an error or the planner suggests are multiples of this
-MEASURED = 2**22  # characters of a turn that is too long, to tell how long it is
+MEASURED = 2**22  # the most characters that are tokenized to measure a turn that is too long
 
 
 class _Fit(NamedTuple):
@@ -64,7 +64,9 @@ def _furthest(attempt: Callable[[int], _Fit | None], count: int, guess: int) -> 
             low, best, number = number, fit, number + step
         else:
             high, number = number, number - step
-        number, step = number if low < number < high else (low + high) // 2, 2 * step
+        if not low < number < high:
+            number = (low + high) // 2
+        step *= 2
     return low, best
 
 
@@ -81,10 +83,10 @@ class _Turns:
         self.questions = [at for at in self.starts if roles[at : at + 1] == ["user"]]
 
     def latest_start(self, reply: int) -> int:
-        """Give its place in `starts`."""
+        """Find the last start before this reply, as an index into `starts`."""
         return max(0, bisect_left(self.starts, reply) - 1)
 
-    def always(self, start: int) -> list[int]:
+    def kept_before(self, start: int) -> list[int]:
         """List the messages before `start` that a row needs: the system prompt, and the question of a long answer."""
         asked = self.questions[: bisect_right(self.questions, start)][-1:]
         roles = (at for first in asked for at in range(first, start))
@@ -93,7 +95,7 @@ class _Turns:
     def window(self, start: int, first: int, last: int, thoughts: Thoughts) -> Chat:
         """Take the messages from `start` to `last`. The replies before `first` are only context."""
         messages = self.chat.messages
-        context = [thoughts.as_context(messages[at]) for at in (*self.always(start), *range(start, first))]
+        context = [thoughts.as_context(messages[at]) for at in (*self.kept_before(start), *range(start, first))]
         if not (rejected := self.chat.rejected):
             return replace(self.chat, messages=[*context, *messages[first : last + 1]])
         rejected = replace(rejected, messages=[*context, *rejected.messages[first:]])
@@ -164,7 +166,7 @@ class WholeEncoder(ReplyEncoder):
                 return
 
     def _next_row(self, turns: _Turns, left: list[int], before: list[int], one_row: bool) -> tuple[int, _Fit | None]:
-        """Fill a row that begins its targets with the first reply that is `left`. Tell how many replies it takes."""
+        """Fill a row, starting at the first reply in `left`. Return how many replies it uses up, and the row."""
         room, latest = self.seq_len - before[turns.head], turns.latest_start(left[0])
 
         def attempt(back: int, more: int) -> _Fit | None:
@@ -188,7 +190,7 @@ class WholeEncoder(ReplyEncoder):
             more = 0 if fit and len(fit.rows) > 1 else more // 2
 
     def _too_long(self, chat: Chat, one_row: bool) -> Iterator[_Fit]:
-        """`chat` has one reply, which does not fit in a row with its question."""
+        """Handle a reply that does not fit in a row with its question: halve it if it is a log's, or else drop it."""
         parts = halves(*chat.messages) if isinstance(chat, Log) and len(chat.messages) == 2 and not one_row else []
         for part in parts:
             yield from self._split(Log(part), one_row)
@@ -209,7 +211,7 @@ class WholeEncoder(ReplyEncoder):
         whole = fixed + sum(lengths[: max(turns.replies, default=0) + 1])
         for reply in turns.replies[-1:] if side.rejected else turns.replies:
             start = turns.starts[turns.latest_start(reply)]
-            share = (fixed + sum(lengths[at] for at in (*turns.always(start), *range(start, reply + 1)))) / whole
+            share = (fixed + sum(lengths[at] for at in (*turns.kept_before(start), *range(start, reply + 1)))) / whole
             self.needs[_rounded(size * min(1, 1.2 * share))] += 1  # with a margin, since some text is denser
 
     def finish(self, info: Info, one_row: bool) -> None:
@@ -229,5 +231,6 @@ class WholeEncoder(ReplyEncoder):
         info["split"], info["too_long"] = self.split, lost
         for size in sorted(self.needs, reverse=True):
             info["shortest"] = size
-            if not _is_rare(lost := lost + self.needs[size], replies):
+            lost += self.needs[size]
+            if not _is_rare(lost, replies):
                 break

@@ -90,6 +90,8 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class Endings:
+    """The tokens, or the plain text, with which a template ends an answer or a turn of tool calls."""
+
     def __init__(self, dialect: Dialect) -> None:
         self.dialect, self.eos = dialect, dialect.tokenizer.eos_token
         added = dialect.tokenizer.added_tokens_decoder

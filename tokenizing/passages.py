@@ -12,7 +12,7 @@ from tokenizing.spans import Spans, Stream, merged, spans_of
 
 PASSAGE_BYTES = 50  # about nine English words or 17 Japanese characters, which seldom recur by chance
 SLICE = 2**16  # tokens that are hashed at once, so that the work stays in the CPU's cache
-MOST_PASSAGES = 2**21  # that are looked for; of a longer text, a sample is
+MOST_PASSAGES = 2**21  # the most that are looked for; a longer text is sampled
 BASE = 0x9E3779B97F4A7C15  # it is odd, so it has an inverse modulo 2**64
 
 

@@ -90,7 +90,7 @@ def prompt_for(dialect: Dialect, chat: Chat) -> str:
 
 
 def asked_plainly(tokenizer: Any, questions: Iterable[str]) -> dict[str, list[int]]:
-    """Each question's prompt, with thinking off. There are none if the template insists on a system prompt."""
+    """Tokenize each question's prompt, with thinking off. There are none if the template insists on a system prompt."""
     dialect = Dialect(tokenizer)
     try:
         texts = {each: prompt_for(dialect, Chat([USER | {"content": each}], options=OFF)) for each in questions}

@@ -32,9 +32,8 @@ def load(name: str, trust_remote_code: bool = False, revision: str | None = None
     def as_labelled() -> Any:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
 
-    if (
-        "auto_map" in get_tokenizer_config(name, revision=revision) and trust_remote_code
-    ):  # the publisher's own code decides
+    has_own_code = "auto_map" in get_tokenizer_config(name, revision=revision)
+    if has_own_code and trust_remote_code:
         return as_labelled()
     if not _file(name, revision, "tokenizer.json"):
         pieces = _file(name, revision, *SENTENCEPIECE_FILES)

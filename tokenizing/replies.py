@@ -49,6 +49,7 @@ class ReplyEncoder(ChatEncoder):
         return last
 
     def _parts(self, chat: Chat) -> list[tuple[str, list[Span]]]:
+        """Render the chat as one text with its target spans or, if the template needs it, as one for each reply."""
         self.count_unread(chat)
         if self.thoughts.off_by_default and not any(chat.options.get(switch) for switch in ON):
             self.notes["dropped: reasoning, as thinking is off"] += sum(map(has_reasoning, chat.messages))

@@ -15,7 +15,7 @@ from tokenizing.mixture import MixedRows
 from tokenizing.spans import Spans, Spliced, Stream, outside, sizes, spans_of
 from tokenizing.tokens import CHAT, PAIR, PROMPT, Tokens
 
-NEARLY_ALL = 0.9  # of the training data; --val-data that repeats more is a copy of it
+NEARLY_ALL = 0.9  # --val-data that repeats more than this share of the training data is a copy of it
 
 Row = tuple[np.ndarray, np.ndarray]  # n + 1 tokens, and for each of the last n whether it is a target
 
@@ -28,7 +28,7 @@ class TextRows(Dataset[Row]):
     the token after a seam, where a part of a document was left out of the stream.
     """
 
-    are_even = True  # of one length, but for the last; other rows are packed
+    are_even = True  # all rows but the last have one length; other kinds of rows are packed
 
     def __init__(self, stream: Stream, seq_len: int, opening: Sequence[int] = (), end: int | None = None) -> None:
         self.stream, self.seq_len = stream, seq_len
@@ -93,7 +93,7 @@ class PairRows(ChatRows):
 class Prompt(NamedTuple):
     ids: np.ndarray
     teachers: np.ndarray  # the same prompt with the context that only a teacher sees; it is empty without one
-    reply: np.ndarray | None  # the data's own, if it is to be learnt
+    reply: np.ndarray | None  # the reply in the data, if it is to be learnt
     answer: str | None  # what a reward compares with
     columns: dict[str, Any]
 
@@ -231,7 +231,7 @@ def split_rows(
     weights: Sequence[float] = (),
     secret: bool = False,
 ) -> tuple[Rows, Rows]:
-    """Training rows and validation rows, which share no text: see held_out.py.
+    """Make the training rows and the validation rows, which share no text: see held_out.py.
 
     `fraction` and `weights` are --val-fraction and --data-weights, and `secret` is the technique's secret_data.
     """

@@ -86,7 +86,7 @@ def trained_tokenizer(kind: str, corpora: Sequence[Corpus]) -> str:
 
 
 def todays_rules(tokenizer: Any, version: int = VERSION, meant: Sequence[str] = ()) -> Rules:
-    """`meant` is --add-tokens."""
+    """Make the rules of version 2 or later. `meant` is --add-tokens."""
     opening = template.opening(tokenizer)
     if version < 4:
         return Rules([version, opening], opening, ReplyEncoder if version > 2 else ChatEncoder)
@@ -168,7 +168,7 @@ def write_tokens(
         digest.update(sha256(folder / "is_target.bin").encode())
     if corpus.prompts:
         digest.update(sha256(folder / "columns.bin").encode())
-    if is_chat and apart:  # they go into model/, so they must not depend on which turns the private data has
+    if is_chat and apart:  # the end tokens are saved in model/, so they must not depend on the private data
         encoder = rules.encoder(tokenizer, 99)
         encoder.encode(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]))
         info["end_ids"] = sorted(encoder.end_ids)
@@ -199,7 +199,7 @@ def check_round_trip(tokenizer: Any, text: str, info: Info) -> None:
 def coders(tokenizer: Any, meant: Sequence[str] | None) -> Callable[[str], Coder]:
     """Make the function that tells, from a text's first block, whether its special tokens are tokens or text."""
     as_tokens, typed = partial(encode, tokenizer), Typed(tokenizer, meant or ())
-    return lambda start: as_tokens if meant is None or typed.lay_out(start) else typed.encode
+    return lambda start: as_tokens if meant is None or typed.is_markup(start) else typed.encode
 
 
 def with_coder(document: Document, coder_for: Callable[[str], Coder]) -> tuple[Iterable[str], Coder]:
@@ -251,7 +251,8 @@ def encode_texts(documents: Documents, tokenizer: Any, coder_for: Callable[[str]
             waiting.append(opening)
         for piece in pieces(blocks, coder):
             waiting.append((*piece, coder))
-            if (size := size + len(piece[0]) + 64) > BATCH:  # a piece costs memory even if it is tiny
+            size += len(piece[0]) + 64  # a piece costs memory even if it is tiny
+            if size > BATCH:
                 size = 0
                 yield flush()
         waiting.append(closing)
@@ -303,6 +304,7 @@ def encode_apart(
 
 
 def record_rows(entries: Iterable[Entry], folder: Path, info: Info, kind: np.dtype) -> Iterator[Any]:
+    """Yield each row's tokens, and write all else about it to the files of OF_ROWS."""
     start = number = info["truncated"] = info["without_target"] = 0
     with ExitStack() as files:
         targets, chats, hashes, columns = (files.enter_context(open(folder / name, "wb")) for name in OF_ROWS)
@@ -322,7 +324,7 @@ def record_rows(entries: Iterable[Entry], folder: Path, info: Info, kind: np.dty
 
 
 def as_conversation(rows: list[Encoded]) -> list[Recorded]:
-    """A later row repeats the earlier replies, so all have the last one's hash, and all are held out or none."""
+    """Give all of a conversation's rows one hash, so that they are held out together: each repeats earlier replies."""
     content = exchanges.hash64(rows[-1][0].astype("<u4").tobytes())
     return [(ids, is_target, (content,)) for ids, is_target, _ in rows if len(ids)]
 

@@ -66,8 +66,8 @@ class Typed:
             for text in texts
         ]
 
-    def lay_out(self, text: str) -> bool:
-        """Tell whether special tokens give a text its form: one opens it or ends it, or ends a line with no space."""
+    def is_markup(self, text: str) -> bool:
+        """Tell whether a text uses special tokens as markup: one opens or ends it, or ends a line with no space."""
         first, last = len(text) - len(text.lstrip()), len(text.rstrip())
         for found in self.pattern.finditer(text):
             start, stop = found.span()
@@ -96,15 +96,19 @@ class Typed:
         return list(map(self._hidden, value)) if isinstance(value, list) else value
 
     @cached_property
-    def _swaps(self) -> tuple[re.Pattern[str], dict[str, str], dict[int, int]]:
+    def _swaps(self) -> tuple[re.Pattern[str], dict[str, str]]:
         texts = self.disguises | {disguise: name for name, disguise in self.disguises.items()}
-        ids = {self.backend.token_to_id(self.disguises[token.content]): n for n, token in self.tokens.items()}
-        return any_of(texts), texts, ids
+        return any_of(texts), texts
+
+    @cached_property
+    def _real_ids(self) -> dict[int, int]:
+        return {self.backend.token_to_id(self.disguises[token.content]): n for n, token in self.tokens.items()}
 
     def swapped(self, text: str) -> str:
         """Prepare a rendered conversation for `backend`: what was typed is itself again, and the rest is disguised."""
-        pattern, texts, _ = self._swaps
+        pattern, texts = self._swaps
         return pattern.sub(lambda found: texts[found[0]], text)
 
     def real_ids(self, ids: list[int]) -> list[int]:
-        return [self._swaps[2].get(number, number) for number in ids]
+        """Replace the ids of the disguises by those of the special tokens that they stand for."""
+        return [self._real_ids.get(number, number) for number in ids]
