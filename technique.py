@@ -55,6 +55,11 @@ class Plain:
     def __init__(self, cfg: Config) -> None:
         self.cfg = cfg
 
+    @property
+    def hides_data(self) -> bool:
+        """Whether nothing that others will see, such as the model's shape or the tokenizer, may depend on the data."""
+        return self.secret_data or self.own_data
+
     @cached_property
     def groups(self) -> dict[tuple[int, ...], dist.ProcessGroup]:
         """The process groups that this technique has made, by their members."""

@@ -172,7 +172,7 @@ def origin_of(technique: Plain, ranks: Ranks, corpora: list[Corpus]) -> Origin:
     for role, name in named.items():  # reading the data may have taken long
         if role not in models or (role == "base" and wanted and wanted.fingerprint != models[role].fingerprint):
             raise UserError(f"{name} has changed or moved while the run was starting; run the command again")
-    if technique.secret_data or technique.own_data:
+    if technique.hides_data:
         return Origin(models, chain)
     flags = ("data", "val_data") if cfg.data else ()
     data = ranks.peers.from_rank_0(

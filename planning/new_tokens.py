@@ -30,11 +30,6 @@ class NewTokens:
     ranks: Ranks
 
     @property
-    def hides_data(self) -> bool:
-        """Whether the model's shape must say nothing about the data."""
-        return self.technique.own_data or self.technique.secret_data
-
-    @property
     def chooses_rows(self) -> bool:
         goes_on = self.spec.base != self.spec.model  # from an adapter, which keeps the rows that it has
         return bool(self.spec.lora) and not (self.technique.secret_data or self.technique.cfg.eval_only or goes_on)
@@ -44,11 +39,10 @@ class NewTokens:
         spec, had = self.spec, self.config.get_text_config().vocab_size
         derived = Derived.of_a_run(saved.state["settings"] if saved else {})
         largest = max(item.info["largest_id"] for item in self.encoded)
-        rows = (
-            derived.vocabulary
-            if saved
-            else vocabulary.rows_needed(spec, self.tokenizer, 0 if self.hides_data else largest)
-        )
+        if saved:
+            rows = derived.vocabulary
+        else:
+            rows = vocabulary.rows_needed(spec, self.tokenizer, 0 if self.technique.hides_data else largest)
         rows = rows if rows > had else 0
         if largest >= (rows or had):
             raise UserError(
@@ -78,8 +72,9 @@ class NewTokens:
         """With the rows of the special tokens that the run uses and the model was never trained on."""
 
         def look() -> list[int]:
-            # Without the data, the template's tokens count.
-            parts = [None] if self.hides_data else [part.ids for part in self.encoded[0].parts or self.encoded[:1]]
+            data = self.encoded[0]
+            # If the data may not decide, the template's tokens count.
+            parts = [None] if self.technique.hides_data else [part.ids for part in data.parts or [data]]
             used = {token for ids in parts for token in vocabulary.special_in(self.tokenizer, ids)}
             known = set(derived.token_rows)
             return sorted(known | vocabulary.untrained(self.spec, self.config, used - known))

@@ -141,7 +141,7 @@ def _check_start(
         import_extra("peft", "--lora")
     technique.check(ranks)
     mark = Path(spec.tokenizer or spec.model, TRAINED_TOKENIZER)
-    if (technique.secret_data or technique.own_data) and mark.exists():
+    if technique.hides_data and mark.exists():
         raise UserError(
             f"the tokenizer in {mark.parent} was trained on a run's text and would give it away; "
             f"name a published one, or delete {mark} if that text is public"

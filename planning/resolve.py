@@ -165,8 +165,8 @@ def resolve(
 
 def _usual_keep(technique: Plain, objective: Objective, saved: Saved | None, own: Sequence[str] | None) -> float | None:
     """A chat model's --keep. A script with its own step might learn the rehearsed text as if it were data."""
-    cfg, is_private = technique.cfg, technique.secret_data or technique.own_data
-    if is_private or objective.needs_whole_steps or cfg.from_scratch or cfg.eval_only:
+    cfg = technique.cfg
+    if technique.hides_data or objective.needs_whole_steps or cfg.from_scratch or cfg.eval_only:
         return None
     if saved:  # it goes on as it began
         return saved.state["settings"].get("keep")
@@ -232,7 +232,7 @@ def _thinks(tokenizer: Any) -> bool:
 
 def _needs_thinking(technique: Plain, data: Corpus, tokenizer: Any) -> bool:
     """Whether the data has reasoning that the template would leave out. Private data may not decide that."""
-    if technique.secret_data or technique.own_data or not tokenizer.chat_template:
+    if technique.hides_data or not tokenizer.chat_template:
         return False
     if not Thoughts(Dialect(tokenizer)).off_by_default:
         return False
@@ -267,7 +267,7 @@ def _prepare_for_use(cfg: Config, technique: Plain, tokenizer: Any, data: tokens
     if not data.info["chat"]:
         return
     banner.show_missing_markers(cfg, tokenizer)
-    infos = [] if technique.secret_data or technique.own_data else [part.info for part in data.parts or [data]]
+    infos = [] if technique.hides_data else [part.info for part in data.parts or [data]]
     notes = {note for info in infos for note in info.get("template", ())}
     reasons = any(info.get("has_reasoning") for info in infos)
     prompting.prepare_for_use(tokenizer, data.info.get("end_ids", ()), notes, reasons)

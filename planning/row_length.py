@@ -24,7 +24,7 @@ def limit(
 ) -> int:
     """Where conversations are split. `flags` has the usual --seq-len, or the user's. All ranks call it."""
     cfg, context = technique.cfg, architecture.context(config)
-    if version < 4 or technique.secret_data or technique.own_data:  # their length must say nothing of the data
+    if version < 4 or technique.hides_data:  # their length must say nothing of the data
         may_grow = False
     elif cfg.eval_only and saved:  # it has the run's --seq-len, which other files may exceed if the model allows
         own_files = peers.from_rank_0(lambda: score.names_the_runs_files(cfg, saved))

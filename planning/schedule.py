@@ -17,7 +17,7 @@ def choose(technique: Plain, flags: Flags, train: Rows, val: Rows, epoch: int, l
     asked = technique.cfg
     has_length = flags.get("epochs") or flags.get("max_steps") or asked.early_stop
     # Each step of a private run spends its budget, and a client's data must not decide for the others.
-    is_free = asked.data and not (is_old or asked.eval_only or technique.secret_data or technique.own_data)
+    is_free = asked.data and not (is_old or asked.eval_only or technique.hides_data)
     if is_free and not has_length and epoch < TOO_SHORT:
         batch_size = flags.get("batch_size", asked.batch_size)
         passes = math.ceil(length.steps_to_learn(train, batch_size) / steps_per_epoch(train, batch_size))
