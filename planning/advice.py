@@ -148,7 +148,8 @@ def advise(asked: Config, request: Request, team: Team, profiler: Profiler, resu
 
     host, furthest = _about_the_host(plans_with({}, request.profile)), "in any way that keeps the result"
     found: list[Plan] = []
-    kind, scores_a_run = team.budgets[0].kind, resumes and cfg.eval_only
+    kind, trains = team.budgets[0].kind, request.profile.trains
+    scores_a_run = resumes and not trains  # then the model must stay as that run has it
     for values, profile in _changes(cfg, request.profile, kind, scores_a_run, profiler.rows.shortest):
         found, furthest = plans_with(values, profile), f"even {in_words(values)}"
         if _best(found) and values.keys() - OF_THE_HARDWARE:
@@ -160,7 +161,7 @@ def advise(asked: Config, request: Request, team: Team, profiler: Profiler, resu
                 fewer = {name: value for name, value in values.items() if name not in names}
                 if fewer != values and (kept := _best(plans_with(fewer, profile))):
                     values, plan = fewer, kept
-            fix = _with_command(asked, values, plan, resumes and not cfg.eval_only)
+            fix = _with_command(asked, values, plan, resumes and trains)
             return replace(fix, words=f"{host}; or {fix.words}") if host else fix
     last = _about_the_host(found) or "try a smaller model" + (", or a larger --memory-gb" if cfg.memory_gb else "")
     return Advice(f"{host}; as it is, it does not fit {furthest}" if host else f"it does not fit {furthest}; {last}")

@@ -65,8 +65,8 @@ def find(
 
 
 def check_speaker(cfg: Config, data: Corpus, own: bool, messages: int) -> None:
-    """Refuse a --speaker that no log has met, since everybody's words would be learnt. A score takes its run's flag."""
-    if cfg.speaker not in ((), (chat_logs.PLAIN,)) and not (messages or own or cfg.eval_only) and data.version > 3:
+    """Refuse a --speaker that no log has met, since everybody's words would be learnt."""
+    if cfg.speaker not in ((), (chat_logs.PLAIN,)) and not (messages or own) and data.version > 3:
         raise chat_logs.not_a_log(data.sources[0].name)
 
 

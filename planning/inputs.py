@@ -56,9 +56,6 @@ def settle(cfg: Config, ranks: Ranks, saved: Saved | None) -> dict[str, Any]:
     changes["pin"] = received.pins(ranks.peers.from_rank_0(lambda: _revisions(vars(cfg) | changes, saved)))
     if launcher.has_code():
         changes["pin"] = tuple(_on_each_pc(ranks, "pins", lambda: _checked_on_the_hub(vars(cfg) | changes)))
-    spec = ModelSpec.of(vars(cfg) | changes)
-    if not (cfg.dry_run or cfg.eval_only or cfg.from_scratch):  # on every PC, though one may have a local copy
-        _on_each_pc(ranks, "small-files", lambda: _fetch_small_files(spec.base, spec.revision(spec.base)))
     return dict(changes)
 
 
@@ -74,14 +71,20 @@ def _checked_on_the_hub(flags: dict[str, Any]) -> list[str]:
     return list(map("@".join, (ModelSpec.of(flags).pins | seen).items()))
 
 
-def _fetch_small_files(name: str, revision: str | None) -> None:
+def fetch_small_files(spec: ModelSpec, ranks: Ranks) -> None:
     """Download the files that the export copies, such as the licence, since the network may be down by then.
 
-    They come before the weights, so a start that finds the weights needs no network.
+    They come before the weights, so a start that finds the weights needs no network. All ranks call it.
     """
-    for file in hub.listing(name, revision) if revision and not files.are_at_hand(name, revision=revision) else ():
-        if "/" not in file and base_files.matches(Path(file), [*base_files.SMALL_FILES, "*.py"]):
-            hub.fetch_optional(name, file, revision)
+    name, revision = spec.base, spec.revision(spec.base)
+
+    def fetch() -> None:
+        if revision and not files.are_at_hand(name, revision=revision):
+            for file in hub.listing(name, revision):
+                if "/" not in file and base_files.matches(Path(file), [*base_files.SMALL_FILES, "*.py"]):
+                    hub.fetch_optional(name, file, revision)
+
+    _on_each_pc(ranks, "small-files", fetch)
 
 
 def places(cfg: Config, saved: Saved | None) -> dict[str, Any]:

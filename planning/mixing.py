@@ -77,18 +77,22 @@ def kinds(corpus: Corpus) -> list[bool]:
     return [found.get(source, by_argument.get(source.argument, usual)) for source in corpus.sources]
 
 
-def show(train: Rows, val: Rows, cfg: Config) -> None:
-    if isinstance(train, MixedRows) and not cfg.eval_only:
-        steps = steps_per_epoch(train, cfg.batch_size) if cfg.finds_its_length else cfg.max_steps
-        for number, passes in enumerate(train.passes(steps, cfg.batch_size)):
-            share = train.quotas[number] / len(train)
-            how_often = f"{passes:.2f} passes" + " an epoch" * cfg.finds_its_length
-            row(f"source {number + 1}", f"{sizes(train, number)}; {share:.0%} of the rows, {how_often}")
-            if passes > MOST_PASSES and cfg.data_weights:
-                warn(
-                    f"{train.names[number]} is repeated {passes:.1f} times, and may be learnt by heart; "
-                    f"lower its weight, or give --max-steps {max(1, int(steps * MOST_PASSES / passes))}"
-                )
+def show_training(train: Rows, cfg: Config) -> None:
+    if not isinstance(train, MixedRows):
+        return
+    steps = steps_per_epoch(train, cfg.batch_size) if cfg.finds_its_length else cfg.max_steps
+    for number, passes in enumerate(train.passes(steps, cfg.batch_size)):
+        share = train.quotas[number] / len(train)
+        how_often = f"{passes:.2f} passes" + " an epoch" * cfg.finds_its_length
+        row(f"source {number + 1}", f"{sizes(train, number)}; {share:.0%} of the rows, {how_often}")
+        if passes > MOST_PASSES and cfg.data_weights:
+            warn(
+                f"{train.names[number]} is repeated {passes:.1f} times, and may be learnt by heart; "
+                f"lower its weight, or give --max-steps {max(1, int(steps * MOST_PASSES / passes))}"
+            )
+
+
+def show_validation(val: Rows) -> None:
     if isinstance(val, MixedRows) and len(val):
         for number in range(len(val.names)):
             row(f"val {number + 1}", sizes(val, number))

@@ -28,11 +28,12 @@ class NewTokens:
     tokenizer: Any
     encoded: list[Tokens]
     ranks: Ranks
+    begins_a_run: bool  # only then is it still open what LoRA trains
 
     @property
     def chooses_rows(self) -> bool:
-        goes_on = self.spec.base != self.spec.model  # from an adapter, which keeps the rows that it has
-        return bool(self.spec.lora) and not (self.technique.secret_data or self.technique.cfg.eval_only or goes_on)
+        has_an_adapter = self.spec.base != self.spec.model  # which keeps the rows that it has
+        return self.begins_a_run and bool(self.spec.lora) and not (self.technique.secret_data or has_an_adapter)
 
     def make_room(self, saved: Saved | None) -> Derived:
         """Grow the embedding in `config`, and choose the rows that LoRA trains. A run keeps what it began with."""
@@ -52,13 +53,13 @@ class NewTokens:
             vocabulary.grow(self.config, rows)
             console.row("tokens", f"the embedding grows from {had:,} to {rows:,} rows")
         derived = replace(derived, vocabulary=rows, recomputes=self.technique.recomputes)
-        if self.chooses_rows and not saved:
+        if self.chooses_rows:
             added = {*range(had, rows), *self.tokenizer.convert_tokens_to_ids(list(spec.add_tokens))}
             derived = replace(derived, token_rows=tuple(sorted(added)))
             derived = derived if self.awaits_weights else self.with_untrained_rows(derived)
         self.show(derived)
         if spec.tokenizer and not spec.from_scratch:
-            self.check_numbering(is_new=not saved)
+            self.check_numbering()
         return derived
 
     @cached_property
@@ -85,7 +86,7 @@ class NewTokens:
         if names := [repr(self.tokenizer.convert_ids_to_tokens(number)) for number in derived.token_rows]:
             console.row("tokens", f"LoRA also trains the rows of {some(names, 6)}, which the model has not learnt")
 
-    def check_numbering(self, is_new: bool) -> None:
+    def check_numbering(self) -> None:
         """Full tuning can learn another tokenizer, which may be the aim. LoRA cannot, as its embedding is frozen."""
         spec = self.spec
         if Path(spec.tokenizer or "") == Path(spec.base):
@@ -100,6 +101,6 @@ class NewTokens:
         if sum(theirs.get(token) != number for token, number in own.items()) <= len(own) / 10:
             return
         fault = f"{spec.tokenizer} numbers its tokens differently from {spec.model}"
-        if is_new and self.chooses_rows:
+        if self.chooses_rows:
             raise UserError(f"{fault}, and LoRA cannot learn them anew; drop --tokenizer, or drop --lora")
         console.warn(f"{fault}, which must learn them all anew")

@@ -66,7 +66,10 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
     if asked.eval_only:
         technique = type(technique)(scoring.flags_of_the_run(technique, objective_for(asked), saved))
     places, objective = inputs.settle(technique.cfg, ranks, saved), objective_for(technique.cfg)
-    _check_start(technique, objective, ranks, workers, ModelSpec.of(vars(technique.cfg) | places))
+    spec = ModelSpec.of(vars(technique.cfg) | places)
+    if not (asked.eval_only or asked.dry_run or spec.from_scratch):
+        inputs.fetch_small_files(spec, ranks)
+    _check_start(technique, objective, ranks, workers, spec)
     _tune_cpu(technique, ranks)
     found, wanted = ranks.peers.gather(hardware.describe(ranks.device)), technique.cfg
     precision, why = hardware.pick_precision("bf16" if wanted.lean else wanted.precision, found, technique.secret_data)
@@ -76,7 +79,7 @@ def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, ow
     technique, objective = type(technique)(run.cfg), objective_for(run.cfg)
     seen = row_profile.for_this_script(row_profile.measure(technique, objective, run.train, run.val), own, ranks)
     profiler = Profiler(objective, run.architecture, ranks.device, dtype, run.derived, seen)
-    request, chosen = _plan(technique, profiler, run, ranks, workers, own, saved)
+    request, chosen = _plan(technique, profiler, run, ranks, workers, own)
     instead = None if chosen.fits else advice.advise(asked, request, chosen.plan.team, profiler, bool(saved))
     _tune_cpu(chosen.plan.technique, ranks)
 
@@ -169,7 +172,6 @@ def _plan(
     ranks: Ranks,
     workers: list[list[int]],
     own: Sequence[str] | None,
-    saved: Saved | None,
 ) -> tuple[Request, Choice]:
     cfg, new_tokens = run.cfg, run.new_tokens
     technique.check_model(profile := profiler.measure(cfg))
@@ -179,7 +181,7 @@ def _plan(
     wants_times = cfg.dry_run and not cfg.show_rows
     request = Request(technique, profile.compiled() if compiles else profile, own, may_leave_out, wants_times)
     chosen = choice.for_a_run(request, ranks, workers)
-    if saved or cfg.dry_run or chosen.is_refused or not new_tokens.awaits_weights:
+    if cfg.dry_run or chosen.is_refused or not new_tokens.awaits_weights:
         return request, chosen
     if (derived := new_tokens.with_untrained_rows(run.derived)) == run.derived:
         return request, chosen

@@ -26,7 +26,7 @@ from planning.new_tokens import NewTokens
 from planning.sizing import Flags
 from reading.fields import Chat
 from reading.sources import RUN_MARKER, find, find_as_in_version_3
-from running import length, score
+from running import length
 from running.plateau import Plateau
 from system import console
 from technique import Plain
@@ -73,16 +73,19 @@ def resolve(
     """
     asked, peers = technique.cfg, ranks.peers
     flags = {name: getattr(asked, name) for name in asked.typed_flags} | places
-    if (
-        saved
-        and asked.lora
-        and not asked.given(["lora_targets"])
-        and saved.state["settings"]["lora_targets"] == ["all"]
-    ):
+    began_with_all = saved and saved.state["settings"]["lora_targets"] == ["all"]
+    if began_with_all and asked.lora and not asked.given(["lora_targets"]):
         flags["lora_targets"] = ("all",)  # that was the default when the run began
     if not (asked.data or asked.val_data):
         flags.setdefault("val_fraction", DEMO_VAL_FRACTION)
-    reading = peers.from_rank_0(lambda: _rules_of_reading(asked, saved))
+    if asked.eval_only:
+        rules_from, has_fixed_rows = scoring.how_to_read(asked, saved, peers)
+        used, begins_a_run = slice(-1, None), False  # of the corpora, the model sees only the last
+    else:
+        rules_from, has_fixed_rows = saved, bool(asked.seq_len)
+        used, begins_a_run = slice(None), not saved
+    reading = peers.from_rank_0(lambda: _rules_of_reading(asked, rules_from))
+    is_old = reading["version"] < 4
     reads = not sent_tokens.are_awaited(technique)
     found, skipped = find_corpora(technique, objective, reading["version"]) if reads else ([], [])
     sizing.before_reading(asked, flags, found, saved, peers.from_rank_0)
@@ -90,7 +93,7 @@ def resolve(
     with peers.one_per_pc_first():
         original = _read_the_models_config(flags, is_demo=not asked.data)
     begin()
-    most = row_length.limit(technique, flags, original, found, saved, reading["version"], peers) if reads else 0
+    most = row_length.limit(technique, flags, original, found[used], reading["version"], has_fixed_rows) if reads else 0
 
     spec = ModelSpec.of(flags)
     trained = peers.from_rank_0(lambda: _trained_tokenizer(spec, found, saved)) if spec.trains_tokenizer else None
@@ -115,28 +118,31 @@ def resolve(
     if objective.makes_rows and _thinks(tokenizer):  # a PC that has joined knows that only now
         flags.setdefault("reply_tokens", THINKING_TOKENS)
     room = flags.get("reply_tokens", asked.reply_tokens) if objective.makes_rows else 0
-    encoded = row_length.settle(flags, reading, encoded, most, room)
+    row_length.grow(flags, reading, encoded[used], most, room)
+    encoded = [row_length.with_text_length(each, reading.get("text_seq_len") or flags["seq_len"]) for each in encoded]
     spec = ModelSpec.of(flags)  # a new model's context is its --seq-len, which may have grown
     config = architecture.configure(spec, original, tokenizer)
-    messages = sum(part.info.get("messages", 0) for each in encoded for part in each.parts or [each])
-    if reads:
-        corpora.check_speaker(asked, found[0], technique.own_data, messages)
-    new_tokens = NewTokens(technique, spec, config, tokenizer, encoded, ranks)
+    new_tokens = NewTokens(technique, spec, config, tokenizer, encoded, ranks, begins_a_run)
     derived = new_tokens.make_room(saved)
 
     fraction, secret = flags.get("val_fraction"), technique.secret_data
     if asked.eval_only:
         train, val = scoring.rows_to_score(technique, ranks, saved, encoded, spec.seq_len, fraction)
     else:
+        if reads:
+            messages = sum(part.info.get("messages", 0) for each in encoded for part in each.parts or [each])
+            corpora.check_speaker(asked, found[0], technique.own_data, messages)
         own_val = encoded[1] if asked.val_data else None
         train, val = split_rows(encoded[0], own_val, spec.seq_len, fraction, asked.data_weights, secret)
+        if not is_old:
+            schedule.repeat_small_data(technique, flags, train, val)
     sizing.choose_training(asked, flags, train)
     epochs, batch_size = flags.get("epochs"), flags.get("batch_size", asked.batch_size)
     epoch = max(peers.gather(steps_per_epoch(train, batch_size)))  # of the largest client, if there are clients
-    is_old, lr = reading["version"] < 4, optim.default_lr(asked, architecture.width(config))
+    lr = optim.default_lr(asked, architecture.width(config))
     if asked.lora and (is_old or objective.reads_pairs):  # their rates were not chosen by the model's width
         lr = optim.LORA_LR
-    schedule.choose(technique, flags, train, val, epoch, lr * objective.lr_factor, is_old)
+    schedule.choose(asked, flags, epoch, lr * objective.lr_factor, is_old)
     cfg = replace(technique.with_defaults(), **flags)
 
     if (cfg.early_stop or cfg.finds_its_length) and not len(val):
@@ -144,8 +150,12 @@ def resolve(
         raise UserError(f"{flag} needs a validation loss; give --val-data, or a --val-fraction above 0")
     if reads:
         banner.show_data(found, skipped, encoded, tokenizer, train, val)
-    mixing.show(train, val, cfg)
-    sizing.show(cfg, epochs, train)
+    if asked.eval_only:
+        mixing.show_validation(val)
+    else:
+        mixing.show_training(train, cfg)
+        mixing.show_validation(val)
+        sizing.show(cfg, epochs, train)
     _prepare_for_use(cfg, technique, tokenizer, encoded[0])
     return Resolved(
         cfg=cfg,
@@ -210,10 +220,10 @@ def find_corpora(
 
 def _rules_of_reading(cfg: Config, saved: Saved | None) -> dict[str, Any]:
     """The version of the rules for tokens. A run keeps what it began with. Version 1 needs its first day too."""
-    if saved and cfg.eval_only and not score.names_the_runs_files(cfg, saved):
-        saved = None  # a score of other text should compare with any other run's
-    if not saved or saved.state["reading"] != {"version": 1}:
-        return dict(saved.state["reading"]) if saved else {"version": tokens.VERSION}
+    if not saved:
+        return {"version": tokens.VERSION}
+    if saved.state["reading"] != {"version": 1}:
+        return dict(saved.state["reading"])
     oldest = min(path.stat().st_mtime for path in (cfg.folder / RUN_MARKER, Path(saved.path)) if path.exists())
     return {"version": 1, "began": date.fromtimestamp(oldest).isoformat()}
 

@@ -2,6 +2,7 @@
 
 import math
 
+from config import Config
 from data import steps_per_epoch
 from planning.sizing import Flags
 from running import length
@@ -12,17 +13,19 @@ DEMO_STEPS, DEMO_LR = 12, 1e-4
 TOO_SHORT = 40  # an epoch of fewer steps teaches little
 
 
-def choose(technique: Plain, flags: Flags, train: Rows, val: Rows, epoch: int, lr: float, is_old: bool) -> None:
-    """Add them to `flags`. `epoch` is in steps, `lr` is the usual rate, and `is_old` means an earlier release's run."""
+def repeat_small_data(technique: Plain, flags: Flags, train: Rows, val: Rows) -> None:
+    """Give a run more than the usual one epoch if that would be short, and no flag has set its length."""
     asked = technique.cfg
-    has_length = flags.get("epochs") or flags.get("max_steps") or asked.early_stop
+    has_length = asked.epochs or asked.max_steps or asked.early_stop or asked.size
     # Each step of a private run spends its budget, and a client's data must not decide for the others.
-    is_free = asked.data and not (is_old or asked.eval_only or technique.hides_data)
-    if is_free and not has_length and epoch < TOO_SHORT:
-        batch_size = flags.get("batch_size", asked.batch_size)
-        passes = math.ceil(length.steps_to_learn(train, batch_size) / steps_per_epoch(train, batch_size))
-        flags["epochs"] = "auto" if len(val) else passes
+    if has_length or technique.hides_data or not asked.data:
+        return
+    if (epoch := steps_per_epoch(train, asked.batch_size)) < TOO_SHORT:
+        flags["epochs"] = "auto" if len(val) else math.ceil(length.steps_to_learn(train, asked.batch_size) / epoch)
 
+
+def choose(asked: Config, flags: Flags, epoch: int, lr: float, is_old: bool) -> None:
+    """Add the defaults to `flags`. `epoch` is in steps, and `is_old` means that an earlier release began the run."""
     if (epochs := flags.get("epochs")) == "auto":  # the run ends by itself, and chooses its own evaluations
         steps = flags.get("max_steps") or max(length.MOST_EPOCHS * epoch, length.MOST_STEPS)
         warmup, eval_every = min(100, max(5, epoch // 10), steps // 10), steps
@@ -34,6 +37,7 @@ def choose(technique: Plain, flags: Flags, train: Rows, val: Rows, epoch: int, l
         eval_every = max(for_a_curve, steps // 10) if asked.data else math.ceil(steps / 2)
         flags["epochs"] = None
     flags["max_steps"] = steps
-    flags.setdefault("min_lr", flags.setdefault("lr", max(lr, 0 if asked.data else DEMO_LR)) / 10)
+    flags.setdefault("lr", lr if asked.data else max(lr, DEMO_LR))
+    flags.setdefault("min_lr", flags["lr"] / 10)
     flags.setdefault("warmup_steps", warmup)
     flags.setdefault("eval_every", eval_every)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from checkpoint import Saved
 from config import Config, path_flags, spelling
-from control import Ranks
+from control import Peers, Ranks
 from errors import UserError
 from flags import command_line, run_flags
 from flags.arguments import REWARDS
@@ -85,6 +85,16 @@ def flags_of_the_run(technique: Plain, objective: Objective, saved: Saved | None
             "restore it, or name the file to score with --val-data"
         )
     return whole
+
+
+def how_to_read(cfg: Config, saved: Saved | None, peers: Peers) -> tuple[Saved | None, bool]:
+    """The checkpoint whose rules for tokens apply, if any, and whether --seq-len is fixed. All ranks call it."""
+    if not saved:
+        return None, bool(cfg.seq_len)
+    if peers.from_rank_0(lambda: names_the_runs_files(cfg, saved)):
+        return saved, True
+    # A score of other text should compare with any other run's. It may exceed the run's rows, if the model allows.
+    return None, "seq_len" in cfg.typed or cfg.from_scratch
 
 
 def rows_to_score(

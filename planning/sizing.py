@@ -162,7 +162,7 @@ def choose_training(cfg: Config, flags: Flags, train: Rows) -> None:
 
 def show(cfg: Config, epochs: float | str | None, train: Rows) -> None:
     """`cfg` has its defaults worked out, which turns `epochs` into steps."""
-    if cfg.size and not cfg.eval_only:
+    if cfg.size:
         length = {"epochs": epochs} if epochs else {"max_steps": cfg.max_steps}
         unused = () if cfg.optimizer == "muon" else ("momentum", "muon_beta2")
         names = [name for name in ("model", *SIZED) if name not in unused]
