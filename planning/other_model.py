@@ -60,12 +60,11 @@ def _loaded(strategy: Strategy, job: Job) -> Runner:
 
 
 def request(run: Config, spec: ModelSpec, config: Any, student: Profiler) -> Request:
-    """The model is planned as --eval-only would plan it, on the student's rows and devices."""
+    """Ask for a plan in which the model only runs forward, on the student's rows and devices."""
     hardware_flags = {name: getattr(run, name) for name in ("seq_len", "batch_size", "memory_gb", "cards", "timeout")}
-    hardware_flags |= {"shares": "equal" if run.shares == "equal" else "auto", "eval_only": True}
-    cfg = Config(**vars(spec) | hardware_flags)
+    cfg = Config(**vars(spec) | hardware_flags, shares="equal" if run.shares == "equal" else "auto")
     profile = replace(student, objective=Objective(cfg), config=config, derived=Derived()).measure(cfg)
-    return Request(technique_for(cfg), replace(profile, logit_copies=Objective.logit_copies))
+    return Request(technique_for(cfg), replace(profile, trains=False, logit_copies=Objective.logit_copies))
 
 
 def _planned(run: Job, spec: ModelSpec, config: Any, advice: str) -> Job:
