@@ -5,7 +5,7 @@ import json
 import os
 import shlex
 from codecs import BOM_UTF8
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from system import checksums, console, storage
 
 CLIENT = "{client}"
 RECORD = ".flags.json"
+_KEYWORDS = {"tokenizer": "char", "teacher": "self"}  # these name no file, even if there is one of that name
 _HEADER = "# hometrain writes this file whenever the run trains. To repeat the run: @flags.txt --out ANOTHER"
 _CHANGED = "# These flags hold since step {}. A repeat takes them from the start, and so ends with other weights."
 # These belong to one command and not to the run. Only the person at the keyboard can trust a model's code.
@@ -39,9 +40,9 @@ def _exists(word: str) -> bool:
 
 
 def _absolute(word: str) -> str:
-    """A path made absolute. A name on the Hub stays as it is, and so does a kind of tokenizer."""
+    """A path made absolute. A name on the Hub stays as it is."""
     path = os.path.expanduser(word)
-    if word in ("char", "self") or not _exists(path):
+    if not _exists(path):
         return word
     return os.path.normpath(os.path.join(os.getcwd() if os.path.exists(path) else glob.escape(os.getcwd()), path))
 
@@ -54,11 +55,14 @@ def _found_again(word: str, then: str, now: str) -> str:
     return next((console.nearby(place) for place in places if _exists(place)), word)
 
 
-def _each_path(flags: Mapping[str, Any], paths: Collection[str], change: Any) -> dict[str, Any]:
-    return {
-        name: value if name not in paths else change(value) if isinstance(value, str) else list(map(change, value))
-        for name, value in flags.items()
-    }
+def _each_path(flags: Mapping[str, Any], paths: Collection[str], change: Callable[[str], str]) -> dict[str, Any]:
+    """The flags, with `change` applied to every path. A keyword is no path, and a path never becomes one."""
+    changed = dict(flags)
+    for name, value in flags.items():
+        if name in paths and value != _KEYWORDS.get(name):
+            new = change(value) if isinstance(value, str) else list(map(change, value))
+            changed[name] = f"./{new}" if new == _KEYWORDS.get(name) else new
+    return changed
 
 
 def write(folder: Path, flags: Mapping[str, Any], paths: Collection[str], since: int = 0) -> None:
@@ -117,7 +121,7 @@ def _from_its_settings(folder: Path, defaults: Mapping[str, Any], paths: Collect
 
 def _as_seen_from(folder: str, word: str) -> str:
     there = os.path.normpath(os.path.join(folder, word))
-    return console.nearby(there) if word != "char" and _exists(there) and not _exists(word) else word
+    return console.nearby(there) if _exists(there) and not _exists(word) else word
 
 
 def to_resume(folder: Path, typed: Mapping[str, Any], defaults: Mapping[str, Any], paths: Collection[str]) -> list[str]:
