@@ -372,12 +372,12 @@ class Config(ModelSpec):
 
     @property
     def objective_flags(self) -> list[str]:
-        """And those that choose what is learnt."""
+        """The flags given that choose what is learnt."""
         return [spelling(name) for name in self.given(objective_flags())]
 
     @property
     def allows_muon(self) -> bool:
-        """Muon needs whole matrices, and --lean is a form of AdamW."""
+        """Whether the other flags go with Muon. It needs whole matrices, and --lean is a form of AdamW."""
         return self.shard != "model" and not self.lean
 
     @property

@@ -139,7 +139,9 @@ def parser_for(settings: Any, description: str, advanced: Iterable[str]) -> Pars
     parser.add_argument("-h", "--help", action=ShortHelp, nargs=0, default=argparse.SUPPRESS, help="show common flags")
     parser.add_argument("--help-all", action="help", help="show every flag")
     groups: dict[str, Any] = {}
-    for item in (item for item in fields(settings) if item.metadata):
+    for item in fields(settings):
+        if not item.metadata:
+            continue
         options = dict(item.metadata)
         title = options.pop("group")
         for ours in ("resume", "path", "technique", "objective"):

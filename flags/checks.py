@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from errors import UserError
+from flags.arguments import spelling
 from flags.run_flags import CLIENT
 from system.shares import fixed_shares
 
@@ -153,8 +154,8 @@ def check(cfg: Any) -> None:
 
 def check_limits(flags: dict[str, Any]) -> None:
     for name, given in flags.items():
+        most = MOST.get(name, ANY_FLOAT)
         for value in given if isinstance(given, tuple) else [given]:
-            most = MOST.get(name, ANY_FLOAT)
             if isinstance(value, int | float) and value > most:
-                flag, limit = "--" + name.replace("_", "-"), f"{most:,}" if name in MOST else f"{most:g}"
-                raise UserError(f"{flag} {value} is above the limit of {limit}; lower it")
+                limit = f"{most:,}" if name in MOST else f"{most:g}"
+                raise UserError(f"{spelling(name)} {value} is above the limit of {limit}; lower it")

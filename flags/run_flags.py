@@ -11,7 +11,7 @@ from typing import Any
 
 from errors import UserError
 from flags import flag_file
-from flags.arguments import REWARDS
+from flags.arguments import REWARDS, spelling
 from reading.sources import FLAGS, RUN_MARKER
 from reading.upgrade import record_of
 from system import checksums, console, storage
@@ -133,7 +133,7 @@ def to_resume(folder: Path, typed: Mapping[str, Any], defaults: Mapping[str, Any
     flags = recorded(folder, paths)
     flags = _from_its_settings(folder, defaults, paths) if flags is None else flags
     if unknown := flags.keys() - defaults.keys():
-        flag = flag_file.words_of({min(unknown): True})[0]
+        flag = spelling(min(unknown))
         raise UserError(f"the run in {folder} has the flag {flag}; go on with the version of hometrain that began it")
     began_here = checksums.read_record(folder / RECORD).get("folder") == os.path.realpath(folder)
     if (code := set(flags.get("reward", ())) - {*REWARDS}) and not (began_here or "reward" in typed):

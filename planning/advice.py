@@ -37,7 +37,7 @@ class Advice:
 def _changes(
     cfg: Config, profile: ModelProfile, kind: str, scores_a_run: bool, shortest: int
 ) -> Iterator[tuple[Values, ModelProfile]]:
-    """Ever further from the run as it is, each with a rough profile. All but --lean build on the one before."""
+    """Yield ever larger changes to the flags, each with a rough profile. All but --lean build on the one before."""
     values: Values = {}
     for names in (OF_THE_HARDWARE[:1], OF_THE_HARDWARE[1:]):
         typed = {*cfg.given(names), *["shard"] * (cfg.forbids_a_split and "shard" in names)}
@@ -98,7 +98,7 @@ def with_flags(cfg: Config, values: Values) -> Config:
 
 
 def _dropped(values: Values) -> list[str]:
-    """A flag with its default is left out of a command, except that --size would then choose Muon again."""
+    """The flags that go back to their default. --optimizer adamw must be typed, or --size would choose Muon again."""
     return [name for name, value in values.items() if value == getattr(Config, name) and name != "optimizer"]
 
 
@@ -136,7 +136,7 @@ def _about_the_host(plans: list[Plan]) -> str:
 
 
 def advise(asked: Config, request: Request, team: Team, profiler: Profiler, resumes: bool = False) -> Advice:
-    """`asked` is the flags as they were typed, from which the new command is written."""
+    """Find the smallest change that fits. `asked` has the flags as typed, from which the new command is written."""
     cfg = request.technique.cfg
 
     def plans_with(values: Values, profile: ModelProfile) -> list[Plan]:

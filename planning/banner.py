@@ -102,7 +102,7 @@ def show_files(label: str, corpus: Corpus, tokens: Tokens) -> None:
 
 
 def show_missing_markers(cfg: Config, tokenizer: Any) -> None:
-    """A model's own template may spell out its markers, since the model has learnt them so."""
+    """Warn if the template's markers are no single tokens, unless it is the model's own and was learnt so."""
     encoder = ReplyEncoder(tokenizer, cfg.seq_len)
     is_foreign = cfg.chat_template or encoder.endings.earlier not in encoder.endings.ids
     if is_foreign and (missing := encoder.missing_markers()):
@@ -160,7 +160,7 @@ def show_model(cfg: Config, profile: ModelProfile) -> None:
 
 
 def show_padding(plan: Plan) -> None:
-    """What it costs that each conversation needs a line of its own, for an even share of a step."""
+    """Say how much padding a rank's even share of a step has, if the model cannot pack conversations."""
     technique, load, profile = plan.technique, plan.loads[0], plan.loads[0].profile
     if profile.pads and profile.some_lengths:
         rows = min(math.ceil(technique.cfg.batch_size * technique.stages / len(plan.loads)), len(profile.some_lengths))
@@ -180,7 +180,7 @@ def show_savers(plans: list[RankPlan]) -> None:
 
 
 def show_base(cfg: Config, config: Any, derived: Derived) -> None:
-    """What is done with a base that is more, or less, than plain weights for text."""
+    """Say so if a multimodal model's vision or audio parts are set aside."""
     if architecture.sets_tower_aside(cfg, config, derived):
         row("text only", "the parts that see or hear are not loaded, and go into model/ unchanged")
 

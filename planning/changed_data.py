@@ -132,7 +132,7 @@ def _as_it_may_have_been(job: Job, data: Corpus, arguments: list[Any]) -> Iterat
 
 
 def _way_on(job: Job, data: Corpus) -> str:
-    """The end of the error: the command for a new run. A model keeps what has since been taken out of its data."""
+    """The end of the error: a command for a new run, which starts from this run's model if data was only added."""
     run = job.cfg.folder.absolute()
     new = next(path for number in count(2) if not (path := run.with_name(f"{run.name}-{number}")).exists())
     if _has_only_grown(job, data):

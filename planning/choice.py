@@ -45,7 +45,7 @@ class Choice:
     plan: Plan  # if nothing fits, that of the flags as they are
     ranks: list[RankPlan]  # each as that rank has planned it
     others: list[Plan] = field(default_factory=list)  # that fit too, the fastest first
-    why: str = ""  # the flags as they are would not do
+    why: str = ""  # the reason why the flags as they are would not do
     passed_over: str = ""  # a better plan that this script cannot take, and the reason
 
     @property
@@ -85,7 +85,7 @@ class Choice:
 
 
 def choose(request: Request, flagged: Choice, team: Team) -> Choice:
-    """`flagged` is the plan for the flags as they are, and `team` has true speeds. All ranks call it."""
+    """Keep `flagged`, the plan for the flags as they are, if it fits, or else take the fastest. All ranks call it."""
     plans = [plan for plan in search.all_plans(request.technique, request.profile, team) if not plan.host_shortfall]
     plans.sort(key=lambda plan: plan.cost)
     flagged = replace(flagged, plan=replace(flagged.plan, team=team))
@@ -113,7 +113,7 @@ def for_cards(request: Request, team: Team) -> Choice:
 
 
 def for_ranks(request: Request, ranks: Ranks, workers: list[list[int]], limit: int | None = None) -> Choice:
-    """All ranks call it. It raises LeaveOut on all of them if the run should go on with only some."""
+    """Plan for the ranks that are here. All call it, and all get LeaveOut if the run should go on with only some."""
     technique, profile = request.technique, request.profile
     technique.open_groups(profile, ranks, workers)
     team = devices.team_of_ranks(technique, profile, ranks, workers, limit)
@@ -137,7 +137,7 @@ def for_ranks(request: Request, ranks: Ranks, workers: list[list[int]], limit: i
 
 
 def _agreed(plan: Plan, profile: ModelProfile, savers: search.Savers) -> tuple[Plan, list[RankPlan]]:
-    """The plan with every rank's own word on its part. A split model needs one size of micro-batch and one cut."""
+    """Gather each rank's part of the plan. A split model also needs one size of micro-batch and one cut on all."""
     technique, ranks = plan.technique, plan.team.ranks
     gather = ranks.peers.gather
     if not technique.whole_model:
@@ -155,7 +155,7 @@ def _agreed(plan: Plan, profile: ModelProfile, savers: search.Savers) -> tuple[P
 
 
 def for_a_run(request: Request, ranks: Ranks, workers: list[list[int]]) -> Choice:
-    """The choice within what earlier starts of this command have shown to be too much. All ranks call it."""
+    """Plan a run, in less memory if an earlier start of this command ran out of it. All ranks call it."""
     note, peers = restart.note(), ranks.peers
     if note.why:
         row("chosen", note.why)

@@ -42,8 +42,9 @@ def team_of_ranks(
 
 
 def budgets(cfg: Config, ranks: Ranks, limit: int | None = None) -> list[MemoryBudget]:
-    """Memory is planned for, since WSL2 and unified memory swap instead of raising an error. All ranks call it.
+    """Every rank's memory budget. All ranks call it.
 
+    Trial and error would not find the limit, since WSL2 and unified memory swap instead of raising an error.
     `limit` is the most that this rank's plan may add to its runtime.
     """
     device = ranks.device
@@ -77,7 +78,7 @@ def _rough(ranks: Ranks, products: float) -> Speeds:
 
 
 def rough_speeds(ranks: Ranks, profile: ModelProfile, seconds: float) -> list[Speeds]:
-    """Every rank's, from timing only matrix products. All ranks call it."""
+    """Estimate every rank's speeds by timing only matrix products. All ranks call it."""
     return _of_all_ranks(ranks, lambda: _rough(ranks, products_a_second(ranks.device, profile.dtype, seconds)))
 
 
@@ -91,7 +92,7 @@ def timed(team: Team, cfg: Config, profile: ModelProfile) -> Team:
 
 
 def _of_all_ranks(ranks: Ranks, measure: Callable[[], Speeds], all_alike: bool = False) -> list[Speeds]:
-    """Ranks that differ only by noise get the same speeds, so that noise does not decide between them."""
+    """Measure all ranks' speeds. Those that differ only by noise get the same, so that noise decides nothing."""
     ranks.peers.gather()  # they measure at once, as they will train
     speeds = [Speeds(*each) for each in ranks.peers.gather(astuple(measure()))]
     best = max(speeds, key=lambda each: each.products)
@@ -112,7 +113,7 @@ def measured_speeds(ranks: Ranks, profile: ModelProfile) -> Speeds:
 
 @cache
 def products_a_second(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    """In operations. Half a second is long enough to meet a power limit, or another program on the same card."""
+    """Measure the FLOPS. Half a second is long enough to meet a power limit, or another program on the same card."""
     side = 256 if device.type == "cpu" else 4096
     matrix = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     (matrix @ matrix)[0, 0].item()
@@ -125,7 +126,7 @@ def products_a_second(device: torch.device, dtype: torch.dtype, seconds: float) 
 
 @cache
 def _copied_a_second(source: torch.device, target: torch.device) -> float:
-    """In bytes, of a tensor too large for a cache."""
+    """Measure the bytes a second at which a tensor that is too large for a cache is copied."""
     pinned = source.type == "cpu" and can_pin_much(target)
     old = torch.ones(2**25, device=source).pin_memory() if pinned else torch.ones(2**25, device=source)
     new, times = torch.zeros(2**25, device=target), []

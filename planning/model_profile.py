@@ -45,7 +45,7 @@ from system import hardware
 
 
 class OneExpert(TorchFunctionMode):
-    """Fakes have no routing, and refuse grouped products in fp32. One expert for all tokens keeps as much."""
+    """Sends all tokens to one expert, for the same memory. Fakes cannot route or do grouped products in fp32."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "grouped_mm" in getattr(function, "__name__", ""):
@@ -73,7 +73,7 @@ class Temporaries(TorchFunctionMode):
         return tensor
 
     def peak_in_backward(self) -> int:
-        """What it keeps, and beside that two gradients of the size of its largest result."""
+        """The bytes that the function saves, and two gradients of the size of its largest result."""
         return int(sum(storage.nbytes() for storage in self.kept.values()) + 2 * self.largest)
 
 
@@ -157,7 +157,7 @@ def measure(
         fused_lora.use_in(lm)
     try:
         per_row, once, remade, in_mixer = _kept_and_remade(wrapped, device, dtype, length)
-    except Exception:  # a forward that looks at its data cannot run on fakes
+    except Exception:  # a forward that looks at its data cannot run on fakes, so the typical figures stay
         return profile.compiled() if cfg.compile else profile
     if packed and not sdpa.has_flash(device, dtype):  # the loop's outputs are kept apart, and again joined
         per_row += profile.layers * length * width * dtype.itemsize
@@ -194,7 +194,7 @@ class Profiler:
 
 
 def _cached_numbers(text: Any) -> int:
-    """A token's key and value in one block. A config that does not name its heads is taken to share none."""
+    """The size of a token's key and value in one block. Heads are taken to share none unless the config says so."""
     heads, width = getattr(text, "num_attention_heads", 1), architecture.width(text)
     shared, size = getattr(text, "num_key_value_heads", None), getattr(text, "head_dim", None)
     return int(2 * (shared or heads) * (size or width // heads))

@@ -26,7 +26,7 @@ from tokenizing.rows import Rows
 
 
 def runner(strategy: Strategy, job: Job, model: LanguageModel, wrapped: nn.Module) -> Runner:
-    """Every technique can evaluate its model, so a pass without gradients is an evaluation of other rows."""
+    """Make a Runner from the strategy's val_loss, which runs the model without gradients however it is split."""
 
     def run(loader: Loader, rows: Rows) -> float:
         return strategy.val_loss(replace(job, val=rows), model, loader)

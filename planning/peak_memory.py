@@ -75,37 +75,35 @@ def memory(technique: Plain, load: Load, budget: MemoryBudget) -> dict[str, int]
 
 
 def activations(technique: Plain, load: Load, budget: MemoryBudget) -> float:
-    """The most that a step adds: while it computes the loss, or later in backward."""
+    """The peak bytes of a step's activations: while it computes the loss, or later in backward."""
     cfg, profile, rows, stage = technique.cfg, load.profile, load.rows, load.stage
     head, hidden = profile.vocab * profile.width, hidden_bytes(cfg, profile)
     first, last, tokens = stage == 0, stage == technique.stages - 1, rows * profile.length
-    block = (
-        rows * profile.saved_per_row + (profile.saved_once if technique.keeps_weight_copies else 0)
-    ) / profile.layers
+    device, weight_copies = torch.device(budget.kind), profile.saved_once if technique.keeps_weight_copies else 0
+    block = (rows * profile.saved_per_row + weight_copies) / profile.layers
     unpacked = profile.unpacked * profile.frozen_bytes if cfg.quantize else 0
-    logits = logit_bytes(profile, tokens, torch.device(budget.kind)) if last else 0
+    logits = logit_bytes(profile, tokens, device) if last else 0
     evaluation = block + unpacked + rows * profile.mixer_per_row
-    evaluation += _plain_logit_bytes(profile, tokens, torch.device(budget.kind)) if last else 0
+    evaluation += _plain_logit_bytes(profile, tokens, device) if last else 0
     # The sampler's batch is at least a micro-batch's tokens, and grows into any memory that is left.
     evaluation += tokens * profile.cached_per_token * load.blocks / profile.layers
     if not profile.trains:
         return evaluation
     saved = blocks_held(technique, load) * block
-    in_block = (
-        block * (EXPERTS_BACKWARD if profile.expert_matrices else BACKWARD) + unpacked + rows * profile.mixer_per_row
-    )
+    gradients = block * (EXPERTS_BACKWARD if profile.expert_matrices else BACKWARD)
+    in_block = gradients + unpacked + rows * profile.mixer_per_row
     if again := (technique.stages - stage) * recomputed_blocks(cfg, profile, load.blocks):
         inputs = 1 if profile.derived.inputs_on_host else again
         saved = (blocks_held(technique, load) - again) * block + inputs * tokens * profile.width * hidden
         in_block += block + 1.5 * rows * profile.remade_per_row / profile.layers
-    # For a few trainable rows, peft makes a copy of the whole table, and so the gradient of all of it.
-    table_gradient = (
-        2 * hidden * head if profile.derived.token_rows else 0 if cfg.lora else profile.trained_bytes * head
-    )
+    table_gradient = 0 if cfg.lora else profile.trained_bytes * head
+    if profile.derived.token_rows:  # for a few trainable rows, peft copies the whole table, and so has its gradient
+        table_gradient = 2 * hidden * head
     head_copy = 4 * head if hidden > profile.bytes_per_number else 2 * head if hidden == 2 and profile.vocab % 8 else 0
-    scoring = (
-        table_gradient + logits if cfg.lora else max(logits, table_gradient + later_logits(profile, tokens, budget))
-    )
+    if cfg.lora:
+        scoring = table_gradient + logits
+    else:
+        scoring = max(logits, table_gradient + later_logits(profile, tokens, device))
     in_loss = scoring + head_copy + 8 * tokens * profile.width if last else 0
     # Backward ends with the embedding's gradient, which a tied head's still waits for.
     tables = [table_gradient for holds_one in (first, last) if holds_one]
@@ -121,24 +119,18 @@ def logit_bytes(profile: ModelProfile, tokens: int, device: torch.device) -> int
 
 def _plain_logit_bytes(profile: ModelProfile, tokens: int, device: torch.device) -> int:
     """The bytes of a chunk of logits in the uncompiled loss, which an evaluation uses even under --compile."""
-    each = (
-        10 if profile.bytes_per_number == 2 else 4 if device.type == "cpu" else 8
-    )  # with the copies that softmax makes
-    return (
-        min(tokens, rows_at_once(device, profile.vocab, most=profile.derived.loss_rows))
-        * profile.vocab
-        * (each + 4 * profile.logit_copies)
-    )
+    rows = min(tokens, rows_at_once(device, profile.vocab, most=profile.derived.loss_rows))
+    each = 10 if profile.bytes_per_number == 2 else 4 if device.type == "cpu" else 8  # with softmax's copies
+    return rows * profile.vocab * (each + 4 * profile.logit_copies)
 
 
-def later_logits(profile: ModelProfile, tokens: int, budget: MemoryBudget) -> int:
+def later_logits(profile: ModelProfile, tokens: int, device: torch.device) -> int:
     """The bytes of the logits while the head's gradient is held too, which is from the second chunk on."""
-    device, row = torch.device(budget.kind), profile.vocab * profile.bytes_per_number
     if profile.derived.compiled and profile.fuses_loss:
         return logit_bytes(profile, tokens, device)
     first = min(tokens, rows_at_once(device, profile.vocab, most=profile.derived.loss_rows))
     second = min(first, tokens - first)
-    return (first - second) * row + logit_bytes(profile, second, device)
+    return (first - second) * profile.vocab * profile.bytes_per_number + logit_bytes(profile, second, device)
 
 
 def kept_on_host(technique: Plain, load: Load, budget: MemoryBudget) -> int:
@@ -160,9 +152,8 @@ def pinned(count: float) -> int:
 
 def in_passing(cfg: Config, profile: ModelProfile) -> int:
     """What the host needs for a moment, while a tensor is loaded, saved or merged."""
-    return (
-        3 * profile.largest * (profile.stored_bytes if cfg.lora and profile.parameters > building.MERGE_IN_FP32 else 4)
-    )
+    each = profile.stored_bytes if cfg.lora and profile.parameters > building.MERGE_IN_FP32 else 4
+    return 3 * profile.largest * each
 
 
 def host_peak(technique: Plain, load: Load, budget: MemoryBudget, exports: bool) -> int:

@@ -23,7 +23,7 @@ LINK_SHARE = 0.2  # of a step; above it, the banner names a cure
 
 
 def show(chosen: Choice, advice: Advice | None, rows: Rows | None, on_host: Callable[[list[RankPlan]], str]) -> None:
-    """If nothing fits, it gives the plan of the nearest command that does, in place of the impossible one."""
+    """Print the plan, or if nothing fits, the plan of the nearest command that does."""
     plan, by_rank, others = chosen.plan, chosen.ranks, chosen.others
     if advice:
         row("too large", _shortfalls(chosen, advice)[0][1])
@@ -89,7 +89,7 @@ def _show_ranks(by_rank: list[RankPlan]) -> None:
 
 
 def _show_least(plan: Plan) -> None:
-    """A plan uses the memory that is there, since that is faster. Nobody should conclude that it needs as much."""
+    """Print the least memory that would do. A plan uses all that is there, which is faster but not needed."""
     if plan.team.budgets[0].kind != "cuda":
         return
     ranks = range(len(plan.loads))

@@ -61,7 +61,7 @@ def plan_and_fit(cfg: Config, ranks: Ranks, strategy: Strategy, fit: Callable[[J
 
 
 def prepare(cfg: Config, ranks: Ranks, saved: Saved | None, technique: Plain, own: Sequence[str] | None = None) -> Job:
-    """`own` is from own_functions. Without it, the planner chooses no technique that the flags do not name."""
+    """Make the Job. Without `own`, from own_functions, the planner chooses no technique that the flags do not name."""
     asked, workers = cfg, _find_workers(ranks)
     if asked.eval_only:
         technique = type(technique)(scoring.flags_of_the_run(technique, objective_for(asked), saved))

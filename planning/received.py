@@ -21,14 +21,14 @@ SETTINGS = ("config.json", "tokenizer_config.json", "adapter_config.json")  # a 
 
 
 def name(word: str) -> str:
-    """A word that becomes part of a file's name."""
+    """Refuse a word that is unsafe as part of a file's name."""
     if not re.fullmatch(r"[\w-]+", word):
         raise refusal(f"the name {word}")
     return word
 
 
 def pins(words: list[str]) -> tuple[str, ...]:
-    """A revision becomes part of a path in the Hub's cache."""
+    """Refuse a revision that would lead out of the Hub's cache, where it becomes part of a path."""
     for word in words:
         if ".." in (revision := word.rpartition("@")[2]) or revision.startswith("/"):
             raise refusal(f"the revision {revision}")

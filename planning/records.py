@@ -158,8 +158,8 @@ class Speeds:
     bus: float  # bytes from the host
     link: float  # bytes to the other ranks
     launch: float = 0.0  # the seconds that the host takes to start a kernel
-    an_expert: float = 0.0  # and those for each expert's product, where it has to loop over them
-    a_new_byte: float = 0.0  # those that a CPU's page faults take for each byte that comes fresh from the kernel
+    an_expert: float = 0.0  # the seconds for each expert's product, where it has to loop over them
+    a_new_byte: float = 0.0  # the seconds that a CPU's page faults take for each byte that comes fresh from the kernel
 
 
 @dataclass(frozen=True)

@@ -191,7 +191,7 @@ def without_data(asked: Config) -> tuple[Config, Any]:
 
 
 def _read_the_models_config(flags: Flags, is_demo: bool) -> Any:
-    """It decides the length of a row. A model whose files are in 4 bits is trained as if --quantize had been given."""
+    """Load the model's config, and set the flags that follow from it: --seq-len, and --quantize for 4-bit files."""
     spec = ModelSpec.of(flags)
     config = architecture.load_config(spec)
     context = architecture.context(config)
@@ -273,7 +273,7 @@ def _encode(
 
 
 def _prepare_for_use(cfg: Config, technique: Plain, tokenizer: Any, data: tokens.Tokens) -> None:
-    """The tokenizer is saved with the model, so it may say nothing about private data."""
+    """Fit the chat template to the data. It is saved with the model, so it may say nothing about private data."""
     if not data.info["chat"]:
         return
     banner.show_missing_markers(cfg, tokenizer)

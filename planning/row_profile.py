@@ -31,7 +31,7 @@ def _first_steps(rows: Rows, cfg: Config) -> list[Overlaps]:
 
 
 def measure(technique: Plain, objective: Objective, train: Rows | None, val: Rows | None = None) -> RowProfile:
-    """Without rows, they are taken to have the full length."""
+    """Profile the rows. If there are none to look at, they are taken to have the full length."""
     cfg = technique.cfg
     if train is None or technique.secret_data:  # the plan goes to every rank, so it must say nothing of the documents
         full = cfg.seq_len * (2 if objective.reads_pairs else 1)
@@ -59,7 +59,7 @@ def shared(cfg: Config, objective: Objective, rows: Rows) -> Sharing:
 
 
 def for_this_script(found: RowProfile, own: Sequence[str] | None, ranks: Ranks) -> RowProfile:
-    """`own` is from own_functions, and None if the script does not say. All ranks call it."""
+    """Share no prefixes if the script's `own` functions read micro-batches, or are unknown. All ranks call it."""
     changed = [name for name in own or () if name in _READ_MICRO_BATCHES]
     if found.sharing.step_tokens and changed:
         console.row("prefixes", f"are computed for every row, since this script has its own {', '.join(changed)}")

@@ -191,9 +191,8 @@ def in_lockstep(
         streams = any(load.profile.derived.streamed for load in loads.values())
         return max(1, *(load.fullness for load in loads.values())), streams, 1 / speed
 
-    counts = (
-        list(layers or technique.layers_asked()) or [1 if technique.stages > 1 else profile.layers] * technique.stages
-    )
+    fewest = [1] * technique.stages if technique.stages > 1 else [profile.layers]
+    counts = list(layers or technique.layers_asked() or fewest)
     while sum(counts) < profile.layers:
         counts[min(range(len(counts)), key=lambda stage: burden(stage, counts[stage] + 1))] += 1
     return Plan(technique, team, [load for each in enumerate(counts) for load in stage_with(*each).values()])
@@ -211,7 +210,7 @@ def _most_rows(technique: Plain, profile: ModelProfile, team: Team) -> int:
 
 
 def as_flagged(technique: Plain, profile: ModelProfile, team: Team) -> Plan:
-    """The flags as they are: the largest micro-batches that fit, or the smallest with cheap savers. It may not fit."""
+    """The plan without added flags: the largest micro-batches that fit, or else the smallest and cheap savers."""
     least = min(technique.rows_asked() or 1, technique.cfg.batch_size * profile.replies)
     larger = () if technique.rows_asked() else range(_most_rows(technique, profile, team), 1, -1)
     if not technique.whole_model:
@@ -253,7 +252,7 @@ def all_plans(technique: Plain, profile: ModelProfile, team: Team) -> Iterator[P
 
 
 def _techniques(technique: Plain, profile: ModelProfile, team: Team) -> Iterator[Plain]:
-    """The one that the flags name, and then those that the user could have had by adding flags."""
+    """The technique that the flags name, and then those that the user could have had by adding flags."""
     cfg = technique.cfg
     yield technique
     for _, _, values in () if cfg.forbids_a_split else offers(profile, team.budgets):

@@ -64,7 +64,7 @@ def share(
 
 
 def _described(tokens: Tokens, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Their JSON. Their bytes are added to `arrays`, by their SHA-256."""
+    """Describe the tokens as JSON, and add their arrays to `arrays` under the SHA-256 of each."""
     files = {}
     for name in ARRAYS:
         if len(content := getattr(tokens, name).view(np.uint8)):

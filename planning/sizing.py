@@ -38,7 +38,8 @@ Flags = dict[str, Any]  # those that have a value so far, by their names in Conf
 
 
 def _fill(flags: Flags, **values: Any) -> None:
-    flags |= values | flags
+    for name, value in values.items():
+        flags.setdefault(name, value)
 
 
 def _has_a_length(flags: Flags) -> bool:
@@ -46,7 +47,7 @@ def _has_a_length(flags: Flags) -> bool:
 
 
 def _usual_width(parameters: float) -> float:
-    """A block has about 12 x width^2 parameters."""
+    """The width of a usually shaped model of this size. A block has about 12 x width^2 parameters."""
     return float((ASPECT * parameters / 12) ** (1 / 3))
 
 
@@ -67,7 +68,7 @@ def _tokenizer(cfg: Config, size: int, corpora: list[Corpus]) -> str:
 def before_reading(
     cfg: Config, flags: Flags, corpora: list[Corpus], saved: Saved | None, from_rank_0: Callable[..., Any]
 ) -> None:
-    """The tokenizer and the length of a row. A run that goes on keeps all that it began with."""
+    """Choose the tokenizer, the length of a row and the optimizer. A resumed run keeps all that it began with."""
     if not cfg.size:
         return
     if saved and (old := identity.saved_settings(saved))["size"]:
@@ -88,7 +89,7 @@ def before_reading(
 
 
 def choose_shape(flags: Flags, original: Any, tokenizer: Any) -> None:
-    """The depth and the width, and an MLP that takes up the parameters that are left."""
+    """Choose the depth and the width, and an MLP that takes up the parameters that are left."""
     if not (spec := ModelSpec.of(flags)).size:
         return
     size, vocabulary = spec.size, len(tokenizer)
@@ -117,7 +118,7 @@ def choose_shape(flags: Flags, original: Any, tokenizer: Any) -> None:
 
 
 def _mlp_width(flags: Flags, original: Any, tokenizer: Any, size: int, width: int) -> int:
-    """By counting, since --model may name any architecture."""
+    """Find the MLP's width by building the model and counting its parameters, since it may have any architecture."""
 
     def parameters(mlp_width: int) -> int:
         spec = ModelSpec.of(flags | {"mlp_width": mlp_width})
@@ -133,7 +134,7 @@ def _mlp_width(flags: Flags, original: Any, tokenizer: Any, size: int, width: in
 
 
 def choose_training(cfg: Config, flags: Flags, train: Rows) -> None:
-    """The run's length, the batch and the optimizer's settings."""
+    """Choose the run's length, the batch size and the optimizer's settings."""
     if not cfg.size:
         return
     an_epoch, a_row = int(train.lengths.sum()), float(train.lengths.mean())
@@ -161,7 +162,7 @@ def choose_training(cfg: Config, flags: Flags, train: Rows) -> None:
 
 
 def show(cfg: Config, epochs: float | str | None, train: Rows) -> None:
-    """`cfg` has its defaults worked out, which turns `epochs` into steps."""
+    """Print the flags that --size has chosen. `epochs` comes apart, since `cfg` has it converted to steps."""
     if cfg.size:
         length = {"epochs": epochs} if epochs else {"max_steps": cfg.max_steps}
         unused = () if cfg.optimizer == "muon" else ("momentum", "muon_beta2")

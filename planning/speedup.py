@@ -16,7 +16,7 @@ LOCAL_STEPS: advice.Values = {"local_steps": 50, "compress": "none"}
 
 
 def show(asked: Config, plan: Plan) -> None:
-    """`asked` has the flags as they were typed. All ranks call it."""
+    """Print whether the other PCs speed the run up. `asked` has the flags as typed. All ranks call it."""
     ranks, profile = plan.team.ranks, plan.loads[0].profile
     first = [rank for rank, budget in enumerate(plan.team.budgets) if not budget.pc]
     if plan.technique.own_data or len(first) == ranks.size:  # clients take part for their data

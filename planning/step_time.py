@@ -33,7 +33,7 @@ def tokens_at_once(technique: Plain, load: Load) -> float:
 
 @cache
 def _padded(lengths: tuple[int, ...], share: int, rows: int, tokens: int, on_card: bool) -> tuple[float, float]:
-    """Lay these rows out as the loader will, `share` of them at a time. Returns the means of what comes out."""
+    """The mean number of micro-batches in a step of `share` rows, and their mean tokens with the loader's padding."""
     firsts = range(0, max(1, len(lengths) - share + 1), share)
     steps = [sorted(lengths[first : first + share], reverse=True) for first in firsts]
     sizes = [
@@ -57,7 +57,7 @@ def micro_batches(technique: Plain, load: Load, rows: int, kind: str) -> tuple[f
 
 
 def micro_seconds(technique: Plain, load: Load, speeds: Speeds, tokens: float) -> float:
-    """One rank's forward and backward of so many tokens."""
+    """The seconds that one rank takes for the forward and backward of so many tokens."""
     cfg, profile, compiled = technique.cfg, load.profile, load.profile.derived.compiled
     blocks, head, length = load.blocks, profile.vocab * profile.width, profile.usual_length
     # Backward has a product for the input and one for the weight.
@@ -77,15 +77,12 @@ def micro_seconds(technique: Plain, load: Load, speeds: Speeds, tokens: float) -
     forward = max(forward / profile.layers, KERNELS_A_BLOCK[compiled] * speeds.launch)
     forward += profile.expert_matrices / profile.layers * speeds.an_expert
     seconds = forward * (passes * blocks + again_costs * again)
-    if (
-        profile.derived.streamed
-    ):  # each comes once for forward and once for backward; only what the products leave shows
+    if profile.derived.streamed:  # a block is copied for forward and again for backward, while others compute
         copying = profile.derived.streamed * frozen_block(cfg, profile) / speeds.bus
         seconds = max(forward * blocks, copying) + profile.trains * max(seconds - forward * blocks, copying)
     if passes == 3:  # the new gradient is added to the one that is there
-        seconds += (
-            3 * profile.trained_bytes * (profile.trainable - profile.outside) * blocks / profile.layers / speeds.memory
-        )
+        gradient_bytes = profile.trained_bytes * (profile.trainable - profile.outside)
+        seconds += 3 * gradient_bytes * blocks / profile.layers / speeds.memory
     if load.stage == technique.stages - 1:
         chunks = math.ceil(tokens / (profile.derived.loss_rows or 2048))
         a_logit = BYTES_A_LOGIT[compiled and profile.fuses_loss]
@@ -97,7 +94,7 @@ def micro_seconds(technique: Plain, load: Load, speeds: Speeds, tokens: float) -
 
 
 def _sampling_seconds(technique: Plain, load: Load, speeds: Speeds, rows: int) -> float:
-    """A forward for each token that the model writes, if all the rows go together and none ends early."""
+    """The time to write a step's replies: a forward for each token, if all rows go together and none ends early."""
     if not load.profile.written:
         return 0.0
     forward = replace(load, profile=replace(load.profile, trains=False))
@@ -105,7 +102,7 @@ def _sampling_seconds(technique: Plain, load: Load, speeds: Speeds, rows: int) -
 
 
 def seconds_alone(technique: Plain, profile: ModelProfile, speeds: Speeds, rows: float) -> float:
-    """A step of so many rows on one device that has room for all of it."""
+    """The time of a step of so many rows on one device that has room for all of it."""
     whole = Load(profile, math.ceil(rows), stage=technique.stages - 1)
     tokens = profile.usual_length * profile.sharing.computed(rows, 1)
     return micro_seconds(technique, whole, speeds, tokens) + _update_bytes(technique, profile) / speeds.memory
