@@ -23,7 +23,6 @@ from data import MicroBatch, collate
 from errors import UserError
 from job import Job
 from modeling import architecture, building, built_in, four_bits, loading, parts, probe_weights, probes
-from modeling.parts import blocks
 from system import hardware, memory
 from technique import Plain
 
@@ -34,12 +33,13 @@ class Technique(Plain):
 
 
 class Source:
+    """Holds a model of placeholders, `lm`, and fills in the weights that this rank needs."""
+
     def __init__(self, job: Job) -> None:
-        self.cfg, self.config, self.ranks = job.cfg, job.architecture, job.ranks
-        self.derived = job.derived
+        self.cfg, self.config, self.ranks, self.derived = job.cfg, job.architecture, job.ranks, job.derived
         self.dtype = building.weight_dtype(job.cfg, job.ranks.device, job.dtype)
         self.base: loading.Pretrained | None = None
-        self.whole: Any = None
+        self.whole: Any = None  # with --from-scratch, rank 0's model with all of the new weights
         self._mapping: mmap.mmap | None = None  # the file that holds `whole`
         if job.cfg.from_scratch:
             bare = loading.placeholder_model(job.cfg, self.config, self.dtype, job.derived)
@@ -51,10 +51,11 @@ class Source:
         if architecture.sets_tower_aside(job.cfg, self.config, job.derived):
             parts.drop_towers(bare)
         self.bare, self.originals = parts.placeholder_copy(bare), dict(bare.named_parameters())  # without adapters
-        self.lm = (
-            building.adapt_placeholders(job.cfg, self.base) if self.base else building.adapt(job.cfg, bare, job.derived)
-        )
-        self.traits = probes.Traits(**self.ranks.peers.from_rank_0(lambda: vars(self.examine(job.cfg))))
+        if self.base:
+            self.lm = building.adapt_placeholders(job.cfg, self.base)
+        else:
+            self.lm = building.adapt(job.cfg, bare, job.derived)
+        self.traits = probes.Traits(**self.ranks.peers.from_rank_0(lambda: vars(self.examine())))
 
     def draw(self) -> Any:
         """Initialize new weights as one process would, but in a mapped file that the kernel can drop from memory."""
@@ -63,55 +64,46 @@ class Source:
         with tempfile.NamedTemporaryFile(dir=self.cfg.folder) as file:
             file.truncate(4 * count)
             self._mapping = mmap.mmap(file.fileno(), 0)
-        free = [torch.frombuffer(self._mapping, dtype=torch.float32)]
+        free = torch.frombuffer(self._mapping, dtype=torch.float32)
 
         def place(weight: Tensor) -> Tensor:
-            taken, free[0] = free[0][: weight.numel()], free[0][weight.numel() :]
+            nonlocal free
+            taken, free = free[: weight.numel()], free[weight.numel() :]
             return taken.view_as(weight).copy_(weight) if taken.numel() == weight.numel() else weight
 
         torch.manual_seed(self.cfg.seed)
-        return built_in.rescaled(
-            self.cfg, loading.built_with(self.cfg, self.config, torch.float32, place, self.derived)
-        )
+        lm = loading.built_with(self.cfg, self.config, torch.float32, place, self.derived)
+        return built_in.rescaled(self.cfg, lm)
 
     def with_probe_weights(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
         return probe_weights.given_to(parts.placeholder_copy(self.bare), dtype)
 
-    def examine(self, cfg: Config) -> probes.Traits:
+    def examine(self) -> probes.Traits:
         with self.with_probe_weights(torch.float32) as lm:
-            stack, cpu = blocks(lm), torch.device("cpu")
-            traits = probes.examine(cfg.model, lm, cpu, self.derived.shares_prefixes)
+            stack, cpu = parts.blocks(lm), torch.device("cpu")
+            traits = probes.examine(self.cfg.model, lm, cpu, self.derived.shares_prefixes)
             reached = probes.reached(lm(input_ids=probes.some_ids(lm, cpu), use_cache=False).logits)
         if not len(stack) or any(p.requires_grad and id(p) not in reached for p in stack.parameters()):
             raise UserError(
-                f"{cfg.model} cannot be split: it is not a stack of blocks that use all their weights for every "
+                f"{self.cfg.model} cannot be split: it is not a stack of blocks that use all their weights for every "
                 "batch; use --shard optimizer or --lora"
             )
         return traits
 
-    def tensors(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        """Yield these tensors of the whole model, on every rank."""
-        expected, source = named_tensors(self.lm), named_tensors(self.whole) if self.whole else {}
-        if base := self.base:
-            for name, blank in zip(names, map(expected.__getitem__, names), strict=True):
-                yield name, base.read(blank).to(blank.dtype) if blank in base.name_of else blank.detach()
-            return
-        for name, value in checkpoint.broadcast(lambda: ((n, source[n].detach()) for n in names), self.ranks):
-            if name not in expected or value.shape != expected[name].shape:
-                raise UserError(f"rank {self.ranks.rank} has a different model than rank 0; copy the same files to it")
-            yield name, value
-            if self._mapping:  # the file keeps the numbers, so rank 0 need not hold the whole model beside its part
-                self._mapping.madvise(mmap.MADV_DONTNEED)
-
     def fill(self, params: list[Tensor], own: Callable[[Tensor], bool] = lambda p: True) -> None:
-        """Give values to those of the model's tensors that are this rank's. All ranks call it with the same."""
+        """Give values to those of `params` that are this rank's own. All ranks must pass the same `params`."""
         if self.base:
             return self.base.fill(filter(own, params), self.ranks.device)
         asked = set(params)
-        named = {name: p for name, p in named_tensors(self.lm).items() if p in asked}
-        for name, value in self.tensors(list(named)):
-            if own(p := named[name]):
+        blanks = {name: p for name, p in named_tensors(self.lm).items() if p in asked}
+        drawn = named_tensors(self.whole) if self.whole else {}
+        for name, value in checkpoint.broadcast(lambda: ((n, drawn[n].detach()) for n in blanks), self.ranks):
+            if name not in blanks or value.shape != blanks[name].shape:
+                raise UserError(f"rank {self.ranks.rank} has a different model than rank 0; copy the same files to it")
+            if own(p := blanks[name]):
                 p.data = value.to(self.ranks.device, p.dtype, copy=True)
+            if self._mapping:  # the file keeps the numbers, so rank 0 need not hold the whole model beside its part
+                self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def close(self) -> None:
         four_bits.unpack_experts_in_forward(self.lm, self.cfg.activation_checkpointing)
