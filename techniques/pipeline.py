@@ -17,13 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-import model as models
 from config import Config
 from control import Ranks
 from data import Batch, Loader, MicroBatch, collate
 from errors import UserError
 from job import Job
+from model import LanguageModel
 from modeling import host_embedding, lora, speedups, streaming
+from modeling.parts import placeholder
 from planning.peak_memory import hidden_bytes
 from planning.records import MemoryBudget, ModelProfile, RankPlan
 from strategy import NamedTensors, Outcome, Strategy
@@ -66,28 +67,27 @@ class Technique(split.Technique):
             )
 
     def check_model(self, profile: ModelProfile) -> None:
-        check_stages(self.cfg, profile.layers)
+        cfg, layers = self.cfg, profile.layers
+        if cfg.pipeline_layers and (asked := sum(cfg.pipeline_layers)) != layers:
+            raise UserError(f"--pipeline-layers adds up to {asked}; make it the model's {layers} layers")
+        if (cfg.pipeline or 0) > layers:
+            raise UserError(f"{cfg.model} has {layers} layers, too few for --pipeline {cfg.pipeline}; lower it")
 
     def shares(self, ranks: Ranks, workers: list[list[int]]) -> Shares:
         return Shares(self.cfg.shares, ranks.size // self.stages, self.cfg.batch_size)
 
-    def chains(self, ranks: Ranks, stages: Sequence[int]) -> list[list[int]]:
-        """For each replica, the ranks that hold these stages of it."""
-        replicas = ranks.size // self.stages
-        return [[stage * replicas + replica for stage in stages] for replica in range(replicas)]
-
     def teams(self, profile: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> list[list[int]]:
-        chains = self.chains(ranks, range(self.stages))
-        copies = [list(team) for team in zip(*chains, strict=True)] if chains[1:] else []
-        tied = self.chains(ranks, (0, self.stages - 1)) if profile.tied and not self.cfg.lora else []
-        return [*chains, *copies, *tied]
+        grid = rank_grid(ranks, self.stages)
+        copies = grid if ranks.size > self.stages else []
+        tied = chains([grid[0], grid[-1]]) if profile.tied and not self.cfg.lora else []
+        return [*chains(grid), *copies, *tied]
 
     def open_groups(self, profile: ModelProfile, ranks: Ranks, workers: list[list[int]]) -> None:
         """NCCL also takes buffers for each pair of neighbours, and again when their sends are batched."""
         super().open_groups(profile, ranks, workers)
         if dist.get_backend(ranks.gradients) != "nccl":
             return
-        chain = next(team for team in self.chains(ranks, range(self.stages)) if ranks.rank in team)
+        chain = next(team for team in chains(rank_grid(ranks, self.stages)) if ranks.rank in team)
         group, (mine, theirs) = self.subgroup(ranks, chain), torch.zeros(2, 1, device=ranks.device)
         batch = []
         for pair in (pair for pair in pairwise(chain) if ranks.rank in pair):
@@ -121,11 +121,15 @@ class Technique(split.Technique):
         row("pipeline", f"layers by stage {layers}; {plural(len(shares.weights), 'replica')}")
 
 
-def check_stages(cfg: Config, layers: int) -> None:
-    if cfg.pipeline_layers and sum(cfg.pipeline_layers) != layers:
-        raise UserError(f"--pipeline-layers adds up to {sum(cfg.pipeline_layers)}; make it the model's {layers} layers")
-    if (cfg.pipeline or 0) > layers:
-        raise UserError(f"{cfg.model} has {layers} layers, too few for --pipeline {cfg.pipeline}; lower it")
+def rank_grid(ranks: Ranks, stages: int) -> list[list[int]]:
+    """Lay the ranks out with a row for each stage and a column for each replica."""
+    replicas = ranks.size // stages
+    return [list(range(first, first + replicas)) for first in range(0, ranks.size, replicas)]
+
+
+def chains(rows: list[list[int]]) -> list[list[int]]:
+    """List each replica's ranks in these rows of the grid."""
+    return [list(column) for column in zip(*rows, strict=True)]
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:
@@ -161,39 +165,41 @@ class Pipeline:
         self.stages, self.replicas = len(job.layers), job.ranks.size // len(job.layers)
         self.number, self.replica = divmod(job.ranks.rank, self.replicas)
         self.first, self.last = self.number == 0, self.number == self.stages - 1
+        self.grid = rank_grid(job.ranks, self.stages)
         self.chain = self.group(range(self.stages))
-        teams = [range(start, start + self.replicas) for start in range(0, job.ranks.size, self.replicas)]
-        copies = [job.technique.subgroup(job.ranks, team) if team[1:] else None for team in teams]
-        self.copies = copies[self.number]  # the replicas of this stage, if it has any
+        self.copies = None  # the group of this stage's replicas, if it has any
+        if self.replicas > 1:
+            self.copies = [job.technique.subgroup(job.ranks, row) for row in self.grid][self.number]
         # gloo sends from one rank to another only what is in host memory.
         self.wire = job.ranks.device if dist.get_backend(job.ranks.gradients) == "nccl" else torch.device("cpu")
         self.schedule = lru_cache(1)(self.make_schedule)
 
     def group(self, numbers: Sequence[int]) -> dist.ProcessGroup:
-        """The process group of these stages of this replica."""
-        teams = [[number * self.replicas + replica for number in numbers] for replica in range(self.replicas)]
+        """Give the process group of these stages of this replica. Every rank must make all the replicas' groups."""
+        teams = chains([self.grid[number] for number in numbers])
         return [self.job.technique.subgroup(self.ranks, team) for team in teams][self.replica]
 
-    def build(self, job: Job) -> models.LanguageModel:
+    def build(self, job: Job) -> LanguageModel:
         device, source = self.ranks.device, split.Source(job)
-        self.cut, lm = stages.Cut(**self.ranks.peers.from_rank_0(lambda: self.survey(source))), source.lm
-        names, span = dict(lm.named_parameters()), stages.spans(job.layers)[self.number]
+        self.cut = stages.Cut(**self.ranks.peers.from_rank_0(lambda: self.survey(source)))
+        lm, span = source.lm, stages.spans(job.layers)[self.number]
+        names = dict(lm.named_parameters())
         held = [self.held_by(number, source) for number in range(self.stages)]
         holders = {name: [n for n in range(self.stages) if p in held[n]] for name, p in names.items()}
         tied = {name: tuple(numbers) for name, numbers in holders.items() if numbers[1:] and names[name].requires_grad}
         own = {name for name, numbers in holders.items() if self.number in numbers}
         for p in set(names.values()) - held[self.number]:
-            p.requires_grad_(False).data = stages.placeholder(p, device)
+            p.requires_grad_(False).data = placeholder(p, device)
         for layer in lora.row_layers(lm):
             if layer.base_layer.weight not in held[self.number]:
                 layer.enable_adapters(False)  # or it would make a whole table out of the placeholder
-        if source.base and source.base.derived.embedding_on_host and self.first:
+        if source.base and job.derived.embedding_on_host and self.first:
             host_embedding.load(lm, source.base, device)
         source.fill(list(lm.buffers()))
         streamed = streaming.load(lm, source.base, device, span) if source.base else set()
         source.fill(list(lm.parameters()), (held[self.number] - streamed).__contains__)
         source.close()
-        self.model = models.LanguageModel(lm, source.traits)
+        self.model = LanguageModel(lm, source.traits)
         speedups.equip(self.model, job.cfg, device, job.dtype, job.derived, span)
         self.stage = stages.Stage(lm, span, self.cut.extras)
 
