@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,12 +18,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
-import model as models
 from config import Config
 from control import Ranks
 from data import Batch, Loader, MicroBatch, StepSampler, collate
 from errors import UserError
 from job import Job
+from model import LanguageModel
 from modeling import building, four_bits, speedups
 from modeling.parts import blocks, placeholder, placeholder_copy
 from optimizers.lean import LeanAdamW
@@ -77,26 +77,23 @@ class Technique(Plain):
     def memory(
         self, profile: ModelProfile, rows: int, budget: MemoryBudget, parts: dict[str, float]
     ) -> dict[str, float]:
-        if self.whole_model:  # it deals out whole tensors
+        if self.whole_model:  # ZeRO deals out whole tensors, so a rank's part may be the largest one's state
             largest = profile.optimizer_bytes / profile.trainable * max(n * m for n, m in profile.shapes)
             return {"optimizer": min(parts["optimizer"], max(parts["optimizer"] / budget.ranks, largest))}
         on_device = 0 if self.cfg.offload and budget.kind != "cpu" else 1 / budget.ranks
         # The embedding and the head stay gathered, beside a block and the next; each passes through a buffer.
         block = (profile.parameters - profile.outside) / profile.layers
-        packed = profile.frozen_bytes * block - saved_by_packing(self.cfg, profile) / profile.layers
-        gathered = (
-            2 * (profile.frozen_bytes * profile.outside + 2 * packed)
-            if self.cfg.lora
-            else 8 * (profile.outside + 2 * block)
-        )
-        if (
-            self.cfg.lora and budget.ranks == 1
-        ):  # no next block and no buffer, but for a tensor on its way from the host
+        frozen_outside = profile.frozen_bytes * profile.outside
+        frozen_block = profile.frozen_bytes * block - saved_by_packing(self.cfg, profile) / profile.layers
+        if not self.cfg.lora:
+            gathered = 8 * (profile.outside + 2 * block)
+        elif budget.ranks > 1:
+            gathered = 2 * (frozen_outside + 2 * frozen_block)
+        else:  # no next block and no buffer, but for a tensor on its way from the host
             arriving = 0 if on_device else max(0, profile.frozen_bytes * profile.largest - parts["activations"])
-            gathered = profile.frozen_bytes * profile.outside + packed + arriving
-        return {name: on_device * parts[name] for name in ("weights", "gradients", "optimizer")} | {
-            "gathered": gathered
-        }
+            gathered = frozen_outside + frozen_block + arriving
+        slices = {name: on_device * parts[name] for name in ("weights", "gradients", "optimizer")}
+        return slices | {"gathered": gathered}
 
     def host_memory(self, profile: ModelProfile, ranks: int) -> int:
         return offloaded(self.cfg, profile, ranks)
@@ -161,7 +158,9 @@ def shard_optimizer(plain: Strategy, job: Job) -> Strategy:
 
     def state(model: nn.Module, zero: Any) -> NamedTensors:
         everything = plain.state(model, zero.optim)
-        return split.collect((item for item in everything if ranks.rank == 0 or not is_weight(item[0])), ranks)
+        if ranks.rank > 0:  # rank 0 has the same weights
+            everything = ((key, value) for key, value in everything if not key.startswith("model/"))
+        return split.collect(everything, ranks)
 
     def load_state(model: nn.Module, zero: Any, tensors: NamedTensors) -> None:
         own = {id(p) for group in zero.optim.param_groups for p in group["params"]}
@@ -169,10 +168,6 @@ def shard_optimizer(plain: Strategy, job: Job) -> Strategy:
         plain.load_state(model, zero.optim, (item for item in tensors if item[0].rpartition("/")[0] not in others))
 
     return replace(plain, optimizer=optimizer, agree=agree, state=state, load_state=load_state)
-
-
-def is_weight(key: str) -> bool:
-    return key.startswith("model/")
 
 
 def shard_model(plain: Strategy, job: Job) -> Strategy:
@@ -209,33 +204,31 @@ class Sharded:
         self.plain, self.ranks, self.gathering = plain, job.ranks, Spans(job.ranks)
         self.first_rows: dict[Tensor, int] = {}  # of each slice, within its whole weight
 
-    def build(self, job: Job) -> models.LanguageModel:
+    def build(self, job: Job) -> LanguageModel:
         cfg, device, source = job.cfg, self.ranks.device, split.Source(job)
         lm = source.lm
         slices, unfilled = placeholder_copy(lm), list(lm.parameters())
         source.fill(list(lm.buffers()))
-        self.fsdp: Any = models.LanguageModel(lm, source.traits)
+        self.fsdp: Any = LanguageModel(lm, source.traits)
         speedups.equip(self.fsdp, cfg, device, job.dtype, job.derived)
         options: dict[str, Any] = {"mesh": DeviceMesh.from_group(self.ranks.gradients, device.type)}
         if job.technique.cfg.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=memory.can_pin_much(device))
         # Gathered in 16 bits, or backward would keep autocast's copy of every block's weights on every rank.
-        mixed = {
-            "mp_policy": MixedPrecisionPolicy(job.dtype, torch.float32, building.weight_dtype(cfg, device, job.dtype))
-        }
+        mixed = MixedPrecisionPolicy(job.dtype, torch.float32, building.weight_dtype(cfg, device, job.dtype))
         for unit in [*blocks(lm), self.fsdp]:  # the root comes last, and takes what is left
             inside = set(unit.parameters())
             whole = [p for p in unfilled if p in inside]
             source.fill(whole)
             unfilled = [p for p in unfilled if p not in inside]
-            self.shard(unit, options if unit is self.fsdp else options | mixed)
+            self.shard(unit, options if unit is self.fsdp else options | {"mp_policy": mixed})
             for p in whole:  # FSDP has copied this rank's slice, and the source still knows the parameter
                 p.data = placeholder(p, p.device)
         source.close()
 
         with torch.no_grad(), hardware.autocast(device, job.dtype):
             self.fsdp(collate([]).to(device))  # FSDP may move its slices until the first forward
-            cast(Any, self.fsdp).reshard()
+            self.fsdp.reshard()
             self.sharded: dict[str, Any] = dict(self.fsdp.named_parameters())
             found: dict[str, Any] = split.named_tensors(lm)
             for name, tensor in split.named_tensors(slices).items():
@@ -244,7 +237,7 @@ class Sharded:
                     tensor.data = found[name].to_local()
                 else:
                     tensor.data = found[name]
-        self.slices = models.LanguageModel(slices, self.fsdp.traits)
+        self.slices = LanguageModel(slices, self.fsdp.traits)
         return self.slices
 
     def shard(self, unit: Any, options: dict[str, Any]) -> None:
@@ -271,9 +264,8 @@ class Sharded:
         self.gathering.marks.clear()
         for p in (*self.sharded.values(), *self.slices.parameters()):
             p.grad = None  # to add to a kept one on the host, FSDP would wait for every copy from the card
-        scaler.scale(
-            next(self.slices.parameters()).new_zeros(())
-        )  # its state goes where it is first used: by the slices
+        # A scaler makes its state on the device where it is first used, which must be that of the slices.
+        scaler.scale(next(self.slices.parameters()).new_zeros(()))
         loss = self.plain.gradients(job, fsdp, batch, scaler)
         for name, p in self.slices.named_parameters():
             if p.requires_grad and (grad := self.sharded[name].grad) is not None:
@@ -296,7 +288,9 @@ class Sharded:
 
     def state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> NamedTensors:
         everything = self.plain.state(model, optimizer)
-        return split.collect((item for item in everything if self.ranks.rank == 0 or item[1].ndim), self.ranks)
+        if self.ranks.rank > 0:  # a scalar, such as AdamW's step, is not sliced, and rank 0 has it too
+            everything = ((key, value) for key, value in everything if value.ndim)
+        return split.collect(everything, self.ranks)
 
     def load_state(self, model: nn.Module, optimizer: torch.optim.Optimizer, tensors: NamedTensors) -> None:
         def own_slice(whole: Tensor) -> Tensor:

@@ -35,6 +35,8 @@ class Leave(Exception):
 
 
 class Stage:
+    """Makes the model's forward compute only the blocks in `span`."""
+
     def __init__(self, lm: Any, span: range, extras: int | None) -> None:
         self.span, self.extras = span, extras
         self.received: Tensor | None = None
@@ -71,6 +73,7 @@ def spans(layers: list[int]) -> list[range]:
 
 @contextmanager
 def holding_only(lm: Any, names: list[str]) -> Iterator[None]:
+    """Replace all other parameters with placeholders, inside this block."""
     others = {p: p.data for name, p in lm.named_parameters() if name not in names}
     for p in others:
         p.data = placeholder(p, p.device)
@@ -116,9 +119,8 @@ def cut_and_compare(lm: Any, layers: list[int]) -> Cut:
     for span in reversed(spans(layers)):
         stage = Stage(lm, span, extras)
         received = hidden[span.start - 1].clone().requires_grad_()
-        used = probes.reached(stage.run(logits, received.clone())) | {
-            id(p) for n in span for p in stack[n].parameters()
-        }
+        used = probes.reached(stage.run(logits, received.clone()))
+        used |= {id(p) for number in span for p in stack[number].parameters()}
         weights.insert(0, [name for name, p in params.items() if id(p) in used])
         with holding_only(lm, weights[0]):
             output = stage.run(logits, received.clone())
