@@ -60,7 +60,7 @@ class Technique(local_steps.Technique):
             raise UserError(self.why_not_masked(clients))
 
     def masks_by_default(self) -> bool:
-        """Between PCs it does, unless an earlier release began the run without masks."""
+        """Secure aggregation is the default between PCs, unless an earlier release began the run without it."""
         state = self.saved.state if self.saved and not launcher.has_code() else None  # PC 0 could claim anything
         began_without = (
             state and state["reading"]["version"] < FIRST_TO_MASK and not state["settings"].get("secure_sum")
@@ -83,7 +83,14 @@ class Technique(local_steps.Technique):
         return replace(super().with_defaults(), save_every=every, secure_sum=self.masks)
 
     def for_other_ranks(self, saved: Saved) -> Saved:
-        return for_other_clients(saved)
+        """Take out of the checkpoint's facts all that names or identifies client 0's data."""
+        telling = ("data", "val_data", "text_field", "encoding", "chat_template", "out", "resume", "prompts")
+        settings = saved.state["settings"] | dict.fromkeys(telling)
+        if not launcher.one_pc():  # on one PC, --eval-only takes it from the run
+            settings["speaker"] = []
+        identity = {name: saved.state["identity"][name] for name in ("model", "tokenizer")}
+        hidden = {"tokenizer": None, "tokens": 0, "metrics": None, "chat": None}
+        return Saved("client 0's checkpoint", saved.state | {"settings": settings, "identity": identity} | hidden)
 
     def changes_since(self, settings: dict[str, Any]) -> list[str]:
         return self.inner.changes_since(settings)
@@ -111,17 +118,6 @@ class Technique(local_steps.Technique):
         return 4 * profile.trainable + profile.optimizer_bytes + local_steps.carried(self.cfg, profile)
 
 
-def for_other_clients(saved: Saved) -> Saved:
-    """The checkpoint's facts, without those that name or identify client 0's data."""
-    settings = saved.state["settings"] | dict.fromkeys(
-        ("data", "val_data", "text_field", "encoding", "chat_template", "out", "resume", "prompts")
-    )
-    settings |= {} if launcher.one_pc() else {"speaker": []}  # on one PC, a score takes it from the run
-    identity = {name: saved.state["identity"][name] for name in ("model", "tokenizer")}
-    hidden = {"settings": settings, "identity": identity, "tokenizer": None, "tokens": 0, "metrics": None, "chat": None}
-    return Saved("client 0's checkpoint", saved.state | hidden)
-
-
 def apply(plain: Strategy, job: Job) -> Strategy:
     own = as_a_worker_sees(job)
     private = privacy.Private(plain, own) if job.cfg.private and not job.cfg.eval_only else None
@@ -136,11 +132,12 @@ def apply(plain: Strategy, job: Job) -> Strategy:
 
 
 class Client(Worker):
-    def __init__(self, plain: Strategy, job: Job, own: Job, private: privacy.Private | None = None) -> None:
+    def __init__(self, plain: Strategy, job: Job, own: Job, private: privacy.Private | None) -> None:
         super().__init__(plain, job, own)
         cfg, self.private, self.name = self.cfg, private, self.names[self.number]
         self.val_losses: dict[str, float] = {}
-        self.summed_before: set[int] = set()  # with other clients: two such sums would differ by a client's update
+        # The rounds that were once added up with another set of clients. Two such sums differ by a client's update.
+        self.summed_before: set[int] = set()
         self.share_budgets()
         if cfg.val_fraction != 0 and not len(job.val):
             raise UserError(f"client {self.name} has no validation document; raise --val-fraction, or make it 0")
@@ -148,7 +145,7 @@ class Client(Worker):
         sizes = self.all.peers.gather(len(job.train) if cfg.private else int(job.train.targets.sum()))
         self.size, listed = sizes[self.all.rank], " + ".join(f"{sizes[team[0]]:,}" for team in self.teams)
         console.row("clients", f"weighted by their {'documents' if cfg.private else 'targets'}: {listed}")
-        # Rank 0 looks after client 0's folder. One that is going on is never overwritten: its ledger must last.
+        # Rank 0 looks after client 0's folder. A resumed run never overwrites a client's, whose ledger must last.
         self.keeps_folder = own.ranks.rank == 0 and self.number > 0 and not (cfg.dry_run or cfg.eval_only)
         self.overwrites = cfg.overwrite and not job.saved
         taken = checkpoint.listed(cfg.folder) or (not job.saved and (cfg.folder / "model").exists())
@@ -197,9 +194,12 @@ class Client(Worker):
         return mine._replace(weight=self.size if sound else 0)
 
     def meet(self, mine: Round) -> list[Round]:
-        ranks = super().meet(Round(weight=mine.weight, save=mine.save) if self.cfg.private else mine)
-        for member, rank in enumerate(self.team if self.cfg.private else ()):  # its losses and counts stay at home
-            ranks[rank] = self.report(member)._replace(save=ranks[rank].save)
+        if self.cfg.private:  # its losses and counts are not sent, so it fills them in for its own ranks
+            ranks = super().meet(Round(weight=mine.weight, save=mine.save))
+            for member, rank in enumerate(self.team):
+                ranks[rank] = self.report(member)._replace(save=ranks[rank].save)
+        else:
+            ranks = super().meet(mine)
         self.sound = sum(ranks[team[0]].weight > 0 for team in self.teams)
         return ranks
 

@@ -138,10 +138,11 @@ class Ledger:
         new: bool = False,
         reread: str = "",
     ) -> None:
-        """`step` is where the run stands, and `anew` that --overwrite is about to set the last ledger aside.
+        """Read and check the run's ledger, and choose the noise multiplier for the steps after `step`.
 
-        A guest is a federated client other than 0. It may have missed rounds, so its ledger may be behind the run,
-        and a `new` one has none yet. `reread` is as in Job.
+        `anew` means that --overwrite is about to set the last ledger aside. A `guest` is a federated client other
+        than 0: it may have missed rounds, so its ledger may be behind the run. A `new` guest has no ledger yet.
+        `reread` is Job's, and tells whether the same files may now give other tokens.
         """
         self.cfg, self.path, self.documents, self.digest = cfg, cfg.folder / LEDGER, documents, digest
         self.rate, self.delta = cfg.batch_size / documents, cfg.delta or min(1e-5, 0.1 / documents)
@@ -170,7 +171,7 @@ class Ledger:
         )
 
     def carry_over(self, reread: str, documents: int) -> None:
-        """Count the steps so far against the corrected text. They bound a document only if it was one then too."""
+        """Let the earlier steps count for data that now reads differently, if it divides into the same documents."""
         if not reread:
             raise UserError(f"{self.path} is the ledger of other documents; restore them, or choose another --out")
         if reread != "files" and documents != self.documents:
@@ -181,6 +182,7 @@ class Ledger:
         console.row("privacy", "the documents now read differently, and the steps so far still count against them")
 
     def calibrate(self, steps: int) -> float:
+        """Find the least noise multiplier that keeps this many more steps within --epsilon."""
         budget, before = self.cfg.epsilon or 0.0, self.history[-1][0] if self.history else math.inf
         if not steps:
             return before if self.history else 0.0

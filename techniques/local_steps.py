@@ -64,7 +64,8 @@ class Technique(Plain):
 
     def saved_state(self, profile: ModelProfile, workers: int) -> int:
         each = profile.optimizer_bytes + carried(self.cfg, profile)
-        return 4 * profile.trainable + (workers if launcher.one_pc() else 2) * each  # else its own, twice
+        # Between PCs, a worker's state is in the checkpoint and in its own files: see worker_state.py.
+        return 4 * profile.trainable + (workers if launcher.one_pc() else 2) * each
 
     def traffic(self, profile: ModelProfile, ranks: Ranks, workers: int, micro: int, length: float) -> float:
         steps = self.cfg.max_steps or self.cfg.local_steps or 1  # --cards may not know the run's length
@@ -116,6 +117,8 @@ class Round(NamedTuple):
 
 
 class Worker:
+    """The strategy's functions for local steps. `job` has all the ranks, and `own` only those of this worker."""
+
     def __init__(self, plain: Strategy, job: Job, own: Job) -> None:
         self.plain, self.cfg, self.all, self.job, self.teams = plain, job.cfg, job.ranks, own, job.workers
         self.number, self.team = next((i, team) for i, team in enumerate(self.teams) if self.all.rank in team)
@@ -154,9 +157,8 @@ class Worker:
         return self.plain.wrap(self.job, model)
 
     def way_to_add(self, sizes: list[int]) -> InBf16:
-        return (
-            InBf16(self.link, sizes) if self.cfg.outer_bits == 16 else InFewBits(self.link, sizes, self.cfg.outer_bits)
-        )
+        bits = self.cfg.outer_bits
+        return InBf16(self.link, sizes) if bits == 16 else InFewBits(self.link, sizes, bits)
 
     def optimizer(self, cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
         self.inner = self.plain.optimizer(cfg, model)
@@ -170,6 +172,7 @@ class Worker:
         return self.inner
 
     def remember(self) -> None:
+        """Copy the weights, the optimizer's state and the loss scale to `start`, from which go_back restores."""
         for key, value in self.plain.state(self.model, self.inner):
             if key not in self.start:
                 self.start[key] = torch.empty_like(value, device="cpu")
@@ -248,7 +251,8 @@ class Worker:
             return self.end_round(outcome)
 
     def end_round(self, outcome: Outcome) -> Outcome | None:
-        ranks, self.steps = self.meet(self.report(self.job.ranks.rank)), []
+        ranks = self.meet(self.report(self.job.ranks.rank))
+        self.steps = []
         workers = [ranks[team[0]] for team in self.teams]
         self.warn(workers)
         sending, total = time.monotonic(), Round(*map(sum, zip(*workers, strict=True)))
@@ -359,7 +363,8 @@ class Worker:
                     self.outer.state[self.shared[rest]]["momentum_buffer"] = value.clone()
                 else:
                     has_all = True
-                    own.update({rest: value.clone()} if kind == str(self.number) else {})
+                    if kind == str(self.number):
+                        own[rest] = value.clone()
 
         self.plain.load_state(model, optimizer, common())
         self.remember()
@@ -368,15 +373,16 @@ class Worker:
             return self.carried.clear()
         stored = self.own_files.read(self.saved_step) if self.own_files else None
         in_checkpoint = workers == len(self.teams) and (has_all or workers == 1) and not self.cfg.federated
-        if stored is not None or in_checkpoint:
-            self.take(stored if stored is not None else own if self.number else self.own_state() | own)
+        if stored is not None:
+            self.take(stored)
+        elif in_checkpoint:  # worker 0's optimizer is under the usual names, and so is loaded already
+            self.take(own if self.number else self.own_state() | own)
         has_own = self.all.peers.gather(stored is not None or in_checkpoint)
         if workers != len(self.teams):
             self.announce_reset(workers)
         if workers and (self.own_files or workers == len(self.teams)):
-            self.announce_newcomers(
-                [name for name, team in zip(self.names, self.teams, strict=True) if not has_own[team[0]]]
-            )
+            newcomers = [name for name, team in zip(self.names, self.teams, strict=True) if not has_own[team[0]]]
+            self.announce_newcomers(newcomers)
 
     def take(self, own: dict[str, Tensor]) -> None:
         """Use this optimizer state and loss scale in place of worker 0's, which the checkpoint has loaded."""
@@ -386,15 +392,15 @@ class Worker:
         self.go_back()
 
     def announce_reset(self, workers: int) -> None:
-        if not workers:
-            return console.row(
-                "reset", "the checkpoint is from a run without --local-steps: the outer momentum starts at zero"
-            )
         change = f"the checkpoint had {workers} workers and there are now {len(self.teams)}"
-        if self.own_files:
-            return console.row("changed", change)
-        kept = "the shared weights and the outer momentum are kept"
-        console.row("reset", f"{change}: all take worker 0's optimizer state and loss scale; {kept}")
+        if not workers:
+            origin = "the checkpoint is from a run without --local-steps"
+            console.row("reset", f"{origin}: the outer momentum starts at zero")
+        elif self.own_files:
+            console.row("changed", change)
+        else:
+            kept = "the shared weights and the outer momentum are kept"
+            console.row("reset", f"{change}: all take worker 0's optimizer state and loss scale; {kept}")
 
     def announce_newcomers(self, names: list[int]) -> None:
         for name in names:

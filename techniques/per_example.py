@@ -20,7 +20,9 @@ from tokenizing.rows import Row
 
 
 class Clipper:
-    """Opacus's hooks give LoRA's gradients for many examples in one backward. Anything else goes one at a time:
+    """Clips each example's gradient, and adds them up in `sum`.
+
+    Opacus's hooks give LoRA's gradients for many examples in one backward. Anything else goes one at a time:
     the hooks cannot see the chunked loss use the head, and a whole model's gradient for each example is too large.
     """
 

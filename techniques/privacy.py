@@ -48,7 +48,8 @@ class Technique(Plain):
         import_extra("opacus", "private training")
 
     def changes_since(self, settings: dict[str, Any]) -> list[str]:
-        return [] if super().changes_since(settings) else ["privacy (off, now on)"]
+        had_noise = settings["epsilon"] or settings["noise_multiplier"]
+        return [] if had_noise else ["privacy (off, now on)"]
 
     def most_rows(self, ranks: Ranks) -> int:
         return self.cfg.batch_size if self.cfg.lora else 1  # a whole model goes one example at a time
@@ -131,7 +132,8 @@ class Private:
                 )
             console.warn(f"privacy budgets add up: {cfg.model} has spent one already, which this run does not count")
         ranks.peers.gather()  # the accountant can take a while, and here there is no time-out
-        (self.noise, *_), *_ = ranks.exchange([self.ledger.noise if self.ledger else 0])
+        (by_rank,) = ranks.exchange([self.ledger.noise if self.ledger else 0])
+        self.noise = by_rank[0]
 
     def strategy(self) -> Strategy:
         return replace(

@@ -35,7 +35,7 @@ import config
 from control import Peers
 from model import LanguageModel
 from modeling import fingerprint
-from techniques.federated import for_other_clients
+from techniques.federated import Technique
 
 pytestmark = pytest.mark.slow
 SENTENCES = [90, 12, 30]
@@ -195,9 +195,10 @@ def test_only_adapters_counts_and_losses_travel(pool, federated, tmp_path):
 def test_other_pcs_learn_no_name_from_client_0s_checkpoint(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     flags = "--data secret.txt --speaker secret --prompts secret.txt --out secret --federated --local-steps 2"
-    settings = vars(config.parse(words(flags))) | {"resume": "secret", "typed": {}}
+    cfg = config.parse(words(flags))
+    settings = vars(cfg) | {"resume": "secret", "typed": {}}
     saved = checkpoint.Saved("secret", {"settings": settings, "identity": {"model": "a", "tokenizer": "b"}})
-    assert "secret" not in json.dumps(vars(for_other_clients(saved)))
+    assert "secret" not in json.dumps(vars(Technique(cfg).for_other_ranks(saved)))
 
 
 def client_1_breaks(ranks, flags, how):
