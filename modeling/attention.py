@@ -54,7 +54,7 @@ def shared_layout(merged: Merged, device: torch.device, varlen: bool) -> Tensor:
 
 
 def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
-    """query, key and value are (lines, heads, width, size). The result is (lines, width, heads, size)."""
+    """Compute attention for transformers, from (lines, heads, width, size) to (lines, width, heads, size)."""
     if mask is None:
         key, value = sdpa.for_fused_kernel(query, key, value)
         if key.shape[1] == query.shape[1]:  # hide the module's count of groups, or they would be repeated again
@@ -105,10 +105,9 @@ def _packed(
 def by_conversation(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
     """On a CPU, SDPA multiplies even the pairs that a mask then throws away. So cut the lines up first."""
     length = query.shape[2]
-    square = mask is not None and mask.dtype == torch.bool and mask.shape == (len(query), 1, length, length)
-    if not square or torch.compiler.is_compiling() or any(
-        isinstance(option, Tensor) and option.ndim > 2 for option in options.values()  # a bias for each pair
-    ):  # fmt: skip
+    square = mask.dtype == torch.bool and mask.shape == (len(query), 1, length, length)
+    has_pair_bias = any(isinstance(option, Tensor) and option.ndim > 2 for option in options.values())
+    if not square or has_pair_bias or torch.compiler.is_compiling():
         return SDPA(module, query, key, value, mask, **options)
     outputs = []
     for line, *tensors in zip(mask.split(1), query.split(1), key.split(1), value.split(1), strict=True):

@@ -98,8 +98,8 @@ def _inside(file: str) -> str:
 
 
 class Files:
-    def __init__(self, name: str, lm: Any, quantized_as: Any = None, revision: str | None = None) -> None:
-        """`quantized_as` is the config that says how the files are quantized, if they are."""
+    def __init__(self, name: str, lm: Any, config: Any, revision: str | None) -> None:
+        """Fetch the files, and match their keys to the names in `lm`. `config` says how they are quantized."""
         self.name, self.lm, self.pickled = name, lm, cache(modeling_utils.load_state_dict)
         paths = fetch_weights(name, getattr(lm.config, "transformers_weights", None), revision=revision)
         try:
@@ -107,8 +107,8 @@ class Files:
         except Exception as error:  # each file format has exceptions of its own
             raise self.unreadable(error) from error
         self.quantizer = None
-        if quantized_as and architecture.quantization(quantized_as) in architecture.UNPACKED:
-            settings = quantized_as.quantization_config | {"dequantize": True}
+        if architecture.quantization(config) in architecture.UNPACKED:
+            settings = config.quantization_config | {"dequantize": True}
             self.quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
         self.sources: dict[str, list[tuple[str, str | None]]] = defaultdict(list)  # keys, and the recipe's pattern
         self.first_of: dict[str, str] = {}  # a recipe that makes several tensors goes by the name of the first
@@ -138,7 +138,7 @@ class Files:
             self.sources[name].append((key, pattern))
             targets = self.converter_of[pattern].target_patterns if pattern else [name]
             self.first_of |= {name.replace(targets[0], target): name for target in targets}
-        # For the way back, when it is written. Quantized files get the layout of plain ones.
+        # weight_files.py reverses these to write the model. Quantized files get the layout of plain ones.
         self.lm._weight_conversions = None if self.quantizer else [step for step in steps if step.was_used()]
 
     def __contains__(self, name: str) -> bool:
@@ -179,6 +179,7 @@ class Files:
         return self.packed(key) if self.is_packed(name) and not pattern else None
 
     def numbers(self, key: str) -> Tensor:
+        """Read the tensor of that key, and dequantize it if it is stored in 4 bits."""
         if f"{key}.absmax" not in self.path_of:
             return self.stored(key)
         codes, state = self.packed(key)

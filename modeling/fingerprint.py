@@ -20,14 +20,14 @@ _LABELS = ("_name_or_path", "transformers_version", "base_model_name_or_path", "
 
 
 def of(name: str, revision: str | None = None) -> str | None:
-    """The fingerprint of a whole model, or of an adapter without its base. None if the name is neither.
+    """Hash a whole model, or an adapter without its base. Return None if the name is neither.
 
     Files on the Hub are downloaded. If that fails it raises, since a hash of the rest would name another model.
     """
     try:
         settings, weights = contents(name, revision)
-        facts = [{key: value for key, value in settings.items() if key not in _LABELS}]
-        return _hash([facts, list(map(checksums.remembered_sha256, weights))])
+        facts = {key: value for key, value in settings.items() if key not in _LABELS}
+        return _hash([[facts], list(map(checksums.remembered_sha256, weights))])
     except (OSError, ValueError, AttributeError):
         return None
 
@@ -73,15 +73,17 @@ def _config_file(name: str, revision: str | None) -> Path:
 
 
 def _weights(name: str, named_by_config: str | None, revision: str | None) -> list[Path]:
-    """A script may build a model that has no weights. If a folder's are damaged, loading them will say so."""
+    """List a model's weight files. A script's model may have none, and a folder's damaged ones fail when loaded."""
     with suppress(UserError if Path(name).is_dir() else files.NoWeights):
         return list(map(Path, files.fetch_weights(name, named_by_config, revision=revision)))
     return []
 
 
 def revision_of(name: str, wanted: str | None = None) -> str | None:
-    """The commit that a name on the Hub stands for now, or that a branch or a tag of it does."""
-    for file in () if Path(name).expanduser().exists() else ("config.json", "tokenizer_config.json"):
+    """Find the commit that a name on the Hub stands for now, or that its branch or tag `wanted` does."""
+    if Path(name).expanduser().exists():
+        return None
+    for file in ("config.json", "tokenizer_config.json"):
         if path := hub.fetch_optional(name, file, wanted):
             return Path(path).parent.name
     return None

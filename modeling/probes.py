@@ -72,7 +72,8 @@ def _probe(name: str, lm: Any, device: torch.device, to_share: bool) -> Traits:
     length, used = ids.shape[1], reached(lm(input_ids=ids, use_cache=False).logits)
     lm.eval()
     has_unused = any(p.requires_grad and id(p) not in used for p in lm.parameters())
-    if influence(lm, slice(0, length - 1), input_ids=ids)[-1]:
+    _, seen = _influence(lm, slice(0, length - 1), input_ids=ids)
+    if seen[-1]:
         raise UserError(f"{name} is not a causal language model (it sees later tokens); choose one like gpt2")
     rule = logit_rule(lm.config.get_text_config())
     packable = length == 6 and packs(lm, ids)
@@ -87,13 +88,8 @@ def some_ids(lm: Any, device: torch.device) -> Tensor:
     return ids
 
 
-def influence(lm: Any, positions: slice, **inputs: Tensor) -> list[bool]:
-    """Tell for each token whether the logits at `positions` depend on it. If not, their gradient is exactly 0."""
-    return _traced(lm, positions, **inputs)[1]
-
-
-def _traced(lm: Any, positions: slice, **inputs: Tensor) -> tuple[Tensor, list[bool]]:
-    """Compute the logits at `positions`, and which tokens have an influence on them."""
+def _influence(lm: Any, positions: slice, **inputs: Tensor) -> tuple[Tensor, list[bool]]:
+    """Compute the logits at `positions`, and for each token whether they depend on it: if not, its gradient is 0."""
     leaves: list[Tensor] = []
 
     def track(module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -106,9 +102,14 @@ def _traced(lm: Any, positions: slice, **inputs: Tensor) -> tuple[Tensor, list[b
     return logits.detach(), list(gradient[0].nan_to_num(0, 0, 0).flatten(1).any(1).tolist())
 
 
+def rounding(device: torch.device, dtype: torch.dtype) -> float:
+    """Give the relative error that rounding explains. It is larger in 16 bits, and with a card's TF32."""
+    return max(1e-2 if device.type == "cuda" else 1e-4, 8 * torch.finfo(dtype).eps)
+
+
 def differ(a: Tensor, b: Tensor, tolerance: float = 0) -> bool:
-    """Tell whether they differ by more than rounding, which is coarser in 16 bits and with TF32. A NaN differs."""
-    tolerance = tolerance or max(1e-2 if a.is_cuda else 1e-4, 8 * torch.finfo(a.dtype).eps)
+    """Tell whether two tensors differ by more than `tolerance`, or by default than rounding. A NaN differs."""
+    tolerance = tolerance or rounding(a.device, a.dtype)
     return not bool((a - b).float().abs().sum() <= tolerance * a.float().abs().sum())
 
 
@@ -136,12 +137,13 @@ def head_follows(lm: Any, ids: Tensor, multiplier: float, cap: float | None) -> 
 
 
 def packs(lm: Any, ids: Tensor) -> bool:
-    """Is the second half of a packed row deaf to the first, and the same as it is alone?"""
+    """Tell whether the second of two packed conversations ignores the first, and has the logits that it has alone."""
     positions = torch.arange(6, device=ids.device)[None] % 3
     try:
-        if any(influence(lm, slice(3, 6), input_ids=ids, position_ids=positions)[:3]):
-            return False
+        _, seen = _influence(lm, slice(3, 6), input_ids=ids, position_ids=positions)
     except (TypeError, ValueError):  # it takes no positions
+        return False
+    if any(seen[:3]):
         return False
     with torch.no_grad():
         packed = lm(input_ids=ids, position_ids=positions, use_cache=False).logits[:, 3:]
@@ -178,7 +180,7 @@ def _shares(lm: Any, ids: Tensor) -> bool:
         with torch.no_grad():
             alone = lm(input_ids=torch.cat([ids[:, :2], ids[:, 4:]], 1), use_cache=False).logits[:, 2:]
         attention.use_in(lm)
-        logits, seen = _traced(lm, slice(4, 6), input_ids=ids, **inputs)
+        logits, seen = _influence(lm, slice(4, 6), input_ids=ids, **inputs)
         return not any(seen[2:4]) and not differ(alone, logits)
     return False
 

@@ -93,13 +93,13 @@ def cheap_activations() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(keep, lambda kept: kept())
 
 
-def whole_blocks(lm: Any, numbers: range | None) -> None:
-    """Turn on activation checkpointing for these blocks, or for all. Of such a block, only the input is kept."""
+def whole_blocks(lm: Any, numbers: range) -> None:
+    """Turn on activation checkpointing for these blocks. Of such a block, only the input is kept."""
     # transformers has renamed it.
     enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
     enable({"use_reentrant": False})
     for number, block in enumerate(parts.blocks(lm)):
-        if numbers is None or number in numbers:
+        if number in numbers:
             four_bits.recompute_experts_only_with(block)
         else:
             vars(block)["gradient_checkpointing"] = False

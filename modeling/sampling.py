@@ -252,9 +252,7 @@ class Sampler:
             return True, True
         long, short = (1, 2, 3, 4, 5, 6, 7, 8), (8, 6, 4, 2, 1)
         expected = torch.cat([self._prefill([ids])[0] for ids in (long, short)])
-        tolerance = max(
-            1e-2 if expected.is_cuda else 1e-4, 8 * torch.finfo(working_dtype(next(self.lm.parameters()))).eps
-        )
+        tolerance = probes.rounding(expected.device, working_dtype(next(self.lm.parameters())))
 
         def joined() -> Tensor:
             parts = [

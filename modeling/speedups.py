@@ -40,8 +40,10 @@ def equip(
     if spec.activation_checkpointing or derived.recomputed:
         if not lm.supports_gradient_checkpointing:
             raise UserError(f"{spec.model} does not support --activation-checkpointing; drop the flag")
-        numbers = own or range(len(blocks(lm)))
-        recompute.whole_blocks(lm, None if spec.activation_checkpointing else numbers[: derived.recomputed])
+        numbers = range(len(blocks(lm)))
+        if not spec.activation_checkpointing:
+            numbers = (own or numbers)[: derived.recomputed]
+        recompute.whole_blocks(lm, numbers)
         model.inputs_on_host = derived.inputs_on_host
     if compiled:
         compile_blocks(lm, spec.seq_len)
