@@ -26,8 +26,10 @@ def load_config(spec: ModelSpec) -> Any:
         return built_in.config()
     if Path(spec.base).exists() and not (Path(spec.base) / "config.json").is_file():
         raise UserError(f"{spec.base} is not a model folder (no config.json); for an earlier run, name its model/")
-    named = f", which {spec.model}/adapter_config.json names" if spec.base != spec.model and not spec.base_model else ""
-    moved = "; if it has moved, give --base-model with its new folder" * bool(named)
+    named = moved = ""
+    if spec.base != spec.model and not spec.base_model:
+        named = f", which {spec.model}/adapter_config.json names"
+        moved = "; if it has moved, give --base-model with its new folder"
     if spec.base.startswith(("/", ".")) and not Path(spec.base).exists():  # no name on the Hub begins so
         raise UserError(f"cannot load the model {spec.base!r}{named} (there is no such folder); check the path{moved}")
     hub.fetch_optional(spec.base, "config.json", spec.revision(spec.base))
@@ -60,8 +62,9 @@ def load_config(spec: ModelSpec) -> Any:
 
 def quantization(config: Any) -> str | None:
     """Name the method by which the model's files are quantized, if they are. `4bit` is that of bitsandbytes."""
-    settings = getattr(config, "quantization_config", None)
-    return ("4bit" if settings.get("load_in_4bit") else settings.get("quant_method", "8 bits")) if settings else None
+    if not (settings := getattr(config, "quantization_config", None)):
+        return None
+    return "4bit" if settings.get("load_in_4bit") else settings.get("quant_method", "8 bits")
 
 
 def has_tower(config: Any) -> bool:
@@ -70,6 +73,7 @@ def has_tower(config: Any) -> bool:
 
 
 def sets_tower_aside(spec: ModelSpec, config: Any, derived: Derived) -> bool:
+    """Tell whether the run trains without the model's vision or audio tower, which the export then puts back."""
     return has_tower(config) and derived.rules > 1 and not spec.from_scratch
 
 
@@ -77,7 +81,7 @@ def auto_class(spec: ModelSpec, config: Any, derived: Derived) -> Any:
     """Choose the class that the base was published with, so that an adapter's layers get the same names."""
     if not sets_tower_aside(spec, config, derived):
         return transformers.AutoModelForCausalLM
-    # The export unpacks a quantized tower, which takes its layers.
+    # The export dequantizes a quantized tower, and needs the tower's real layers for that.
     return transformers.AutoModelForImageTextToText if quantization(config) in UNPACKED else _without_timm(config)
 
 
@@ -146,8 +150,9 @@ def configure(spec: ModelSpec, config: Any, tokenizer: Any) -> Any:
             text.layerdrop = 0.0
     if spec.from_scratch:
         vars(config).pop("quantization_config", None)
-        resize(spec, text)
-        _resize_mlp(spec, text)
+        _resize(spec, text)
+        if spec.mlp_width:
+            _resize_mlp(spec, text)
         if spec.model == BUILT_IN:
             text.rope_parameters["rope_theta"] = built_in.ROPE_BASE * spec.seq_len
         if (spec.tokenizer or spec.add_tokens) and tokenizer is not None:
@@ -157,7 +162,7 @@ def configure(spec: ModelSpec, config: Any, tokenizer: Any) -> Any:
     return config
 
 
-def resize(spec: ModelSpec, text: Any) -> None:
+def _resize(spec: ModelSpec, text: Any) -> None:
     if hasattr(text, "max_position_embeddings"):
         text.max_position_embeddings = spec.seq_len
     if not (spec.layers or spec.heads or spec.width):
@@ -186,8 +191,8 @@ def resize(spec: ModelSpec, text: Any) -> None:
 
 
 def _resize_mlp(spec: ModelSpec, text: Any) -> None:
-    names = vars(text).keys() & MLP_WIDTH if spec.mlp_width else set()
-    if spec.mlp_width and not names:
+    names = vars(text).keys() & MLP_WIDTH
+    if not names:
         flag = "--size" if spec.size else "--mlp-width"
         raise UserError(f"the MLP of a {text.model_type} model has no setting for its width; drop {flag} or --model")
     for name in names:

@@ -51,7 +51,8 @@ def load(
     onto: torch.device | None = None,
 ) -> Any:
     """Build any model with its starting weights. They go to `onto`, or else to RAM unless they are quantized."""
-    onto, weights = onto or (device if spec.quantize else torch.device("cpu")), weight_dtype(spec, device, dtype)
+    onto = onto or (device if spec.quantize else torch.device("cpu"))
+    weights = weight_dtype(spec, device, dtype)
     if spec.from_scratch:
         torch.manual_seed(spec.seed)  # new weights are drawn on the CPU, so that they are the same on any hardware
         lm = adapt(spec, random_model(spec, config, torch.float32, derived), derived)
@@ -60,7 +61,7 @@ def load(
     else:
         base = Pretrained(spec, config, weights, derived, bool(spec.quantize))
         lm = adapt_placeholders(spec, base)
-        if base.derived.embedding_on_host:
+        if derived.embedding_on_host:
             host_embedding.load(lm, base, onto)
         streamed = streaming.load(lm, base, onto)
         base.fill((p for p in lm.parameters() if p not in streamed), onto)
@@ -86,7 +87,7 @@ def meta_model(spec: ModelSpec, config: Any, dtype: torch.dtype, derived: Derive
 
 
 def weight_dtype(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """Small updates round away in 16 bits, so those are for weights that LoRA freezes, and for --lean's rounding."""
+    """Choose the weights' type: fp32, as small updates round away in 16 bits, unless they are frozen or --lean's."""
     return dtype if spec.lean or (spec.lora and device.type == "cuda") else torch.float32
 
 
@@ -104,7 +105,7 @@ def adapt(spec: ModelSpec, lm: Any, derived: Derived) -> Any:
 
 
 def _fuse_gelu(lm: nn.Module) -> None:
-    """GPT-2 spells its GELU out in several operations. torch's is the same function in one kernel."""
+    """Replace GPT-2's GELU, which takes several operations, with torch's: the same function in one kernel."""
     for module in list(lm.modules()):
         for name, child in module.named_children():
             if type(child).__name__ in ("NewGELUActivation", "FastGELUActivation"):

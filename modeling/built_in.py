@@ -1,4 +1,4 @@
-"""The architecture that --size chooses: Qwen3's, which llama.cpp runs. It needs no download, and starts better.
+"""The architecture that --size chooses: Qwen3's, which llama.cpp runs, with no download and its own initialization.
 
 Each block begins as the identity, and the embedding is large beside what the blocks will add to it.
 """

@@ -1,4 +1,4 @@
-"""The blocks go through torch.compile, with few graphs and no way back to eager by accident.
+"""Compile the blocks with torch.compile, in few graphs, and without its silent fallback to eager mode.
 
 The blocks share one compilation, and DDP can send gradients between them. Text has one width, so its graphs
 are static: one for each number of rows. Conversations vary, and share one dynamic graph.

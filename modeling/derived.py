@@ -22,13 +22,13 @@ class Derived:
     # It chooses these for each rank. They save memory on a card, and change no result.
     embedding_on_host: bool = False  # a frozen embedding stays in host memory, and is looked up there
     loss_rows: int = 0  # the most targets that go through the head at once; 0 is as many as is fastest
-    inputs_on_host: bool = False  # the inputs that activation checkpointing keeps wait in host memory
+    inputs_on_host: bool = False  # the inputs that activation checkpointing keeps are offloaded to RAM
     recomputed: int = 0  # how many of this rank's blocks get activation checkpointing, without the flag
-    streamed: int = 0  # how many of them wait in host memory: see streaming.py
+    streamed: int = 0  # how many of this rank's blocks have their frozen weights offloaded to RAM: see streaming.py
 
     @classmethod
     def of_a_run(cls, settings: Mapping[str, Any]) -> "Derived":
-        """What a run keeps, from the settings in its checkpoint or summary. A plain model folder has none."""
+        """Read the three lasting values from a checkpoint's or summary's settings. A plain model folder has none."""
         if not settings:
             return cls()
         return cls(rules=settings["rules"], vocabulary=settings["vocabulary"], token_rows=tuple(settings["token_rows"]))

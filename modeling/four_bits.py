@@ -58,6 +58,8 @@ def quantize(weight: Tensor, dtype: torch.dtype, device: torch.device, nested: b
 
 
 class Packed(nn.Module):
+    """A weight in 4 bits, with its scales. The `inner` values dequantize the scales, if those are quantized too."""
+
     def __init__(self, codes: Tensor, state: Any) -> None:
         super().__init__()
         self.shape, self.block, self.kind = state.shape, state.blocksize, state.quant_type
@@ -71,15 +73,8 @@ class Packed(nn.Module):
 
     def layout(self) -> tuple[Any, ...]:
         """List the arguments that _unpack takes between the scales and the dtype."""
-        return (
-            self.inner_scales,
-            self.inner_code,
-            self.offset,
-            list(self.shape),
-            self.block,
-            self.inner_block,
-            self.kind,
-        )
+        inner = self.inner_scales, self.inner_code, self.offset
+        return *inner, list(self.shape), self.block, self.inner_block, self.kind
 
     def unpack(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """Dequantize the weight. The bytes are arguments, because backward must use those that autograd kept."""

@@ -32,7 +32,8 @@ def built_with(
 
     def move(module: nn.Module, name: str, p: nn.Parameter) -> Any:
         if p not in placed:  # a tied weight comes twice
-            placed.add(p := nn.Parameter(place(p.detach()), p.requires_grad))
+            p = nn.Parameter(place(p.detach()), p.requires_grad)
+            placed.add(p)
         return p
 
     with register_module_parameter_registration_hook(move):
@@ -45,7 +46,9 @@ def placeholder_model(spec: ModelSpec, config: Any, dtype: torch.dtype, derived:
     # transformers keeps a few small weights of some models in fp32. Sharding wants all that train in one type.
     wide = [pattern.replace("*", ".*") for pattern in lm._get_dtype_plan(dtype)] if spec.lora else []
     for name, p in lm.named_parameters():
-        kind = torch.float32 if any(re.search(pattern, name) for pattern in wide) else p.dtype if spec.lora else dtype
+        kind = p.dtype if spec.lora else dtype
+        if any(re.search(pattern, name) for pattern in wide):
+            kind = torch.float32
         blank = parts.placeholder(p.detach().to(kind), torch.device("cpu"))
         torch.utils.swap_tensors(p, nn.Parameter(blank, p.requires_grad))
     return lm
@@ -85,7 +88,8 @@ class Pretrained:
                 continue
             if p in found and not torch.equal(self.files.read(found[p]), self.files.read(name)):
                 path, _, attribute = name.rpartition(".")
-                setattr(self.lm.get_submodule(path), attribute, p := nn.Parameter(p.detach()))
+                p = nn.Parameter(p.detach())
+                setattr(self.lm.get_submodule(path), attribute, p)
             found.setdefault(p, name)
         if missing := [name for name, p in self.lm.named_parameters() if p not in found]:
             raise UserError(
@@ -102,13 +106,11 @@ class Pretrained:
         if grows and len(value) < len(p) == self.lm.config.get_text_config().vocab_size:
             # A new token starts as the average one, which leaves the odds of the others much as they were.
             average = sum(rows.sum(0, dtype=torch.float64) for rows in value.split(1024)) / len(value)
-            value = torch.cat(
-                [value, torch.as_tensor(average).to(value.dtype).expand(len(p) - len(value), *p.shape[1:])]
-            )
+            new_rows = torch.as_tensor(average).to(value.dtype).expand(len(p) - len(value), *p.shape[1:])
+            value = torch.cat([value, new_rows])
         if value.shape != p.shape:
-            raise self.files.unreadable(
-                ValueError(f"{name} is {list(value.shape)}, and the config says {list(p.shape)}")
-            )
+            mismatch = f"{name} is {list(value.shape)}, and the config says {list(p.shape)}"
+            raise self.files.unreadable(ValueError(mismatch))
         return value
 
     def fill(self, params: Iterable[Tensor], device: torch.device) -> None:

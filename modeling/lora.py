@@ -81,12 +81,13 @@ def _targets(lm: Any, wanted: Sequence[str]) -> tuple[list[str], list[str], bool
         if not any(is_named(word, name) for name in layers + weights):
             known = ", ".join(short_names(layers + weights)) or "none"
             raise UserError(f"--lora-targets {word} matches no layer; give all, attention, or some of these: {known}")
-    chosen = [[name for name in names if any(is_named(word, name) for word in wanted)] for names in (layers, weights)]
-    return chosen[0], chosen[1], chosen[0] == layers and not weights
+    chosen_layers = [name for name in layers if any(is_named(word, name) for word in wanted)]
+    chosen_weights = [name for name in weights if any(is_named(word, name) for word in wanted)]
+    return chosen_layers, chosen_weights, chosen_layers == layers and not weights
 
 
 def _peft_refuses(config: Any, kind: str) -> bool:
-    """peft neither makes nor loads adapters for some layers of some families. Ask it, with a model of one layer."""
+    """Tell whether peft refuses adapters on this kind of layer in this family, by trying a model of one layer."""
     peft = import_extra("peft", "--lora")
     with torch.device("meta"):
         one_layer: Any = nn.ModuleDict({kind: nn.Linear(1, 1)})

@@ -39,9 +39,10 @@ def is_router(module: nn.Module) -> bool:
 
 
 def drop_towers(lm: Any) -> Any:
-    """Take out all that text does not pass through, and leave the names of the rest as they are.
+    """Remove the vision and audio towers, and leave the names of the other layers as they are.
 
-    A part goes if a sketch gives the same logits without it. Gemma 3n's text needs `embed_vision`, for example.
+    A part goes only if a sketch (see probe_weights.py) gives the same logits without it. Gemma 3n's text needs
+    `embed_vision`, for example.
     """
     with sketch(lm, without=blocks(lm.get_decoder())) as small:
         whole = outcome(small)

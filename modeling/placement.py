@@ -43,7 +43,7 @@ def widen_on_a_cpu(lm: Any) -> None:
 
 
 def _places(sizes: list[int], free: dict[torch.device, int]) -> list[torch.device]:
-    """A device for each of these sizes in turn. Cards are filled from the roomiest down, and the CPU has the rest."""
+    """Choose a device for each size in turn. Cards are filled from the roomiest down, and the CPU has the rest."""
 
     def filled(share: float) -> list[torch.device]:
         places: list[torch.device] = []
@@ -53,7 +53,8 @@ def _places(sizes: list[int], free: dict[torch.device, int]) -> list[torch.devic
                 places.append(card)
         return places + [_CPU] * (len(sizes) - len(places))
 
-    return filled(1) if _CPU in filled(_SHARE) and _CPU not in filled(1) else filled(_SHARE)  # tight beats slow
+    usual, tight = filled(_SHARE), filled(1)
+    return tight if _CPU in usual and _CPU not in tight else usual  # full cards are better than a slow CPU
 
 
 def _note_places(places: list[torch.device]) -> None:

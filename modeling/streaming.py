@@ -27,7 +27,8 @@ SMALLEST_PIECE = 2**20
 def pieces(count: int) -> Iterator[int]:
     """Split `count` bytes into powers of two and a small rest, since torch rounds pinned memory up to such a size."""
     while count > 0:
-        yield (piece := 1 << count.bit_length() - 1 if count > SMALLEST_PIECE else count)
+        piece = 2 ** (count.bit_length() - 1) if count > SMALLEST_PIECE else count
+        yield piece
         count -= piece
 
 
@@ -111,6 +112,7 @@ class Streamer:
                 tensor.register_hook(lambda gradient: self.turn_to(number, -1))
 
     def turn_to(self, number: int, direction: int) -> None:
+        """Make this block ready, start to copy the next, and free the rest. `direction` is -1 in backward."""
         if number == self.current:  # as when backward recomputes it
             return
         # At either end a step turns back, while an evaluation begins again at the first block.
