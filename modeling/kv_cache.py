@@ -69,6 +69,11 @@ def _slots(layer: Any) -> list[tuple[dict[Any, Tensor], Any]]:
     return [(holder, key) for holder, key in slots if isinstance(holder.get(key), Tensor)]
 
 
+def _grows(key: Any) -> bool:
+    """Tell whether a slot has a column for each token, as keys and values do. A mixer's states have a fixed size."""
+    return key in ("keys", "values")
+
+
 class Cache(DynamicCache):
     # If this is set, transformers builds the mask without first reading from the card whether any row has padding.
     is_compileable = False
@@ -79,7 +84,7 @@ class Cache(DynamicCache):
 
     @property
     def has_plain_rows(self) -> bool:
-        """Whether the methods below reach all of its state."""
+        """Whether every layer is of a known kind, so that its rows can be copied, dropped and joined."""
         return bool(self.layers) and all(type(layer).__name__ in _KNOWN for layer in self.layers)
 
     @property
@@ -91,7 +96,7 @@ class Cache(DynamicCache):
 
     def sizes(self) -> tuple[int, int]:
         """Count the bytes that each token of a row takes, and the bytes of a row's recurrent states."""
-        found = [(isinstance(key, str), holder[key][0]) for holder, key in self._all_slots()]
+        found = [(_grows(key), holder[key][0]) for holder, key in self._all_slots()]
         by_token = sum(row.nbytes // row.shape[1] for grows, row in found if grows)
         return by_token, sum(row.nbytes for grows, row in found if not grows)
 
@@ -106,7 +111,7 @@ class Cache(DynamicCache):
     def shrink(self, holes: Tensor, movers: Tensor, count: int, width: int) -> None:
         """Move the rows `movers` into `holes`, and keep the first `count` rows and their last `width` tokens."""
         for holder, key in self._all_slots():
-            tensor = holder[key][:, :, -width:] if isinstance(key, str) else holder[key]
+            tensor = holder[key][:, :, -width:] if _grows(key) else holder[key]
             if len(holes):
                 tensor.index_copy_(0, holes.to(tensor.device), tensor.index_select(0, movers.to(tensor.device)))
             holder[key] = tensor[:count]
@@ -117,11 +122,12 @@ class Cache(DynamicCache):
         for layers in zip(self.layers, *(other.layers for other in others), strict=True):
             layers[0].spare = spare = SPARE * isinstance(layers[0], _AppendingLayer)
             for slots in zip(*map(_slots, layers), strict=True):
-                parts, (holder, key) = [holder.pop(key) for holder, key in slots], slots[0]
-                grows = isinstance(key, str)
-                holder[key] = (
-                    _stacked(parts, max(part.shape[2] for part in parts), spare) if grows else torch.cat(parts)
-                )
+                parts = [holder.pop(key) for holder, key in slots]
+                holder, key = slots[0]
+                if _grows(key):
+                    holder[key] = _stacked(parts, max(part.shape[2] for part in parts), spare)
+                else:
+                    holder[key] = torch.cat(parts)
         self._set_width(width)
 
     def _set_width(self, width: int) -> None:

@@ -66,9 +66,9 @@ class Sampler:
     """Samples from a Hugging Face model in eval mode. To run a split model, override `forward` and `across_stages`."""
 
     merges = True  # whether `lm` holds the weights that `forward` computes with
-    tokens_at_once = 1024  # are known to fit in a pass, and so in the cache too
+    tokens_at_once = 1024  # this many are known to fit in one forward pass, and so in the cache too
 
-    # A trial of what the model can do may end in one of these, and has then only failed.
+    # If a trial in `_abilities` raises one of these, the model only lacks that ability.
     harmless: tuple[type[Exception], ...] = (RuntimeError, ValueError, IndexError, TypeError, AttributeError)
 
     def __init__(self, lm: Any, device: torch.device) -> None:
@@ -127,7 +127,7 @@ class Sampler:
         longest = max(row.end for row in rows)
         fit = max(memory // (by_row + by_token * (longest + kv_cache.SPARE)), self.tokens_at_once // longest)
         most = max(1, min(fit, MOST_ROWS_ON_A_CPU if self.device.type == "cpu" else MOST_ROWS))
-        return -self._agreed(-most)
+        return -self._agreed(-most)  # the least of any stage
 
     @cached_property
     def _sizes(self) -> tuple[int, int]:
@@ -179,7 +179,7 @@ class Sampler:
         return Cache(self.lm.config) if self.cache_argument and is_usual else None
 
     def _pass(self, tokens: Tensor, first: list[int], padding: Tensor | None, cache: Any) -> tuple[Tensor, Any]:
-        """`first` is the position of each row's first new token, and `padding` is the mask if their lengths differ."""
+        """Run one forward pass. `first` has each row's first position, and `padding` masks rows of unequal length."""
         positions = send([range(start, start + tokens.shape[1]) for start in first], self.device)
         if isinstance(cache, Cache):
             cache.is_compileable = padding is not None
@@ -209,7 +209,8 @@ class Sampler:
         tokens = self.across_stages(drawing.choose(batch.tokens, logits, keys))
         given = [row.ids[row.length] if row.length < len(row.ids) else -1 for row in batch.rows]
         if max(given) >= 0:
-            tokens = torch.where((own := send(given, self.device)) >= 0, own, tokens)
+            own = send(given, self.device)
+            tokens = torch.where(own >= 0, own, tokens)
         batch.tokens = torch.cat([batch.tokens, tokens[:, None]], 1)
         for row in batch.rows:
             row.length += 1
@@ -223,7 +224,8 @@ class Sampler:
             new = tokens[len(tokens) - unread :][: row.limit - len(row.reply)]
             new = next((new[: count + 1] for count, token in enumerate(new) if token in ends), new)
             row.reply += new
-            if not (has_ended := bool(new) and (new[-1] in ends or len(row.reply) == row.limit)):
+            has_ended = bool(new) and (new[-1] in ends or len(row.reply) == row.limit)
+            if not has_ended:
                 going.append(place)
             if watch and new:
                 watch(row.number, new, has_ended)

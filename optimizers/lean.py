@@ -31,6 +31,11 @@ def rows_at_once(matrix: Tensor) -> int:
     return max(1, CHUNK.get(matrix.device.type, CHUNK["cuda"]) // matrix.shape[1])
 
 
+def _row_slices(matrix: Tensor) -> list[slice]:
+    size = rows_at_once(matrix)
+    return [slice(start, start + size) for start in range(0, len(matrix), size)]
+
+
 def pieces(tensor: Tensor) -> Sequence[Tensor]:
     """Cut a tensor into pieces that are small enough to widen to fp32. A GPU widens as it reads, and needs no cut."""
     return [tensor] if tensor.is_cuda else as_rows(tensor).split(rows_at_once(as_rows(tensor)))
@@ -67,7 +72,8 @@ class _Chunk(NamedTuple):
 
 def _new_moments(chunk: _Chunk) -> tuple[Tensor, Tensor]:
     """Compute the moments after this step. They are padded, since inductor's CPU loops skip a short last block."""
-    (beta1, beta2, *_), grad = chunk.settings.unbind(), _whole_blocks(chunk.grad.float())
+    beta1, beta2, *_ = chunk.settings.unbind()
+    grad = _whole_blocks(chunk.grad.float())
     mean, root = (
         _whole_blocks(code[moment.int()]) * scale.repeat_interleave(BLOCK, 1)
         for moment, scale, code in zip(chunk.moments, chunk.scales, chunk.codes, strict=True)
@@ -81,7 +87,8 @@ def _new_scales(chunk: _Chunk) -> list[Tensor]:
 
 
 def _new_weight_and_codes(chunk: _Chunk, scales: list[Tensor], by_row: Tensor, by_column: Tensor) -> list[Tensor]:
-    (*_, decay, step_size, correction), (mean, root) = chunk.settings.unbind(), _new_moments(chunk)
+    *_, decay, step_size, correction = chunk.settings.unbind()
+    mean, root = _new_moments(chunk)
     exact = _whole_blocks(chunk.weight.float()) * decay - step_size * mean / (root / correction + EPSILON)
     codes = [
         _nearest(moment / scale.repeat_interleave(BLOCK, 1).clamp(min=1e-38), code)
@@ -131,8 +138,7 @@ class LeanAdamW(torch.optim.Optimizer):
             return self._update_fused(weight, grad, state, group, by_row, by_column)
         settings = {"beta1": group["betas"][0], "beta2": group["betas"][1], "eps": EPSILON, "amsgrad": False}
         settings |= {"lr": group["lr"], "weight_decay": group["weight_decay"], "maximize": False, "fused": True}
-        for start in range(0, len(weight), size := rows_at_once(weight)):
-            rows = slice(start, start + size)
+        for rows in _row_slices(weight):
             mean, root = (self.read(state, moment, rows) for moment in range(2))
             exact, square, before = weight[rows].float(), root.square_(), mean.new_full((), step - 1)
             adamw([exact], [grad[rows].float()], [mean], [square], [], [before], **settings)
@@ -149,8 +155,9 @@ class LeanAdamW(torch.optim.Optimizer):
         settings = torch.tensor(numbers, pin_memory=weight.is_cuda).to(weight.device, non_blocking=weight.is_cuda)
         new_scales, new_weight_and_codes = self.passes
         kept = [state[f"{name}{end}"] for end in ("", "_scale") for name in MOMENTS]
-        for start in range(0, len(weight), size := rows_at_once(weight)):
-            w, g, by_row, *old = parts = [x[start : start + size].detach() for x in (weight, grad, noise[0], *kept)]
+        for rows in _row_slices(weight):
+            parts = [x[rows].detach() for x in (weight, grad, noise[0], *kept)]
+            w, g, by_row, *old = parts
             for x in parts:  # one graph then serves all matrices of one width
                 torch._dynamo.maybe_mark_dynamic(x, 0)
             chunk = _Chunk(w, g, old[:2], old[2:], self.codes, settings)
