@@ -83,7 +83,7 @@ def carried(cfg: Config, profile: ModelProfile) -> int:
 
 def round_state(cfg: Config, profile: ModelProfile) -> int:
     """The host memory for the shared weights, the outer momentum, the round's change and an optimizer state."""
-    return 10 * profile.trainable + profile.optimizer_bytes + carried(cfg, profile) if cfg.local_steps else 0
+    return 10 * profile.trainable + profile.optimizer_bytes + carried(cfg, profile)
 
 
 def apply(plain: Strategy, job: Job) -> Strategy:

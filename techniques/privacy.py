@@ -48,8 +48,8 @@ class Technique(Plain):
         import_extra("opacus", "private training")
 
     def changes_since(self, settings: dict[str, Any]) -> list[str]:
-        had_noise = settings["epsilon"] or settings["noise_multiplier"]
-        return [] if had_noise else ["privacy (off, now on)"]
+        was_private = super().changes_since(settings)  # which is the only thing that a plain run objects to
+        return [] if was_private else ["privacy (off, now on)"]
 
     def most_rows(self, ranks: Ranks) -> int:
         return self.cfg.batch_size if self.cfg.lora else 1  # a whole model goes one example at a time
