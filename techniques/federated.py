@@ -127,7 +127,7 @@ def apply(plain: Strategy, job: Job) -> Strategy:
         val_loss=client.val_loss,
         save=client.save,
         export=client.export,
-        facts=lambda: client.budgets | client.val_losses,
+        facts=lambda: plain.facts() | client.budgets | client.val_losses,
     )
 
 
@@ -253,7 +253,8 @@ class Client(Worker):
 
     def share_budgets(self) -> None:
         """Exchange the epsilons, which are public. The model is as private as its least private client."""
-        told = self.all.peers.gather(self.plain.facts())
+        ledger = self.private.ledger if self.private else None
+        told = self.all.peers.gather(ledger.facts() if ledger else {})
         clients = [told[team[0]] for team in self.teams if told[team[0]]]
         self.budgets = {
             f"epsilon_client_{name}": facts["epsilon"] for name, facts in zip(self.names, clients, strict=False)

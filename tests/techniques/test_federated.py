@@ -150,7 +150,7 @@ def test_it_resumes_with_and_without_a_client(pool, federated, model, sites, tmp
     assert_fedavg(tmp_path / "without", model("llama"), [sites, sites[:2], sites[:2]])
 
 
-def wiretap(ranks, flags):
+def wiretap(ranks, flags, entries=None):
     """All that this rank hands to the store, and to a group that reaches beyond its client."""
     told, sent, gather = [], [], Peers.gather
 
@@ -170,8 +170,23 @@ def wiretap(ranks, flags):
         tap("broadcast"),
         mock.patch.object(Peers, "gather", lambda peers, value=None: told.append(value) or gather(peers, value)),
     ):
-        train(ranks, flags)
+        train(ranks, flags, **entries or {})
     return json.dumps(told), sent
+
+
+def wiretap_with_own_facts(ranks, flags):
+    return wiretap(ranks, flags, {"facts": lambda: {"own_measure": 7.0 + ranks.rank}})[0]
+
+
+@pytest.mark.parametrize("private", ["", "--noise-multiplier 1"])
+def test_a_scripts_own_facts_are_logged_and_stay_with_each_client(pool, federated, chats, tmp_path, private):
+    for client in range(2):
+        (tmp_path / f"chats{client}.jsonl").write_text("\n".join(chats.read_text().splitlines()[client::2]))
+    data = ("--data", tmp_path / "chats{client}.jsonl", "--seq-len 128")
+    flags = words(*federated, *data, "--max-steps 3", private, "--out", tmp_path / "out")
+    assert not any("own_measure" in told for told in pool(2).call(wiretap_with_own_facts, flags))
+    facts = summary(tmp_path / "out")
+    assert facts["own_measure"] == 7.0 and ("epsilon_client_1" in facts) == bool(private)
 
 
 def test_only_adapters_counts_and_losses_travel(pool, federated, tmp_path):
