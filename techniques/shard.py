@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -228,7 +228,7 @@ class Sharded:
 
         with torch.no_grad(), hardware.autocast(device, job.dtype):
             self.fsdp(collate([]).to(device))  # FSDP may move its slices until the first forward
-            self.fsdp.reshard()
+            cast(Any, self.fsdp).reshard()
             self.sharded: dict[str, Any] = dict(self.fsdp.named_parameters())
             found: dict[str, Any] = split.named_tensors(lm)
             for name, tensor in split.named_tensors(slices).items():
