@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import config
-from errors import UserError, first_line
+from errors import UserError, as_a_command, first_line
 from reading.sources import SCORES
 from reading.upgrade import newest_state, upgrade
 from run_files import marking, measures, metrics_log, plot
@@ -227,9 +227,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    console.make_safe()
-    try:
+    with as_a_command():
         main()
-    except UserError as error:
-        console.show_error(str(error))
-        sys.exit(1)

@@ -3,6 +3,9 @@
 import importlib
 import logging
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 from types import ModuleType
 
@@ -36,6 +39,19 @@ class Cause(str, Enum):
     LOST = "lost"  # a rank or a link has gone, which says nothing against the run
     CRASHED = "crashed"  # a card has failed, as after a sleep, so a new start may do better
     RESTART = "restart"  # the ranks start again, and the message is the note for that start: see restart.py
+
+
+@contextmanager
+def as_a_command() -> Iterator[None]:
+    """Around a script's main(), so that a mistake is one `error:` line and Ctrl-C shows no traceback."""
+    console.make_safe()
+    try:
+        yield
+    except UserError as error:
+        console.show_error(str(error))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def first_line(error: BaseException) -> str:

@@ -13,10 +13,9 @@ A model with a chat template holds a conversation; any other continues your text
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import config
-from errors import UserError
+from errors import UserError, as_a_command
 from flags.arguments import hyphenate
 from reading.prompts import read_prompts
 from system import console
@@ -41,14 +40,6 @@ def make_parser() -> config.Parser:
     parser.add_argument("--device", choices=["auto", "cuda", "mps", "cpu"], default="auto", help="(default: auto)")
     parser.add_argument("--trust-remote-code", action="store_true", help="let the model run its own Python code")
     return parser
-
-
-def load(args: Any) -> tuple[Any, Any]:
-    """The model that args.run names, ready to answer, and its tokenizer."""
-    from run_files import stored_run, trained_model
-
-    run = trained_model.load(stored_run.find(args.run), args.device, args.trust_remote_code)["run"]
-    return run.lm, run.tokenizer
 
 
 def is_on_the_hub(name: str) -> bool:
@@ -83,11 +74,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    console.make_safe()
-    try:
+    with as_a_command():
         main()
-    except UserError as error:
-        console.show_error(str(error))
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(130)

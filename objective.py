@@ -23,6 +23,7 @@ from modeling.drawing import Drawing
 from modeling.head import Head
 from modeling.sampling import Request
 from planning.records import ModelProfile, RowProfile
+from run_files.measures import LOSS
 from system import console
 from system.console import plural
 from tokenizing.rows import Row, Rows, StepRows
@@ -102,7 +103,7 @@ class Objective(Generic[Micro]):
     reads_pairs = False  # whether a row is a chosen and a rejected answer, and not one text
     mean_over_rows = False  # whether the summed loss is divided by the rows, and not by the targets
     scores_text = True  # whether the validation loss is the cross-entropy, so that it has a perplexity
-    measure, sign = "validation loss", 1  # what the screen calls that loss, and -1 if it is a score with a minus
+    measure = LOSS  # what the screen makes of that loss
     failure: str | None = None  # the error with which the run ends, once it has saved
     lr_factor = 1.0  # of the default learning rate
     low_enough = 0.0  # --epochs auto cools down once the held-out loss is below this, even if it still falls
@@ -231,7 +232,7 @@ class Objective(Generic[Micro]):
         return {}
 
     def in_words(self, loss: float) -> str:
-        return f"{self.measure} {self.sign * loss + 0:.4f}"
+        return f"{self.measure.held_out} {self.measure.from_loss(loss):.4f}"
 
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint must hold for this objective. It is the same on every rank."""

@@ -18,7 +18,7 @@ from filelock import Timeout
 
 import config
 from converting import places
-from errors import UserError, first_line
+from errors import UserError, as_a_command, first_line
 from reading import decoding
 from system import console
 
@@ -97,11 +97,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    console.make_safe()
-    try:
+    with as_a_command():
         main(sys.argv[1:])
-    except UserError as error:
-        console.show_error(str(error))
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(130)

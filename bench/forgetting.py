@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -79,14 +80,15 @@ def forgetting(options: Options) -> None:
         print(name, found, flush=True)
         return found
 
-    models, runs, rows = {"135M": SMOL, "360M": WRITER}, {}, []
+    models, rows = {"135M": SMOL, "360M": WRITER}, []
+    runs: dict[tuple[str, str], list[Future[dict[str, Any]]]] = {}
     tasks = options.pick({"persona": persona, "extractor": extractor, "notes": notes, "full": persona})
     seeds = range(options.seed, options.seed + options.repeats(3))
     with one_run_a_core() as cores:
         for task, (data, test) in {task: make(options) for task, make in tasks.items()}.items():
             for size in options.sides or ["135M"]:
                 flags = "--model", inputs.model(options, models[size]), "--lora 16" * (task != "full"), "--data", *data
-                runs[task, size] = started = []
+                started = runs.setdefault((task, size), [])
                 for seed, way in product(seeds, ("", "--keep 0")):
                     exports = task == "persona" and not (started or options.toy)
                     name = f"{task}-{size}-{seed}{'-off' * bool(way)}"

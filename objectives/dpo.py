@@ -21,9 +21,8 @@ from data import Loader, MicroBatch, collate
 from errors import UserError
 from modeling.head import Head
 from objective import Course, Objective, Runner, in_parts, rows_of_the_run
-from tokenizing.mixture import MixedRows
 from tokenizing.packing import first_fit
-from tokenizing.rows import PairRows, Row, Rows
+from tokenizing.rows import PairRows, Row, Rows, find_row
 
 AT_ONCE = 256  # pairs that the reference scores between two messages
 TIE = 0.01  # nats. An untrained model's margins are rounding, whose sign would depend on the hardware
@@ -43,8 +42,7 @@ class Pairs(MicroBatch):
 
 def pair(rows: Rows, number: int) -> tuple[int, Row, Row]:
     """A row's key, its chosen conversation and its rejected one."""
-    if isinstance(rows, MixedRows):
-        rows, number = rows.find(number)
+    rows, number = find_row(rows, number)
     assert isinstance(rows, PairRows)
     return rows.pair(number)
 

@@ -27,6 +27,7 @@ from objective import Course, Objective, Runner
 from objectives.judge import Judge, Reply, RewardFailed
 from planning.records import RowProfile
 from run_files import rewarded
+from run_files.measures import REWARD
 from running.samples import short
 from system import console
 from tokenizing.rows import Row, Rows, StepRows, prompt_of
@@ -46,7 +47,7 @@ class Rewarded(MicroBatch):
 class Rewards(Objective[Rewarded]):
     name = "rewards"
     lets_rows_share = True  # so a prompt is computed once for all its replies
-    scores_text, measure, sign = False, "held-out reward", -1
+    scores_text, measure = False, REWARD
     logit_copies, low_enough = 0, -math.inf
 
     def __init__(self, cfg: Config) -> None:

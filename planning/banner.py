@@ -23,7 +23,7 @@ from system.console import command, plural, printable, python, row, say, warn
 from system.hardware import Card
 from tokenizing.mixture import MixedRows
 from tokenizing.replies import ReplyEncoder
-from tokenizing.rows import ChatRows, Rows
+from tokenizing.rows import ChatRows, Rows, parts_of
 from tokenizing.tokens import Tokens
 
 NOT_PROSE_FIX = 'write each conversation as {"messages": [...]}'
@@ -49,13 +49,13 @@ def show_data(
     corpora: list[Corpus], skipped: list[str], encoded: list[Tokens], tokenizer: Any, train: Rows, val: Rows
 ) -> None:
     for label, corpus, tokens in zip(("data", "val data"), corpora, encoded, strict=False):
-        for part in tokens.parts or [tokens]:
+        for part in tokens.all_parts:
             show_files(label, corpus, part)
     for line in folders.explained(skipped):
         row("skipped", line)
     targets = [f"{len(rows):,} ({plural(int(rows.targets.sum()), 'target')})" for rows in (train, val)]
     row("rows", f"{targets[0]} to score" if train is val else f"{targets[0]} for training, {targets[1]} for validation")
-    for rows in train.parts if isinstance(train, MixedRows) else [train]:
+    for rows in parts_of(train):
         if len(rows):
             row("example", example(tokenizer, rows) + "  (targets in [[ ]])")
 
@@ -210,7 +210,7 @@ def show_training(job: Job, plans: list[RankPlan]) -> None:
     epoch = steps_per_epoch(train, cfg.batch_size)
     length = f"{plural(cfg.max_steps, 'step')} ({cfg.max_steps / epoch:.2f} epochs)"
     if cfg.finds_its_length:
-        goal = "held-out loss falls" if objective.sign > 0 else f"{objective.measure} rises"
+        goal = f"held-out {objective.measure.name} {objective.measure.improves}"
         length = f"while the {goal} (at most {plural(cfg.max_steps, 'step')}; an epoch has {epoch:,})"
     row("training", f"{length}, {cfg.optimizer}, lr {cfg.lr:.3g}")
     row("out", str(cfg.folder))

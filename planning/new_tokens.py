@@ -75,7 +75,7 @@ class NewTokens:
         def look() -> list[int]:
             data = self.encoded[0]
             # If the data may not decide, the template's tokens count.
-            parts = [None] if self.technique.hides_data else [part.ids for part in data.parts or [data]]
+            parts = [None] if self.technique.hides_data else [part.ids for part in data.all_parts]
             used = {token for ids in parts for token in vocabulary.special_in(self.tokenizer, ids)}
             known = set(derived.token_rows)
             return sorted(known | vocabulary.untrained(self.spec, self.config, used - known))

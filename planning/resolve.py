@@ -31,6 +31,7 @@ from running.plateau import Plateau
 from system import console
 from technique import Plain
 from tokenizing import prompting, rules_1, rules_2, rules_3, template, tokens
+from tokenizing.chat import sides_of
 from tokenizing.dialect import Dialect
 from tokenizing.markers import Thoughts, has_reasoning
 from tokenizing.rows import Rows, split_rows
@@ -130,7 +131,7 @@ def resolve(
         train, val = scoring.rows_to_score(technique, ranks, saved, encoded, spec.seq_len, fraction)
     else:
         if reads:
-            messages = sum(part.info.get("messages", 0) for each in encoded for part in each.parts or [each])
+            messages = sum(part.info.get("messages", 0) for each in encoded for part in each.all_parts)
             corpora.check_speaker(asked, found[0], technique.own_data, messages)
         own_val = encoded[1] if asked.val_data else None
         train, val = split_rows(encoded[0], own_val, spec.seq_len, fraction, asked.data_weights, secret)
@@ -247,7 +248,7 @@ def _needs_thinking(technique: Plain, data: Corpus, tokenizer: Any) -> bool:
     if not Thoughts(Dialect(tokenizer)).off_by_default:
         return False
     chats = (chat for _, chat in data.of(data.sources).documents() if isinstance(chat, Chat))
-    return any(has_reasoning(m) for chat in chats for side in (chat, chat.rejected) if side for m in side.messages)
+    return any(has_reasoning(m) for chat in chats for side in sides_of(chat) for m in side.messages)
 
 
 def _encode(
@@ -277,7 +278,7 @@ def _prepare_for_use(cfg: Config, technique: Plain, tokenizer: Any, data: tokens
     if not data.info["chat"]:
         return
     banner.show_missing_markers(cfg, tokenizer)
-    infos = [] if technique.hides_data else [part.info for part in data.parts or [data]]
+    infos = [] if technique.hides_data else [part.info for part in data.all_parts]
     notes = {note for info in infos for note in info.get("template", ())}
     reasons = any(info.get("has_reasoning") for info in infos)
     prompting.prepare_for_use(tokenizer, data.info.get("end_ids", ()), notes, reasons)

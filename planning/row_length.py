@@ -29,7 +29,7 @@ def limit(technique: Plain, flags: Flags, config: Any, used: list[Corpus], versi
 
 def grow(flags: Flags, reading: dict[str, Any], used: list[Tokens], most: int, room: int) -> None:
     """Raise --seq-len to what the conversations need, with `room` for the replies that the model will write."""
-    chats = [part for tokens in used for part in tokens.parts or [tokens] if part.info["chat"]]
+    chats = [part for tokens in used for part in tokens.all_parts if part.info["chat"]]
     needed = max((most if part.info.get("split") else longest_text(part) for part in chats), default=0)
     needed = max(needed, min(most, needed + room))
     if needed > flags["seq_len"]:

@@ -58,7 +58,7 @@ def share(
         prompting.switch_thinking_on(tokenizer)
     if any(each.info["chat"] for each in encoded):
         template.choose(tokenizer)
-    count = sum(len(part.ids) for each in encoded for part in each.parts or [each])
+    count = sum(len(part.ids) for each in encoded for part in each.all_parts)
     console.row("data", f"{console.plural(count, 'token')} from PC 0")
     return encoded, int(index["most"])
 

@@ -13,6 +13,7 @@ class Measure:
     name: str  # also its key in a training step's row of the log
     held_out: str  # its name on the held-out data
     at_best: str
+    improves: str
     worsened: str
     sign: int  # times a val_loss, it gives the measure
 
@@ -28,8 +29,8 @@ class Measure:
         return min(points, key=lambda point: self.sign * point[1])
 
 
-LOSS = Measure("loss", "validation loss", at_best="lowest", worsened="rose", sign=1)
-REWARD = Measure("reward", "held-out reward", at_best="highest", worsened="fell", sign=-1)
+LOSS = Measure("loss", "validation loss", at_best="lowest", improves="falls", worsened="rose", sign=1)
+REWARD = Measure("reward", "held-out reward", at_best="highest", improves="rises", worsened="fell", sign=-1)
 
 
 def of_settings(settings: dict[str, Any]) -> Measure:

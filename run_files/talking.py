@@ -24,7 +24,7 @@ from system import console, hardware
 from tokenizing.dialect import Dialect
 from tokenizing.markers import Thoughts, any_of
 from tokenizing.prompting import prompt_for
-from tokenizing.template import opening
+from tokenizing.template import opening, plain_prompt
 
 Messages = list[dict[str, str]]
 LINES_AT_ONCE = 2048  # of --prompts; their answers are printed before the next are begun
@@ -42,7 +42,7 @@ def fitted(config: Any, tokenizer: Any, ids: list[int], limit: int) -> Request:
 
 def sample(lm: Any, tokenizer: Any, prompt: str) -> str:
     """Continue the demo's prompt. It is greedy, so that only training can change the answer."""
-    request = fitted(lm.config, tokenizer, opening(tokenizer) + tokenizer.encode(prompt, add_special_tokens=False), 32)
+    request = fitted(lm.config, tokenizer, plain_prompt(tokenizer, prompt), 32)
     drawing = Drawing(processors=[transformers.NoRepeatNGramLogitsProcessor(4)])
     (reply,) = Sampler(lm.eval(), lm.device).generate([request], stored_run.end_ids(lm.generation_config), drawing)
     lm.train()

@@ -7,7 +7,6 @@ import math
 import shutil
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from job import Job
 from model import LanguageModel
 from run_files import base_files, metrics_log
 from run_files.exports import BEST, best_exports, has_whole_weights
-from run_files.measures import LOSS, REWARD
 from running import export
 from running.export import Export
 from strategy import NamedTensors, Strategy
@@ -144,7 +142,7 @@ class Best:
         self.cfg, self.folder, self.peers, self.technique = job.cfg, job.cfg.folder, job.ranks.peers, job.technique
         self.active = allowed(job.technique)
         self.writes, self.plateau = has_a_folder(job), job.plateau
-        self.measure = replace(LOSS if job.objective.sign > 0 else REWARD, held_out=job.objective.measure)
+        self.measure = job.objective.measure
         known: Sequence[list[Any]] = self.peers.from_rank_0(lambda: self.recall(step)) if self.active else ([], [], [])
         self.evaluations: list[Evaluation] = [(int(at), loss) for at, loss in known[0]]
         self.gains: list[Evaluation] = [(int(at), loss) for at, loss in known[1]]  # the last is the best

@@ -26,7 +26,7 @@ ENOUGH_STEPS, ENOUGH_TARGETS = 40, 8000  # to learn a small file; either one is 
 
 
 def check(technique: Plain) -> None:
-    if technique.cfg.finds_its_length and (technique.secret_data or technique.own_data):
+    if technique.cfg.finds_its_length and technique.hides_data:
         raise UserError("a private or federated run needs its length before it starts; give --epochs a number")
 
 

@@ -55,7 +55,7 @@ class Saver:
         self.folder, self.peers, technique = job.cfg.folder, job.ranks.peers, job.technique
         self.outlives_a_pc = technique.whole_state and not launcher.one_pc()  # each PC can save if another is lost
         # A ledger must stay with its checkpoint, and a client that is cut off would go on with its own data alone.
-        self.may_write = job.ranks.rank == 0 or not (technique.secret_data or technique.own_data)
+        self.may_write = job.ranks.rank == 0 or not technique.hides_data
         self.rows: list[metrics_log.Row] = []  # of the log since the last save, on a rank that writes no log
 
     def save(self, step: int, evaluations: list[Evaluation]) -> None:

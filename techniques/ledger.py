@@ -102,11 +102,6 @@ def load(path: Path) -> dict[str, Any]:
     raise damaged(path)
 
 
-def read(path: Path) -> tuple[History, str]:
-    found = load(path)
-    return found["history"], found["data"]
-
-
 def spent_in(paths: list[Path]) -> History:
     """The steps that these ledgers record, oldest first. Each repeats the earlier ones, in case one is deleted."""
     spent: History = ()

@@ -275,3 +275,19 @@ def lined_up(rows, line_width):
 
     found = packing.micro_batches([len(wanted) for _, wanted in rows], len(rows), 0, False, line_width)
     return [[[rows[number] for number in line] for line in lines] for lines in found]
+
+
+def as_generate_loads(run, device="cpu"):
+    """A run's model, ready to answer, and its tokenizer."""
+    from run_files import stored_run, trained_model
+
+    loaded = trained_model.load(stored_run.find(run), device, False)["run"]
+    return loaded.lm, loaded.tokenizer
+
+
+def history_and_data(path):
+    """What a privacy ledger has recorded."""
+    from techniques import ledger
+
+    found = ledger.load(path)
+    return found["history"], found["data"]

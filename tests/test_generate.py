@@ -4,7 +4,6 @@ import functools
 import io
 import json
 import shutil
-from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ import reference
 import tiny
 import torch
 import transformers
-from harness import ROOT, python, summary, words
+from harness import ROOT, as_generate_loads, python, summary, words
 from safetensors.torch import load_file
 from test_four_bits import rounded
 
@@ -86,7 +85,7 @@ def with_adapter(base, folder):
 
 
 def loaded(folder, device="cpu"):
-    return generate.load(Namespace(run=folder, trust_remote_code=False, device=device))[0]
+    return as_generate_loads(folder, device)[0]
 
 
 def logits(lm):

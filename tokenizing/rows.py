@@ -235,7 +235,7 @@ def split_rows(
 
     `fraction` and `weights` are --val-fraction and --data-weights, and `secret` is the technique's secret_data.
     """
-    parts, val_parts = tokens.parts or [tokens], (val_tokens.parts or [val_tokens]) if val_tokens else []
+    parts, val_parts = tokens.all_parts, val_tokens.all_parts if val_tokens else ()
     if parts[0].info["version"] > 3 or (secret and not val_parts):
         sides = held_out.divide(parts, val_parts, fraction, secret)
     else:

@@ -66,6 +66,11 @@ class Tokens:
     exchanges: np.ndarray = field(default_factory=lambda: np.empty(0, EXCHANGE))
     columns: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
 
+    @property
+    def all_parts(self) -> tuple["Tokens", ...]:
+        """The parts of a mix, or else only these tokens themselves."""
+        return self.parts or (self,)
+
 
 @dataclass(frozen=True)
 class Rules:

@@ -2,18 +2,24 @@
 
 import json
 import shutil
-from argparse import Namespace
 
 import pytest
 import reference
 import tiny
 import torch
 import transformers
-from harness import Refused, assert_follows, assert_identical, assert_same_to_rounding, column, weights
+from harness import (
+    Refused,
+    as_generate_loads,
+    assert_follows,
+    assert_identical,
+    assert_same_to_rounding,
+    column,
+    weights,
+)
 from safetensors.torch import load_file, save_file
 
 import checkpoint
-import generate
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.slow
@@ -24,7 +30,7 @@ def whole(folder):
 
 
 def talked_to(folder):
-    return generate.load(Namespace(run=folder, trust_remote_code=False, device="cpu"))
+    return as_generate_loads(folder)
 
 
 def assert_same_logits(a, b, ids=(1, 5, 9, 200, 7)):

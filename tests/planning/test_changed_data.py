@@ -11,7 +11,7 @@ import time
 
 import pytest
 import tiny
-from harness import ROOT, Refused, checkpoints, column, summary, words
+from harness import ROOT, Refused, checkpoints, column, history_and_data, summary, words
 from test_documents import RIGHT
 
 import config
@@ -84,7 +84,7 @@ def test_a_private_run_keeps_the_steps_that_it_took_on_the_old_text(pool, paused
     pytest.importorskip("opacus")
     assert "the steps so far still count" in resume(pool(1), out := paused / "private")
     history = ((1.0, 2 / 6, 2), (1.0, 2 / 7, 2))  # one page more can now be read
-    assert ledger.read(out / "privacy.json") == (history, newest_state(out)["identity"]["data"])
+    assert history_and_data(out / "privacy.json") == (history, newest_state(out)["identity"]["data"])
     assert summary(out)["epsilon"] == ledger.epsilon(history, 1e-5)
 
 
@@ -92,7 +92,7 @@ def test_a_private_run_keeps_the_steps_that_it_took_on_the_old_text(pool, paused
 def test_each_private_client_keeps_its_steps(pool, paused):
     pytest.importorskip("opacus")
     resume(pool(2), out := paused / "federated")
-    histories = [ledger.read(path)[0] for path in out.rglob("privacy.json")]
+    histories = [history_and_data(path)[0] for path in out.rglob("privacy.json")]
     assert histories == [((1.0, 2 / 6, 2), (1.0, 2 / 7, 2))] * 2
 
 
@@ -107,7 +107,7 @@ def test_a_chat_export_goes_on_as_it_reads_now(pool, paused):
 def test_a_private_run_goes_on_only_with_the_same_conversations(pool, paused):
     pytest.importorskip("opacus")
     assert "the steps so far still count" in resume(pool(1), paused / "private_chats")
-    assert ledger.read(paused / "private_chats" / "privacy.json")[0] == ((1.0, 2 / 3, 4),)
+    assert history_and_data(paused / "private_chats" / "privacy.json")[0] == ((1.0, 2 / 3, 4),)
     before = (paused / "regrouped" / "privacy.json").read_bytes()
     with pytest.raises(Refused, match="now read as 6 documents and not 3, so its epsilon would not hold"):
         resume(pool(1), paused / "regrouped")

@@ -7,20 +7,18 @@ import random
 import shutil
 import stat
 import warnings
-from argparse import Namespace
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import tiny
 from faults import DAMAGES, damage, files
-from harness import Refused, metrics, summary, words
+from harness import Refused, as_generate_loads, history_and_data, metrics, summary, words
 from test_best import scripted
 from test_resume import contents, flip
 
 import compare
 import config
-import generate
 import to_gguf
 from errors import UserError
 from run_files import exports
@@ -154,7 +152,7 @@ def test_those_who_read_a_model_check_it_first(home, capsys):
     home.put_back()
     flip(home.out / "model" / "model.safetensors")
     for read in (
-        lambda: generate.load(Namespace(run=home.out)),
+        lambda: as_generate_loads(home.out),
         lambda: to_gguf.main([str(home.out)]),
         lambda: home.pool(1).train(home.folder / "next", *home.flags, "--model", home.out / "model"),
     ):
@@ -265,12 +263,12 @@ def test_a_ledger_of_format_1_gets_a_checksum_and_then_no_bit_of_it_can_change(t
     (path := tmp_path / "privacy.json").write_text(FORMAT_1)
     opened(tmp_path).enter(1)
     whole, history = path.read_bytes(), ((0.92, 0.04, 3), (2.92, 0.04, 1))
-    assert json.loads(whole)["format"] == 2 and ledger.read(path) == (history, "d")
+    assert json.loads(whole)["format"] == 2 and history_and_data(path) == (history, "d")
     flipped = [whole[:i] + bytes([whole[i] ^ 1 << bit]) + whole[i + 1 :] for i in range(len(whole)) for bit in range(8)]
     for content in [*flipped, *(whole[:end] for end in range(len(whole) - 1))]:
         path.write_bytes(content)
         with pytest.raises(UserError, match="privacy.json is damaged"):
-            ledger.read(path)
+            history_and_data(path)
 
 
 def test_a_ledger_of_format_1_is_held_against_what_its_run_reported(tmp_path, quick_accountant):
