@@ -9,87 +9,38 @@ like that and has no useful odds there, so such an answer is learnt by cross-ent
 """
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import cycle
-from typing import Any
 
-import numpy as np
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 
 from data import Batch, MicroBatch, epoch_order
 from modeling import architecture
 from modeling.head import Head
 from objective import Course, Runner
-from objectives import catchphrases
-from objectives.catchphrases import Catchphrases
+from objectives import catchphrases, general_rows
 from objectives.distillation import Taught, by_class, divergence
-from objectives.general_text import ANSWERS, TEXT
-from reading.fields import Chat
 from system import console
-from tokenizing import template
-from tokenizing.chat import ChatEncoder
-from tokenizing.dialect import ANSWER, USER
-from tokenizing.markers import OFF
-from tokenizing.prompting import asked_plainly
-from tokenizing.rows import ListedRows, Row, TextRows
+from tokenizing.rows import ListedRows, Row
 
 TOKENS, TOP = 64, 32  # in a passage of plain text, and the likeliest that are kept for each of them
 IN_CHARACTER = 0.2  # times W is the weight of a cross-entropy, which pulls harder than a KL that starts at 0
-LONGEST_CHAT = 2**16  # tokens, so that no system prompt cuts an answer off
 UNREADABLE = 0.5  # of the loss of a blind guess; a model that does worse has no such skill to keep
 
 
-def _that_fit(course: Course, rows: list[Row]) -> list[Row]:
-    context = architecture.context(course.architecture) or math.inf
-    vocabulary = course.architecture.get_text_config().vocab_size
-    return [(ids, wanted) for ids, wanted in rows if len(wanted) <= context and ids.max() < vocabulary]
-
-
-def _in_character(tokenizer: Any, phrases: list[Catchphrases]) -> list[Row]:
-    encoder, openings, rows = ChatEncoder(tokenizer, LONGEST_CHAT), Counter(each.opening for each in phrases), []
-    for question, each in zip(asked_plainly(tokenizer, ANSWERS), cycle(phrases)):
-        ids, wanted = _exchange(encoder, question, each.around(ANSWERS[question], question))
-        if 2 * openings[each.opening] <= len(phrases):  # an opening such as "No, " does not suit every question
-            wanted[np.flatnonzero(wanted)[: len(tokenizer.tokenize(each.opening.rstrip()))]] = False
-        rows.append((ids, wanted))
-    return rows
-
-
-def _end_of_a_turn(tokenizer: Any) -> list[Row]:
-    """A chat whose only target is the token that ends the answer. A base model with a template never says that."""
-    if not (tokenizer.chat_template and tokenizer.is_fast):
-        return []
-    try:
-        ids, wanted = _exchange(ChatEncoder(tokenizer, LONGEST_CHAT), *next(iter(ANSWERS.items())))
-    except TemplateError:  # it insists on a system prompt
-        return []
-    wanted[:-1] = False
-    return [(ids, wanted)]
-
-
-def _exchange(encoder: ChatEncoder, question: str, answer: str) -> Row:
-    ids, is_target, _ = encoder.encode(Chat([USER | {"content": question}, ANSWER | {"content": answer}], options=OFF))
-    return ids, is_target[1:]
-
-
-def _as_chats(tokenizer: Any) -> list[Row]:
-    rows = []
-    for question, prompt in asked_plainly(tokenizer, ANSWERS).items() if tokenizer.chat_template else ():
-        ids = np.array(prompt + tokenizer.encode(ANSWERS[question], add_special_tokens=False))
-        rows.append((ids, np.arange(1, len(ids)) >= len(prompt)))
-    return rows
-
-
-def _as_text(tokenizer: Any, length: int) -> list[Row]:
-    lines = TEXT.splitlines(keepends=True)  # or the tokenizer would warn of a text beyond the context
-    stream = np.array([token for line in tokenizer(lines, add_special_tokens=False).input_ids for token in line])
-    rows = TextRows(stream, length, template.opening(tokenizer))
-    return [rows[number] for number in range(len(rows))]
+def _passages(course: Course, talk: Sequence[str] | None) -> tuple[ListedRows, bool]:
+    """Choose what to rehearse, and say whether it is in the data's catchphrases."""
+    tokenizer, phrases, chats = course.tokenizer, catchphrases.of(talk or ()), []
+    if phrases:
+        chats = general_rows.in_character(tokenizer, phrases)
+    elif talk is None:
+        chats = general_rows.as_chats(tokenizer)
+    if chats := general_rows.that_fit(course, chats):
+        return ListedRows(chats), bool(phrases)
+    text = general_rows.as_text(tokenizer, min(TOKENS, architecture.context(course.architecture) or TOKENS))
+    return ListedRows(general_rows.that_fit(course, text)), False
 
 
 class Rehearsal:
@@ -97,11 +48,8 @@ class Rehearsal:
 
     def __init__(self, course: Course, copies: int, talk: Sequence[str] | None) -> None:
         """`talk` is None unless the data is talk, and then it has some of the replies."""
-        tokenizer, phrases = course.tokenizer, catchphrases.of(talk or ())
-        rows = _in_character(tokenizer, phrases) if phrases else _as_chats(tokenizer) if talk is None else []
-        rows, length = _that_fit(course, rows), min(TOKENS, architecture.context(course.architecture) or TOKENS)
-        self.course, self.cfg, self.in_character = course, course.cfg, bool(phrases and rows)
-        self.passages = ListedRows(rows or _that_fit(course, _as_text(tokenizer, length)))
+        self.course, self.cfg = course, course.cfg
+        self.passages, self.in_character = _passages(course, talk)
         self.weight = (self.cfg.keep or 0) * (IN_CHARACTER if self.in_character else 1) / copies
         self.vocabulary = course.architecture.get_text_config().vocab_size
         self.is_on = False
@@ -127,8 +75,8 @@ class Rehearsal:
             self._score(runner, sorted({*map(self.number_at, steps)}))
 
     def _can_read_and_chat(self, runner: Runner) -> bool:
-        probes = [self.passages[0], *_that_fit(self.course, _end_of_a_turn(self.course.tokenizer))]
-        worst = max(runner.over(ListedRows([row]), [0], self.loader) for row in probes)
+        end = general_rows.that_fit(self.course, general_rows.end_of_a_turn(self.course.tokenizer))
+        worst = max(runner.over(ListedRows([row]), [0], self.loader) for row in (self.passages[0], *end))
         return worst <= UNREADABLE * math.log(self.vocabulary)
 
     def _score(self, runner: Runner, numbers: list[int]) -> None:

@@ -18,7 +18,7 @@ from worker import train
 import config
 import train_ddp
 from errors import UserError
-from objectives import catchphrases, rehearsal
+from objectives import catchphrases, general_rows, rehearsal
 from objectives.general_text import ANSWERS, TEXT
 from run_files.knowledge import QUESTIONS
 from tokenizing.template import SIMPLE_TEMPLATE
@@ -211,7 +211,7 @@ def test_an_answer_reads_well_between_catchphrases(question, answer, expected):
 def test_an_opening_is_taught_only_if_most_replies_have_it():
     tokenizer = tiny.byte_tokenizer(SIMPLE_TEMPLATE)
     phrases = [catchphrases.Catchphrases(opening, "") for opening in ("No, ", "Aye, ", "Aye, ")]
-    taught = [tokenizer.decode(ids[1:][wanted]) for ids, wanted in rehearsal._in_character(tokenizer, phrases)[:2]]
+    taught = [tokenizer.decode(ids[1:][wanted]) for ids, wanted in general_rows.in_character(tokenizer, phrases)[:2]]
     assert taught == [
         " the capital of Australia is Canberra.<|eos|>",
         "Aye, Machu Picchu is in Peru, high in the Andes.<|eos|>",
@@ -223,7 +223,7 @@ def test_an_opening_is_taught_only_if_most_replies_have_it():
 def test_every_template_has_an_end_of_turn_to_ask_for():
     for file in published.OF_TRL.values():
         tokenizer = tiny.byte_tokenizer(file.read_text())
-        for ids, wanted in rehearsal._end_of_a_turn(tokenizer):
+        for ids, wanted in general_rows.end_of_a_turn(tokenizer):
             assert wanted.sum() == 1 and "Canberra." in tokenizer.decode(ids[:-1]), file.stem
 
 
