@@ -50,15 +50,9 @@ def text(path: Path, kind: str, encoding: str | None) -> list[str]:
     try:
         found = sandbox.call("reading." + CONVERTERS.get(kind, "office:text"), content)
     except ValueError as error:
-        if re.search("(?i)encrypted|password|security", str(error)):
-            raise Unreadable(
-                path, "is locked by a password or DRM, or is in an old format; save a plain copy"
-            ) from None
-        raise Unreadable(path, f"is damaged, or is no {kind} file ({error}); save it again") from None
-    except (
-        EOFError,
-        ConnectionError,
-    ):  # never skipped, since a faster PC might read it, and would then have other data
+        raise Unreadable(path, _why_it_failed(str(error), kind)) from None
+    # A file at the limit is never skipped, since a faster PC might read it, and would then have other data.
+    except (EOFError, ConnectionError):
         memory, seconds = sandbox.limits(len(content))
         raise UserError(
             f"{path} cannot be read within {memory:,} MiB and {seconds:,} seconds, as a sound document of "
@@ -69,6 +63,16 @@ def text(path: Path, kind: str, encoding: str | None) -> list[str]:
         scan = "has no text, and may be a scan; have a program for OCR, such as ocrmypdf, add the text"
         raise Unreadable(path, scan if kind == "pdf" else "has no text, apart from any pictures, menus and scripts")
     return [found.strip("\n") + "\n"]
+
+
+def _why_it_failed(error: str, kind: str) -> str:
+    """Turn a converter's error, which begins with the name of its type, into a cause and a fix."""
+    name, _, message = error.partition(": ")
+    if name == "FileNotFoundError":
+        return f"is incomplete: {message}; fetch it again"
+    if re.search("(?i)encrypted|password|security", error):
+        return "is locked by a password or DRM, or is in an old format; save a plain copy"
+    return f"is damaged, or is no {kind} file ({error}); save it again"
 
 
 def _decoded(path: Path, given: str | None) -> str:

@@ -2,15 +2,18 @@
 
 import html
 import io
+import posixpath
 import re
 import string
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 from xml.dom import minidom
 
 import anydoc
+from resiliparse.parse.html import HTMLTree
 
 from reading import web_pages
 from reading.documents import declared_encoding
@@ -58,13 +61,40 @@ def text(content: bytes) -> str:
 
 
 def _repacked(content: bytes) -> bytes:
-    """The zip file with its XML rewritten, and with its pictures and films empty."""
-    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(packed := io.BytesIO(), "w") as new:
+    """Return the zip file with its XML rewritten, and with its pictures and films empty."""
+    parts = {}
+    with zipfile.ZipFile(io.BytesIO(content)) as old:
         for name in dict.fromkeys(old.namelist()):
             markup = MARKUP.match(old.open(name).read(99))
             source = "" if not markup else old.read(name).decode("utf-16") if markup[1] else _decoded(old.read(name))
-            new.writestr(name, _part(name, re.sub(r"^\W*<\?xml[^<>]*>", "", source)))
+            parts[name] = _part(name, re.sub(r"^\W*<\?xml[^<>]*>", "", source))
+    _check_spine(parts)
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as new:
+        for name, source in parts.items():
+            new.writestr(name, source)
     return packed.getvalue()
+
+
+def _check_spine(parts: dict[str, str]) -> None:
+    """Refuse an EPUB that lacks a chapter of its spine, since anydoc would pass over it without a word."""
+    for root in _elements(parts.get("META-INF/container.xml", ""), "rootfile[full-path]")[:1]:
+        package = root["full-path"].lstrip("/")
+        source = parts.get(package, "")
+        manifest = {item["id"]: item for item in _elements(source, "item[id][href]")}
+        for entry in _elements(source, "spine itemref[idref]"):
+            if (item := manifest.get(entry["idref"])) is None:
+                raise FileNotFoundError(f"its spine names the chapter {entry['idref']!r}, which its manifest lacks")
+            href = unquote(re.split("[#?]", item["href"])[0])
+            name = posixpath.normpath(posixpath.join("/", posixpath.dirname(package), href)).lstrip("/")
+            if name not in parts and not item.getattr("media-type", "").startswith("image/"):
+                raise FileNotFoundError(f"its spine names the chapter {name!r}, which is missing from the archive")
+
+
+def _elements(source: str, selector: str) -> Any:
+    """Select from an EPUB's XML. Much of that is not well formed, which an HTML parser forgives as anydoc does."""
+    source = re.sub(r"<(/?)\w+:(?=rootfile|item|spine)", r"<\1", source)
+    return HTMLTree.parse(source).document.query_selector_all(selector)[:]  # type: ignore[union-attr]
 
 
 def _decoded(markup: bytes) -> str:

@@ -271,6 +271,33 @@ def test_a_book_is_read_in_the_order_of_its_spine_without_ruby(tmp_path):
     assert read(saved(tmp_path / "a.epub", book)) == ["一\n\n吾輩は猫である。\n\nSecond.\n"]
 
 
+def epub_with(item, entry='<itemref idref="x"/>'):
+    """epub() with one more item in its manifest, and one more entry at the end of its spine."""
+    with zipfile.ZipFile(io.BytesIO(epub())) as book:
+        parts = {name: book.read(name).decode() for name in book.namelist()}
+    parts["o/book.opf"] = parts["o/book.opf"].replace("</manifest>", f"{item}</manifest>")
+    parts["o/book.opf"] = parts["o/book.opf"].replace("</spine>", f"{entry}</spine>")
+    return zipped(parts | {"o/é&.xhtml": "<html><body>Last.</body></html>"})
+
+
+@pytest.mark.parametrize(
+    "href", ["é&amp;.xhtml", "é&.xhtml", "%C3%A9%26.xhtml#top", "./t/../é%26.xhtml", "/o/é%26.xhtml"]
+)
+def test_a_chapter_is_found_however_its_path_is_spelt(tmp_path, href):
+    assert read(saved(tmp_path / "a.epub", epub_with(f'<item id="x" href="{href}"/>')))[0].endswith("\nLast.\n")
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ('<item id="x" href="cover.jpg" media-type="image/jpeg"/>',),
+        ('<item id="x" href="gone.xhtml"/>', '<!-- <itemref idref="x"/> -->'),
+    ],
+)
+def test_a_book_may_lack_a_picture_or_what_is_not_in_its_spine(tmp_path, parts):
+    assert read(saved(tmp_path / "a.epub", epub_with(*parts))) == ["一\n\n吾輩は猫である。\n\nSecond.\n"]
+
+
 @pytest.mark.parametrize("encoding", ["UTF-16", "Shift_JIS", "utf-8"])
 def test_a_chapter_is_in_the_encoding_that_it_declares(tmp_path, encoding):
     with zipfile.ZipFile(io.BytesIO(epub())) as book:
@@ -296,6 +323,17 @@ UNREADABLE = [
     ("cut.ipynb", lambda: '{"cells": [', "is damaged"),
     ("cut.pdf", lambda: pdf_of(["a"])[:300], "is damaged"),
     ("cut.epub", lambda: epub()[:-40], "is damaged"),
+    (
+        "gap.epub",
+        lambda: epub_with('<item id="x" href="t/security.xhtml"/>'),
+        "is incomplete: its spine names the chapter 'o/t/security.xhtml', which is missing from the archive; fetch",
+    ),
+    (
+        "prefix.epub",
+        lambda: epub_with('<o:item xmlns:o="p" id="x" href="../x.xhtml"/>', '<o:itemref xmlns:o="p" idref="x"/>'),
+        "is incomplete: .*'x.xhtml', which is missing",
+    ),
+    ("unlisted.epub", lambda: epub_with(""), "is incomplete: .*'x', which its manifest lacks"),
     ("other.pptx", lambda: zipped({"a": "<a/>"}), "is damaged, or is no pptx"),
     ("bytes.html", lambda: b"<p>a\0b", "is damaged, or its encoding is not known"),
     ("app.html", lambda: "<script>draw()</script>", "has no text"),
