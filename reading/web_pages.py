@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from resiliparse.extract.html2text import extract_plain_text
-from resiliparse.parse.html import HTMLTree
+from resiliparse.parse.html import HTMLTree, NodeType
 
 from reading.inline import END, GROUP, JAPANESE, SUB, SUP, rewritten, spelt_out
 
@@ -49,8 +49,7 @@ def text(content: bytes) -> str:
             element.replace_with(tree.create_text_node(letter))
     for element in _select(body, UNSEEN):
         element.remove()
-    named = [each for each in _select(body, "[class], [id]") if MENU.search(f"{each.class_name} {each.id}")]
-    for element in [*filter(_is_mostly_links, [*named, *_select(body, AROUND_THE_PAGE)])]:
+    for element in _menus(body):
         element.remove()
     for element in _select(body, f"{NOT_PROSE}, {HIDDEN}"):
         element.remove()
@@ -76,7 +75,32 @@ def _unwrapped(gap: re.Match[str]) -> str:
     return "".join(re.findall("<[^<>]*>", gap[1])) if "\n" in (gap[1] or "") else gap[0]
 
 
-def _is_mostly_links(element: Any) -> bool:
-    """A name alone does not tell a menu, since a page's whole content may be in a class like has-sidebar."""
-    links = _select(element, "a[href], a:not([id], [name])")  # an anchor is no link
-    return 2 * len("".join(word for link in links for word in link.text.split())) > len("".join(element.text.split()))
+def _menus(body: Any) -> list[Any]:
+    """Find the elements that are named like menus, and are mostly links.
+
+    A name alone does not tell a menu, since a page's whole content may be in a class like has-sidebar.
+    """
+    suspects = [each for each in _select(body, "[class], [id]") if MENU.search(f"{each.class_name} {each.id}")]
+    suspects += _select(body, AROUND_THE_PAGE)
+    letters: dict[Any, tuple[int, int]] = {}
+    for element in suspects:
+        if element not in letters:  # unclosed tags nest thousands deep, and the outermost count serves them all
+            letters |= _count_letters(element)
+    return [element for element in suspects if 2 * letters[element][1] > letters[element][0]]
+
+
+def _count_letters(root: Any) -> dict[Any, tuple[int, int]]:
+    """For the root and each element in it, count the letters of its text, and those of the links inside it."""
+    links = set(_select(root, "a[href], a:not([id], [name])"))  # an anchor is no link
+    counts: dict[Any, tuple[int, int]] = {}
+    for element in reversed([root, *_select(root, "*")]):  # children come before their parent
+        letters = linked = 0
+        for child in element.child_nodes:
+            if child.type == NodeType.TEXT:
+                letters += len("".join(child.text.split()))
+            elif child in counts:
+                its_letters, its_linked = counts[child]
+                letters += its_letters
+                linked += its_linked + (its_letters if child in links else 0)
+        counts[element] = letters, linked
+    return counts
