@@ -9,6 +9,8 @@ from typing import Any
 JAPANESE = "\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f"  # and Chinese, but not Korean, which has spaces
 SUP, SUB, GROUP, END = MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3"  # Unicode keeps these for a program's own use
 ENDING = re.compile("(?i)st|nd|rd|th|tm|er|re|ère|ème")
+# How a power begins. In brackets it needs an operator, since (1), (a) and (2-4) point to footnotes.
+POWER = re.compile(r"[-+−–]?\w|[-+−–]\(|\((?![-\d, ]+\))[^()]{0,40}[-+−/]")
 INNERMOST = re.compile(f"([{SUP}{SUB}{GROUP}])([^{MARKS}]*){END}")
 
 
@@ -31,8 +33,9 @@ def _part(found: re.Match[str]) -> str:
     mark, part, before = found[1], found[2].strip(), found.string[found.start() - 1 : found.start()]
     if mark == SUP and found.string.startswith(("/" + SUB, "⁄" + SUB), found.end()):  # a fraction, as in 1 1/2
         return " " * before.isdigit() + part
-    if mark == SUP and (not before.strip() or not re.match(r"[-+−–]?\w", part) or ENDING.fullmatch(part)):
+    if mark == SUP and (not before.strip() or not POWER.match(part) or ENDING.fullmatch(part)):
         return found[2]
     if mark == SUB and not (part[:1].isdigit() and before.isdigit()):
         return found[2]
-    return {SUP: "^", SUB: "_", GROUP: ""}[mark] + (part if re.fullmatch(r"[-+−–]?[\w.]*", part) else f"({part})")
+    is_one_term = re.fullmatch(r"[-+−–]?[\w.]*", part) or (mark == SUP and re.fullmatch(r"\([^()]*\)", part))
+    return {SUP: "^", SUB: "_", GROUP: ""}[mark] + (part if is_one_term else f"({part})")

@@ -196,6 +196,9 @@ def test_a_power_in_word_and_a_table_on_a_slide(tmp_path):
         ("<dl><dt>Price</dt><dd>100</dd><dt>Stock</dt><dd>25</dd></dl>", "Price\n100\nStock\n25"),
         ("<details><summary>Q</summary>A</details><section>B</section><center>C</center>D<hr>E", "Q\nA\nB\nC\nD\nE"),
         ("10<sup>3</sup> 2<sup>n+1</sup> 10<sup>-<i>6</i></sup> 11<sub>2</sub>", "10^3 2^(n+1) 10^-6 11_2"),
+        ("e<sup>x+1</sup> e<sup><i>x</i> + 1</sup> e<sup>x<sup>2</sup>+1</sup>", "e^(x+1) e^(x + 1) e^(x^2+1)"),
+        ("e<sup>(x+1)</sup> e<sup>-(x+1)</sup> 2<sup>(n-1)/2</sup>", "e^(x+1) e^(-(x+1)) 2^((n-1)/2)"),
+        ("Sales<sup>(1)</sup> costs<sup>(a)</sup> tax<sup>(2-4)</sup>", "Sales(1) costs(a) tax(2-4)"),
         ("1<sup>st</sup> H<sub>2</sub>O<sup><a href=n>[1]</a></sup>", "1st H2O[1]"),
         ("<p>明日は\n<a href=x>雨</a>\n<!-- c -->\n<b>\nです</b>。<i>a</i>\n<i>b</i></p>", "明日は雨です。a b"),
         ("<p>一</p>\n<p>二</p>\n<pre>三\n四</pre>", "一\n\n二\n\n三\n四"),
@@ -581,6 +584,7 @@ UP, DOWN = (f'<w:vertAlign w:val="{kind}script"/>' for kind in ("super", "sub"))
     ("paragraph", "expected"),
     [
         (run("10") + run("-", UP) + run("6", UP) + run(" of H") + run("2", DOWN) + run("O"), "10^-6 of H2O"),
+        (run("e") + run("x", UP) + run("+1", UP), "e^(x+1)"),
         (f"<w:pPr><w:rPr>{UP}</w:rPr></w:pPr>" + run("Plain") + run("2"), "Plain2"),
         (run("Take ") + equation("f", num="a+b", den="2"), "Take (a+b)/2"),
         (run("Take ") + equation("rad", e="x"), "Take $\\sqrt{x}$"),
