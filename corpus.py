@@ -280,7 +280,7 @@ class Corpus(Interpreter):
             self.notes["blank files"] += 1
 
     def _read_text(self, path: Path, start: str, blocks: Iterator[str]) -> Iterator[tuple[str, Document]]:
-        if reader := chat_texts.reader_for(start):
+        if reader := chat_texts.reader_for(start, month_names=self.version > 3):
             yield from self._read_log(f"{path}, line", reader(records.lines(path, blocks)))
         elif self.version < 4 or not chat_texts.is_another_log(start):
             yield str(path), decoding.without_pictures(blocks)

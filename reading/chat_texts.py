@@ -16,7 +16,7 @@ from itertools import pairwise
 
 from reading.chat_apps import DISCORD_LEFT_OUT
 from reading.chat_logs import CALLS, MEDIA, NOTICES, Said, why_left_out
-from reading.chat_times import CLOCK, DATE
+from reading.chat_times import CLOCK, DATE, MONTHS
 
 START = 20_000  # characters, by which a file is known
 DIRECTION_MARKS = re.compile("[\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff]")
@@ -38,11 +38,22 @@ PC_LEFT_OUT = LINE_LEFT_OUT | {
     + LINE_LEFT_OUT[MEDIA],
     CALLS: r"(通話時間|Call time) ?[\d:]+|不在着信|応答なし|Missed call|No answer|" + LINE_LEFT_OUT[CALLS],
 }
-WHATSAPP_MESSAGE = re.compile(
-    rf"\u200e?(?P<stamp>\[(?:{DATE}{WORD}{{1,16}}{CLOCK}[^]\n]{{0,16}}|{CLOCK}[^]\n]{{1,12}}?{DATE})\]"  # iOS
-    rf"|(?:{DATE}(?!\d){TIME}|{TIME}{DATE})\s[-–])"  # Android has no seconds, unlike a program's log
-    r"\s(?:(?P<name>[^:\n]{1,60}):\s)?(?P<text>.*)",
-    re.DOTALL,
+ANY_MONTH = r"[^\d\s\[\]:,./–-]{2,15}\.?"
+ENGLISH_MONTH = rf"(?i:{'|'.join(MONTHS)})[a-z]{{0,6}}\.?"
+SPELT_DATE = (
+    rf"(?:\d\d?(?:st|nd|rd|th|er|\.)?[\s/-](?:de\s)?{ANY_MONTH},?[\s/-](?:de\s)?\d{{4}}"  # 2 de marzo de 2026
+    rf"|{ANY_MONTH}\s\d\d?,?\s\d{{4}}|\d{{4}}\.?\s{ANY_MONTH}\s\d\d?"  # March 2, 2026; 2026. márc. 2
+    # Without a whole year the word must be a known month, or "Day 2" would be a date.
+    rf"|\d\d?[\s/-]{ENGLISH_MONTH}(?:[\s/-]\d\d)?|{ENGLISH_MONTH}\s\d\d?)(?!\d)"
+)
+WHATSAPP_MESSAGE, WHATSAPP_WITH_MONTHS = (
+    re.compile(
+        rf"\u200e?(?P<stamp>\[(?:{date}{WORD}{{1,16}}{CLOCK}[^]\n]{{0,16}}|{CLOCK}[^]\n]{{1,12}}?{date})\]"  # iOS
+        rf"|(?:{date}(?!\d){TIME}|{TIME}{date})\s[-–])"  # Android has no seconds, unlike a program's log
+        r"\s(?:(?P<name>[^:\n]{1,60}):\s)?(?P<text>.*)",
+        re.DOTALL,
+    )
+    for date in (DATE, SPELT_DATE)
 )
 OWN_WORDS = r"<(?=[^<>]{0,60}[^!-~])[^\W\d][^<>\n\d=]{1,60}>"  # the app's own: several, or not in English, unlike <div>
 WHATSAPP_EDITED = re.compile(rf"(?<=\S) \u200e?(?!<[a-z]){OWN_WORDS}\s*$")
@@ -80,8 +91,11 @@ OTHER_LOGS = (  # of apps that have no reader: a name below, before or after its
 LEVELS = {"info", "debug", "warn", "warning", "error", "trace", "notice"}  # of a program's log
 
 
-def reader_for(start: str) -> Callable[[Iterable[str]], list[Said]] | None:
-    """Choose the function that reads the lines of a file with this beginning, if it is an export."""
+def reader_for(start: str, month_names: bool) -> Callable[[Iterable[str]], list[Said]] | None:
+    """Choose the function that reads the lines of a file with this beginning, if it is an export.
+
+    With `month_names`, WhatsApp's dates may be like 2 March 2026.
+    """
     lines = [line for line in _tidied(start[:START].split("\n")) if line.strip()] or [""]
     above = list(pairwise(lines))[: 5 if lines[0].startswith("[LINE]") else 1]
     has_tabs = any(line.count("\t") > 1 for line in lines)
@@ -91,9 +105,19 @@ def reader_for(start: str) -> Callable[[Iterable[str]], list[Said]] | None:
         return _line_on_a_pc
     if re.match("={20,} *\nGuild: ", "\n".join(lines[:2])):
         return _discord
-    heads = list(map(WHATSAPP_MESSAGE.match, lines))
-    count = sum(bool(head and head["name"]) for head in heads)
-    return _whatsapp if count > 1 and (heads[0] or (any(heads[:4]) and 2 * count >= len(lines))) else None
+    if _whatsapp_names(lines, WHATSAPP_MESSAGE):
+        return _whatsapp
+    names = _whatsapp_names(lines, WHATSAPP_WITH_MONTHS) if month_names else []
+    # Servers write such dates too: [02-Mar-2026 19:02:10] PHP Warning: ...
+    return _whatsapp_with_months if names and LEVELS.isdisjoint(" ".join(names).lower().split()) else None
+
+
+def _whatsapp_names(lines: list[str], head: re.Pattern[str]) -> list[str]:
+    """List who wrote each message, or nobody if the lines are not laid out as WhatsApp's export is."""
+    heads = list(map(head.match, lines))
+    names = [found["name"] for found in heads if found and found["name"]]
+    is_export = len(names) > 1 and (heads[0] or (any(heads[:4]) and 2 * len(names) >= len(lines)))
+    return names if is_export else []
 
 
 def is_another_log(start: str) -> bool:
@@ -128,7 +152,7 @@ def _messages(lines: Iterable[str], head: re.Pattern[str], has_days: bool = Fals
             log.append((Said((name,), "", number, f"{day} {found['stamp']}"), [found["text"]]))
         elif log and not (has_days and re.match(r"\[LINE\] |保存日時|Saved on", line)):  # exports may be joined
             log[-1][1].append(line)
-        elif head is WHATSAPP_MESSAGE and line.strip():  # it writes no title, so this is counted as a notice
+        elif head in (WHATSAPP_MESSAGE, WHATSAPP_WITH_MONTHS) and line.strip():  # a title, counted as a notice
             log.append((Said(("",), "", number), [line]))
     for said, parts in log:
         said.text, said.left_out = "".join(parts).strip(), "" if said.names[0] else NOTICES
@@ -208,8 +232,17 @@ def _discord(lines: Iterable[str]) -> list[Said]:
     return log
 
 
-def _whatsapp(lines: Iterable[str]) -> list[Said]:
-    return [part for said in _messages(lines, WHATSAPP_MESSAGE) for part in _typed_and_not(said)]
+def _whatsapp(lines: Iterable[str], head: re.Pattern[str] = WHATSAPP_MESSAGE) -> list[Said]:
+    return [part for said in _messages(lines, head) for part in _typed_and_not(said)]
+
+
+def _whatsapp_with_months(lines: Iterable[str]) -> list[Said]:
+    log = _whatsapp(lines, WHATSAPP_WITH_MONTHS)
+    for said in log:  # a month's name right after the time would be taken for a word such as p.m.
+        said.stamp = re.sub(
+            rf"^[ \[]*(?P<time>{TIME})(?P<date>{SPELT_DATE})[]\s–-]+$", r"\g<date>, \g<time>", said.stamp
+        )
+    return log
 
 
 def _typed_and_not(said: Said) -> list[Said]:
