@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -28,8 +28,9 @@ from reading import (
     sheets,
 )
 from reading.change_check import Watch
-from reading.fields import Chat
-from reading.interpreter import Document, Interpreter
+from reading.decoding import Advance, no_progress
+from reading.fields import Chat, Document, Documents
+from reading.interpreter import Interpreter
 from reading.masking import Masker, Personal, as_text
 from reading.sources import Source, demo_text, load_dataset
 
@@ -104,14 +105,14 @@ class Corpus(Interpreter):
         channels = [(days, chat_records.slack_users_file(days[0])) for days in found]
         return {day: channel for channel in channels for day in channel[0]}
 
-    def documents(self, advance: Callable[[int], None] = lambda count: None) -> Iterator[tuple[str, Document]]:
+    def documents(self, advance: Advance = no_progress) -> Documents:
         """Yield each document, with its place for error messages. Read a text to its end before taking the next."""
         seen: set[bytes] = set()
         apart = self.of(list(self.earlier))  # so that the banner says nothing of them here
         for source in self.earlier:
             if source not in self.hashes:
                 own: set[bytes] = set()
-                deque(apart.cleaned(source, lambda count: None, own), maxlen=0)
+                deque(apart.cleaned(source, no_progress, own), maxlen=0)
                 self.hashes[source] = own
             seen |= self.hashes[source]
         for counts in (self.notes, self.speakers, self.exports, self.not_prose):
@@ -154,16 +155,16 @@ class Corpus(Interpreter):
 
     def has_conversations(self) -> bool | None:
         """Tell whether the first source has conversations, and not plain text. Return None if it has nothing."""
-        first = next(self.read(self.sources[0], lambda count: None), None)
+        first = next(self.read(self.sources[0], no_progress), None)
         return isinstance(first[1], Chat) if first else True if self.speakers else None
 
-    def cleaned(self, source: Source, advance: Callable[[int], None], seen: set[bytes]) -> cleaning.Documents:
+    def cleaned(self, source: Source, advance: Advance, seen: set[bytes]) -> Documents:
         if self.preferences and source.kind in ("text", "mail", "zip", *documents.MODULES):
             raise UserError(f"{source.name} is plain text, but --dpo needs chosen and rejected answers; leave it out")
         if self.prompts and source.kind in ("mail", "zip", *documents.MODULES):
             raise UserError(f"{source.name} is a document, but this run needs prompts; leave it out")
         self.file = source.name
-        found: cleaning.Documents = (
+        found: Documents = (
             (place, self._masked(source, self._as_prose(place, each))) for place, each in self.read(source, advance)
         )
         found = cleaning.without_replies_of_secrets(found, self.notes)
@@ -195,7 +196,7 @@ class Corpus(Interpreter):
         if (sources := self._personal_sources) not in self.known:
             known, scout = passwords.Known(), replace(self.of(list(sources)), whole_logs=True)
             for source in sources:
-                for _, text in scout.read(source, lambda count: None):
+                for _, text in scout.read(source, no_progress):
                     if not isinstance(text, Personal):
                         break
                     known.learn("".join(text))
@@ -216,7 +217,7 @@ class Corpus(Interpreter):
     def _without_aozora(self, place: str, start: str, blocks: Iterator[str]) -> Iterator[str]:
         return map(aozora.with_accents, aozora.clean(place, blocks, self.notes)) if aozora.is_a_book(start) else blocks
 
-    def read(self, source: Source, advance: Callable[[int], None]) -> Iterator[tuple[str, Document]]:
+    def read(self, source: Source, advance: Advance) -> Documents:
         if source.kind == "demo":
             yield source.name, [demo_text()]
         elif channel := self._slack_channels.get(source):
@@ -250,7 +251,7 @@ class Corpus(Interpreter):
         else:
             yield from self.read_file(Path(source.name), source.kind, advance)
 
-    def _read_document(self, source: Source) -> Iterator[tuple[str, Document]]:
+    def _read_document(self, source: Source) -> Documents:
         try:
             yield source.name, documents.text(Path(source.name), source.kind, self.encoding)
         except documents.Unreadable as error:
@@ -262,7 +263,7 @@ class Corpus(Interpreter):
         files = [Path(source.name) for source in self.sources if source.kind in ("text", "json", "table")]
         return tuple(decoding.detect(path, self.encoding) for path in files)
 
-    def read_file(self, path: Path, kind: str, advance: Callable[[int], None]) -> Iterator[tuple[str, Document]]:
+    def read_file(self, path: Path, kind: str, advance: Advance) -> Documents:
         encoding = decoding.detect(path, self.encoding)
         self.encodings.add(encoding.removesuffix("-sig"))
         watch = self.watches.get(str(path))
@@ -279,7 +280,7 @@ class Corpus(Interpreter):
         else:
             self.notes["blank files"] += 1
 
-    def _read_text(self, path: Path, start: str, blocks: Iterator[str]) -> Iterator[tuple[str, Document]]:
+    def _read_text(self, path: Path, start: str, blocks: Iterator[str]) -> Documents:
         if reader := chat_texts.reader_for(start, month_names=self.version > 3):
             yield from self._read_log(f"{path}, line", reader(records.lines(path, blocks)))
         elif self.version < 4 or not chat_texts.is_another_log(start):

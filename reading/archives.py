@@ -89,7 +89,7 @@ def texts(path: Path, given: str | None, encodings: set[str], notes: Counter[str
     for name, file in unpacked(path, notes):
         try:
             encoding = decoding.detect(file, given)
-            blocks = list(decoding.text_blocks(file, encoding, lambda count: None))
+            blocks = list(decoding.text_blocks(file, encoding))
         except UserError as error:
             raise UserError(str(error).replace(str(file), name)) from None
         encodings.add(encoding.removesuffix("-sig"))

@@ -15,7 +15,7 @@ from errors import UserError
 from reading import archives, change_check, chat_apps, decoding, fields, records, shapes
 from reading.chat_apps import APPS, DISCORD_LEFT_OUT, OWN_DISCORD
 from reading.chat_logs import NOTICES, PLAIN, Said, why_left_out
-from reading.records import column_name
+from reading.records import by_column_name, column_names
 from reading.sources import Source
 
 Rows = Iterable[tuple[int, Any]]
@@ -47,10 +47,10 @@ def table_reader(sample: Sequence[Any], given: str | None, chosen: Sequence[str]
     """The same for a table of speaker and text. `given` is --text-field."""
     if not sample or not all(isinstance(record, dict) for record in sample):
         return None
-    sample = [_lower(record) for record in sample]
+    sample = [by_column_name(record) for record in sample]
     names = {name: 0 for record in sample for name, value in record.items() if not isinstance(value, list | dict)}
     if given:
-        columns = [column_name(name) for name in given.split(",")]
+        columns = column_names(given)
         is_log = chosen and len(columns) == 2 and names.keys() >= set(columns) and _few_names(sample, columns[0])
         return partial(_table, columns[0], columns[1]) if is_log else None
     speaker = shapes.first_of((*SURE_SPEAKERS, *MAYBE_SPEAKERS), names)
@@ -108,10 +108,6 @@ def _export(app: str, read: Callable[[Any], Said], rows: Rows) -> Iterator[Said]
             yield said
 
 
-def _lower(record: dict[str, Any]) -> dict[str, Any]:
-    return {column_name(name): value for name, value in record.items()}
-
-
 def _few_names(sample: Sequence[dict[str, Any]], column: str) -> bool:
     """Tell whether a column holds a few short names, and so SPEAKER,TEXT from PROMPT,REPLY."""
     names = {str(record.get(column)).strip() for record in sample}
@@ -122,7 +118,7 @@ def _few_names(sample: Sequence[dict[str, Any]], column: str) -> bool:
 def _table(speaker: str, said: str, rows: Rows) -> Iterator[Said]:
     name = thread = ""
     for number, record in rows:
-        cells = {key: "" if value is None else str(value) for key, value in _lower(record).items()}
+        cells = {key: "" if value is None else str(value) for key, value in by_column_name(record).items()}
         when, time, key = (
             cells.get(shapes.first_of(names, cells) or "", "") for names in (DATES, TIMES, shapes.THREADS)
         )
@@ -188,5 +184,5 @@ def _path(source: Source) -> PurePath:
 
 def _rows(source: Source, most: int | None = None) -> list[tuple[int, Any]]:
     with archives.extracted(source.member, source.name) if source.member else nullcontext(Path(source.name)) as path:
-        blocks = decoding.text_blocks(path, decoding.detect(path, None), lambda count: None)
+        blocks = decoding.text_blocks(path, decoding.detect(path, None))
         return list(islice(records.json_records(path, blocks, Counter()), most))

@@ -3,15 +3,14 @@
 import hashlib
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from reading.chat_logs import Log
 from reading.decoding import BLOCK
-from reading.fields import Chat, Message, as_json
+from reading.fields import Chat, Document, Documents, Message, as_json
 from reading.masking import MASK
 
-Documents = Iterator[tuple[str, Iterable[str] | Chat]]
 FEW_WORDS = 40  # characters
 ONLY_SECRETS = "replies that only give a secret"
 
@@ -44,7 +43,7 @@ def without_repeats(documents: Documents, seen: set[bytes], notes: Counter[str])
             yield place, document
 
 
-def _with_hashes(documents: Documents) -> Iterator[tuple[str, Iterable[str] | Chat, bytes]]:
+def _with_hashes(documents: Documents) -> Iterator[tuple[str, Document, bytes]]:
     """Yield each document with its hash. A text must be read to its end for that, so a long one waits on the disk."""
     for place, document in documents:
         if isinstance(document, Chat):

@@ -12,6 +12,7 @@ from typing import Any
 
 from errors import UserError, import_extra
 
+Advance = Callable[[int], None]
 BLOCK = 2**20
 MOST_PACKING, ANY_SIZE = 200, 2**26  # prose packs 3 times and logs 30; a small file may pack as it likes
 NO_IDEA = 0.01  # chardet names an encoding for any bytes, such as damaged UTF-8, but with less confidence than this
@@ -56,7 +57,11 @@ def check_unpacked(path: Path, size: int, packed: int, fix: str) -> None:
         )
 
 
-def byte_blocks(path: Path, advance: Callable[[int], None] = lambda count: None, opener: Any = open) -> Iterator[bytes]:
+def no_progress(count: int) -> None:
+    """Stand in for the callback that advances a progress bar by a number of bytes."""
+
+
+def byte_blocks(path: Path, advance: Advance = no_progress, opener: Any = open) -> Iterator[bytes]:
     with opener(path, "rb") as raw:
         stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         done = 0
@@ -109,10 +114,10 @@ def without_pictures(blocks: Iterable[str]) -> Iterator[str]:
 
 def read_text(path: Path, given: str | None = None) -> str:
     """Read the whole of a small file. `given` is --encoding."""
-    return "".join(text_blocks(path, detect(path, given), lambda count: None))
+    return "".join(text_blocks(path, detect(path, given)))
 
 
-def text_blocks(path: Path, encoding: str, advance: Callable[[int], None], opener: Any = open) -> Iterator[str]:
+def text_blocks(path: Path, encoding: str, advance: Advance = no_progress, opener: Any = open) -> Iterator[str]:
     """The file's text in pieces, with every line end as \\n."""
     decode = io.IncrementalNewlineDecoder(decoder(encoding), translate=True).decode
     blocks, line, block = byte_blocks(path, advance, opener), 1, b"."

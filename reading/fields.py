@@ -6,12 +6,12 @@ A record that cannot be understood raises ValueError, to which corpus.py adds th
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from reading.records import column_name, is_number
+from reading.records import by_column_name, column_name, column_names, is_number
 
 TEXT_NAMES = ("text", "content", "body", "document", "本文", "テキスト")
 CHAT_NAMES = ("messages", "conversations", "conversation")
@@ -41,6 +41,10 @@ class Chat:
     rejected: "Chat | None" = None  # of a preference pair: the same conversation with the worse answer
 
 
+Document = Iterable[str] | Chat  # a text comes in pieces, since one file may be larger than memory
+Documents = Iterator[tuple[str, Document]]  # each with its place, for error messages
+
+
 def as_json(document: str | Chat, sort_keys: bool = False) -> bytes:
     def plain(value: Any) -> Any:
         return vars(value) if isinstance(value, Chat) else str(value)
@@ -49,10 +53,15 @@ def as_json(document: str | Chat, sort_keys: bool = False) -> bytes:
 
 
 def normalise(record: dict[str, Any]) -> dict[str, Any]:
-    named = {column_name(key): value for key, value in record.items()}
+    named = by_column_name(record)
     if len(named) < len(record):
         raise ValueError("two keys differ only in letter case; rename one")
     return named
+
+
+def listing(names: Iterable[str]) -> str:
+    """Name the first few fields, for an error message."""
+    return ", ".join(list(names)[:12]) or "nothing"
 
 
 def chat_fields(record: dict[str, Any]) -> tuple[str, ...]:
@@ -82,12 +91,11 @@ def any_value(record: dict[str, Any]) -> bool:
 def choose_fields(sample: Sequence[dict[str, Any]], given: str | None) -> tuple[str, ...]:
     """Choose one field, for text or a list of messages, or two, for a prompt and its reply."""
     names = list(dict.fromkeys(name for record in sample for name in record))
-    listing = ", ".join(names[:12]) or "nothing"
     # A file of bare chats has no other field, so the flag is for another file.
     if given and (column_name(given) in names or names not in (["messages"], ["messages", PASSAGE])):
-        chosen = (column_name(given),) if column_name(given) in names else tuple(map(column_name, given.split(",")))
+        chosen = (column_name(given),) if column_name(given) in names else tuple(column_names(given))
         if len(chosen) > 2 or not set(chosen) <= set(names):
-            raise ValueError(f"there is no field {given!r}, only {listing}; give one of those to --text-field")
+            raise ValueError(f"there is no field {given!r}, only {listing(names)}; give one of those to --text-field")
         return chosen
     if shape := chat_fields(next(filter(any_value, sample), sample[0])):
         return shape
@@ -96,7 +104,7 @@ def choose_fields(sample: Sequence[dict[str, Any]], given: str | None) -> tuple[
     )
     if len(candidates) != 1 or candidates[0] in HALVES:
         raise ValueError(
-            f"cannot tell which of {listing} is the text; give --text-field NAME, or --text-field PROMPT,REPLY, "
+            f"cannot tell which of {listing(names)} is the text; give --text-field NAME, or --text-field PROMPT,REPLY, "
             "or for a chat log --text-field SPEAKER,TEXT with --speaker NAME; "
             "--reward learns from questions whose answers can be checked"
         )
@@ -177,10 +185,14 @@ def message(turn: Any) -> Message:
     result: Message = {"role": speaker(role), "content": words(turn.get("content", turn.get("value")))}
     read = ("role", "from", "content", "value", "tool_calls", "function_call")
     result |= {key: value for key, value in turn.items() if key not in read and value is not None}
-    calls = turn.get("tool_calls") or ([turn["function_call"]] if turn.get("function_call") else [])
-    if calls:
+    if calls := calls_of(turn):
         result["tool_calls"] = [tool_call(call) for call in as_list(calls, "tool_calls")]
     return result
+
+
+def calls_of(turn: Message) -> Any:
+    """Return a message's tool calls, if any. OpenAI's older format has a single function_call."""
+    return turn.get("tool_calls") or ([turn["function_call"]] if turn.get("function_call") else [])
 
 
 def tool_call(call: Any) -> dict[str, Any]:

@@ -1,27 +1,28 @@
 """A file's records as documents: texts, conversations, pairs, or the messages of a chat log."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
 from errors import UserError
 from reading import chat_logs, chat_records, fields, pairs, prompt_records, records, shapes, transcripts
 from reading.chat_logs import Export
-from reading.fields import Chat
+from reading.fields import Chat, Document, Documents
 from reading.masking import Personal
 from reading.prompt_records import PromptReader
 from reading.sources import Source
-
-Document = Iterable[str] | Chat  # a text comes in pieces, since one file may be larger than memory
 
 
 def encodable(document: str | Chat) -> Document:
     """Raises UnicodeEncodeError here, where the line is known, and not in the tokenizer."""
     fields.as_json(document)
     return document if isinstance(document, Chat) else [document]
+
+
+def _unpadded(record: shapes.Record) -> shapes.Record:
+    return {name: shapes.without_nulls(value) for name, value in record.items()}
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Interpreter:
         *(name for both in transcripts.QUESTIONS for name in both),
     }
 
-    def _read_log(self, where: str, log: list[chat_logs.Said]) -> Iterator[tuple[str, Document]]:
+    def _read_log(self, where: str, log: list[chat_logs.Said]) -> Documents:
         if self.whole_logs:
             yield where, Personal(["\n".join(said.text for _, said in chat_logs.in_order(log) if not said.left_out)])
         elif log:
@@ -63,19 +64,19 @@ class Interpreter:
         """The speakers whose messages in a log are the answers."""
         return self.speaker
 
-    def read_table(self, path: Path, blocks: Iterator[str], trim: bool) -> Iterator[tuple[str, Document]]:
-        given = [self.text_field, *self.text_field.split(",")] if self.text_field else []
-        known = self.known_names | self.log_names | set(map(records.column_name, given))
+    def read_table(self, path: Path, blocks: Iterator[str], trim: bool) -> Documents:
+        known = self.known_names | self.log_names
+        if self.text_field:  # one column's name may have a comma
+            known |= {records.column_name(self.text_field), *records.column_names(self.text_field)}
         known |= set(prompt_records.NAMES if self.prompts else ())
         return self.interpret(f"{path}, line", records.table_records(path, blocks, known, self.notes, trim))
 
     def tidied(self, where: str, rows: Iterator[shapes.Numbered], padded: bool) -> Iterator[shapes.Numbered]:
         """Yield a record for each document that is to be learnt, whatever the data set's shape."""
         if padded:
-            rows = ((n, {name: shapes.without_nulls(value) for name, value in row.items()}) for n, row in rows)
-        first = shapes.first_rows(rows)
-        sample, rows = [record for _, record in first], chain(first, rows)
-        number, given = first[0][0] if first else 1, self.text_field or ""
+            rows = ((number, _unpadded(record)) for number, record in rows)
+        sample, number, rows = shapes.sampled(rows)
+        given = self.text_field
         try:
             if sample and not given and shapes.is_a_message_a_row(sample):
                 rows = shapes.conversations(rows, sample, self.unused)
@@ -86,27 +87,24 @@ class Interpreter:
         except (ValueError, TypeError) as error:
             raise UserError(f"{where} {number}: {error}") from None
 
-    def interpret(self, where: str, numbered: records.Records, padded: bool = False) -> Iterator[tuple[str, Document]]:
+    def interpret(self, where: str, numbered: records.Records, padded: bool = False) -> Documents:
         number = 1
         try:
             if self.preferences or self.prompts:
                 for number, record in self.as_dicts(where, numbered):
-                    record = {name: shapes.without_nulls(value) for name, value in record.items()} if padded else record
-                    if chat := self._by_itself(record):
+                    if chat := self._prompt_or_pair(_unpadded(record) if padded else record):
                         yield f"{where} {number}", encodable(chat)
                 return
-            first = shapes.first_rows(numbered)
-            numbered = chain(first, numbered)
-            if reader := self._log_reader([record for _, record in first]):
+            sample, _, numbered = shapes.sampled(numbered)
+            if reader := self._log_reader(sample):
                 yield from self._read_log(where, chat_records.messages(where, reader, numbered))
                 return
             rows = self.tidied(where, ((n, self._unpacked(row)) for n, row in self.as_dicts(where, numbered)), padded)
-            sample = shapes.first_rows(rows)
+            sample, number, rows = shapes.sampled(rows)
             if not sample:
                 return
-            number = sample[0][0]
-            chosen = fields.choose_fields([record for _, record in sample], self.text_field)
-            for number, record in chain(sample, rows):
+            chosen = fields.choose_fields(sample, self.text_field)
+            for number, record in rows:
                 names = chosen if self.text_field else fields.chat_fields(record) or chosen
                 document = fields.understand(record, names)
                 if document is None:
@@ -121,8 +119,7 @@ class Interpreter:
         except (ValueError, TypeError) as error:
             raise UserError(f"{where} {number}: {error}") from None
 
-    def _by_itself(self, record: shapes.Record) -> Chat | None:
-        """A prompt or a pair, whose meaning depends on no other record."""
+    def _prompt_or_pair(self, record: shapes.Record) -> Chat | None:
         if self.prompts:
             return self.prompts.understand(record, self.text_field, self.notes)
         if pair := pairs.understand(self._unpacked(record), self.text_field, self.notes, self.unused):
@@ -135,8 +132,7 @@ class Interpreter:
         )
 
     def _unpacked(self, record: shapes.Record) -> shapes.Record:
-        given = self.text_field.split(",") if self.text_field else []
-        return transcripts.unpacked(record, list(map(records.column_name, given)))
+        return transcripts.unpacked(record, records.column_names(self.text_field))
 
     def as_dicts(self, where: str, numbered: records.Records) -> Iterator[tuple[int, dict[str, Any]]]:
         """Bring bare strings, bare conversations and {"data": [records]} into the one shape."""
@@ -158,11 +154,12 @@ class Interpreter:
                     raise UserError(f"{where} {number}: {error}") from None
 
     def wrapped_records(self, value: dict[str, Any]) -> list[Any]:
-        names = {records.column_name(key): item for key, item in value.items()}
+        """Return the records inside an object like {"data": [...]}, or nothing if the object is a record itself."""
+        names = records.by_column_name(value)
         lists = [item for item in names.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
         if len(lists) != 1 or records.is_message(lists[0][0]):
             return []
         inner = set(map(records.column_name, lists[0][0]))
-        wanted = set(map(records.column_name, self.text_field.split(","))) if self.text_field else self.known_names
+        wanted = set(records.column_names(self.text_field)) or self.known_names
         wanted = wanted | set(prompt_records.NAMES if self.prompts else ())
         return lists[0] if inner & wanted and not names.keys() & wanted - set(fields.CHAT_NAMES) else []

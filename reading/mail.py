@@ -5,7 +5,7 @@ import email.errors
 import email.header
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from email.message import Message
 from html.parser import HTMLParser
@@ -27,7 +27,7 @@ READ_AS = decoding.READ_AS | {"iso2022_jp": "iso2022_jp_ext", "iso8859-1": "cp12
 
 
 def messages(
-    path: Path, advance: Callable[[int], None], notes: Counter[str], in_context: bool = False
+    path: Path, advance: decoding.Advance, notes: Counter[str], in_context: bool = False
 ) -> Iterator[tuple[str, Personal]]:
     """With `in_context`, a text follows its subject and what it quotes, either of which may ask for a password."""
     for number, raw in enumerate(_split(decoding.byte_blocks(path, advance)), 1):

@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Any
 
 from reading import passwords
-from reading.fields import Chat
+from reading.fields import Chat, Document
 
 Secret = tuple[int, int, str]  # its start, its end and its kind
 KINDS = {"key": "keys", "password": "passwords", "card": "card numbers"}
@@ -155,7 +155,7 @@ class Masker:
             secrets.popleft()
         return "".join([*pieces, text[start:end]])
 
-    def masked(self, document: Iterable[str] | Chat) -> Iterable[str] | Chat:
+    def masked(self, document: Document) -> Document:
         return self.chat(document) if isinstance(document, Chat) else self.blocks(document)
 
     def blocks(self, blocks: Iterable[str]) -> Iterator[str]:

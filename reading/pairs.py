@@ -12,11 +12,10 @@ from typing import Any
 
 from reading import fields, shapes
 from reading.fields import CHAT_NAMES, Chat
-from reading.records import column_name
-from reading.shapes import PROMPTS, Record
+from reading.records import column_names
+from reading.shapes import PROMPTS, SIDES, Record
+from reading.transcripts import HH_OPENER
 
-SIDES = ("chosen", "rejected")
-SPOKEN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # Anthropic's HH-RLHF has each conversation as one text
 FIX = "--dpo needs a prompt, chosen and rejected; name other fields with --text-field PROMPT,CHOSEN,REJECTED"
 
 
@@ -30,7 +29,7 @@ def understand(record: Record, given: str | None, notes: Counter[str], unused: s
     if answers[0] == answers[1]:
         notes["pairs with the same answer twice"] += 1
         return None
-    if not any(record.get(name) for name in (*PROMPTS, *CHAT_NAMES)) and all(isinstance(a, str) for a in answers):
+    if not _has_a_prompt_field(record) and all(isinstance(a, str) for a in answers):
         answers = as_conversations(*answers)
     if all(map(has_its_prompt, answers)):
         turns = list(zip(answers[0][:-1], answers[1][:-1], strict=False))
@@ -49,6 +48,10 @@ def understand(record: Record, given: str | None, notes: Counter[str], unused: s
     return replace(chosen, rejected=rejected)
 
 
+def _has_a_prompt_field(record: Record) -> bool:
+    return any(record.get(name) for name in (*PROMPTS, *CHAT_NAMES))
+
+
 def _is_blank(chat: Chat) -> bool:
     answers = [turn for turn in chat.messages if turn["role"] == "assistant" and turn.get("weight") != 0]
     return not any(turn["content"].strip() or turn.keys() & {"tool_calls", *shapes.REASONINGS} for turn in answers)
@@ -57,7 +60,7 @@ def _is_blank(chat: Chat) -> bool:
 def named(record: Record, given: str | None) -> Record:
     """Copy the record, with the usual names for its prompt and its answers."""
     if given:
-        names = list(map(column_name, given.split(",")))
+        names = column_names(given)
         if len(names) != 3 or not any(name in record for name in names[1:]):
             raise ValueError(f"--text-field {given} is not three of {', '.join(record)}; {FIX}")
         rest = {name: value for name, value in record.items() if name not in (*names, *PROMPTS[:-1], *CHAT_NAMES)}
@@ -66,7 +69,7 @@ def named(record: Record, given: str | None) -> Record:
     if "chosen" not in record and isinstance(both, list) and [type(answer) for answer in both] == [str, str]:
         return {name: value for name, value in record.items() if name != "output"} | dict(zip(SIDES, both, strict=True))
     if not all(side in record for side in SIDES):
-        raise ValueError(f"this record has {', '.join(list(record)[:12]) or 'nothing'}, but {FIX}")
+        raise ValueError(f"this record has {fields.listing(record)}, but {FIX}")
     return dict(record)
 
 
@@ -76,7 +79,7 @@ def has_its_prompt(answer: Any) -> bool:
 
 def as_conversations(chosen: str, rejected: str) -> list[Any]:
     """Make conversations of two texts with no prompt field. The prompt is their common start, up to a word's end."""
-    split = [SPOKEN.split(text) for text in (chosen, rejected)]
+    split = [re.split(HH_OPENER, text) for text in (chosen, rejected)]
     if all(len(parts) > 3 and not parts[0].strip() and parts[1] == "Human" for parts in split):
         return [[{"role": r, "content": text} for r, text in zip(p[1::2], p[2::2], strict=True)] for p in split]
     common = commonprefix([chosen, rejected])
@@ -89,7 +92,7 @@ def as_conversations(chosen: str, rejected: str) -> list[Any]:
 
 def conversation(record: Record, answer: Any, unused: set[str]) -> Chat:
     """Read one side as it is read without --dpo, so that system prompts, history and tools mean the same."""
-    if not any(record.get(name) for name in (*PROMPTS, *CHAT_NAMES)):
+    if not _has_a_prompt_field(record):
         raise ValueError(f"there is no prompt; {FIX}")
     tidy = shapes.Tidier([], (), Counter()).tidy(record | {"chosen": answer, "rejected": None})
     assert tidy is not None

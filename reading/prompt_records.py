@@ -13,7 +13,7 @@ from typing import Any
 from errors import UserError
 from reading import decoding, fields, shapes
 from reading.fields import CHAT_NAMES, PASSAGE, TEXT_NAMES, Chat, Message
-from reading.records import column_name, is_message
+from reading.records import column_names, is_message
 from reading.shapes import MAYBE_ANSWERS, PROMPTS, Record
 
 NAMES = ("prompt", *CHAT_NAMES, *PROMPTS[1:-1], "problem", "問題", "input", *TEXT_NAMES)
@@ -101,12 +101,12 @@ class PromptReader:
 
 def _choose_fields(record: Record, given: str | None) -> tuple[str, str | None]:
     """Name the prompt's field, and the answer's if there is one."""
-    names = [*map(column_name, given.split(","))] if given and list(record) not in (["text"], ["messages"]) else []
+    names = column_names(given) if list(record) not in (["text"], ["messages"]) else []
     filled = {name: value for name, value in record.items() if value not in (None, "", [])}
     asked = names[0] if names else shapes.first_of(NAMES, filled) or shapes.first_of(NAMES, record)
     if not asked or names[2:] or not {*names} <= record.keys():
         raise ValueError(
-            f"cannot tell which of {', '.join(list(record)[:12]) or 'nothing'} is the prompt; "
+            f"cannot tell which of {fields.listing(record)} is the prompt; "
             "give --text-field PROMPT, or --text-field PROMPT,ANSWER"
         )
     return asked, names[1] if names[1:] else shapes.first_of(ANSWERS, filled)

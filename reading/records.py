@@ -188,6 +188,15 @@ def column_name(cell: str) -> str:
     return cell.strip().strip("\ufeff").lower()
 
 
+def column_names(given: str | None) -> list[str]:
+    """Split --text-field into its names."""
+    return [column_name(name) for name in given.split(",")] if given else []
+
+
+def by_column_name(record: dict[str, Any]) -> dict[str, Any]:
+    return {column_name(key): value for key, value in record.items()}
+
+
 def is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+\d.,:/%\sTZ]*\d[-+\d.,:/%\sTZ]*", cell[:64]))
 

@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 from reading import decoding, fields
@@ -20,6 +20,7 @@ Numbered = tuple[int, Record]
 ANSWERS = ("output", "response", "completion", "answer", "回答", "出力")
 MAYBE_ANSWERS = ("answers", "reply", "target", "solution", "assistant", "responses", "outputs", "答え", "応答")
 PROMPTS = ("prompt", "instruction", "question", "query", "質問", "input")
+SIDES = ("chosen", "rejected")
 SPEAKERS = ("role", "from", "speaker", "sender", "話者")
 SAID = (*TEXT_NAMES, "value", "message", "utterance", "発話")
 THREADS = [
@@ -32,7 +33,7 @@ LABELS = ("label", "kto_tag")
 REASONINGS = ("reasoning_content", "reasoning", "thinking")
 WITH_AN_EXCHANGE = ("input", "context", "document", "history")
 WITH_ANY_CHAT = ("system", "tools", "chat_template_kwargs")
-KNOWN_NAMES = fields.KNOWN_NAMES | {"chosen", "rejected", "role"}
+KNOWN_NAMES = fields.KNOWN_NAMES | {*SIDES, "role"}
 FLAGS = ("train", "training", "loss")  # on a message, false for one that is only context
 FALSE, TRUE = ("false", "0", "0.0", "-1", "-1.0"), ("true", "1", "1.0")
 MOST_WITHOUT_ID = 200  # messages; more are surely several conversations
@@ -42,14 +43,18 @@ def first_of(names: Iterable[str], record: Record) -> str | None:
     return next((name for name in names if name in record), None)
 
 
-def first_rows(rows: Iterator[Numbered]) -> list[Numbered]:
-    """Take enough records to tell the shape by. The first alone may be all nulls."""
-    sample, size = [], 0
+def sampled(rows: Iterator[Numbered]) -> tuple[list[Record], int, Iterator[Numbered]]:
+    """Look ahead at enough records to tell the shape by, since the first alone may be all nulls.
+
+    Return those records, the number of the first, and all the rows from the start.
+    """
+    first, size = [], 0
     for row in rows:
-        sample.append(row)
-        if len(sample) == 100 or (size := size + len(str(row))) > decoding.BLOCK:
+        first.append(row)
+        size += len(str(row))
+        if len(first) == 100 or size > decoding.BLOCK:
             break
-    return sample
+    return [record for _, record in first], first[0][0] if first else 1, chain(first, rows)
 
 
 def without_nulls(value: Any) -> Any:
@@ -166,7 +171,7 @@ class Tidier:
     def preferred(self, record: Record) -> Record:
         """Turn a preference pair into its chosen answer, after a prompt that is only context."""
         record = dict(record)
-        chosen, rejected = (structured(record.pop(name)) for name in ("chosen", "rejected"))
+        chosen, rejected = (structured(record.pop(name)) for name in SIDES)
         asked = first_of((*PROMPTS[:-1], *CHAT_NAMES, "input"), {name: 0 for name, value in record.items() if value})
         history = structured(record.get(first_of(CHAT_NAMES, record) or ""))
         if history and isinstance(history, list) and fields.message(history[-1])["role"] != "assistant":
@@ -257,7 +262,7 @@ def tidy_message(turn: Any) -> Any:
         listed = calls if isinstance(calls, list) else [calls]
         if listed and all(isinstance(call, dict) and call.keys() & {"name", "function"} for call in listed):
             turn |= {"role": "assistant", said: "", "tool_calls": listed}
-    if calls := turn.get("tool_calls") or ([turn["function_call"]] if turn.get("function_call") else None):
+    if calls := fields.calls_of(turn):
         turn["tool_calls"] = list(map(with_arguments, as_list(calls, "tool_calls")))
     if isinstance(turn.get(said), list):
         thoughts = [part for part in turn[said] if isinstance(part, dict) and part.get("type") in REASONINGS]

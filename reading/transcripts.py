@@ -9,14 +9,15 @@ from typing import Any
 from reading import fields, shapes
 from reading.fields import Chat, Message
 from reading.records import is_message
-from reading.shapes import Record
+from reading.shapes import SIDES, Record
 
+HH_OPENER = r"(?:^|\n\n)(Human|Assistant): ?"  # Anthropic's HH-RLHF has each conversation as one text
 OPENERS = (  # of a turn, each with the speaker as its group
     r"<\|im_start\|>(\w+)\n",
     r"<\|start_header_id\|>(\w+)<\|end_header_id\|>",
     r"<start_of_turn>(\w+)\n",
     r"<\|(system|user|assistant)\|>",
-    r"(?:^|\n\n)(Human|Assistant): ?",
+    HH_OPENER,
 )
 ENDS = r"<\|im_end\|>|<\|eot_id\|>|<end_of_turn>|<\|end\|>|<\|endoftext\|>|<\|end_of_text\|>|<eos>"
 BEGINNING = re.compile(r"\s*(<\|begin_of_text\|>|<bos>|<s>)?\s*")
@@ -24,7 +25,6 @@ MARKERS = re.compile("|".join([*OPENERS[:-1], r"\[/INST\]", r"\n\nHuman: (?s:.{1
 TURNS = re.compile(r'"(messages|conversations?|turns)":\s*\[|"(role|from)":\s*"(user|human|assistant|gpt)"')
 OTHER_NAMES = {"preferred_output": "chosen", "non_preferred_output": "rejected"}  # OpenAI's
 QUESTIONS = (("question", "answer"), ("質問", "回答"))
-SIDES = ("chosen", "rejected")
 
 
 def unpacked(record: Record, given: Sequence[str]) -> Record:
