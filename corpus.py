@@ -130,18 +130,24 @@ class Corpus(Interpreter):
                 answered |= isinstance(document, chat_logs.Log)
                 yield place, document
         self._check_speaker(answered or self.notes["repeated documents"] + self.notes[cleaning.ONLY_SECRETS] > 0)
-        if first is None and self.unreadable:
-            raise documents.Unreadable(next(iter(self.unreadable)).name, next(iter(self.unreadable.values())))
-        if first is None and self.notes["rows labelled false"]:
-            raise UserError(f"every row of {self.sources[0].name} is labelled false; add some that are true")
-        if first is None and self.notes["repeated documents"]:
-            raise UserError(f"all of {self.sources[0].name} repeats an earlier source; leave it out")
-        if first is None and (self.preferences or self.prompts or self.speakers or self.sources[0].kind == "mail"):
+        if first is None:
+            raise self._nothing_to_learn()
+
+    def _nothing_to_learn(self) -> UserError:
+        """Make the error that says why the sources gave no document."""
+        name = self.sources[0].name
+        if self.unreadable:
+            source, reason = next(iter(self.unreadable.items()))
+            return documents.Unreadable(source.name, reason)
+        if self.notes["rows labelled false"]:
+            return UserError(f"every row of {name} is labelled false; add some that are true")
+        if self.notes["repeated documents"]:
+            return UserError(f"all of {name} repeats an earlier source; leave it out")
+        if self.preferences or self.prompts or self.speakers or self.sources[0].kind == "mail":
             why = ", ".join(f"{what}: {count:,}" for what, count in (+self.notes).items()) or "it is empty"
             noun = "pair" if self.preferences else "prompt" if self.prompts else "message"
-            raise UserError(f"there is no {noun} to learn from in {self.sources[0].name} ({why}); add some")
-        if first is None:
-            raise UserError(f"there is no text in {self.sources[0].name}; give a file with text in it")
+            return UserError(f"there is no {noun} to learn from in {name} ({why}); add some")
+        return UserError(f"there is no text in {name}; give a file with text in it")
 
     def _check_speaker(self, answered: bool) -> None:
         """Refuse logs that give no conversation, or of which one would be dropped whole."""
@@ -156,9 +162,12 @@ class Corpus(Interpreter):
     def has_conversations(self) -> bool | None:
         """Tell whether the first source has conversations, and not plain text. Return None if it has nothing."""
         first = next(self.read(self.sources[0], no_progress), None)
-        return isinstance(first[1], Chat) if first else True if self.speakers else None
+        if first:
+            return isinstance(first[1], Chat)
+        return True if self.speakers else None
 
     def cleaned(self, source: Source, advance: Advance, seen: set[bytes]) -> Documents:
+        """Yield one source's documents, masked and cleaned. `seen` has the hashes of those that came before."""
         if self.preferences and source.kind in ("text", "mail", "zip", *documents.MODULES):
             raise UserError(f"{source.name} is plain text, but --dpo needs chosen and rejected answers; leave it out")
         if self.prompts and source.kind in ("mail", "zip", *documents.MODULES):
@@ -169,17 +178,19 @@ class Corpus(Interpreter):
         )
         found = cleaning.without_replies_of_secrets(found, self.notes)
         yield from cleaning.without_repeats(found, seen, self.notes) if "duplicates" in self.clean else found
-        if watch := self.watches.get(source.file):
-            watch.confirm_stamp() if source.member else watch.confirm()
+        watch = self.watches.get(source.file)
+        if watch and source.member:  # to hash the zip file again for each member would take too long
+            watch.confirm_stamp()
+        elif watch:
+            watch.confirm()
 
     def _masked(self, source: Source, document: Document) -> Document:
         is_personal = self.masks and isinstance(document, chat_logs.Log | Personal)
         masker = Masker(self.notes, is_personal or "contacts" in self.clean)
         # In a private run, one document more must change no other.
         if is_personal and (self.private or not (self.speaker or source.kind == "mail")):
-            masker.known = passwords.Known().learn(
-                as_text(document) if isinstance(document, Chat) else "".join(document)
-            )
+            text = as_text(document) if isinstance(document, Chat) else "".join(document)
+            masker.known = passwords.Known().learn(text)
         elif is_personal:
             masker.known = self._passwords
         return masker.masked(document) if self.masks or masker.personal else document
@@ -204,9 +215,11 @@ class Corpus(Interpreter):
         return self.known[sources]
 
     def _as_prose(self, place: str, document: Document) -> Document:
+        """Remove Aozora Bunko's notation from a text that has it."""
         if isinstance(document, Chat | Personal) or "no-aozora" in self.clean:
             return document
-        start = next(blocks := iter(document), "")
+        blocks = iter(document)
+        start = next(blocks, "")
         if "aozora" in self.clean or self._is_surely_aozora(start):
             return self._without_aozora(place, start, chain([start], blocks))
         return chain([start], blocks)
@@ -231,7 +244,8 @@ class Corpus(Interpreter):
                 for place, document in self.read(unpacked, advance):
                     place = place.replace(str(path), source.name)
                     yield place, document if isinstance(document, Chat | list) else list(document)  # while unpacked
-                self.unreadable |= {source: self.unreadable.pop(unpacked)} if unpacked in self.unreadable else {}
+                if unpacked in self.unreadable:
+                    self.unreadable[source] = self.unreadable.pop(unpacked)
         elif source.kind in documents.MODULES:
             yield from self._read_document(source)
             advance(source.size)
@@ -241,7 +255,7 @@ class Corpus(Interpreter):
             advance(source.size)
         elif source.kind == "mail":
             yield from mail.messages(Path(source.name), advance, self.notes, in_context=self.whole_logs)
-        elif source.kind == "zip":
+        elif source.kind == "zip":  # only under the rules of earlier releases; today each member is a source
             yield from archives.texts(Path(source.name), self.encoding, self.encodings, self.notes)
             advance(source.size)
         elif source.kind == "sheets":

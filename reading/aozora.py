@@ -41,13 +41,10 @@ ACCENTED = re.compile("|".join([*map(re.escape, LETTERS), "(?i:[aeiou][`'^:_]|[a
 AHEAD, TITLE_LINES, DEEPEST = 1000, 20, 5  # lines that a footer may have; lines above the legend; notes in notes
 
 
-def is_marked_up(text: str) -> bool:
-    return ("《" in text or "［" in text) and bool(SIGNS.search(text))
-
-
 def is_a_book(start: str) -> bool:
     """Tell an Aozora book from other texts, which may have 《》 around a title, or a line like its footer's."""
-    return is_marked_up(start) or bool(OTHER_SIGNS.search(start)) or with_accents(start) != start
+    has_notation = ("《" in start or "［" in start) and SIGNS.search(start)
+    return bool(has_notation or OTHER_SIGNS.search(start)) or with_accents(start) != start
 
 
 def is_surely_a_book(start: str) -> bool:

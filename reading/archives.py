@@ -85,7 +85,10 @@ def _damage_explained(path: object) -> Iterator[None]:
 
 
 def texts(path: Path, given: str | None, encodings: set[str], notes: Counter[str]) -> Iterator[tuple[str, list[str]]]:
-    """Yield each .txt and .md file's name and text. `given` is --encoding, and `encodings` gains those found."""
+    """Yield each .txt and .md file's name and text, as versions 1 and 2 of the rules for tokens read a zip file.
+
+    `given` is --encoding, and `encodings` gains those found.
+    """
     for name, file in unpacked(path, notes):
         try:
             encoding = decoding.detect(file, given)
@@ -117,16 +120,16 @@ def is_text(name: str) -> bool:
 
 
 def check(path: Path, items: list[zipfile.ZipInfo]) -> None:
-    # fmt: off
-    for wrong, cause in [
-        (not items, "has no .txt or .md file"),
-        (sum(item.file_size for item in items) > MOST_BYTES, f"unpacks to over {MOST_BYTES // 2**20} MiB of text"),
-        (len(items) > MOST_FILES, f"has over {MOST_FILES:,} texts"),
-        (any(item.flag_bits & 1 for item in items), "has a password"),
-        # zipfile unpacks the other methods without a bound.
-        (any(item.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for item in items),
-         "is packed in an unusual way"),
-    ]:
-        # fmt: on
-        if wrong:
-            raise UserError(f"{path} {cause}; unpack it, and name the folder")
+    if not items:
+        cause = "has no .txt or .md file"
+    elif sum(item.file_size for item in items) > MOST_BYTES:
+        cause = f"unpacks to over {MOST_BYTES // 2**20} MiB of text"
+    elif len(items) > MOST_FILES:
+        cause = f"has over {MOST_FILES:,} texts"
+    elif any(item.flag_bits & 1 for item in items):
+        cause = "has a password"
+    elif any(item.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for item in items):
+        cause = "is packed in an unusual way"  # zipfile unpacks the other methods without a bound
+    else:
+        return
+    raise UserError(f"{path} {cause}; unpack it, and name the folder")

@@ -5,6 +5,7 @@ import io
 import warnings
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ def sheets(path: Path) -> Iterator[tuple[str, Iterator[str]]]:
         nonlocal size
         width = 0
         sheet.reset_dimensions()  # some programs state a wrong size, which would cut the sheet short
-        try:
+        with _damage_explained(path):
             for row in sheet.iter_rows(values_only=True):
                 size += max(width, len(row)) + sum(len(cell) for cell in row if isinstance(cell, str)) if row else 1
                 check_unpacked(path, size, packed, AS_CSV)
@@ -34,22 +35,21 @@ def sheets(path: Path) -> Iterator[tuple[str, Iterator[str]]]:
                 width, line = max(width, len(cells)), io.StringIO()
                 csv.writer(line, lineterminator="\n").writerow(cells and cells + [""] * (width - len(cells)))
                 yield line.getvalue()
-        except UserError:
-            raise
-        except Exception as error:  # of zip, XML or the library
-            raise damaged(path, error) from None
 
     with open(path, "rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which we do not read
-        try:
+        with _damage_explained(path):
             check_unpacked(path, sum(part.file_size for part in zipfile.ZipFile(file).infolist()), packed, AS_CSV)
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        except UserError:
-            raise
-        except Exception as error:
-            raise damaged(path, error) from None
         yield from ((sheet.title, lines(sheet)) for sheet in book.worksheets)
 
 
-def damaged(path: Path, error: Exception) -> UserError:
-    return UserError(f"cannot read {path} as an Excel workbook ({first_line(error)}); save it again, or as CSV")
+@contextmanager
+def _damage_explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # of zip, XML or the library
+        cause = first_line(error)
+        raise UserError(f"cannot read {path} as an Excel workbook ({cause}); save it again, or as CSV") from None

@@ -84,13 +84,16 @@ def _to_read(sources: list[Source], skipped: list[str], zips: bool, later: tuple
         skipped += [Skipped(source.name, why) for source in sources if source.kind == "zip"]
         sources = [source for source in sources if source.kind != "zip"]
     sources = [each for source in sources for each in (_in_zip(source, skipped) if source.kind == "zip" else [source])]
-    new = [source for source in sources if source.in_folder and source.name.lower().endswith(later)]
-    skipped += [Skipped(source.name, NOT_READ_THEN) for source in new]
-    sources = [source for source in sources if not (source.in_folder and source.name.lower().endswith(later))]
-    paths = [PurePath(source.file, source.member.name.lstrip("/") if source.member else "") for source in sources]
-    reasons = folders.beside_the_data({path: source.kind for path, source in zip(paths, sources, strict=True)})
+    kept = []
+    for source in sources:
+        if source.in_folder and source.name.lower().endswith(later):
+            skipped.append(Skipped(source.name, NOT_READ_THEN))
+        else:
+            kept.append(source)
+    paths = [PurePath(source.file, source.member.name.lstrip("/") if source.member else "") for source in kept]
+    reasons = folders.beside_the_data({path: source.kind for path, source in zip(paths, kept, strict=True)})
     wanted = []
-    for path, source in zip(paths, sources, strict=True):
+    for path, source in zip(paths, kept, strict=True):
         why = reasons.get(path) or documents.missing_extra(source.kind) or ""
         if source.in_folder and why:
             skipped.append(
