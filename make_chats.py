@@ -107,8 +107,13 @@ def _facts(reply: str) -> list[Fact]:
         with suppress(*MISSHAPEN):
             facts = json.loads(text)["facts"]
             json.dumps(facts, ensure_ascii=False).encode()  # half of a surrogate pair could not be written
-            return [([q.strip() for q in [f["question"]] + f["other_wordings"]], f["answer"].strip()) for f in facts]
+            return [_fact(fact) for fact in facts]
     return []
+
+
+def _fact(fact: dict[str, Any]) -> Fact:
+    questions = [fact["question"]] + fact["other_wordings"]
+    return [question.strip() for question in questions], fact["answer"].strip()
 
 
 class _Journal:
@@ -137,6 +142,7 @@ class _Journal:
             raise UserError(f"{path} is not as this command wrote it, and would be replaced; choose another --out")
 
     def write(self, path: Path, exchanges: list[Exchange]) -> None:
+        """Write the chats, and note their hash, by which a later run knows that it may replace the file."""
         records = (
             {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}], PASSAGE: passage}
             for q, a, passage in exchanges
@@ -206,7 +212,8 @@ def _divide(texts: list[str], found: list[list[Fact]], dropped: Counter[str]) ->
                 else:
                     seen.add(letters)
                     kept.append((question, answer, passage))
-            test += [kept.pop()] if len(kept) > 1 else []
+            if len(kept) > 1:
+                test.append(kept.pop())
             train += kept
     return train, test
 

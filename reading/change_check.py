@@ -17,7 +17,7 @@ def stamp(path: Path) -> tuple[int, ...]:
 
 
 def digest_of_the_start(path: Path, size: int) -> str:
-    """The hash that the file had at that size, if it has only been added to."""
+    """Hash the file's first `size` bytes. That is its earlier hash, if it has only been added to since."""
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         while block := file.read(min(2**20, size - file.tell())):
@@ -26,6 +26,8 @@ def digest_of_the_start(path: Path, size: int) -> str:
 
 
 class Watch:
+    """Remembers a file's hash and times, to compare them with what is read later."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.stamp, self.digest = path, stamp(path), sha256(path)
         self.read: str | None = None  # the hash of what last went through open(), from its start to its end
@@ -44,6 +46,8 @@ class Watch:
 
 
 class Hashing(io.FileIO):
+    """A file that hashes its bytes as they are read, so that checking it takes no second pass."""
+
     def __init__(self, watch: Watch) -> None:
         super().__init__(watch.path)
         self.watch, self.digest = watch, hashlib.sha256()

@@ -31,7 +31,7 @@ FOLDED = re.compile(r'(?s)<details type="\w+".*?(</details>|\Z)')  # Open WebUI'
 
 
 class App(NamedTuple):
-    is_own: Callable[[Json], Any]  # it may raise for another's record
+    is_own: Callable[[Json], Any]  # it may raise for another app's record
     messages: Callable[[Json], list[Any]]  # of a record, which is one conversation or one message
     said: Callable[[Any], Said]
 
@@ -42,7 +42,7 @@ def _inner(record: Json) -> list[Any]:
 
 
 def _branch(nodes: Mapping[str, Json], last: str, parent: str) -> list[Json]:
-    """An assistant's chat is a tree with a branch for each edit. This is the one on the screen."""
+    """Follow the branch that is on the screen. A chat with an assistant is a tree, with a branch for each edit."""
     left = dict(nodes)
     branch = [left.pop(last)]
     while node := left.pop(branch[-1].get(parent, ""), None):
@@ -107,9 +107,12 @@ def _sillytavern(message: Json) -> Said:
 def _telegram(message: Json) -> Said:
     parts = message["text"] if isinstance(message["text"], list) else [message["text"]]
     text = "".join(part["text"] if isinstance(part, dict) else part for part in parts)
-    why = "" if message["type"] == "message" else CALLS if "call" in message.get("action", "") else NOTICES
     names = tuple(str(message[key]) for key in ("from", "from_id") if message.get(key))
-    why = "forwarded messages" if "forwarded_from" in message else why
+    why = ""
+    if message["type"] != "message":
+        why = CALLS if "call" in message.get("action", "") else NOTICES
+    if "forwarded_from" in message:
+        why = "forwarded messages"
     return Said(names, text, stamp=message.get("date_unixtime") or message["date"], left_out=why)
 
 
@@ -134,8 +137,10 @@ def _discord(message: Json) -> Said:
     """Read a message as DiscordChatExporter writes it, or as the API gives it."""
     author, kind, text = message["author"], message.get("type", 0), message["content"] or ""
     names = tuple(filter(None, map(author.get, ("nickname", "global_name", "name", "username", "id"))))
-    why = "" if kind in ("Default", "Reply", 0, 19) else CALLS if kind in ("Call", 3) else NOTICES
-    why = why or (MEDIA if re.fullmatch(DISCORD_LEFT_OUT[MEDIA], text) else "")
+    if kind in ("Default", "Reply", 0, 19):  # the API has numbers for them
+        why = MEDIA if re.fullmatch(DISCORD_LEFT_OUT[MEDIA], text) else ""
+    else:
+        why = CALLS if kind in ("Call", 3) else NOTICES
     return Said(names, text, stamp=message["timestamp"], left_out=why)
 
 

@@ -41,7 +41,7 @@ class Log(Chat):
 
 @dataclass
 class Export:
-    """Who writes in one file, or in all the files of one app. If the speaker does not, it has another name there."""
+    """Who writes in one file, or in all the files of one app. It shows where --speaker goes by another name."""
 
     file: str
     speakers: Counter[str] = field(default_factory=Counter)
@@ -102,6 +102,7 @@ def not_a_log(name: str) -> UserError:
 
 
 def spelling(name: str) -> str:
+    """Reduce a name to a form in which spaces, case and the width of letters do not matter."""
     return "".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 

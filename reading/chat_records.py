@@ -40,11 +40,13 @@ def app_reader(sample: Sequence[Any], chosen: Sequence[str]) -> Reader | None:
             f"{app} has only your own side of each chat, so it makes no conversations; read it as plain text with "
             f"--speaker {PLAIN}, or export the chats with DiscordChatExporter"
         )
-    return _slack if app == "Slack" else partial(_export, app, APPS[app].said) if app else None
+    if app == "Slack":
+        return _slack
+    return partial(_export, app, APPS[app].said) if app else None
 
 
 def table_reader(sample: Sequence[Any], given: str | None, chosen: Sequence[str]) -> Reader | None:
-    """The same for a table of speaker and text. `given` is --text-field."""
+    """Choose a reader for these records, if they are a table of speaker and text. `given` is --text-field."""
     if not sample or not all(isinstance(record, dict) for record in sample):
         return None
     sample = [by_column_name(record) for record in sample]
@@ -95,8 +97,9 @@ def _chats(record: Any) -> list[Any]:
 
 def _export(app: str, read: Callable[[Any], Said], rows: Rows) -> Iterator[Said]:
     """Read an app's records. A conversation or a message that is odd is counted, and the others are still read."""
-    for thread, (number, chat) in enumerate((number, chat) for number, record in rows for chat in _chats(record)):
-        inner: list[Any] = [None]
+    chats = ((number, chat) for number, record in rows for chat in _chats(record))
+    for thread, (number, chat) in enumerate(chats):
+        inner: list[Any] = [None]  # so that an odd conversation counts as one odd message
         with suppress(*MISSHAPEN):
             inner = APPS[app].messages(chat)
         for message in inner:
@@ -109,7 +112,7 @@ def _export(app: str, read: Callable[[Any], Said], rows: Rows) -> Iterator[Said]
 
 
 def _few_names(sample: Sequence[dict[str, Any]], column: str) -> bool:
-    """Tell whether a column holds a few short names, and so SPEAKER,TEXT from PROMPT,REPLY."""
+    """Tell whether a column holds a few short names. Then --text-field means SPEAKER,TEXT, and not PROMPT,REPLY."""
     names = {str(record.get(column)).strip() for record in sample}
     prompts = sum(len(name) > LONGEST_NAME or name.endswith(("?", "？", "。")) for name in names)
     return len(names) < max(3, len(sample)) and 2 * prompts < len(names)

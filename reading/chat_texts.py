@@ -169,7 +169,7 @@ def _line(lines: Iterable[str]) -> list[Said]:
 
 
 def _is_line_on_a_pc(lines: list[str]) -> bool:
-    """A diary has such lines too, but its entries are not minutes apart."""
+    """Tell LINE's export on a PC from a diary, whose lines look alike but are not minutes apart."""
     heads = list(filter(None, map(LINE_ON_A_PC.match, lines)))
     soon = sum(a["stamp"][:-2] == b["stamp"][:-2] for a, b in pairwise(heads))
     return _take_turns([head["text"].split()[0] for head in heads]) and 4 * soon >= len(heads)
@@ -188,7 +188,7 @@ def _line_on_a_pc(lines: Iterable[str]) -> list[Said]:
 
 
 def _with_pasted_times(log: list[Said]) -> list[Said]:
-    """A schedule's "10:00 water" looks like a message, but it is out of order and nobody else has that name."""
+    """Put lines like a schedule's "10:00 water" back into their message: they are out of order, with a lone name."""
     starts = Counter(said.text.split()[0] for said in log)
     days = {day: number for number, day in enumerate(dict.fromkeys(said.stamp.rpartition(" ")[0] for said in log))}
 
@@ -209,7 +209,7 @@ def _with_pasted_times(log: list[Said]) -> list[Said]:
 
 
 def _longer_names(messages: set[tuple[str, ...]]) -> set[tuple[str, ...]]:
-    """Only a space ends a name, and a name may have spaces. Its next word is one that nearly always follows."""
+    """Find the names of two or three words. A word belongs to a name if it nearly always follows the name's start."""
     names: set[tuple[str, ...]] = set()
     for size in (2, 3):
         totals = Counter(words[: size - 1] for words in messages if size == 2 or words[:2] in names)
@@ -233,7 +233,7 @@ def _discord(lines: Iterable[str]) -> list[Said]:
 
 
 def _whatsapp(lines: Iterable[str], head: re.Pattern[str] = WHATSAPP_MESSAGE) -> list[Said]:
-    return [part for said in _messages(lines, head) for part in _typed_and_not(said)]
+    return [part for said in _messages(lines, head) for part in _without_attachment_marks(said)]
 
 
 def _whatsapp_with_months(lines: Iterable[str]) -> list[Said]:
@@ -245,7 +245,7 @@ def _whatsapp_with_months(lines: Iterable[str]) -> list[Said]:
     return log
 
 
-def _typed_and_not(said: Said) -> list[Said]:
+def _without_attachment_marks(said: Said) -> list[Said]:
     """Clean a WhatsApp message. One with an attachment and a caption becomes two."""
     text = WHATSAPP_EDITED.sub("", said.text).strip()
     mark = WHATSAPP_ATTACHED.search(text)

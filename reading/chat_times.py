@@ -20,7 +20,7 @@ SPELT_DATES = (
     rf"{DAY_OF_MONTH}\W+{MONTH}\W+(?P<year>\d{{4}}|\d\d(?![:\d]))",
     rf"{MONTH}\W+{DAY_OF_MONTH}\W+(?P<year>\d{{4}})",
 )
-DAY, MOST_WORDS = 86400, 6  # seconds; words for the parts of a day, of which Chinese has so many
+DAY, MOST_WORDS = 86400, 6  # seconds; words for the parts of a day, of which Chinese has six
 
 
 class _Stamp(NamedTuple):
@@ -30,7 +30,7 @@ class _Stamp(NamedTuple):
 
 
 def seconds(written: Sequence[str]) -> list[float]:
-    """A stamp that lacks its date or its time gets the last one's."""
+    """Turn each stamp into seconds. A stamp that lacks its date or its time takes it from the stamp before."""
     stamps = list(map(_parsed, written))
     readings = []
     for order in ((0, 1, 2), (2, 1, 0), (2, 0, 1)):  # where the year, the month and the day are

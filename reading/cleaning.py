@@ -1,4 +1,4 @@
-"""What is dropped after reading: replies that only gave a secret, and with --clean duplicates, copies."""
+"""What is dropped after reading: replies that only gave a secret, and repeated documents with --clean duplicates."""
 
 import hashlib
 import tempfile
@@ -16,7 +16,7 @@ ONLY_SECRETS = "replies that only give a secret"
 
 
 def without_replies_of_secrets(documents: Documents, notes: Counter[str]) -> Documents:
-    """Make context of a log's replies such as "call me on [masked phone]". A model would begin them, and invent."""
+    """Do not train on a log's replies like "call me on [masked phone]", or the model would learn to invent numbers."""
 
     def gives_a_secret(turn: Message) -> bool:
         rest, masks = MASK.subn("", turn["content"])

@@ -1,6 +1,6 @@
 """What a record means: which field is its text, or how it spells a conversation.
 
-A record that cannot be understood raises ValueError, to which corpus.py adds the file and the line.
+A record that cannot be understood raises ValueError, to which interpreter.py adds the file and the line.
 """
 
 import json

@@ -16,7 +16,7 @@ from reading.sources import Source
 
 
 def encodable(document: str | Chat) -> Document:
-    """Raises UnicodeEncodeError here, where the line is known, and not in the tokenizer."""
+    """Check that the text can be encoded. Here an error can name the line, and in the tokenizer it cannot."""
     fields.as_json(document)
     return document if isinstance(document, Chat) else [document]
 
@@ -88,6 +88,7 @@ class Interpreter:
             raise UserError(f"{where} {number}: {error}") from None
 
     def interpret(self, where: str, numbered: records.Records, padded: bool = False) -> Documents:
+        """Turn numbered records into documents. `padded` records have nulls for missing keys, as in Parquet."""
         number = 1
         try:
             if self.preferences or self.prompts:

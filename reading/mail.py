@@ -29,7 +29,10 @@ READ_AS = decoding.READ_AS | {"iso2022_jp": "iso2022_jp_ext", "iso8859-1": "cp12
 def messages(
     path: Path, advance: decoding.Advance, notes: Counter[str], in_context: bool = False
 ) -> Iterator[tuple[str, Personal]]:
-    """With `in_context`, a text follows its subject and what it quotes, either of which may ask for a password."""
+    """Yield each mail's own text, with its place.
+
+    `in_context` is for finding passwords: it adds the subject and the quotes, either of which may ask for one.
+    """
     for number, raw in enumerate(_split(decoding.byte_blocks(path, advance)), 1):
         try:
             message = email.message_from_bytes(raw.removeprefix(codecs.BOM_UTF8).lstrip())

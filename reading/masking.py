@@ -76,7 +76,7 @@ class Personal(list[str]):
 
 
 def phone_pattern(shapes: Sequence[str]) -> str:
-    """After digits, or letters that are no label, a number is a part of a code. A list of them may have no spaces."""
+    """Match a phone number, or a list of them. Right after digits, or letters other than TEL, it is part of a code."""
     phone = f"(?:{'|'.join(shapes)})"
     start = rf"(?:(?<=(?i:tel|fax|ｔｅｌ|ｆａｘ))|(?<=(?i:phone))|(?<![{LETTER}])(?<!\d[-.,/]))"
     return rf"(?=[\d+＋(（]){start}{phone}(?:[,/]{phone}){{0,9}}(?![-.,/]?\d)"
@@ -90,17 +90,13 @@ def keys(text: str) -> Iterator[Secret]:
     for stretch in LONG_STRETCH.finditer(text.encode("ascii", "replace").translate(KEY_LETTERS)):
         start, end = stretch.span()
         for found in KEY.finditer(text, start, end):
-            if not re.search(
-                r"(?<!\\)[A-Za-z0-9]\Z", text[max(0, found.start() - 2) : found.start()]
-            ):  # task-1234567890
+            before = text[max(0, found.start() - 2) : found.start()]
+            if not re.search(r"(?<!\\)[A-Za-z0-9]\Z", before):  # the sk- in task-1234567890 begins no key
                 yield *found.span(), "key"
         for found in NAMED_KEY.finditer(text, max(0, start - 12), end + 1):
             is_a_name = re.fullmatch(r"[a-z]+(?:[_-](?:[a-z]+|\d{1,4})){3,}", found[1])  # chapter_12_final_version
-            if (
-                found.end() <= end
-                and not is_a_name
-                and OF_A_SECRET.search(text, max(0, found.start() - 9), found.start(1))
-            ):
+            is_called_secret = OF_A_SECRET.search(text, max(0, found.start() - 9), found.start(1))
+            if found.end() <= end and is_called_secret and not is_a_name:
                 yield *found.span(1), "key"
 
 

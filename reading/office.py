@@ -115,7 +115,7 @@ def _part(name: str, source: str) -> str:
 
 
 def _from_the_top(source: str) -> str:
-    """A slide has its shapes in the order in which they were added, and people read them from the top down."""
+    """Sort a slide's shapes from the top down, as people read them. The file has them in the order of adding."""
 
     def place(shape: Any) -> list[int]:
         kinds = {each.getAttribute("type") for each in shape.getElementsByTagName("p:ph")}

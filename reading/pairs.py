@@ -1,6 +1,6 @@
 """Preference records, as TRL and LLaMA-Factory spell them: one prompt, with a chosen and a rejected answer.
 
-A record that is no pair raises ValueError, to which corpus.py adds the file and the line.
+A record that is no pair raises ValueError, to which interpreter.py adds the file and the line.
 """
 
 import re

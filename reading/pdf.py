@@ -65,7 +65,9 @@ def text(content: bytes) -> str:
     pages = [_page(page) for page in pypdfium2.PdfDocument(content)]
     heads = Counter(head for _, edges, _ in pages for head in set(edges.values()))
     words = {word for lines, _, _ in pages for line in lines for word in re.findall("[a-z]+", line.text.lower())}
-    found, before, line, usual, earlier = [], None, None, 0.0, list[_Line]()
+    found, usual = [], 0.0
+    before = line = None  # the last two lines, which may be on an earlier page
+    earlier: list[_Line] = []  # the lines of the page before
     for drawn, edges, extent in pages:
         lines = [each for at, each in enumerate(drawn) if at not in edges or (edges[at] and heads[edges[at]] < 2)]
         lengths = sorted(each.length for each in lines)
@@ -110,7 +112,10 @@ def _joined(line: str, following: str, words: set[str]) -> str:
 
 
 def _page(page: Any) -> tuple[list[_Line], dict[int, str], float]:
-    """The page's lines, those that may be running heads by their place ("" for its number), and the room for a line."""
+    """Return the page's lines, its possible running heads, and its size along the direction of writing.
+
+    The running heads are the texts of the lines at the page's edges, by index. A page number has "" as its text.
+    """
     (width, height), drawn = page.get_size(), _characters(page)
     page.close()
     size = median_low([each.size for each in drawn] or [0])
@@ -139,7 +144,7 @@ def _page(page: Any) -> tuple[list[_Line], dict[int, str], float]:
 
 
 def _without_furigana(drawn: list[_Line], size: float) -> list[_Line]:
-    """Furigana is a run of small kana right beside letters of the usual `size`."""
+    """Leave out furigana, which is a run of small kana right beside letters of the usual `size`."""
 
     def cell(each: _Line) -> complex:
         return complex(each.start // (1.3 * size), each.base // (1.3 * size))
@@ -154,7 +159,7 @@ def _without_furigana(drawn: list[_Line], size: float) -> list[_Line]:
 
 
 def _lines(characters: list[_Line]) -> list[_Line]:
-    """PDFium would end a line at furigana, and does not know vertical lines."""
+    """Group the characters into lines. PDFium's own lines would end at furigana, and are never vertical."""
     lines = [characters[:1]] if characters else []
     for last, each in pairwise(characters):
         if abs(each.base - last.base) > 0.8 * max(each.size, last.size):

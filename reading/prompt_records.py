@@ -1,6 +1,6 @@
 """Records as prompts, for a run in which the model writes the replies: --reward and --teacher self.
 
-A record that is no prompt raises ValueError, to which corpus.py adds the file and the line.
+A record that is no prompt raises ValueError, to which interpreter.py adds the file and the line.
 """
 
 import json
@@ -53,7 +53,7 @@ class PromptReader:
         return text
 
     def understand(self, record: Record, given: str | None, notes: Counter[str]) -> Asked | None:
-        """`given` is --text-field. Returns None for a blank prompt."""
+        """Read a record as a prompt, or return None if that is blank. `given` is --text-field."""
         named = fields.normalise(record)
         asked, answered = _choose_fields(named, given)
         if not (prompt := shapes.structured(named[asked])) or not str(prompt).strip():

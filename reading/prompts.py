@@ -9,7 +9,7 @@ from reading import decoding
 
 
 def read_prompts(name: str, encoding: str | None = None) -> list[str]:
-    """The lines that are not blank. Of JSON lines that all have a `prompt`, which may have line breaks, it is that."""
+    """Read a prompt from each line that is not blank. In JSON Lines it is the `prompt`, which may have line breaks."""
     path = Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"--prompts {name} is not a file; name a text file with one prompt on each line")

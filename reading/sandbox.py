@@ -25,8 +25,9 @@ def limits(size: int) -> tuple[int, int]:
 
 @cache
 def _server(parent: int) -> tuple[Popen[bytes], Connection]:
-    """A forked process gets its own. It is in a session of its own, so that Ctrl-C is for the parent to handle."""
-    (ours, theirs), command, root = Pipe(), [sys.executable, "-m", __name__], Path(__file__).parents[1]
+    """Start the converter's process, once for each parent. It has its own session, so Ctrl-C does not reach it."""
+    ours, theirs = Pipe()
+    command, root = [sys.executable, "-m", __name__], Path(__file__).parents[1]
     return Popen(command, cwd=root, stdin=theirs.fileno(), stderr=DEVNULL, start_new_session=True), ours
 
 
@@ -54,7 +55,7 @@ def _limit(kind: int, value: int) -> None:
 
 
 def _serve(pipe: Connection) -> None:
-    """It ends when its time is up, when it runs out of memory, or when its parent has gone."""
+    """Convert one file after another, until time or memory runs out or the parent has gone."""
     _limit(resource.RLIMIT_CORE, 0)
     while True:
         _limit(resource.RLIMIT_DATA, sys.maxsize)

@@ -1,6 +1,6 @@
 """Data sets as people publish them, brought into the few shapes that fields.py reads.
 
-A record that is ambiguous raises ValueError, to which corpus.py adds the file and the line.
+A record that is ambiguous raises ValueError, to which interpreter.py adds the file and the line.
 """
 
 import json

@@ -67,7 +67,7 @@ def kind_of(path: PurePath) -> str | None:
 
 
 def _by_content(path: Path, member: archives.Member | None = None, named: bool = False) -> PurePath:
-    """The name that tells how to read a file. One that would be learnt as it stands is looked into first."""
+    """Give a file the suffix of its true format. Only text files are looked into, and named ones of no known kind."""
     if kind_of(path) not in ("text", "json", "html") and (kind_of(path) or not named):
         return path
     with io.BytesIO(archives.start(member, START)) if member else open(path, "rb") as file:

@@ -52,13 +52,12 @@ def unpacked(record: Record, given: Sequence[str]) -> Record:
 
 def _unpack_json(record: Record, name: str) -> bool:
     """Take the messages out of a field that is {"messages": [...]}. Return whether it was."""
-    value = record.get(name)
+    value: Any = record.get(name)
     if isinstance(value, str) and value.lstrip().startswith("{"):  # a table can hold messages only as JSON
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
-    if not (
-        isinstance(value, dict) and isinstance(turns := value.get("messages"), list) and all(map(is_message, turns))
-    ):
+    turns = value.get("messages") if isinstance(value, dict) else None
+    if not (isinstance(turns, list) and all(map(is_message, turns))):
         return False
     record |= {name: turns} | ({"tools": value["tools"]} if value.get("tools") else {})
     return True
