@@ -54,7 +54,7 @@ def text(content: bytes) -> str:
     for element in _select(body, f"{NOT_PROSE}, {HIDDEN}"):
         element.remove()
     for element in _select(body, "label"):  # Resiliparse would leave it out
-        element.replace_with(*element.child_nodes)
+        element.replace_with(*element.child_nodes[:])
     for element in _select(body, "msup, msub, msubsup, mfrac"):  # white space between their parts is no text
         element.replace_children(*element.children[:])
     for selector, (before, after) in MARKED.items():
@@ -95,7 +95,7 @@ def _count_letters(root: Any) -> dict[Any, tuple[int, int]]:
     counts: dict[Any, tuple[int, int]] = {}
     for element in reversed([root, *_select(root, "*")]):  # children come before their parent
         letters = linked = 0
-        for child in element.child_nodes:
+        for child in element.child_nodes[:]:
             if child.type == NodeType.TEXT:
                 letters += len("".join(child.text.split()))
             elif child in counts:

@@ -677,3 +677,8 @@ def test_thousands_of_unclosed_menus_are_read_within_the_limit(tmp_path):
     menus, prose = "<div class=menu><a href=a>Home</a>" * 8000, "<div class=menu><a href=a>A</a> sentence. " * 8000
     assert read(saved(tmp_path / "a.html", f"<p>Body</p>{menus}")) == ["Body\n"]
     assert read(saved(tmp_path / "b.html", prose))[0].split() == ["A", "sentence."] * 8000
+
+
+@pytest.mark.parametrize("tag", ["<div class=has-sidebar>", "<label>"])
+def test_an_element_with_thousands_of_children_is_read_within_the_limit(tmp_path, tag):
+    assert read(saved(tmp_path / "a.html", tag + "<p>word</p>\n" * 5000))[0].split() == ["word"] * 5000
