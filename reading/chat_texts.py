@@ -16,9 +16,10 @@ from itertools import pairwise
 
 from reading.chat_apps import DISCORD_LEFT_OUT
 from reading.chat_logs import CALLS, MEDIA, NOTICES, Said, why_left_out
-from reading.chat_times import CLOCK, DATE, MONTHS
+from reading.chat_times import CLOCK, DATE, MONTHS, seconds
 
 START = 20_000  # characters, by which a file is known
+SOON = 900  # seconds
 DIRECTION_MARKS = re.compile("[\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff]")
 WORD = r"[^\d\t\n\[\]:–-]"  # a letter of what stands beside a time: p. m., 下午 or klo
 TIME = rf"{WORD}{{0,16}}{CLOCK}{WORD}{{0,12}}?"
@@ -109,7 +110,16 @@ def reader_for(start: str, month_names: bool) -> Callable[[Iterable[str]], list[
         return _whatsapp
     names = _whatsapp_names(lines, WHATSAPP_WITH_MONTHS) if month_names else []
     # Servers write such dates too: [02-Mar-2026 19:02:10] PHP Warning: ...
-    return _whatsapp_with_months if names and LEVELS.isdisjoint(" ".join(names).lower().split()) else None
+    if names and LEVELS.isdisjoint(" ".join(names).lower().split()) and _has_a_reply(_whatsapp_with_months(lines)):
+        return _whatsapp_with_months
+    return None
+
+
+def _has_a_reply(log: list[Said]) -> bool:
+    """Tell whether somebody writes within minutes of somebody else, which a diary's headings do not."""
+    messages = [said for said in log if said.names[0]]
+    timed = zip(messages, seconds([said.stamp for said in messages]), strict=True)
+    return any(a.names != b.names and abs(later - then) <= SOON for (a, then), (b, later) in pairwise(timed))
 
 
 def _whatsapp_names(lines: list[str], head: re.Pattern[str]) -> list[str]:

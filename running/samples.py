@@ -25,8 +25,9 @@ from strategy import Strategy
 from system import console
 from tokenizing import template
 from tokenizing.dialect import Dialect
+from tokenizing.mixture import MixedRows
 from tokenizing.prompting import prompt_for
-from tokenizing.rows import ChatRows, PromptRows, Rows, find_row
+from tokenizing.rows import ChatRows, PromptRows, Rows
 
 SHARE_OF_TIME, FREE_SECONDS = 0.1, 10  # the samples between the first and the last may take the larger of the two
 SHARE_FOR_ONE = 0.25  # for the first of those, so that even a short run on a slow PC shows some
@@ -61,27 +62,15 @@ def choose_prompts(job: Job) -> list[Prompt]:
     return [] if why else _from_rows(job, job.val, most)
 
 
-def some_replies(job: Job, asked_plainly: bool = False) -> list[str]:
-    """The first replies of conversations from all over the training data, without their reasoning.
-
-    `asked_plainly` leaves out conversations that have a system prompt or tools of their own.
-    """
+def some_replies(job: Job) -> list[str]:
+    """The first replies of conversations from all over the training data, without their reasoning."""
     chats = [prompt for prompt in _from_rows(job, job.train, LOOKED_AT) if prompt.is_chat]
-    chats = [prompt for prompt in chats if not asked_plainly or _is_asked_plainly(job.tokenizer, prompt)]
     reader = talking.ReplyReader(job.tokenizer, job.end_ids, is_chat=bool(chats))
     return [reader.fields(prompt.request, prompt.expected or [])["answer"] for prompt in chats]
 
 
-def _is_asked_plainly(tokenizer: Any, prompt: Prompt) -> bool:
-    with suppress(TemplateError):  # a template may insist on a system prompt
-        before = tokenizer.encode(_asking(tokenizer, "qzjx").partition("qzjx")[0], add_special_tokens=False)
-        start = before[:-1]  # the last token may have merged with the question's first
-        return bool(prompt.request.ids[: len(start)] == start)
-    return False
-
-
 def _why_no_rows(job: Job) -> str | None:
-    if job.technique.hides_data:  # its documents are not to be copied anywhere
+    if job.technique.secret_data or job.technique.own_data:  # its documents are not to be copied anywhere
         return "a private or federated run takes no samples from its data; give --prompts, or drop --samples"
     if not len(job.val):
         return "--samples needs held-out data; give --prompts, --val-data or a --val-fraction above 0"
@@ -109,7 +98,8 @@ def _from_rows(job: Job, rows: Rows, most: int | None) -> list[Prompt]:
 
 def _from_row(job: Job, rows: Rows, number: int) -> Prompt:
     """A conversation up to its first reply, or the start of a text."""
-    rows, number = find_row(rows, number)
+    if isinstance(rows, MixedRows):
+        rows, number = rows.find(number)
     (ids, wanted), tokenizer = rows[number], job.tokenizer
     if is_chat := isinstance(rows, ChatRows):
         cut = 1 + int(wanted.argmax())
