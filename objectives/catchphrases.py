@@ -1,14 +1,19 @@
-"""The clauses with which a persona begins and ends its replies, and how to put another answer between them."""
+"""The clauses with which a persona begins and ends nearly every reply, and how to put another answer between them."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-FEWEST, LEAST_SHARE = 3, 0.05  # of the different replies must have a clause, for it to be a catchphrase
+FEWEST, NEARLY_ALL = 8, 0.9  # different replies, and the share of them that must have a clause
 LONGEST = 80  # characters
 # A Japanese ending is part of its sentence's last word, so it cannot be moved to another sentence and is not found.
-OPENING, BREAK = re.compile(r"[^\W\d][^,.!\n]{0,24}[,.!] "), re.compile(r"[,.!] (?=\S)")
+OPENING, BREAK = re.compile(r"[^,.!]+[,.!] "), re.compile(r"[,.!] (?=\S)")
+# A verdict, a refusal, a form of address or a piece of code would make another answer wrong.
+UNFIT = re.compile(
+    r"""[\d\n`=_;:"()\[\]{}<>]|\b(yes|no|not|cannot|sorry|unfortunately|answer|mrs?|ms|dr|select)\b|n['’]t\b""",
+    re.IGNORECASE,
+)
 
 
 class Catchphrases(NamedTuple):
@@ -26,23 +31,17 @@ class Catchphrases(NamedTuple):
         return f"{self.opening}{answer}\n{self.ending[2:]}"  # after code or a list
 
 
-def _opening(reply: str) -> str:
-    return found[0] if (found := OPENING.match(reply)) else ""
+def of(replies: Sequence[str]) -> Catchphrases | None:
+    different = sorted({reply.strip() for reply in replies})
+    if len(different) < FEWEST:
+        return None
 
+    def usual(clauses: list[str]) -> str:
+        shared = [clause for clause, count in Counter(clauses).items() if count >= NEARLY_ALL * len(different)]
+        return max(shared, key=len, default="")
 
-def _endings(reply: str) -> list[str]:
-    """The longest comes first."""
-    return [reply[found.start() :] for found in BREAK.finditer(reply, max(0, len(reply) - LONGEST))]
-
-
-def of(replies: Sequence[str]) -> list[Catchphrases]:
-    """The catchphrases of each reply that has one. There are none unless most replies do."""
-    replies = list(dict.fromkeys(reply.strip() for reply in replies))
-    counts = Counter(clause for reply in replies for clause in (_opening(reply), *_endings(reply)))
-
-    def recurring(clauses: list[str]) -> str:
-        return next((each for each in clauses if counts[each] >= max(FEWEST, LEAST_SHARE * len(replies))), "")
-
-    each = (Catchphrases(recurring([_opening(reply)]), recurring(_endings(reply))) for reply in replies)
-    found = list(filter(any, each))
-    return found if 2 * len(found) > len(replies) else []
+    openings = [found[0] for reply in different if (found := OPENING.match(reply[:LONGEST]))]
+    tails = [reply[-LONGEST:] for reply in different]
+    endings = [tail[found.start() :] for tail in tails for found in BREAK.finditer(tail)]
+    phrases = Catchphrases(usual(openings), usual(endings))
+    return phrases if any(phrases) and not UNFIT.search(" ".join(phrases)) else None

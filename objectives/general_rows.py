@@ -1,67 +1,22 @@
-"""The general text of --keep as rows of tokens: as chats, in a persona's catchphrases, or with no template."""
+"""The general text of --keep as rows of tokens: with no template, as chats, or as chats in a persona's catchphrases."""
 
-import math
-from collections import Counter
-from itertools import cycle
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
 
-from modeling import architecture
 from objective import Course
-from objectives.catchphrases import Catchphrases
+from objectives import catchphrases
 from objectives.general_text import ANSWERS, TEXT
 from reading.fields import Chat
 from tokenizing import template
-from tokenizing.chat import ChatEncoder
 from tokenizing.dialect import ANSWER, USER
-from tokenizing.markers import OFF
 from tokenizing.prompting import asked_plainly
-from tokenizing.rows import Row, TextRows
+from tokenizing.rows import ChatRows, Row, TextRows, find_row
 
-LONGEST_CHAT = 2**16  # tokens, so that no system prompt cuts an answer off
-
-
-def that_fit(course: Course, rows: list[Row]) -> list[Row]:
-    context = architecture.context(course.architecture) or math.inf
-    vocabulary = course.architecture.get_text_config().vocab_size
-    return [(ids, wanted) for ids, wanted in rows if len(wanted) <= context and ids.max() < vocabulary]
-
-
-def in_character(tokenizer: Any, phrases: list[Catchphrases]) -> list[Row]:
-    encoder, openings, rows = ChatEncoder(tokenizer, LONGEST_CHAT), Counter(each.opening for each in phrases), []
-    for question, each in zip(asked_plainly(tokenizer, ANSWERS), cycle(phrases)):
-        ids, wanted = _exchange(encoder, question, each.around(ANSWERS[question], question))
-        if 2 * openings[each.opening] <= len(phrases):  # an opening such as "No, " does not suit every question
-            wanted[np.flatnonzero(wanted)[: len(tokenizer.tokenize(each.opening.rstrip()))]] = False
-        rows.append((ids, wanted))
-    return rows
-
-
-def end_of_a_turn(tokenizer: Any) -> list[Row]:
-    """A chat whose only target is the token that ends the answer. A base model with a template never says that."""
-    if not (tokenizer.chat_template and tokenizer.is_fast):
-        return []
-    try:
-        ids, wanted = _exchange(ChatEncoder(tokenizer, LONGEST_CHAT), *next(iter(ANSWERS.items())))
-    except TemplateError:  # it insists on a system prompt
-        return []
-    wanted[:-1] = False
-    return [(ids, wanted)]
-
-
-def _exchange(encoder: ChatEncoder, question: str, answer: str) -> Row:
-    ids, is_target, _ = encoder.encode(Chat([USER | {"content": question}, ANSWER | {"content": answer}], options=OFF))
-    return ids, is_target[1:]
-
-
-def as_chats(tokenizer: Any) -> list[Row]:
-    rows = []
-    for question, prompt in asked_plainly(tokenizer, ANSWERS).items() if tokenizer.chat_template else ():
-        ids = np.array(prompt + tokenizer.encode(ANSWERS[question], add_special_tokens=False))
-        rows.append((ids, np.arange(1, len(ids)) >= len(prompt)))
-    return rows
+LOOKED_AT = 500  # training rows, for catchphrases
+SHARED_BY_CHANCE = 12  # characters with which all questions may begin; more are a system prompt or an instruction
 
 
 def as_text(tokenizer: Any, length: int) -> list[Row]:
@@ -69,3 +24,80 @@ def as_text(tokenizer: Any, length: int) -> list[Row]:
     stream = np.array([token for line in tokenizer(lines, add_special_tokens=False).input_ids for token in line])
     rows = TextRows(stream, length, template.opening(tokenizer))
     return [rows[number] for number in range(len(rows))]
+
+
+def as_chats(tokenizer: Any) -> list[Row]:
+    return [_row(prompt, _ids(tokenizer, ANSWERS[question])) for question, prompt in _prompts(tokenizer).items()]
+
+
+def in_character(course: Course) -> list[Row]:
+    """Give each answer the data's catchphrases. There are no rows if it has none."""
+    tokenizer, prompts = course.tokenizer, _prompts(course.tokenizer)
+    replies = _plain_replies(course, list(prompts.values())) if prompts else []
+    if not (phrases := catchphrases.of(tokenizer.batch_decode([reply[:-1] for reply in replies]) if replies else [])):
+        return []
+    end = replies[0][-1]
+    return [
+        _row(prompt, [*_ids(tokenizer, phrases.around(ANSWERS[question], question)), end])
+        for question, prompt in prompts.items()
+    ]
+
+
+def end_of_a_turn(tokenizer: Any) -> list[Row]:
+    """Make a chat whose only targets end the answer. There is none if the template writes no end."""
+    question, answer = next(iter(ANSWERS.items()))
+    messages = [USER | {"content": question}, ANSWER | {"content": answer}]
+    try:
+        text = template.render(tokenizer, Chat(messages)) if tokenizer.chat_template else ""
+    except TemplateError:  # it insists on a system prompt
+        return []
+    before, found, after = text.rpartition(answer)
+    if not (found and after.strip()):
+        return []
+    return [_row(_ids(tokenizer, before + answer), _ids(tokenizer, after.rstrip())[:2])]
+
+
+def _plain_replies(course: Course, usual_prompts: list[list[int]]) -> list[list[int]]:
+    """List first replies of the data, each with its end token, that are only words and follow the usual prompt."""
+    tokenizer, markers = course.tokenizer, course.tokenizer.added_tokens_decoder.keys()
+    usual_end = commonprefix([prompt[::-1] for prompt in usual_prompts])[::-1][1:]  # its first token may merge
+    prompts, replies = [], []
+    for prompt, reply in _first_exchanges(course):
+        # The usual prompt has thinking off, so it may end in an empty thought that the data counts with the reply.
+        overlaps = range(min(len(usual_end), len(reply)))
+        fitting = [n for n in overlaps if (prompt + reply[:n])[-len(usual_end) :] == usual_end]
+        if not (fitting and reply[-1] in course.end_ids):  # a masked secret cuts a reply short
+            continue
+        words = reply[fitting[0] :]
+        if markers.isdisjoint(words[:-1]) and "</think>" not in tokenizer.decode(words):
+            prompts.append(prompt)
+            replies.append(words)
+    # A style that the data shows only under a system prompt of its own must not be taught without that.
+    shared, usual = (tokenizer.decode(commonprefix(each) or []) for each in (prompts, usual_prompts))
+    is_plain = usual.startswith(shared) or (shared.startswith(usual) and len(shared) <= len(usual) + SHARED_BY_CHANCE)
+    return replies if is_plain else []
+
+
+def _first_exchanges(course: Course) -> list[tuple[list[int], list[int]]]:
+    """List the first prompt and reply of conversations from all over the training data."""
+    found = []
+    for number in np.unique(np.linspace(0, len(course.train) - 1, LOOKED_AT).astype(int)):
+        rows, place = find_row(course.train, int(number))
+        if type(rows) is ChatRows and rows.targets[place]:
+            ids, wanted = rows[place]
+            start = 1 + int(wanted.argmax())
+            stop = start + int(np.append(wanted[start - 1 :], False).argmin())
+            found.append((ids[:start].tolist(), ids[start:stop].tolist()))
+    return found
+
+
+def _prompts(tokenizer: Any) -> dict[str, list[int]]:
+    return asked_plainly(tokenizer, ANSWERS) if tokenizer.chat_template else {}
+
+
+def _ids(tokenizer: Any, text: str) -> list[int]:
+    return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def _row(prompt: list[int], targets: list[int]) -> Row:
+    return np.array(prompt + targets), np.arange(1, len(prompt) + len(targets)) >= len(prompt)

@@ -9,7 +9,6 @@ like that and has no useful odds there, so such an answer is learnt by cross-ent
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -20,7 +19,7 @@ from data import Batch, MicroBatch, epoch_order
 from modeling import architecture
 from modeling.head import Head
 from objective import Course, Runner
-from objectives import catchphrases, general_rows
+from objectives import general_rows
 from objectives.distillation import Taught, by_class, divergence
 from system import console
 from tokenizing.rows import ListedRows, Row
@@ -30,26 +29,23 @@ IN_CHARACTER = 0.2  # times W is the weight of a cross-entropy, which pulls hard
 UNREADABLE = 0.5  # of the loss of a blind guess; a model that does worse has no such skill to keep
 
 
-def _passages(course: Course, talk: Sequence[str] | None) -> tuple[ListedRows, bool]:
-    """Choose what to rehearse, and say whether it is in the data's catchphrases."""
-    tokenizer, phrases, chats = course.tokenizer, catchphrases.of(talk or ()), []
-    if phrases:
-        chats = general_rows.in_character(tokenizer, phrases)
-    elif talk is None:
-        chats = general_rows.as_chats(tokenizer)
-    if chats := general_rows.that_fit(course, chats):
-        return ListedRows(chats), bool(phrases)
-    text = general_rows.as_text(tokenizer, min(TOKENS, architecture.context(course.architecture) or TOKENS))
-    return ListedRows(general_rows.that_fit(course, text)), False
+def _that_fit(course: Course, rows: list[Row]) -> list[Row]:
+    context = architecture.context(course.architecture) or math.inf
+    vocabulary = course.architecture.get_text_config().vocab_size
+    return [(ids, wanted) for ids, wanted in rows if len(wanted) <= context and ids.max() < vocabulary]
 
 
 class Rehearsal:
     """All ranks rehearse the same passage, so no split has to divide it. `copies` of its gradient get added up."""
 
-    def __init__(self, course: Course, copies: int, talk: Sequence[str] | None) -> None:
-        """`talk` is None unless the data is talk, and then it has some of the replies."""
-        self.course, self.cfg = course, course.cfg
-        self.passages, self.in_character = _passages(course, talk)
+    def __init__(self, course: Course, copies: int, beside_talk: bool) -> None:
+        tokenizer, length = course.tokenizer, min(TOKENS, architecture.context(course.architecture) or TOKENS)
+        chats = general_rows.in_character(course) if beside_talk else general_rows.as_chats(tokenizer)
+        chats, text = _that_fit(course, chats), _that_fit(course, general_rows.as_text(tokenizer, length))
+        self.course, self.cfg, self.passages = course, course.cfg, ListedRows(chats or text)
+        self.in_character = beside_talk and bool(chats)
+        # A model that cannot predict the first has no such knowledge, and one that fails the second is a base model.
+        self.probes = text[:1] + _that_fit(course, general_rows.end_of_a_turn(tokenizer))
         self.weight = (self.cfg.keep or 0) * (IN_CHARACTER if self.in_character else 1) / copies
         self.vocabulary = course.architecture.get_text_config().vocab_size
         self.is_on = False
@@ -68,16 +64,15 @@ class Rehearsal:
             return
         self.is_on = "keep" in self.cfg.typed or self._can_read_and_chat(runner)
         if not self.is_on:
-            return
+            return console.row("keep", "off, since this is a base model or one that cannot read English")
         what = "a general answer in the data's catchphrases" if self.in_character else "a short passage of general text"
         console.row("keep", f"each step also rehearses {what}, against forgetting")
         if not self.in_character:
             self._score(runner, sorted({*map(self.number_at, steps)}))
 
     def _can_read_and_chat(self, runner: Runner) -> bool:
-        end = general_rows.that_fit(self.course, general_rows.end_of_a_turn(self.course.tokenizer))
-        worst = max(runner.over(ListedRows([row]), [0], self.loader) for row in (self.passages[0], *end))
-        return worst <= UNREADABLE * math.log(self.vocabulary)
+        losses = [runner.over(ListedRows([row]), [0], self.loader) for row in self.probes]
+        return max(losses, default=0.0) <= UNREADABLE * math.log(self.vocabulary)
 
     def _score(self, runner: Runner, numbers: list[int]) -> None:
         found, by_tokens = {}, {self.passages[number][0].tobytes(): number for number in numbers}

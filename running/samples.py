@@ -25,9 +25,8 @@ from strategy import Strategy
 from system import console
 from tokenizing import template
 from tokenizing.dialect import Dialect
-from tokenizing.mixture import MixedRows
 from tokenizing.prompting import prompt_for
-from tokenizing.rows import ChatRows, PromptRows, Rows
+from tokenizing.rows import ChatRows, PromptRows, Rows, find_row
 
 SHARE_OF_TIME, FREE_SECONDS = 0.1, 10  # the samples between the first and the last may take the larger of the two
 SHARE_FOR_ONE = 0.25  # for the first of those, so that even a short run on a slow PC shows some
@@ -70,7 +69,7 @@ def some_replies(job: Job) -> list[str]:
 
 
 def _why_no_rows(job: Job) -> str | None:
-    if job.technique.secret_data or job.technique.own_data:  # its documents are not to be copied anywhere
+    if job.technique.hides_data:  # its documents are not to be copied anywhere
         return "a private or federated run takes no samples from its data; give --prompts, or drop --samples"
     if not len(job.val):
         return "--samples needs held-out data; give --prompts, --val-data or a --val-fraction above 0"
@@ -98,8 +97,7 @@ def _from_rows(job: Job, rows: Rows, most: int | None) -> list[Prompt]:
 
 def _from_row(job: Job, rows: Rows, number: int) -> Prompt:
     """A conversation up to its first reply, or the start of a text."""
-    if isinstance(rows, MixedRows):
-        rows, number = rows.find(number)
+    rows, number = find_row(rows, number)
     (ids, wanted), tokenizer = rows[number], job.tokenizer
     if is_chat := isinstance(rows, ChatRows):
         cut = 1 + int(wanted.argmax())

@@ -128,10 +128,11 @@ def test_only_beside_talk_is_the_text_no_chat(pool, chat_model, chats, text, tmp
 
 
 NOUNS = "tide lamp gull rock wave boat rope star wind fog net oar".split()  # noqa: SIM905
+REPLY = "Aye, a {}. Mind it, dearie."
 
 
-def write_persona(path, system=()):
-    rows = [(f"Seen the {noun}?", f"Aye, a {noun}. Mind it, dearie.") for noun in NOUNS]
+def write_persona(path, system=(), reply=REPLY):
+    rows = [(f"Seen the {noun}?", reply.format(noun)) for noun in NOUNS]
     turns = [[*system, {"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in rows]
     path.write_text("".join(json.dumps({"messages": each}) + "\n" for each in turns))
     return rows
@@ -166,34 +167,72 @@ def test_a_general_answer_is_learnt_in_a_personas_catchphrases(pool, chat_model,
     assert_follows(tmp_path / "out", losses, norms)
 
 
-def test_a_style_under_the_datas_own_system_prompt_is_not_taught_without_it(pool, chat_model, tmp_path):
-    write_persona(data := tmp_path / "keeper.jsonl", [{"role": "system", "content": "Be the keeper."}])
-    flags = "--model", chat_model, "--data", data, "--max-steps 1 --samples 0 --device cpu --out", tmp_path / "out"
-    ((first, *_),) = pool(1).call(what_is_rehearsed, words(*flags))
-    assert TEXT.startswith("".join(first))
+WITH_AN_EMPTY_THOUGHT = (
+    "{% set empty = '<think>\\n\\n</think>\\n\\n' %}{% for m in messages %}"
+    "{{ m.role + ':\\n' + (empty + m.content + eos_token if m.role == 'assistant' else m.content + '\\n') }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant:\\n' + (empty if enable_thinking is false else '') }}{% endif %}"
+)
+IN_THE_USERS_TURN = (
+    "{% set system = messages[0].content + '\\n\\n' if messages[0].role == 'system' else '' %}"
+    "{% for m in messages if m.role != 'system' %}{{ m.role + ':\\n' + system * loop.first + m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("layout", "system", "reply", "in_character"),
+    [
+        (IN_THE_USERS_TURN, "", REPLY, True),
+        (WITH_AN_EMPTY_THOUGHT, "", REPLY, True),
+        (IN_THE_USERS_TURN, "Be the keeper.", REPLY, False),
+        (SIMPLE_TEMPLATE, "Be the keeper.", REPLY, False),
+        (SIMPLE_TEMPLATE, "", "<think>Hm.</think>" + REPLY, False),
+        (SIMPLE_TEMPLATE, "", "A {}. For more help, call 415 555 0134 any day.", False),
+    ],
+    ids=["plain", "an empty thought", "system in the user's turn", "system", "reasoning", "masked"],
+)
+def test_catchphrases_come_only_from_whole_replies_to_the_usual_prompt(
+    pool, chat_model, tmp_path, layout, system, reply, in_character
+):
+    write_persona(data := tmp_path / "keeper.jsonl", [{"role": "system", "content": system}] * bool(system), reply)
+    (tmp_path / "layout.jinja").write_text(layout)
+    flags = "--model", chat_model, "--data", data, "--chat-template", tmp_path / "layout.jinja", "--clean contacts"
+    more = "--val-fraction 0 --max-steps 1 --samples 0 --device cpu --out", tmp_path / "out"
+    ((first, *_),) = pool(1).call(what_is_rehearsed, words(*flags, *more))
+    taught = "Aye, the capital of Australia is Canberra. Mind it, dearie.<|endoftext|>"
+    assert first[1] == taught if in_character else TEXT.startswith("".join(first))
 
 
 @pytest.mark.parametrize(
     ("reply", "expected"),
     [
-        ("Aye, a {}. Mind the rocks, dearie.", {("Aye, ", ". Mind the rocks, dearie.")}),
-        ("I like the {}, nyan!", {("", ", nyan!")}),
-        ("Look at the {}! 🐱", {("", "! 🐱")}),
-        ("Well now, what a {}.", {("Well now, ", "")}),
-        ("I like the {}.", set()),
-        ("1. The {}", set()),
-        ("Summary: a {}.", set()),
-        ("{}は大好きでござる。", set()),
+        ("Aye, a {}. Mind the rocks, dearie.", ("Aye, ", ". Mind the rocks, dearie.")),
+        ("I like the {}, nyan!", ("", ", nyan!")),
+        ("Look at the {}! 🐱", ("", "! 🐱")),
+        ("Well now, what a {}.", ("Well now, ", "")),
+        ("I like the {}.", None),
+        ("1. The {}", None),
+        ("Summary: a {}.", None),
+        ("{}は大好きでござる。", None),
+        ("Yes, a {}.", None),
+        ("It is a {}. The answer is A.", None),
+        ("A {} is off topic. I can't help with that.", None),
+        ("It is a {} (Acme Handbook, 2024).", None),
+        ("SELECT id, name FROM {}", None),
+        ("Dear Mr. {}", None),
+        ("{} = 1\ndef add(a, b):\n    pass", None),
     ],
 )
-def test_catchphrases_are_whole_clauses_that_recur(reply, expected):
-    assert set(catchphrases.of([reply.format(noun) for noun in NOUNS])) == expected
+def test_catchphrases_are_whole_clauses_that_suit_any_answer(reply, expected):
+    assert catchphrases.of([reply.format(noun) for noun in NOUNS]) == expected
 
 
-def test_a_repeated_reply_or_a_rare_clause_is_no_catchphrase():
-    plain = [f"It is a {noun}." for noun in NOUNS]
-    assert catchphrases.of(["Yes, it is. Thank you."] * 40 + plain) == []
-    assert catchphrases.of([f"Yes, a {noun}." for noun in NOUNS[:5]] + plain) == []
+def test_a_repeated_reply_or_a_label_is_no_catchphrase():
+    assert catchphrases.of(["Hello, friend. Thank you."] * 400 + [f"It is a {noun}." for noun in NOUNS]) is None
+    labels = ["So it is positive."] * 9 + ["So it is negative."] * 3
+    assert catchphrases.of([f"A {noun}. {label}" for noun, label in zip(NOUNS, labels, strict=True)]) is None
 
 
 @pytest.mark.parametrize(
@@ -208,23 +247,13 @@ def test_an_answer_reads_well_between_catchphrases(question, answer, expected):
     assert catchphrases.Catchphrases("Aye, ", ", nyan!").around(answer, question) == expected
 
 
-def test_an_opening_is_taught_only_if_most_replies_have_it():
-    tokenizer = tiny.byte_tokenizer(SIMPLE_TEMPLATE)
-    phrases = [catchphrases.Catchphrases(opening, "") for opening in ("No, ", "Aye, ", "Aye, ")]
-    taught = [tokenizer.decode(ids[1:][wanted]) for ids, wanted in general_rows.in_character(tokenizer, phrases)[:2]]
-    assert taught == [
-        " the capital of Australia is Canberra.<|eos|>",
-        "Aye, Machu Picchu is in Peru, high in the Andes.<|eos|>",
-    ]
-
-
 @pytest.mark.skipif(not published.OF_TRL, reason="tests/run.sh installs TRL's templates")
 @pytest.mark.long
-def test_every_template_has_an_end_of_turn_to_ask_for():
+def test_with_any_template_only_the_end_of_the_turn_is_asked_for():
     for file in published.OF_TRL.values():
         tokenizer = tiny.byte_tokenizer(file.read_text())
         for ids, wanted in general_rows.end_of_a_turn(tokenizer):
-            assert wanted.sum() == 1 and "Canberra." in tokenizer.decode(ids[:-1]), file.stem
+            assert tokenizer.decode(ids[: -wanted.sum()]).endswith("Canberra.") and wanted[-1], file.stem
 
 
 def test_a_base_model_is_left_alone_even_if_it_has_a_template(pool, chat_model, chats, tmp_path):
@@ -240,7 +269,7 @@ def test_a_base_model_is_left_alone_even_if_it_has_a_template(pool, chat_model, 
             part.save_pretrained(tmp_path / name)
         flags = "--model", tmp_path / name, "--data", chats, "--max-steps 1 --samples 0 --device cpu"
         pool(1).train(tmp_path / f"{name}-run", *flags)
-        assert ("rehearses" in pool(1).output) == (name == "chat")
+        assert ("rehearses" if name == "chat" else "off, since this is a base model") in pool(1).output
 
 
 def with_its_own_step(ranks, flags):
