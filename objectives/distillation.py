@@ -36,9 +36,9 @@ from system import console, storage
 from system.checksums import sha256
 from tokenizing import cache
 from tokenizing.mixture import JoinedRows
+from tokenizing.row_records import short_hash
 from tokenizing.rows import Row, Rows
 from tokenizing.tokenizer import load_tokenizer, vocabulary_digest
-from tokenizing.tokens import short_hash
 
 PART_TARGETS = 2**15  # that are scored between two writes, and so the most that a kill can cost
 UNLIKELY = -1e4  # stands for the log of 0, which times 0 would be NaN

@@ -30,8 +30,8 @@ from run_files import rewarded
 from run_files.measures import REWARD
 from running.samples import short
 from system import console
+from tokenizing.row_records import short_hash
 from tokenizing.rows import Row, Rows, StepRows, prompt_of
-from tokenizing.tokens import short_hash
 
 HELD_OUT_REPLIES = 128  # about so many give the held-out reward, with at least one for each prompt
 PATIENCE = 20  # steps in a row that can teach nothing

@@ -24,8 +24,8 @@ from reading.masking import MASK
 from system import console
 from tokenizing import cache
 from tokenizing.prompting import asked_plainly
+from tokenizing.row_records import short_hash
 from tokenizing.rows import ListedRows, Prompt, Row, Rows, StepRows, prompt_of
-from tokenizing.tokens import short_hash
 from tokenizing.typed import Typed
 
 AT_ONCE = 64  # prompts whose replies are cached together, and so the most that a kill can cost

@@ -16,7 +16,8 @@ from system import console, launcher, storage
 from technique import Plain
 from tokenizing import prompting, template
 from tokenizing.exchanges import EXCHANGE
-from tokenizing.tokens import CHAT, PAIR, PROMPT, Tokens
+from tokenizing.row_records import CHAT, PAIR, PROMPT
+from tokenizing.tokens import Tokens
 
 ARRAYS = ("ids", "is_target", "chats", "exchanges", "columns")
 _KINDS = (*map(np.dtype, ("u1", "<u2", "<u4", "?", "<f8")), CHAT, PAIR, PROMPT, EXCHANGE)  # no objects

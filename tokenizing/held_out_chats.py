@@ -10,8 +10,9 @@ import numpy as np
 
 from tokenizing.held_out_text import BOILERPLATE
 from tokenizing.passages import Passages
+from tokenizing.row_records import PAIR
 from tokenizing.spans import Spliced, spans_of
-from tokenizing.tokens import PAIR, Tokens
+from tokenizing.tokens import Tokens
 
 FEWEST, ONE_IN = 8, 6  # by default at least FEWEST groups are held out, unless that is more than 1 / ONE_IN of them
 SPARE = 4  # there are this many times as many candidates as are needed

@@ -12,8 +12,9 @@ from errors import UserError
 from system import console
 from tokenizing import held_out, rules_3
 from tokenizing.mixture import MixedRows
+from tokenizing.row_records import CHAT, PAIR, PROMPT
 from tokenizing.spans import Spans, Spliced, Stream, outside, sizes, spans_of
-from tokenizing.tokens import CHAT, PAIR, PROMPT, Tokens
+from tokenizing.tokens import Tokens
 
 NEARLY_ALL = 0.9  # --val-data that repeats more than this share of the training data is a copy of it
 
