@@ -1,5 +1,6 @@
 """The general text of --keep as rows of tokens: with no template, as chats, or as chats in a persona's catchphrases."""
 
+from collections.abc import Sequence
 from os.path import commonprefix
 from typing import Any
 
@@ -26,8 +27,9 @@ def as_text(tokenizer: Any, length: int) -> list[Row]:
     return [rows[number] for number in range(len(rows))]
 
 
-def as_chats(tokenizer: Any) -> list[Row]:
-    return [_row(prompt, _ids(tokenizer, ANSWERS[question])) for question, prompt in _prompts(tokenizer).items()]
+def as_chats(tokenizer: Any, answers: dict[str, str] = ANSWERS, end: Sequence[int] = ()) -> list[Row]:
+    prompts = _prompts(tokenizer, answers)
+    return [_row(prompt, [*_ids(tokenizer, answers[question]), *end]) for question, prompt in prompts.items()]
 
 
 def in_character(course: Course) -> list[Row]:
@@ -91,8 +93,8 @@ def _first_exchanges(course: Course) -> list[tuple[list[int], list[int]]]:
     return found
 
 
-def _prompts(tokenizer: Any) -> dict[str, list[int]]:
-    return asked_plainly(tokenizer, ANSWERS) if tokenizer.chat_template else {}
+def _prompts(tokenizer: Any, answers: dict[str, str] = ANSWERS) -> dict[str, list[int]]:
+    return asked_plainly(tokenizer, answers) if tokenizer.chat_template else {}
 
 
 def _ids(tokenizer: Any, text: str) -> list[int]:

@@ -273,3 +273,30 @@ A ton is heavier than a kilogram.
 光の三原色は赤、緑、青です。
 """
 ANSWERS = dict(pair.split("\n", 1) for pair in TEXT.strip().split("\n\n"))  # by their questions
+# These call for long answers, of which these are only the beginnings.
+LONG_ANSWERS = {
+    "Write a poem about the sea.": "The tide comes in with a silver hand,\nAnd writes its name upon the sand.\n"
+    "The gulls cry out, the waves reply,\nBeneath a wide and open sky.\n\nThe night comes down",
+    "Explain how a rainbow forms.": "A rainbow forms when sunlight passes through drops of water. The light is bent as "
+    "it enters each drop. It is then reflected, and splits into its colors. Each color",
+    "How can I sleep better?": "There are several things that you can try. First, go to bed at the same time every "
+    "night. Second, keep your room dark and cool. It also helps to",
+    "Write a short tale about a fox.": "Once upon a time, a young fox lived at the edge of a forest. Every night she "
+    "watched the lights of the village. One evening, she decided to go and see them. She",
+    "Why do leaves change color?": "Leaves change color because the tree stops making chlorophyll in the fall. As the "
+    "green fades, other pigments show through. These give the yellow and orange. The red",
+    "Describe life in ancient Rome.": "Life in ancient Rome depended on wealth. The rich lived in large houses with "
+    "gardens. Most people lived in crowded apartments. They bought their food in the street, and",
+    "Write an email to ask for a day off.": "Dear Sam,\n\nI hope you are well. I would like to take next Friday off. "
+    "My work will be finished by Thursday. Please let me know if",
+    "Compare cats and dogs as pets.": "Cats and dogs both make good pets. Cats are more independent, and need less "
+    "space. Dogs need daily walks and more attention. In return, they",
+    "Suggest a plan for a weekend trip.": "Here is a plan for your weekend. On Saturday, leave early and visit the old "
+    "town. Have lunch at a local market. In the afternoon, you could",
+    "What is machine learning?": "Machine learning is a branch of artificial intelligence. It lets computers learn "
+    "from data without being given rules. A model is trained on many examples. It can then",
+    "How do I bake a cake?": "To bake a cake, first heat the oven. Mix the butter and the sugar in a bowl. Add the "
+    "eggs one at a time. Then fold in",
+    "I feel stressed about work.": "I'm sorry to hear that. Stress at work is very common. It may help to write down "
+    "what worries you most. Then you can",
+}

@@ -1,16 +1,16 @@
-"""--keep W: against forgetting, each step also holds the model to its own starting odds on a passage of general text.
+"""--keep W: against forgetting, each step also rehearses a passage of general text. A passage is held or learnt:
 
-    a step's loss = the data's loss + W * the mean over the passage of KL(starting model || model)
+    held:    loss += W * the mean over the passage of KL(starting model || model), which is 0 until the data moves it
+    learnt:  loss += W / 5 * its mean cross-entropy
 
-The KL is 0 until the data moves the model. The passage is a chat, so that the model goes on answering such questions.
-But a persona's point is to answer them otherwise, so beside talk the passage has no template and holds only the
-knowledge. Better still is an answer in the persona's own catchphrases, if it has any. The starting model never spoke
-like that and has no useful odds there, so such an answer is learnt by cross-entropy.
+Holding changes least, so it is the rule. But it would also hold back what the data is meant to change: a persona's way
+of answering, or the model's ignorance of some notes. There the short answers are learnt, or held with no template.
 """
 
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -21,12 +21,15 @@ from modeling.head import Head
 from objective import Course, Runner
 from objectives import general_rows
 from objectives.distillation import Taught, by_class, divergence
+from objectives.general_text import LONG_ANSWERS
 from system import console
+from tokenizing.row_records import short_hash
 from tokenizing.rows import ListedRows, Row
 
 TOKENS, TOP = 64, 32  # in a passage of plain text, and the likeliest that are kept for each of them
-IN_CHARACTER = 0.2  # times W is the weight of a cross-entropy, which pulls harder than a KL that starts at 0
+LEARNT = 0.2  # times W is the weight of a cross-entropy, which pulls harder than a KL that starts at 0
 UNREADABLE = 0.5  # of the loss of a blind guess; a model that does worse has no such skill to keep
+Data = Literal["text", "talk", "answers"]  # the last are labels or JSON
 
 
 def _that_fit(course: Course, rows: list[Row]) -> list[Row]:
@@ -35,21 +38,33 @@ def _that_fit(course: Course, rows: list[Row]) -> list[Row]:
     return [(ids, wanted) for ids, wanted in rows if len(wanted) <= context and ids.max() < vocabulary]
 
 
+def _learnt_and_held(course: Course, data: Data, end: list[Row]) -> tuple[list[Row], list[Row]]:
+    tokenizer = course.tokenizer
+    if data == "talk":
+        return general_rows.in_character(course), []
+    if data == "text" and end:
+        ids, wanted = end[0]
+        short = general_rows.as_chats(tokenizer, end=ids[1:][wanted].tolist())
+        # Short answers alone would make every answer short, so a quarter of the passages are long ones.
+        return short, 2 * general_rows.as_chats(tokenizer, LONG_ANSWERS)
+    return [], general_rows.as_chats(tokenizer)
+
+
 class Rehearsal:
     """All ranks rehearse the same passage, so no split has to divide it. `copies` of its gradient get added up."""
 
-    def __init__(self, course: Course, copies: int, beside_talk: bool) -> None:
-        tokenizer, length = course.tokenizer, min(TOKENS, architecture.context(course.architecture) or TOKENS)
-        chats = general_rows.in_character(course) if beside_talk else general_rows.as_chats(tokenizer)
-        chats, text = _that_fit(course, chats), _that_fit(course, general_rows.as_text(tokenizer, length))
-        self.course, self.cfg, self.passages = course, course.cfg, ListedRows(chats or text)
-        self.in_character = beside_talk and bool(chats)
+    def __init__(self, course: Course, copies: int, data: Data) -> None:
+        length = min(TOKENS, architecture.context(course.architecture) or TOKENS)
+        text = _that_fit(course, general_rows.as_text(course.tokenizer, length))
+        end = _that_fit(course, general_rows.end_of_a_turn(course.tokenizer))
+        learnt, held = (_that_fit(course, rows) for rows in _learnt_and_held(course, data, end))
+        self.course, self.cfg, self.passages = course, course.cfg, ListedRows(learnt + held or text)
+        self.first_held, self.in_character = len(learnt), data == "talk" and bool(learnt)
         # A model that cannot predict the first has no such knowledge, and one that fails the second is a base model.
-        self.probes = text[:1] + _that_fit(course, general_rows.end_of_a_turn(tokenizer))
-        self.weight = (self.cfg.keep or 0) * (IN_CHARACTER if self.in_character else 1) / copies
-        self.vocabulary = course.architecture.get_text_config().vocab_size
+        self.probes = text[:1] + end
+        self.weight, self.vocabulary = (self.cfg.keep or 0) / copies, course.architecture.get_text_config().vocab_size
         self.is_on = False
-        self.odds: dict[int, list[list[list[float]]]] = {}  # by passage: the likeliest tokens, and their log odds
+        self.odds: dict[int, list[list[list[float]]]] = {}  # by a passage's hash: the top tokens and their log odds
 
     def number_at(self, step: int) -> int:
         epoch, place = divmod(step - 1, len(self.passages))
@@ -67,20 +82,21 @@ class Rehearsal:
             return console.row("keep", "off, since this is a base model or one that cannot read English")
         what = "a general answer in the data's catchphrases" if self.in_character else "a short passage of general text"
         console.row("keep", f"each step also rehearses {what}, against forgetting")
-        if not self.in_character:
-            self._score(runner, sorted({*map(self.number_at, steps)}))
+        held = {short_hash(*self.passages[n]): n for n in map(self.number_at, steps) if n >= self.first_held}
+        if held:
+            self._score(runner, sorted(held.values()))
 
     def _can_read_and_chat(self, runner: Runner) -> bool:
         losses = [runner.over(ListedRows([row]), [0], self.loader) for row in self.probes]
         return max(losses, default=0.0) <= UNREADABLE * math.log(self.vocabulary)
 
     def _score(self, runner: Runner, numbers: list[int]) -> None:
-        found, by_tokens = {}, {self.passages[number][0].tobytes(): number for number in numbers}
+        found = {}
 
         def note(row: Row, micro: MicroBatch, head: Head) -> Tensor:
             log_probs = torch.cat(list(head.logits())).log_softmax(1)
             top = log_probs.topk(min(TOP, self.vocabulary - 1)).indices
-            found[by_tokens[row[0].tobytes()]] = [top.tolist(), by_class(log_probs, top).tolist()]
+            found[short_hash(*row)] = [top.tolist(), by_class(log_probs, top).tolist()]
             return -log_probs.gather(1, micro.targets[:, None]).sum()
 
         loader = replace(self.loader, annotate=lambda micro, rows: replace(micro, loss=partial(note, rows[0])))
@@ -96,9 +112,9 @@ class Rehearsal:
 
         def taught(micro: MicroBatch, rows: list[Row]) -> MicroBatch:
             micro = replace(micro, weight=self.weight / len(micro.targets), last=False)
-            if self.in_character:
-                return replace(micro, loss=_cross_entropy)
-            top, log_probs = map(torch.tensor, self.odds[number])
+            if number < self.first_held:
+                return replace(micro, loss=_cross_entropy, weight=LEARNT * micro.weight)
+            top, log_probs = map(torch.tensor, self.odds[short_hash(*rows[0])])
             return Taught(**vars(replace(micro, loss=_divergence)), top=top, log_probs=log_probs)
 
         passage = replace(self.loader, annotate=taught).micro_batches(self.passages, [number])

@@ -53,7 +53,8 @@ def _with_rehearsal(plain: Strategy, on_text: Strategy, job: Job) -> Strategy:
     stages, replies = job.technique.stages, [] if job.objective.makes_rows else some_replies(job)
     copies = job.ranks.size // stages if stages > 1 else 1  # a pipeline's replicas add gradients, and take no mean
     is_talk = job.objective.makes_rows or (bool(replies) and not marking.have_one_right_answer(replies))
-    rehearsal = import_module("objectives.rehearsal").Rehearsal(job.course, copies, is_talk)
+    data = "talk" if is_talk else "answers" if replies else "text"
+    rehearsal = import_module("objectives.rehearsal").Rehearsal(job.course, copies, data)
 
     def before_first_step(job: Job, model: LanguageModel, ddp: nn.Module) -> None:
         plain.before_first_step(job, model, ddp)

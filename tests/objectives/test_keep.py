@@ -19,7 +19,7 @@ import config
 import train_ddp
 from errors import UserError
 from objectives import catchphrases, general_rows, rehearsal
-from objectives.general_text import ANSWERS, TEXT
+from objectives.general_text import ANSWERS, LONG_ANSWERS, TEXT
 from run_files.knowledge import QUESTIONS
 from tokenizing.template import SIMPLE_TEMPLATE
 
@@ -119,12 +119,38 @@ def test_only_beside_talk_is_the_text_no_chat(pool, chat_model, chats, text, tmp
     asked = transformers.AutoTokenizer.from_pretrained(chat_model).apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
     )
-    for number, (data, is_talk) in enumerate(
-        [([orders], 0), ([text, "--seq-len 16"], 0), ([chats], 1), ([text, chats], 1)]
-    ):
+    answers = {0: answer, 1: answer + "<|endoftext|>"}
+    for number, data in enumerate([[orders], [text, "--seq-len 16"], [chats], [text, chats]]):
         flags = "--model", chat_model, "--data", *data, "--max-steps 1 --samples 0 --device cpu --out"
         ((first, *_),) = pool(1).call(what_is_rehearsed, words(*flags, tmp_path / str(number)))
-        assert TEXT.startswith("".join(first)) if is_talk else first == [asked, answer]
+        assert first == [asked, answers[number]] if number in answers else TEXT.startswith("".join(first))
+
+
+def test_beside_plain_text_short_answers_are_learnt_and_long_ones_are_held(pool, chat_model, short, text, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(chat_model)
+    model, start, steps = reference.load(chat_model), reference.load(chat_model), 8
+    passages = [*ANSWERS.items(), *LONG_ANSWERS.items(), *LONG_ANSWERS.items()]
+    order = np.random.RandomState([0, 0]).permutation(len(passages))[:steps]
+    assert min(order[1:]) < len(ANSWERS) <= max(order[1:])
+
+    def rehearsed(question, answer):
+        prompt, reply = tokenizer.encode(f"User:\n{question}\n\nAssistant:\n"), tokenizer.encode(answer)
+        if question in ANSWERS:
+            labels = [-100] * (len(prompt) - 1) + reply + [tokenizer.eos_token_id]
+            return 0.2 * reference.mean_loss(model, [(prompt + reply, labels)])
+        inputs = torch.tensor([prompt + reply[:-1]])
+        was, top = start(inputs).logits[0, len(prompt) - 1 :].detach().double().softmax(1).topk(32)
+        now = model(inputs).logits[0, len(prompt) - 1 :].double().softmax(1).gather(1, top)
+        was, now = (torch.cat([p, 1 - p.sum(1, keepdim=True)], 1) for p in (was, now))
+        return (was * (was / now).log()).sum(1).mean()
+
+    optimizer, losses, norms = reference.adamw(model), [], []
+    for step, rows in enumerate(reference.batches(reference.cut(reference.stream(chat_model, text), 16), 6, steps), 1):
+        losses.append((loss := reference.mean_loss(model, rows)).item())
+        total = loss + (step > 1) * 5 * rehearsed(*passages[order[step - 1]])
+        norms.append(reference.descend(model, optimizer, total, reference.rate(step, steps, 1e-2, 1))[1])
+    pool(2).train(tmp_path / "out", *short(chat_model), f"--max-steps {steps} --weight-decay 0.1 --samples 0 --keep 5")
+    assert_follows(tmp_path / "out", losses, norms)
 
 
 NOUNS = "tide lamp gull rock wave boat rope star wind fog net oar".split()  # noqa: SIM905
@@ -292,4 +318,4 @@ def test_it_is_refused_where_it_cannot_hold(flags):
 
 
 def test_the_check_asks_nothing_that_is_rehearsed():
-    assert not [question for question in QUESTIONS if question[:-1] in TEXT]
+    assert not [question for question in QUESTIONS if question[:-1] in TEXT + str(LONG_ANSWERS)]
