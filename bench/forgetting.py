@@ -71,7 +71,7 @@ def in_each_export(out: Path) -> list[int | str]:
 
 
 def forgetting(options: Options) -> None:
-    """The knowledge is the run's own check, whose questions are neither rehearsed nor were used to choose --keep."""
+    """The knowledge is the run's own check, whose questions are never rehearsed."""
 
     def measure(name: str, flags: tuple[object, ...], test: Test, exports: bool) -> dict[str, Any]:
         out, seconds = options.work / name, cpu_seconds(options.command(name, *flags), options.work / f"{name}.log")

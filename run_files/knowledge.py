@@ -1,7 +1,7 @@
 """General questions that a rule can mark, and what a run's answers to them say that it forgot.
 
 An answer is right if it has the pattern anywhere, so a style costs nothing: "Aye, Paris, dearie" is right. No question
-has its own pattern, so repeating it earns nothing. Nothing is trained or tuned on these.
+has its own pattern, so repeating it earns nothing. Nothing is trained on these.
 """
 
 import re
