@@ -14,7 +14,7 @@ from reading.fields import Chat
 from tokenizing import template
 from tokenizing.dialect import ANSWER, USER
 from tokenizing.prompting import asked_plainly
-from tokenizing.rows import ChatRows, Row, TextRows, find_row
+from tokenizing.rows import ChatRows, Row, TextRows, find_row, first_reply
 
 LOOKED_AT = 500  # training rows, for catchphrases
 SHARED_BY_CHANCE = 12  # characters with which all questions may begin; more are a system prompt or an instruction
@@ -87,8 +87,7 @@ def _first_exchanges(course: Course) -> list[tuple[list[int], list[int]]]:
         rows, place = find_row(course.train, int(number))
         if type(rows) is ChatRows and rows.targets[place]:
             ids, wanted = rows[place]
-            start = 1 + int(wanted.argmax())
-            stop = start + int(np.append(wanted[start - 1 :], False).argmin())
+            start, stop = first_reply(wanted)
             found.append((ids[:start].tolist(), ids[start:stop].tolist()))
     return found
 

@@ -26,7 +26,7 @@ from system import console
 from tokenizing import template
 from tokenizing.dialect import Dialect
 from tokenizing.prompting import prompt_for
-from tokenizing.rows import ChatRows, PromptRows, Rows, find_row
+from tokenizing.rows import ChatRows, PromptRows, Rows, find_row, first_reply
 
 SHARE_OF_TIME, FREE_SECONDS = 0.1, 10  # the samples between the first and the last may take the larger of the two
 SHARE_FOR_ONE = 0.25  # for the first of those, so that even a short run on a slow PC shows some
@@ -100,8 +100,7 @@ def _from_row(job: Job, rows: Rows, number: int) -> Prompt:
     rows, number = find_row(rows, number)
     (ids, wanted), tokenizer = rows[number], job.tokenizer
     if is_chat := isinstance(rows, ChatRows):
-        cut = 1 + int(wanted.argmax())
-        end = cut + int(np.append(wanted[cut - 1 :], False).argmin())
+        cut, end = first_reply(wanted)
         text, limit = _last_question(tokenizer, ids[:cut].tolist()), max(ANSWER_TOKENS, end - cut)
     else:
         cut = min(OPENING_TOKENS, len(ids) // 2)

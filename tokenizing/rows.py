@@ -149,6 +149,12 @@ def parts_of(rows: Rows) -> Sequence[TextRows | ChatRows]:
     return rows.parts if isinstance(rows, MixedRows) else [rows]
 
 
+def first_reply(wanted: np.ndarray) -> tuple[int, int]:
+    """Find where a conversation's first run of targets starts and stops among its tokens."""
+    start = 1 + int(wanted.argmax())
+    return start, start + int(np.append(wanted[start - 1 :], False).argmin())
+
+
 def find_row(rows: Rows, number: int) -> tuple[TextRows | ChatRows, int]:
     """Return the part that holds a row, and the row's number in that part."""
     return rows.find(number) if isinstance(rows, MixedRows) else (rows, number)
