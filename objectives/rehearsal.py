@@ -3,8 +3,8 @@
     held:    loss += W * the mean over the passage of KL(starting model || model), which is 0 until the data moves it
     learnt:  loss += W / 5 * its mean cross-entropy
 
-Holding changes least, so it is the rule. But it would also hold back what the data is meant to change: a persona's way
-of answering, or the model's ignorance of some notes. There the short answers are learnt, or held with no template.
+Beside labels or JSON, general chats are held. That would also stop a model from taking on a persona or recalling notes,
+so beside plain text or catchphrases the short answers are learnt. Beside other talk, the text is held with no template.
 """
 
 import math

@@ -42,6 +42,14 @@ def as_if_it_could_read(ranks, flags):
         train(ranks, flags)
 
 
+def divergence(start, model, inputs, first=0):
+    """The mean KL from position `first` on, over the starting model's 32 likeliest tokens and the rest together."""
+    was, top = start(torch.tensor([inputs])).logits[0, first:].detach().double().softmax(1).topk(32)
+    now = model(torch.tensor([inputs])).logits[0, first:].double().softmax(1).gather(1, top)
+    was, now = (torch.cat([p, 1 - p.sum(1, keepdim=True)], 1) for p in (was, now))
+    return (was * (was / now).log()).sum(1).mean()
+
+
 def by_the_formula(folder, text, weight):
     """Each step's loss on the data, and the norm of the gradient with the KL's."""
     model, start, tokenizer = reference.load(folder), reference.load(folder), transformers.AutoTokenizer
@@ -49,15 +57,12 @@ def by_the_formula(folder, text, weight):
     passages = reference.cut([token for line in TEXT.splitlines(keepends=True) for token in encode(line)], 64)
     order, optimizer, log = np.random.RandomState([0, 0]).permutation(len(passages)), reference.adamw(model), []
     for step, rows in enumerate(reference.batches(reference.cut(reference.stream(folder, text), 16), 6, 4), 1):
-        inputs = torch.tensor([passages[order[step - 1]][0]])
-        was, top = start(inputs).logits[0].detach().double().softmax(1).topk(32)
-        now = model(inputs).logits[0].double().softmax(1).gather(1, top)
-        was, now = (torch.cat([p, 1 - p.sum(1, keepdim=True)], 1) for p in (was, now))
+        held = divergence(start, model, passages[order[step - 1]][0])
         for group in optimizer.param_groups:
             group["lr"] = reference.rate(step, 4, 1e-2, 1)
         optimizer.zero_grad()
         loss = reference.mean_loss(model, rows)
-        (loss + (step > 1) * weight * (was * (was / now).log()).sum(1).mean()).backward()
+        (loss + (step > 1) * weight * held).backward()
         log.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()))
         optimizer.step()
     return zip(*log, strict=True)
@@ -138,11 +143,7 @@ def test_beside_plain_text_short_answers_are_learnt_and_long_ones_are_held(pool,
         if question in ANSWERS:
             labels = [-100] * (len(prompt) - 1) + reply + [tokenizer.eos_token_id]
             return 0.2 * reference.mean_loss(model, [(prompt + reply, labels)])
-        inputs = torch.tensor([prompt + reply[:-1]])
-        was, top = start(inputs).logits[0, len(prompt) - 1 :].detach().double().softmax(1).topk(32)
-        now = model(inputs).logits[0, len(prompt) - 1 :].double().softmax(1).gather(1, top)
-        was, now = (torch.cat([p, 1 - p.sum(1, keepdim=True)], 1) for p in (was, now))
-        return (was * (was / now).log()).sum(1).mean()
+        return divergence(start, model, prompt + reply[:-1], first=len(prompt) - 1)
 
     optimizer, losses, norms = reference.adamw(model), [], []
     for step, rows in enumerate(reference.batches(reference.cut(reference.stream(chat_model, text), 16), 6, steps), 1):
