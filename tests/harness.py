@@ -170,12 +170,12 @@ def named_pipe(path):
 class Pool:
     """torchrun takes seconds to start, so its ranks stay up between cases."""
 
-    def __init__(self, size, folder, flags="--device cpu", server=None):
+    def __init__(self, size, folder, flags="--device cpu", server=None, env=None):
         self.size, self.folder, self.jobs, self.output = size, folder, 0, ""
         self.pipes = [named_pipe(folder / f"jobs-{rank}") for rank in range(size)]
         self.bell = named_pipe(folder / "bell")  # a rank rings it when it has a result
         command = torchrun(size, "--monitor-interval=1", ROOT / "tests" / "worker.py", folder, flags)
-        self.process = Process(command, folder / "log", server=server)
+        self.process = Process(command, folder / "log", env, server)
 
     def call(self, function, *arguments, seconds=200):
         """Run function(ranks, *arguments) on every rank, and return the values by rank."""
@@ -212,6 +212,13 @@ class Pool:
     def train(self, out, *flags):
         self.call("worker.train", words(*flags, "--out", out))
         return out
+
+
+class NcclPool(Pool):
+    """Ranks that use NCCL even where they must share a GPU. See worker.pass_as_a_pc."""
+
+    def __init__(self, size, folder, flags, server=None):
+        super().__init__(size, folder, flags, server, {"HOMETRAIN_TEST_NCCL": "1"})
 
 
 def metrics(out, key="loss"):

@@ -4,20 +4,39 @@ HOMETRAIN_TEST_DEVICE=cpu runs them on two CPU ranks, which tests only the tests
 """
 
 import os
+import re
 import signal
 import sys
 import threading
 import time
 import warnings
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
+import test_sampling
+import tiny
 import torch
 import torch.distributed as dist
-from harness import TRAIN, assert_same_to_rounding, checkpoints, column, metrics, summary, torchrun, weights, words
+from every_feature import CASES, Case, assert_as_on_cpus, data, flags, on_cpus  # noqa: F401
+from harness import (
+    TRAIN,
+    NcclPool,
+    assert_same_to_rounding,
+    checkpoints,
+    column,
+    metrics,
+    summary,
+    torchrun,
+    weights,
+    words,
+)
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from worker import saving, train
 
 import train_ddp
 from modeling import probes, sdpa
+from modeling.sampling import Sampler
 from system import hardware, link, memory
 
 DEVICE = os.environ.get("HOMETRAIN_TEST_DEVICE", "cuda")
@@ -28,7 +47,7 @@ CUDA = f"--device {DEVICE}"
 
 @pytest.fixture
 def gpus(pool):
-    return pool(torch.cuda.device_count() if DEVICE == "cuda" else 2, CUDA)
+    return pool(max(2, torch.cuda.device_count()), CUDA, NcclPool)
 
 
 def assert_close(out, exact, tolerance):
@@ -43,7 +62,7 @@ def setup(ranks):
 
 @only_cuda
 def test_nccl_with_a_gpu_for_each_rank(gpus):
-    assert gpus.call(setup) == [["nccl", "gloo", rank] for rank in range(gpus.size)]
+    assert gpus.call(setup) == [["nccl", "gloo", rank % torch.cuda.device_count()] for rank in range(gpus.size)]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "auto", "fp16"])
@@ -56,33 +75,90 @@ def test_ddp_over_nccl_matches_the_cpu(gpus, pool, job, model, tmp_path, family,
     assert {tensor.dtype for tensor in weights(out).values()} == {torch.float32}
 
 
+def train_as(ranks, flags, card):
+    """Train with this card, or with only what an RTX 20xx has: fp16, and no flash attention."""
+    with ExitStack() as stack:
+        if card == "20xx":
+            stack.enter_context(mock.patch.object(hardware, "has_native_bf16", return_value=False))
+            stack.enter_context(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
+        stack.callback(sdpa._torch_offers_flash.cache_clear)
+        sdpa._torch_offers_flash.cache_clear()
+        stack.enter_context(mock.patch("running.samples.ANSWER_TOKENS", 6))
+        train(ranks, flags)
+
+
+def need_packages(flags):
+    wanted = {"peft": "--lora", "bitsandbytes": "quantize|--lean", "opacus": "--noise", "cryptography": "--secure"}
+    for package, pattern in wanted.items():
+        if re.search(pattern, flags):
+            pytest.importorskip(package)
+
+
+@pytest.mark.parametrize("name", sorted(CASES, key=lambda name: "--compile" in CASES[name].flags))
+@pytest.mark.parametrize("card", ["own", pytest.param("20xx", marks=pytest.mark.long)])
+def test_a_run_pauses_resumes_and_matches_the_cpu(pool, flags, model, on_cpus, tmp_path, name, card):
+    case = CASES[name]
+    need_packages(case.flags)
+    if "--lean" in case.flags and (card == "20xx" or not hardware.has_native_bf16(torch.device(DEVICE))):
+        pytest.skip("needs bf16")
+    ranks, command = pool(case.ranks, CUDA, NcclPool), words(*flags(case, samples=""), CUDA, "--out", tmp_path)
+    ranks.call(train_as, words(*command, "--stop-after", case.steps // 2), card)
+    assert checkpoints(tmp_path) == [case.steps // 2]
+    ranks.call(train_as, command, card)
+    assert "is not used" not in ranks.output
+    assert_as_on_cpus(tmp_path, case, model, on_cpus)
+
+
+@pytest.mark.parametrize("extra", ["", "--lora 4 --quantize 4bit"])
+@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES | tiny.HYBRIDS if name != "bert"])
+@pytest.mark.long(but_every=5)
+def test_each_family_matches_the_cpu(pool, flags, model, on_cpus, tmp_path, family, extra):
+    need_packages(extra)
+    case = Case(extra, "chats", family, ranks=1)
+    pool(1, CUDA).call(train_as, words(*flags(case, samples=""), CUDA, "--out", tmp_path), "own")
+    assert_as_on_cpus(tmp_path, case, model, on_cpus)
+
+
+def with_savers(ranks, flags, savers):
+    with saving(**savers):
+        train(ranks, flags)
+
+
 @pytest.mark.parametrize(
-    "extra",
+    ("extra", "savers"),
     [
-        "--activation-checkpointing",
-        "--optimizer muon",
-        "--optimizer muon --muon-beta2 0.97",
-        "--lora 4",
-        "--compile",
-        "--lora 4 --compile",
+        ("--activation-checkpointing", {"inputs_on_host": True}),
+        ("--lora 4", {"streamed": 5, "embedding_on_host": True, "loss_rows": 100}),
+        ("--lora 4 --quantize 4bit", {"streamed": 6, "recomputed": 6, "inputs_on_host": True}),
+        ("--lora 4 --quantize 4bit --compile", {"streamed": 4, "recomputed": 6}),
     ],
 )
-def test_packed_chats_with_each_option(gpus, pool, job, model, chats, tmp_path, extra):
-    if "lora" in extra:
-        pytest.importorskip("peft")
-    flags = (*job, "--model", model("llama"), "--data", chats, "--seq-len 128 --max-steps 3")
-    exact = pool(1).train(tmp_path / "cpu", *flags, extra.replace("--compile", ""))
-    assert_close(gpus.train(tmp_path / "gpu", *flags, CUDA, extra), exact, 1e-2)
+@only_cuda
+def test_what_waits_on_the_host_comes_back_in_time(pool, job, model, tmp_path, extra, savers):
+    """The blocks are so large that a copy takes longer than the host needs to start the next product."""
+    need_packages(extra)
+    wide = model("llama", hidden_size=1024, intermediate_size=8192, num_hidden_layers=6, initializer_range=0.02)
+    flags = (*job, CUDA, "--model", wide, extra, "--max-steps 3 --micro-batch-size 3 --samples 0 --lr 1e-4")
+    pool(1, CUDA).call(with_savers, words(*flags, "--out", tmp_path / "host"), savers)
+    assert savers.items() <= summary(tmp_path / "host")["settings"].items()
+    assert_close(tmp_path / "host", pool(1, CUDA).train(tmp_path / "card", *flags), 1e-3)
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp16"])
-@pytest.mark.parametrize("way", ["--shard optimizer", "--shard model", "--shard model --offload", "--pipeline 2"])
-def test_a_split_model_matches_the_cpu(gpus, pool, job, tmp_path, way, precision):
-    ranks = pool(2, CUDA) if "pipeline" in way else gpus  # with one card, two ranks share it over gloo
-    exact = pool(1).train(tmp_path / "cpu", *job, "--max-steps 4")
-    flags = (*job, "--max-steps 4", CUDA, way, "--precision", precision)
-    ranks.train(tmp_path / "gpu", *flags, "--stop-after 2")
-    assert_close(ranks.train(tmp_path / "gpu", *flags), exact, 1e-2)
+def replies_that_differ(ranks, family):
+    lm, requests = test_sampling.made(family).to(ranks.device), test_sampling.mixed_requests()
+    torch.set_float32_matmul_precision("highest")  # TF32 would turn a close call
+    try:
+        replies = Sampler(lm, ranks.device).generate(requests, test_sampling.ENDS)
+    finally:
+        torch.set_float32_matmul_precision("high")
+    return [
+        each.key for each, reply in zip(requests, replies, strict=True) if reply != test_sampling.alone(lm.cpu(), each)
+    ]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "mixtral", "qwen3_5_text", "lfm2"])
+def test_greedy_replies_are_those_of_generate_on_a_cpu(pool, family):
+    assert pool(1, CUDA).call(replies_that_differ, family) == [[]]
 
 
 @pytest.mark.parametrize("way", ["--local-steps 2", "--federated --local-steps 2", "--noise-multiplier 0.5"])
@@ -183,43 +259,6 @@ def test_4_bit_weights_train_like_whole_ones(gpus, job, model, chats, tmp_path):
     assert column(out, "val_loss")[-1] < column(out, "val_loss")[0]
 
 
-SPLITS = ["--pipeline 2", "--shard model", "--shard model --offload"]
-
-
-@pytest.mark.parametrize("way", SPLITS)
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_split_4_bit_matches_the_cpu(gpus, pool, job, model, tmp_path, family, way):
-    pytest.importorskip("peft")
-    pytest.importorskip("bitsandbytes")
-    if "shard" in way and torch.__version__ < "2.12":
-        pytest.skip("needs torch 2.12")
-    flags = (*job, "--model", model(family), "--lora 4 --quantize 4bit --activation-checkpointing --max-steps 3")
-    ranks = pool(2, CUDA) if "pipeline" in way else gpus
-    assert_close(ranks.train(tmp_path / "gpu", *flags, CUDA, way), pool(1).train(tmp_path / "cpu", *flags), 2e-2)
-
-
-@pytest.mark.parametrize("way", ["", "--shard optimizer", *SPLITS])
-def test_lean_learns_like_adamw(gpus, pool, job, tmp_path, way):
-    pytest.importorskip("bitsandbytes")
-    flags, ranks = (*job, "--max-steps 4"), pool(2, CUDA) if "pipeline" in way else gpus
-    ranks.train(tmp_path / "gpu", *flags, CUDA, "--lean", way, "--stop-after 2")
-    out = ranks.train(tmp_path / "gpu", *flags, CUDA, "--lean", way)
-    assert_close(out, pool(1).train(tmp_path / "cpu", *flags), 2e-2)
-    assert {tensor.dtype for tensor in weights(out).values()} == {torch.bfloat16}
-
-
-def with_inputs_on_the_host(ranks, flags):
-    with saving(inputs_on_host=True):
-        train(ranks, flags)
-
-
-def test_checkpointed_inputs_come_back_from_the_host(gpus, job, tmp_path):
-    flags = (*job, CUDA, "--activation-checkpointing --max-steps 3")
-    gpus.call(with_inputs_on_the_host, words(*flags, "--out", tmp_path / "host"))
-    assert summary(tmp_path / "host")["settings"]["inputs_on_host"]
-    assert_close(tmp_path / "host", gpus.train(tmp_path / "card", *flags), 1e-3)
-
-
 @pytest.mark.parametrize("kind", ["fp16_gradients", "bf16_gradients", "powersgd_gradients"])
 def test_compression_learns_like_plain_ddp(gpus, job, tmp_path, kind):
     flags = (*job, CUDA, "--max-steps 8 --bucket-mb 0.02")
@@ -257,8 +296,8 @@ def saves_behind_a_busy_stream(ranks):
 
 
 @only_cuda
-def test_a_save_gets_past_a_stream_that_is_stuck(gpus):
-    assert all(gpus.call(saves_behind_a_busy_stream))
+def test_a_save_gets_past_a_stream_that_is_stuck(pool):
+    assert all(pool(1, CUDA).call(saves_behind_a_busy_stream))
 
 
 def checked_sums(ranks):

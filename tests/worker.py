@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 
 sys.path.extend(map(str, [Path(__file__).parent.parent / "bench", *Path(__file__).parent.glob("*/")]))
@@ -20,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import config
 import control
 import train_ddp
+from system import hardware
 from system import peers as peers_module
 from system.failures import explain
 
@@ -49,9 +51,17 @@ def end_groups(groups):
         dist.destroy_process_group(groups.pop())
 
 
+def pass_as_a_pc(rank):
+    """NCCL refuses two ranks on one GPU. If they seem to be in two PCs, it joins them through loopback."""
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1")
+    hardware.can_use_nccl = lambda *_: True
+
+
 def main(folder, flags):
     peers_module.BEAT = 3  # or the heartbeats of idle pools take a part of the cores from every test
     peers = control.Peers(*(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")), 120)
+    if "HOMETRAIN_TEST_NCCL" in os.environ and 0 < torch.cuda.device_count() < peers.size:
+        pass_as_a_pc(peers.rank)
     ranks = train_ddp.connect(config.parse(flags), peers)
     with open(folder / f"jobs-{ranks.rank}") as jobs, open(folder / "bell", "wb", buffering=0) as bell:
         for number, job in enumerate(jobs):
