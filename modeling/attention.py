@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from modeling import sdpa
+from system.hardware import send
 from tokenizing.prefixes import Merged
 
 NAME = "sdpa_by_conversation"
@@ -36,9 +37,8 @@ def layout(bounds: Sequence[int], varlen_on: torch.device | None = None) -> Tens
     """
     if not bounds or varlen_on is None:
         return torch.tensor([[[bounds]]], dtype=torch.int64)
-    ends = torch.tensor([[[bounds]]], dtype=torch.int32, pin_memory=varlen_on.type == "cuda")
     longest = max(2, *(end - start for start, end in pairwise(bounds)))  # a size of 1 would get a graph of its own
-    return ends.to(varlen_on, non_blocking=True).expand(1, longest, 1, -1)
+    return send(np.array(bounds, dtype=np.int32), varlen_on).expand(1, longest, 1, -1)
 
 
 def shared_layout(merged: Merged, device: torch.device, varlen: bool) -> Tensor:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
+
+from system.hardware import send
 
 COLDEST = 1e-6  # below this temperature, the logits could overflow
 
@@ -68,9 +69,3 @@ def _draw(logits: Tensor, keys: Sequence[Sequence[int]]) -> Tensor:
     block = (blocks.logsumexp(2) + noise[:, 0]).argmax(1)
     inside = blocks.gather(1, block[:, None, None].expand(-1, 1, side))[:, 0]
     return block * side + (inside + noise[:, 1]).argmax(1)
-
-
-def send(values: Any, device: torch.device) -> Tensor:
-    """Put an array, or lists of whole numbers, on the device. From pinned memory, the host does not wait for that."""
-    tensor = torch.from_numpy(values if isinstance(values, np.ndarray) else np.array(values, dtype=np.int64))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from modeling.loading import Pretrained
+from system.hardware import send
 
 
 def can_stay(lm: Any) -> bool:
@@ -35,8 +36,7 @@ def load(lm: Any, base: Pretrained, device: torch.device) -> None:
 
 
 def _look_up(embedding: nn.Module, device: torch.device, ids: Tensor) -> Tensor:
-    rows: Tensor = type(embedding).forward(embedding, ids.cpu())
-    return rows.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else rows.to(device)
+    return send(type(embedding).forward(embedding, ids.cpu()), device)
 
 
 def reading(lm: Any, on_card: Tensor, on_host: Tensor) -> AbstractContextManager[Any]:

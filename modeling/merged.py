@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from modeling import fused_lora
-from modeling.drawing import send
 from modeling.sdpa import working_dtype
+from system.hardware import send
 
 
 @contextmanager

@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 
 from modeling import hybrids, kv_cache, placement, probes
-from modeling.drawing import Drawing, send
+from modeling.drawing import Drawing
 from modeling.kv_cache import Cache
 from modeling.merged import merged
 from modeling.sdpa import working_dtype
-from system import hardware
+from system.hardware import send, when_ready
 
 MOST_ROWS_ON_A_CPU, MOST_ROWS = 128, 512  # more would take memory, and gain no speed
 READ_EVERY = 4  # tokens that a card computes before the host looks at them
@@ -137,7 +137,7 @@ class Sampler:
         return by_token, 2 * states + 6 * logits.nbytes  # both are copied as a token is computed and drawn
 
     def _agreed(self, number: int) -> int:
-        return int(hardware.when_ready(self.across_stages(send([number], self.device))))
+        return int(when_ready(self.across_stages(send([number], self.device))))
 
     def _groups(self, rows: list[_Row]) -> Iterator[list[_Row]]:
         """Group rows for their first pass, which goes as far as the shortest one. Decoding reads the rest of each."""
@@ -218,7 +218,7 @@ class Sampler:
     def _without_finished(self, batch: _Batch, ends: Collection[int], watch: Watch | None) -> _Batch | None:
         """Read the new tokens, which is the only wait for the card, and drop the rows that have ended."""
         going = []
-        latest = hardware.when_ready(batch.tokens[:, -READ_EVERY:]).tolist()
+        latest = when_ready(batch.tokens[:, -READ_EVERY:]).tolist()
         for place, (row, tokens) in enumerate(zip(batch.rows, latest, strict=True)):
             unread = row.length - len(row.ids) - len(row.reply)
             new = tokens[len(tokens) - unread :][: row.limit - len(row.reply)]

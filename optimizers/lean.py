@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from errors import import_extra
+from system.hardware import send
 
 BLOCK = 256  # moments that share a scale. A block ends with its row, so the state can be sliced by rows
 CHUNK = {"cuda": 2**22, "cpu": 2**18}  # numbers that are in fp32 at once, at about 40 bytes each
@@ -151,8 +152,7 @@ class LeanAdamW(torch.optim.Optimizer):
     ) -> None:
         (beta1, beta2), lr, step = group["betas"], group["lr"], int(state["step"])
         numbers = [beta1, beta2, 1 - lr * group["weight_decay"], lr / (1 - beta1**step), (1 - beta2**step) ** 0.5]
-        # As a tensor, or each step's learning rate would be compiled anew. Pinned, so that the host need not wait.
-        settings = torch.tensor(numbers, pin_memory=weight.is_cuda).to(weight.device, non_blocking=weight.is_cuda)
+        settings = send(torch.tensor(numbers), weight.device)  # as numbers, each step's rate would be compiled anew
         new_scales, new_weight_and_codes = self.passes
         kept = [state[f"{name}{end}"] for end in ("", "_scale") for name in MOMENTS]
         for rows in _row_slices(weight):
@@ -169,7 +169,7 @@ class LeanAdamW(torch.optim.Optimizer):
         """Draw a random number for each row or column. A row's plus a column's is uniform, and pairwise independent."""
         if len(self.drawn.get((step, axis), ())) < count or not count:
             numbers = np.random.RandomState([self.seed, step, axis]).randint(2**16, size=count, dtype=np.int32)
-            self.drawn[step, axis] = torch.from_numpy(numbers).to(device)
+            self.drawn[step, axis] = send(numbers, device)
         return self.drawn[step, axis][:count]
 
     def read(self, state: dict[str, Tensor], moment: int, rows: slice) -> Tensor:

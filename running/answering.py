@@ -13,12 +13,13 @@ from errors import Stopped, first_line
 from job import Job
 from model import LanguageModel
 from modeling import placement
-from modeling.drawing import Drawing, send
+from modeling.drawing import Drawing
 from modeling.head import Head
 from modeling.kv_cache import Cache
 from modeling.sampling import GREEDY, Request, Sampler, Watch
 from strategy import Strategy
 from system import hardware
+from system.hardware import send
 from system.shares import divide
 
 

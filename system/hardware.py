@@ -6,6 +6,7 @@ import sys
 from functools import cache
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from errors import UserError
@@ -117,6 +118,12 @@ def _set_cuda_defaults() -> None:
 
 def is_wsl() -> bool:
     return "microsoft" in platform.release().lower()
+
+
+def send(values: Any, device: torch.device) -> torch.Tensor:
+    """Put a tensor, an array or lists of whole numbers on the device. Through pinned memory, the host does not wait."""
+    tensor = torch.as_tensor(values if hasattr(values, "dtype") else np.array(values, dtype=np.int64))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def when_ready(tensor: torch.Tensor) -> torch.Tensor:
