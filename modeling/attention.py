@@ -61,7 +61,9 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **
             module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
         return SDPA(module, query, key, value, None, **options)
     if mask.dtype not in (torch.int32, torch.int64):
-        return (by_conversation if query.is_cpu else SDPA)(module, query, key, value, mask, **options)
+        is_one = query.shape[2] == mask.shape[1] == 1 and options.get("position_bias") is None
+        masked = by_conversation if query.is_cpu else _one_token if is_one else SDPA
+        return masked(module, query, key, value, mask, **options)
 
     scale, window, dropout = options.get("scaling"), options.get("sliding_window") or 0, options.get("dropout", 0.0)
     if not mask.numel():
@@ -76,6 +78,13 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **
     else:  # computed again in backward, or every layer would keep a copy of the prefix for each row
         out = checkpoint(_shared, q, k, v, mask, scale, window, use_reentrant=False, preserve_rng_state=False)
     return out.unflatten(0, (len(query), -1)), None
+
+
+def _one_token(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any) -> Any:
+    """Treat a group's heads as several queries of one head. With a mask, transformers would copy the cache for each."""
+    grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
+    out, _ = SDPA(SimpleNamespace(is_causal=False), grouped, key, value, mask, **options)
+    return out.transpose(1, 2).reshape(len(query), 1, query.shape[1], -1), None
 
 
 def _keeps_little(layout: Tensor, queries: int) -> bool:

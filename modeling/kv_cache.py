@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-SPARE = 32  # columns that are allocated ahead
+SPARE = 64  # columns that are allocated ahead
 # The layers whose whole state is keys, values, convolution states and recurrent states.
 _KNOWN = {"_AppendingLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"}
 _KNOWN |= {"LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"}
@@ -44,21 +44,43 @@ def _stacked(parts: Sequence[Tensor], columns: int, spare: int) -> Tensor:
 class _AppendingLayer(DynamicLayer):
     """Writes new keys and values into spare columns. DynamicLayer would copy all the old ones at every token."""
 
+    keys: Tensor
+    values: Tensor
     spare = 0
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:  # under autocast, rotary embeddings leave the keys in fp32
             self.lazy_initialization(key_states, value_states)
             self.keys, self.values = key_states[:, :, :0].to(value_states.dtype), value_states[:, :, :0]
-        count, grown = key_states.shape[2], []
-        for old, new in ((vars(self)["keys"], key_states), (vars(self)["values"], value_states)):
-            rows, heads, columns, size = old.shape
-            roomy = old if count <= self.spare else _stacked([old], columns, count + SPARE)
-            grown.append(roomy.as_strided((rows, heads, columns + count, size), roomy.stride()))
-            grown[-1][:, :, columns:] = new
-        self.spare = self.spare - count if count <= self.spare else SPARE
-        self.keys, self.values = grown
-        return grown[0], grown[1]
+        count = key_states.shape[2]
+        if count > self.spare:
+            self.make_room(count + SPARE)
+        self.keys, self.values = self.with_columns(count)
+        self.keys[:, :, -count:], self.values[:, :, -count:] = key_states, value_states
+        self.spare -= count
+        return self.keys, self.values
+
+    def make_room(self, spare: int) -> None:
+        self.keys, self.values = (_stacked([old], old.shape[2], spare) for old in (self.keys, self.values))
+        self.spare = spare
+
+    def with_columns(self, more: int) -> list[Tensor]:
+        """View the keys and the values with that many of the spare columns."""
+        both = self.keys, self.values
+        return [x.as_strided((*x.shape[:2], x.shape[2] + more, x.shape[3]), x.stride()) for x in both]
+
+
+class _FixedLayer(DynamicLayer):
+    """All the columns of an _AppendingLayer. A tensor says which of them is written, so that a CUDA graph can do it."""
+
+    def __init__(self, layer: _AppendingLayer, column: Tensor) -> None:
+        super().__init__()
+        self.keys, self.values = layer.with_columns(layer.spare)
+        self.column, self.is_initialized = column, True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.keys.index_copy_(2, self.column, key_states.to(self.keys.dtype))
+        return self.keys, self.values.index_copy_(2, self.column, value_states)
 
 
 def _slots(layer: Any) -> list[tuple[dict[Any, Tensor], Any]]:
@@ -90,6 +112,29 @@ class Cache(DynamicCache):
     @property
     def has_attention(self) -> bool:
         return any(isinstance(layer, DynamicLayer) for layer in self.layers)
+
+    @property
+    def only_appends(self) -> bool:
+        """Whether every layer has plain attention, with no window and no recurrent state."""
+        return all(isinstance(layer, _AppendingLayer) and layer.is_initialized for layer in self.layers)
+
+    @property
+    def spare(self) -> int:
+        return int(self.layers[0].spare)
+
+    def fixed(self, column: Tensor) -> "Cache":
+        """Make a cache on this one's memory, with SPARE more columns. Call `advance` after each pass through it."""
+        for layer in self.layers:
+            if layer.spare != SPARE:
+                layer.make_room(SPARE)
+        made = copy.copy(self)
+        made.layers = [_FixedLayer(layer, column) for layer in self.layers]
+        return made
+
+    def advance(self) -> None:
+        for layer in self.layers:
+            layer.keys, layer.values = layer.with_columns(1)
+            layer.spare -= 1
 
     def _all_slots(self) -> Iterator[tuple[dict[Any, Tensor], Any]]:
         return (slot for layer in self.layers for slot in _slots(layer))

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modeling import hybrids, kv_cache, placement, probes
+from modeling import cuda_graphs, hybrids, kv_cache, placement, probes
 from modeling.drawing import Drawing
 from modeling.kv_cache import Cache
 from modeling.merged import merged
@@ -27,6 +27,7 @@ from system.hardware import send, when_ready
 MOST_ROWS_ON_A_CPU, MOST_ROWS = 128, 512  # more would take memory, and gain no speed
 READ_EVERY = 4  # tokens that a card computes before the host looks at them
 PASS_COST = 64  # one more pass takes about as long as this many more tokens in a pass
+WORTH_A_GRAPH = 8  # tokens that are still to be written
 GREEDY = Drawing()
 
 Ids = tuple[int, ...]
@@ -54,18 +55,29 @@ class _Row:
     def end(self) -> int:
         return len(self.ids) + self.limit
 
+    @property
+    def known(self) -> int:
+        """Its length for position ids. On a card it runs a few tokens past its limit, where the context may end."""
+        return min(self.length, self.end - 1)
+
 
 @dataclass
 class _Batch:
     rows: list[_Row]
     tokens: Tensor  # padded on the left; the cache has all but the last column
     cache: Any  # None if the model has none, and must read all the tokens each time
+    graph: cuda_graphs.FixedPass | None = None
+
+    @property
+    def tokens_left(self) -> int:
+        return max(row.end - row.length for row in self.rows)
 
 
 class Sampler:
     """Samples from a Hugging Face model in eval mode. To run a split model, override `forward` and `across_stages`."""
 
     merges = True  # whether `lm` holds the weights that `forward` computes with
+    captures = True  # whether they also stay in place, as a CUDA graph needs
     tokens_at_once = 1024  # this many are known to fit in one forward pass, and so in the cache too
 
     # If a trial in `_abilities` raises one of these, the model only lacks that ability.
@@ -87,6 +99,9 @@ class Sampler:
         output = self.lm(input_ids=tokens, **inputs)
         cache = cache if isinstance(cache, Cache) else getattr(output, self.cache_argument, None)
         return output.logits[:, -1].float(), cache
+
+    def before_pass(self) -> None:
+        """This is called even where a CUDA graph takes the place of `forward`."""
 
     def across_stages(self, numbers: Tensor) -> Tensor:
         """Take the maximum over a pipeline's stages. Those without the head have logits of 0, and so choose token 0."""
@@ -183,6 +198,7 @@ class Sampler:
         positions = send([range(start, start + tokens.shape[1]) for start in first], self.device)
         if isinstance(cache, Cache):
             cache.is_compileable = padding is not None
+        self.before_pass()
         return self.forward(tokens, positions if "position_ids" in self.arguments else None, padding, cache)
 
     def _next_logits(self, batch: _Batch) -> Tensor:
@@ -193,15 +209,24 @@ class Sampler:
         count = width if batch.cache is None else 1
         if batch.rows[0].end > width == self.short_rope + 1:  # the cached keys have the old angles
             count, batch.cache = width, self._new_cache()
-        # On a card, a row runs on for a few tokens after its limit, which may be the end of the model's context.
-        first = [min(row.length, row.end - 1) - count for row in batch.rows]
+        first = [row.known - count for row in batch.rows]
         logits, batch.cache = self._pass(batch.tokens[:, -count:].contiguous(), first, mask, batch.cache)
         return logits
 
+    def _next_logits_by_graph(self, batch: _Batch) -> Tensor:
+        if not (batch.graph and batch.cache.spare):
+            batch.graph = None  # its memory is free before the next is made
+            if batch.tokens_left < WORTH_A_GRAPH or not self._can_capture:
+                return self._next_logits(batch)
+            batch.graph = cuda_graphs.FixedPass(self.forward, batch.cache, len(batch.rows), self.device).capture()
+        self.before_pass()
+        rows = batch.rows
+        return batch.graph(batch.tokens[:, -1:], [row.known - 1 for row in rows], [row.length for row in rows])
+
     def _decode(self, batch: _Batch, drawing: Drawing) -> None:
         steps = 1 if self.device.type == "cpu" else READ_EVERY
-        for _ in range(min(steps, max(row.end - row.length for row in batch.rows))):
-            self._append(batch, self._next_logits(batch), drawing)
+        for _ in range(min(steps, batch.tokens_left)):
+            self._append(batch, self._next_logits_by_graph(batch), drawing)
 
     def _append(self, batch: _Batch, logits: Tensor, drawing: Drawing) -> None:
         """Give each row its next token: the one that is chosen, or the prompt's own while that lasts."""
@@ -239,7 +264,9 @@ class Sampler:
         rows = [batch.rows[place] for place in order]
         width = max(row.length for row in rows)
         batch.cache.shrink(send(holes, self.device), send(movers, self.device), len(rows), width - 1)
-        return _Batch(rows, batch.tokens[:, -width:].index_select(0, send(order, self.device)), batch.cache)
+        return _Batch(
+            rows, batch.tokens[:, -width:].index_select(0, send(order, self.device)), batch.cache, batch.graph
+        )
 
     @cached_property
     def _abilities(self) -> tuple[bool, bool]:
@@ -276,11 +303,27 @@ class Sampler:
 
         return passes(joined), passes(continued)
 
+    @cached_property
+    def _can_capture(self) -> bool:
+        """Whether a pass of fixed shapes gives the usual logits, and never makes the host wait for the card."""
+        if not (self.captures and cuda_graphs.suits(self.lm, self.device) and "position_ids" in self.arguments):
+            return False
+        cache = self._prefill([(1, 2, 3)])[1]
+        if not (isinstance(cache, Cache) and cache.only_appends):
+            return False
+        with suppress(*self.harmless):
+            with cuda_graphs.noting_waits() as waits:
+                found = cuda_graphs.FixedPass(self.forward, cache, 1, self.device)(send([[4]], self.device), [3], [4])
+            tolerance = probes.rounding(self.device, working_dtype(next(self.lm.parameters())))
+            return not waits and not probes.differ(self._prefill([(1, 2, 3, 4)])[0], found, tolerance)
+        return False
+
 
 def _joined(batches: list[_Batch]) -> _Batch:
     if len(batches) == 1:
         return batches[0]
     width = max(batch.tokens.shape[1] for batch in batches)
+    batches[0].graph = None  # it would keep the old cache's memory
     batches[0].cache.take_in([batch.cache for batch in batches[1:]], width - 1)
     # The padding repeats a row's own first token, so that a repetition penalty sees nothing new in it.
     tokens = [torch.cat([b.tokens[:, :1].expand(-1, width - b.tokens.shape[1]), b.tokens], 1) for b in batches]

@@ -35,6 +35,7 @@ class RunSampler(Sampler):
         self.job, self.strategy, self.model, self.ranks = job, strategy, model, job.ranks
         self.is_whole, self.stages = job.technique.whole_model, job.technique.stages
         self.merges = self.is_whole or self.stages > 1  # FSDP has a block's weights only while it computes that block
+        self.captures = self.is_whole and not job.derived.streamed
         self.harmless = self.harmless if self.is_whole else ()  # the other ranks would wait for the rest of that pass
         planned = job.micro_batch_tokens or job.micro_batch_size * job.cfg.seq_len
         self.tokens_at_once = planned if self.is_whole else min(job.ranks.peers.gather(planned))
@@ -92,12 +93,15 @@ class RunSampler(Sampler):
         assert self.strategy.forward
         self.strategy.forward(self.job, self.model, micro)
 
+    def before_pass(self) -> None:
+        if not self.is_whole:
+            self.ranks.exchange([1])
+        elif self.ranks.peers.stop.is_set():
+            raise Stopped
+
     def forward(self, tokens: Tensor, positions: Tensor | None, mask: Tensor | None, cache: Any) -> tuple[Tensor, Any]:
         if self.is_whole:
-            if self.ranks.peers.stop.is_set():
-                raise Stopped
             return super().forward(tokens, positions, mask, cache)
-        self.ranks.exchange([1])
         found = [tokens.new_zeros(len(tokens), 1, dtype=torch.float32)]
 
         def take(micro: MicroBatch, head: Head) -> Tensor:

@@ -6,8 +6,9 @@
 The cards are an RTX 30xx, an RTX 20xx, a GTX 1660 and two Radeons, for which torch passes as a ROCm build.
 
 Only torch is patched. simulated_tensors.py keeps track of what is on the card, and this file adds torch.cuda, autocast,
-NCCL (played by gloo), variable-length flash attention and torch.compile. Whatever a card would refuse raises Mismatch,
-and fails the call even if it is caught. Inside a call, is_on_card() and `record` tell what the rank has done so far.
+NCCL (played by gloo), variable-length flash attention, CUDA graphs and torch.compile. Whatever a card would refuse
+raises Mismatch, and fails the call even if it is caught. Inside a call, is_on_card() and `record` tell what the rank
+has done so far.
 
 It does not cover:
 - CUDA's and ROCm's own kernels. The arithmetic and autocast's lists of operations are the CPU's.
@@ -38,7 +39,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import warm
-from simulated_tensors import Mismatch, Real, backends, is_on_card, record, refuse
+from simulated_tensors import Mismatch, Real, backends, is_on_card, record, refuse, this_thread
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn.attention import varlen
 
@@ -80,7 +81,7 @@ class Event:
         return 1000 * (sum(2 * side**3 / rates[dtype] / 1e12 for side, dtype in tests) or later.time - self.time)
 
     def synchronize(self):
-        record.events.append(("sync", "event"))
+        record.wait("sync", "event")
 
     def query(self):
         return True
@@ -101,7 +102,7 @@ class Stream:
         return event
 
     def synchronize(self):
-        record.events.append(("sync", "stream"))
+        record.wait("sync", "stream")
 
     def is_capturing(self):
         return False
@@ -165,12 +166,16 @@ def install_cuda():
         "_maybe_exchange_device": lambda index: this_card.index,
         "mem_get_info": returning((MEMORY, MEMORY)),
         "get_rng_state": returning(torch.zeros(16, dtype=torch.uint8)),
+        "CUDAGraph": simulated_tensors.Graph,
+        "graph": lambda graph, **options: graph,
+        "get_sync_debug_mode": lambda: this_thread.sync_debug_mode,
+        "set_sync_debug_mode": functools.partial(setattr, this_thread, "sync_debug_mode"),
         "Event": Event,
         "Stream": Stream,
         "current_stream": returning(Stream()),
         "stream": returning(nullcontext()),
         "is_current_stream_capturing": returning(False),
-        "synchronize": lambda device=None: record.events.append(("sync", "device")),
+        "synchronize": lambda device=None: record.wait("sync", "device"),
     }
     cuda |= {name: returning(None) for name in without_effect.split()} | {name: returning(1) for name in in_use.split()}
     vars(torch.cuda).update(cuda)

@@ -6,6 +6,7 @@ The numbers are real, and all in host memory. A storage carries a tag that says 
 
 import threading
 import traceback
+import warnings
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -48,6 +49,11 @@ class Record:
     allocator_settings: list = field(default_factory=list)
     mismatches: list = field(default_factory=list)
 
+    def wait(self, kind, name):
+        self.events.append((kind, name))
+        if this_thread.sync_debug_mode:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+
     def clear(self):
         for entries in vars(self).values():
             entries.clear()
@@ -55,6 +61,7 @@ class Record:
 
 class Thread(threading.local):
     in_kernel = False  # a kernel that is written in Python must see where its tensors really are
+    sync_debug_mode = 0
 
 
 record, this_thread = Record(), Thread()
@@ -110,7 +117,7 @@ def count_copy(source, destination, size, non_blocking, name):
     if {source, destination} == {CARD, HOST}:
         record.copied[f"to {destination}"] += size
         if destination == HOST and not non_blocking:
-            record.events.append(("read", name))
+            record.wait("read", name)
 
 
 def written_by(operator, args, kwargs):
@@ -180,7 +187,7 @@ def compute(operator, args, kwargs):
         if name == "_local_scalar_dense":
             count_copy(CARD, HOST, args[0].itemsize, False, "item")
         elif name in WAIT_FOR_THE_CARD or masks:
-            record.events.append(("read", name))
+            record.wait("read", name)
     else:
         # A scalar of the host may go with tensors of the card, so it decides nothing for the undecided.
         decided = any(each == HOST and tensor.ndim for tensor, each in zip(inputs, places, strict=True))
@@ -236,6 +243,34 @@ class Checks(TorchDispatchMode):
         if operator._opname in TAKE_ANY_TENSORS:
             return run_kernel(operator, args, kwargs)
         return compute(operator, args, kwargs)
+
+
+class Graph(TorchDispatchMode):
+    """A CUDA graph. It repeats the operations that it has seen on the same memory, and none of the Python between."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations, self.overwritten = [], []
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        while self.overwritten:  # a real capture runs nothing
+            Tensor.copy_(*self.overwritten.pop())
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.overwritten += [(tensor, tensor.clone()) for tensor in written_by(operator, args, kwargs or {})]
+        waits, result = len(record.events), operator(*args, **kwargs or {})
+        if record.events[waits:]:
+            refuse(f"{operator} waits for the card while a graph is captured")
+        self.operations.append((operator, args, kwargs or {}, list(tensors_in([result]))))
+        return result
+
+    def replay(self):
+        with torch.autocast("cpu", enabled=False):
+            for operator, args, kwargs, results in self.operations:
+                for old, new in zip(results, tensors_in([operator(*args, **kwargs)]), strict=True):
+                    if storage_of(old) is not storage_of(new):
+                        old.copy_(new)
 
 
 class Move(torch.autograd.Function):

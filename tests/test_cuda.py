@@ -36,7 +36,6 @@ from worker import saving, train
 
 import train_ddp
 from modeling import probes, sdpa
-from modeling.sampling import Sampler
 from system import hardware, link, memory
 
 DEVICE = os.environ.get("HOMETRAIN_TEST_DEVICE", "cuda")
@@ -144,21 +143,19 @@ def test_what_waits_on_the_host_comes_back_in_time(pool, job, model, tmp_path, e
     assert_close(tmp_path / "host", pool(1, CUDA).train(tmp_path / "card", *flags), 1e-3)
 
 
-def replies_that_differ(ranks, family):
-    lm, requests = test_sampling.made(family).to(ranks.device), test_sampling.mixed_requests()
+def sample_without_tf32(ranks, family, changes):
     torch.set_float32_matmul_precision("highest")  # TF32 would turn a close call
     try:
-        replies = Sampler(lm, ranks.device).generate(requests, test_sampling.ENDS)
+        return test_sampling.on_a_card(ranks, family, changes)
     finally:
         torch.set_float32_matmul_precision("high")
-    return [
-        each.key for each, reply in zip(requests, replies, strict=True) if reply != test_sampling.alone(lm.cpu(), each)
-    ]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "mixtral", "qwen3_5_text", "lfm2"])
-def test_greedy_replies_are_those_of_generate_on_a_cpu(pool, family):
-    assert pool(1, CUDA).call(replies_that_differ, family) == [[]]
+@only_cuda
+@pytest.mark.parametrize(("family", "changes", "is_captured"), [*test_sampling.ON_A_CARD, ("mixtral", {}, None)])
+def test_greedy_replies_are_those_of_generate_on_a_cpu(pool, family, changes, is_captured):
+    [(wrong, captured)] = pool(1, CUDA).call(sample_without_tf32, family, changes)
+    assert not wrong and is_captured in (captured, None)  # whether experts wait for the card depends on the card
 
 
 @pytest.mark.parametrize("way", ["--local-steps 2", "--federated --local-steps 2", "--noise-multiplier 0.5"])

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ import reference
 import tiny
 import torch
 import transformers
+from test_simulated_card import cards  # noqa: F401
 from torch import nn
 
-from modeling import kv_cache, sampling
+from modeling import attention, kv_cache, sampling
+from modeling.cuda_graphs import FixedPass
 from modeling.drawing import Drawing
 from modeling.merged import merged
 from modeling.sampling import Request, Sampler
@@ -84,6 +87,35 @@ def test_greedy_replies_are_those_of_generate(family, monkeypatch):
     assert max(rows for rows, _ in shapes) == (1 if family in ("rwkv", "openai-gpt", "trocr") else 5)
     plain = sum(len(request.ids) + len(reply) - 1 for request, reply in zip(requests, expected, strict=True))
     assert (sum(rows * width for rows, width in shapes) <= plain) == (family != "openai-gpt")
+
+
+def on_a_card(ranks, family, changes):
+    """The requests whose replies differ from generate's on a CPU, and whether a CUDA graph wrote any token."""
+    lm, requests = made(family, **changes), [replace(each, limit=3 * each.limit) for each in mixed_requests(10)]
+    ends = set(range(0, 333, 40))
+    expected = [alone(lm, request, ends) for request in requests]
+    attention.use_in(lm)
+    with (
+        mock.patch.object(sampling, "MOST_ROWS", 5),  # so that rows join a batch that is under way
+        mock.patch.object(kv_cache, "SPARE", 10),
+        mock.patch.object(FixedPass, "capture", autospec=True, side_effect=FixedPass.capture) as capture,
+    ):
+        replies = Sampler(lm.to(ranks.device), ranks.device).generate(requests, ends)
+    return [n for n, reply in enumerate(replies) if reply != expected[n]], capture.called
+
+
+GROWING_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}  # it reads positions
+ON_A_CARD = [
+    *((family, {}, True) for family in ("llama", "gpt2", "qwen3", "gpt_neox", "granite", "cohere", "phi")),
+    *((family, {}, False) for family in ("gemma2", "bloom", "qwen3_5_text", "lfm2")),
+    ("llama", GROWING_ROPE, False),
+]
+
+
+@pytest.mark.parametrize(("family", "changes", "is_captured"), ON_A_CARD)
+@pytest.mark.long(but_every=11)
+def test_a_cuda_graph_writes_the_same_replies(cards, family, changes, is_captured):  # noqa: F811
+    assert cards(1).call(on_a_card, family, changes) == [[[], is_captured]]
 
 
 @pytest.mark.parametrize("family", tiny.TOWERS)

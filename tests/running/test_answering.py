@@ -82,7 +82,7 @@ def waits_by_length(ranks, flags):
     def work(sampler):
         sampler.ends, counts, share = set(), [], sampler.share_of(mixed_requests(8))
         sampler.share_of = lambda requests: share  # or it would change with the limit
-        for limit in (1, 5, 37):
+        for limit in (9, 5, 37):  # the first is for the trials that a sampler makes once
             record.events.clear()
             requests = [sampling.Request(each.ids, limit, each.key) for each in mixed_requests(8)]
             assert {len(reply) for reply in sampler.replies(requests, Drawing(1.0, top_k=50))} == {limit}
