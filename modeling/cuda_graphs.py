@@ -19,9 +19,11 @@ Forward = Callable[[Tensor, Tensor, Tensor, Any], tuple[Tensor, Any]]  # of toke
 
 
 def suits(lm: Any, device: torch.device) -> bool:
-    """Tell whether the model is all on one NVIDIA card, and of a family that transformers runs with a static cache."""
-    is_here = device.type == "cuda" and all(p.device == device for p in lm.parameters())
-    return is_here and not torch.version.hip and lm._can_compile_fullgraph and lm._supports_attention_backend
+    """Tell whether the model is all on the current card, and of a family that transformers runs with a static cache."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    is_here = all(p.get_device() == torch.cuda.current_device() for p in lm.parameters())  # a capture sees no other
+    return is_here and lm._can_compile_fullgraph and lm._supports_attention_backend
 
 
 @contextmanager

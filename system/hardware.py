@@ -78,6 +78,7 @@ def count_cards(wish: str) -> int:
             raise UserError(_why_no_card())
         return 0
     need_no_compiler()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a kernel for each new length, and ours keep changing
     count = torch.cuda.device_count()
     if wish == "auto" and torch.version.hip and not graphics.maker() and not any(map(_has_code_for, range(count))):
         return 0  # ROCm also lists the graphics that it cannot run, such as most Ryzens' own
