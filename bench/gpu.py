@@ -68,6 +68,7 @@ PACKAGES = {  # and what is skipped without each
 WHOLE_LLAMA_GB = 20  # weights, gradients and AdamW's state, and a row
 LARGE_GB = 11  # for four layers of the large models
 SHARED_LEAN_GB = 15  # for both stages of the row with --lean on one card
+SHARDS_4_BITS = torch.__version__ >= "2.12"
 TESTS_SHARE, CASE_SECONDS = 0.35, 120
 TOY_TESTS = "link or 4_bit_weights or bf16_gradients"
 
@@ -99,6 +100,8 @@ def reason_to_skip(case: Case, args: Any, card_gb: float, missing: Collection[st
         return f"it needs {' and '.join(map(install_command, lacks))}"
     if case.side == "unsloth" and args.device != "cuda":
         return "it needs a GPU"
+    if "--quantize" in case.flags and "--shard model" in case.flags and not SHARDS_4_BITS:
+        return "it needs torch 2.12"
     if case.cap > card_gb + 1:  # A card has a little less than its name says.
         return "the card is smaller"
     if case.job == LLAMA and min(card_gb, case.cap or card_gb) < WHOLE_LLAMA_GB:

@@ -71,12 +71,17 @@ class _Chunk(NamedTuple):
     settings: Tensor  # the two betas, the weight decay's factor, the step size and the root's bias correction
 
 
+def _for_each_number(scales: Tensor) -> Tensor:
+    """Repeat each block's scale. With repeat_interleave, torch 2.11 fails to compile the update for a CPU."""
+    return scales[:, torch.arange(scales.shape[1] * BLOCK, device=scales.device) // BLOCK]
+
+
 def _new_moments(chunk: _Chunk) -> tuple[Tensor, Tensor]:
     """Compute the moments after this step. They are padded, since inductor's CPU loops skip a short last block."""
     beta1, beta2, *_ = chunk.settings.unbind()
     grad = _whole_blocks(chunk.grad.float())
     mean, root = (
-        _whole_blocks(code[moment.int()]) * scale.repeat_interleave(BLOCK, 1)
+        _whole_blocks(code[moment.int()]) * _for_each_number(scale)
         for moment, scale, code in zip(chunk.moments, chunk.scales, chunk.codes, strict=True)
     )
     return beta1 * mean + (1 - beta1) * grad, (beta2 * root * root + (1 - beta2) * grad * grad).sqrt()
@@ -92,7 +97,7 @@ def _new_weight_and_codes(chunk: _Chunk, scales: list[Tensor], by_row: Tensor, b
     mean, root = _new_moments(chunk)
     exact = _whole_blocks(chunk.weight.float()) * decay - step_size * mean / (root / correction + EPSILON)
     codes = [
-        _nearest(moment / scale.repeat_interleave(BLOCK, 1).clamp(min=1e-38), code)
+        _nearest(moment / _for_each_number(scale).clamp(min=1e-38), code)
         for moment, scale, code in zip((mean, root), scales, chunk.codes, strict=True)
     ]
     return [stochastic_round(exact, (by_row + _whole_blocks(by_column[None])) & (2**16 - 1)), *codes]

@@ -24,6 +24,11 @@ def cards(count):
     return SimpleNamespace(ranks=count, unsloth_python=sys.executable, **facts)
 
 
+@pytest.fixture
+def any_row_runs(monkeypatch):
+    monkeypatch.setattr(gpu, "SHARDS_4_BITS", True)
+
+
 def part(results, first, last):
     return dict(list(results.items())[first:last])
 
@@ -34,7 +39,7 @@ def no_chardet(monkeypatch):
 
 
 @pytest.fixture
-def started(monkeypatch, tmp_path):
+def started(monkeypatch, tmp_path, any_row_runs):
     """Give each process that would start on so many cards, with its cases, which succeed at once."""
     found = []
 
@@ -97,7 +102,7 @@ def test_missing_packages_are_named_before_anything_runs_and_in_the_report(monke
 
 
 @pytest.mark.parametrize(("package", "sides"), [("trl", gpu.TRL_SIDES), ("unsloth", ["unsloth"])])
-def test_a_side_that_is_not_installed_is_skipped_with_its_command(package, sides):
+def test_a_side_that_is_not_installed_is_skipped_with_its_command(package, sides, any_row_runs):
     results = gpu.list_cases(cards(2), Path(), 24, [package])
     assert {case.side for case, result in results.items() if result and not case.cap and not case.reward} == set(sides)
     table = gpu.speed_table(results, gpu.ADAPTER_JOBS, gpu.ADAPTER_PEERS)
@@ -112,7 +117,7 @@ def test_pipelines_run_on_two_ranks_whatever_the_cards(started, count):
         assert f"--nproc-per-node={2 if '--pipeline' in flags else count}" in command
 
 
-def test_one_small_card_skips_only_the_pipeline_that_it_cannot_hold():
+def test_one_small_card_skips_only_the_pipeline_that_it_cannot_hold(any_row_runs):
     results = gpu.list_cases(cards(1), Path(), 11.7)
     assert [case.job for case, result in results.items() if case.job in gpu.SHAPES and result] == ["Qwen3-4B"]
 
@@ -199,4 +204,4 @@ def test_gpu_sh_at_toy_size(start, tmp_path):
     start(["bash", str(ROOT / "bench" / "gpu.sh"), "--device", "cpu"], env=env).succeed(600)
     report = (tmp_path / "gpu-report.md").read_text()
     assert report.count("| passed |") == 3 and report.count("| trainer |") == report.count("| textbook-compiled |") == 6
-    assert report.count("% |") == 5 + 6 and "failed" not in report and "not reached" not in report
+    assert report.count("% |") == 5 + 5 + gpu.SHARDS_4_BITS and "failed" not in report and "not reached" not in report
