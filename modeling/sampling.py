@@ -218,9 +218,9 @@ class Sampler:
             batch.graph = None  # its memory is free before the next is made
             if batch.tokens_left < WORTH_A_GRAPH or not self._can_capture:
                 return self._next_logits(batch)
-            batch.graph = cuda_graphs.FixedPass(self.forward, batch.cache, len(batch.rows), self.device).capture()
         self.before_pass()
         rows = batch.rows
+        batch.graph = batch.graph or cuda_graphs.FixedPass(self.forward, batch.cache, len(rows), self.device).capture()
         return batch.graph(batch.tokens[:, -1:], [row.known - 1 for row in rows], [row.length for row in rows])
 
     def _decode(self, batch: _Batch, drawing: Drawing) -> None:
