@@ -1,5 +1,6 @@
 """What only a GPU can show. bench/gpu.sh runs these; without CUDA they are skipped.
 
+`bash tests/run.sh --all tests/test_cuda.py` runs the long ones too.
 HOMETRAIN_TEST_DEVICE=cpu runs them on two CPU ranks, which tests only the tests.
 """
 
@@ -93,8 +94,21 @@ def need_packages(flags):
             pytest.importorskip(package)
 
 
-@pytest.mark.parametrize("name", sorted(CASES, key=lambda name: "--compile" in CASES[name].flags))
-@pytest.mark.parametrize("card", ["own", pytest.param("20xx", marks=pytest.mark.long)])
+WITHOUT_ALL = {  # so few that bench/gpu.sh has time for them
+    "own": "chats, muon, qlora, lean, shard optimizer, shard model, offload 4 bits, pipeline, pipeline qlora, dpo, "
+    "teacher, keep hybrid, rewards pipeline, compile qlora",
+    "20xx": "chats, offload, pipeline",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [
+        pytest.param(name, card, marks=[] if name in short.split(", ") else pytest.mark.long)
+        for card, short in WITHOUT_ALL.items()
+        for name in CASES
+    ],
+)
 def test_a_run_pauses_resumes_and_matches_the_cpu(pool, flags, model, on_cpus, tmp_path, name, card):
     case = CASES[name]
     need_packages(case.flags)
@@ -129,7 +143,7 @@ def with_savers(ranks, flags, savers):
         ("--activation-checkpointing", {"inputs_on_host": True}),
         ("--lora 4", {"streamed": 5, "embedding_on_host": True, "loss_rows": 100}),
         ("--lora 4 --quantize 4bit", {"streamed": 6, "recomputed": 6, "inputs_on_host": True}),
-        ("--lora 4 --quantize 4bit --compile", {"streamed": 4, "recomputed": 6}),
+        pytest.param("--lora 4 --quantize 4bit --compile", {"streamed": 4, "recomputed": 6}, marks=pytest.mark.long),
     ],
 )
 @only_cuda
