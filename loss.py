@@ -24,8 +24,13 @@ def chunk_rows(device: torch.device, vocab: int) -> int:
 
 
 def fused_rows(device: torch.device, vocab: int) -> int:
-    """Choose larger chunks for the fused kernel, with which a logit takes 2 bytes of a GPU and not 10."""
+    """Choose larger chunks for the fused kernel, which makes no fp32 copies of the logits."""
     return chunk_rows(device, vocab) * (4 if device.type == "cuda" else 1)
+
+
+def softmax_rows(device: torch.device, vocab: int) -> int:
+    """Choose how many rows of a chunk are in fp32 at once. Only a CPU computes the softmax in place."""
+    return chunk_rows(device, vocab) if device.type == "cpu" else max(256, 2**25 // vocab)
 
 
 def tile_rows(device: torch.device) -> int:
@@ -151,7 +156,7 @@ def through_head(
 
     fused = fused and factor is not None  # evaluation is not compiled, and must not take the larger chunks
     rows = rows_at_once(hidden.device, vocab, fused, most_rows)
-    tile = tile_rows(hidden.device) if fused else 1
+    tile, at_once = tile_rows(hidden.device) if fused else 1, softmax_rows(hidden.device, vocab)
     room = head.new_empty(math.ceil(min(rows, len(hidden)) / tile) * tile, len(head))
     for start in range(0, len(hidden), rows):
         x, y = hidden[start : start + rows].to(dtype), targets[start : start + rows, None]
@@ -164,8 +169,10 @@ def through_head(
         elif fused and factor is not None:
             losses.append(score_fused(room, y, factor, vocab, multiplier, cap))
         else:
-            own = factor[start : start + rows, None] if factor is not None and factor.ndim else factor
-            losses.append(score(logits, y, own, vocab, multiplier, cap))
+            for first in range(0, len(x), at_once):
+                part = slice(first, min(first + at_once, rows))
+                own = factor[start:][part, None] if factor is not None and factor.ndim else factor
+                losses.append(score(logits[part], y[part], own, vocab, multiplier, cap))
 
         grad = logits  # the scoring has overwritten them with their gradient
         if grad_hidden is not None:

@@ -6,7 +6,7 @@ The model's own weights are only read, so training goes on from the same bits.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -65,11 +65,14 @@ def _weight(layer: Any, base: Any, dtype: torch.dtype) -> Tensor:
 def _rounded_without_bias(exact: Tensor, dtype: torch.dtype) -> Tensor:
     """Round stochastically, with a fixed pattern. To the nearest 16-bit number, a small adapter would vanish."""
     step = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)  # between two of them, in fp32's last bits
-    by_row, by_column = (
-        np.random.RandomState(axis).randint(step, size=n, dtype=np.int32) for axis, n in enumerate(exact.shape)
-    )
+    by_row, by_column = (_noise(axis, count, step) for axis, count in enumerate(exact.shape))
     noise = (send(by_row[:, None], exact.device) + send(by_column, exact.device)).bitwise_and_(step - 1)
     return exact.view(torch.int32).add_(noise).bitwise_and_(-step).view(torch.float32).to(dtype)
+
+
+@cache  # every step of --reward merges every layer
+def _noise(axis: int, count: int, step: int) -> np.ndarray:
+    return np.random.RandomState(axis).randint(step, size=count, dtype=np.int32)
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 
 from config import Config
-from loss import rows_at_once
+from loss import rows_at_once, softmax_rows
 from modeling import building, four_bits, streaming
 from optimizers import lean
 from planning.records import Load, MemoryBudget, ModelProfile
@@ -120,8 +120,9 @@ def logit_bytes(profile: ModelProfile, tokens: int, device: torch.device) -> int
 def _plain_logit_bytes(profile: ModelProfile, tokens: int, device: torch.device) -> int:
     """The bytes of a chunk of logits in the uncompiled loss, which an evaluation uses even under --compile."""
     rows = min(tokens, rows_at_once(device, profile.vocab, most=profile.derived.loss_rows))
-    each = 10 if profile.bytes_per_number == 2 else 4 if device.type == "cpu" else 8  # with softmax's copies
-    return rows * profile.vocab * (each + 4 * profile.logit_copies)
+    in_softmax = rows if profile.logit_copies else min(rows, softmax_rows(device, profile.vocab))
+    its_copies = 8 if profile.bytes_per_number == 2 else 0 if device.type == "cpu" else 4
+    return profile.vocab * (rows * (profile.bytes_per_number + 4 * profile.logit_copies) + in_softmax * its_copies)
 
 
 def later_logits(profile: ModelProfile, tokens: int, device: torch.device) -> int:

@@ -29,8 +29,9 @@ from packaging.version import Version  # noqa: E402
 
 from errors import UserError  # noqa: E402
 
+pytest.register_assert_rewrite("every_feature")
 EXTRAS = "peft bitsandbytes opacus cryptography datasets tensorboard openpyxl"
-EXTRAS += " accelerate scipy"  # which come with those
+EXTRAS += " accelerate scipy sklearn"  # which come with those, or need them
 
 
 def pytest_addoption(parser):

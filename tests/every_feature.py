@@ -61,7 +61,7 @@ CASES = {
     "secure sum": Case(f"{ROUNDS} --federated --secure-sum", "clients", ranks=3),
     "privacy": Case("--noise-multiplier 0.5", "chats", tolerance=None),
     "privacy lora": Case("--noise-multiplier 0.5 --lora 4", "chats", tolerance=None),
-    "dpo": Case("--dpo 0.1", "pairs"),
+    "dpo": Case("--dpo 0.1 --val-fraction 0.4", "pairs"),  # two pairs would show bf16's rounding
     "balance loss": Case("--balance-loss 0.01", family="mixtral"),
     "teacher": Case("--teacher TEACHER --teacher-top 8", "chats"),
     "teacher in 4 bits": Case("--teacher TEACHER --teacher-quantize 4bit --lora 4 --pipeline 2"),

@@ -4,8 +4,10 @@
 HOMETRAIN_TEST_DEVICE=cpu runs them on two CPU ranks, which tests only the tests.
 """
 
+import functools
 import os
 import re
+import shutil
 import signal
 import sys
 import threading
@@ -32,6 +34,7 @@ from harness import (
     weights,
     words,
 )
+from safetensors.torch import load_file, save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from worker import saving, train
 
@@ -48,6 +51,21 @@ CUDA = f"--device {DEVICE}"
 @pytest.fixture
 def gpus(pool):
     return pool(max(2, torch.cuda.device_count()), CUDA, NcclPool)
+
+
+@pytest.fixture(scope="module")
+def model(model, tmp_path_factory):
+    """The weights fit in bf16, as published ones do. Else a card would round them first, and get other 4-bit codes."""
+
+    @functools.cache
+    def get(family, **changes):
+        folder = shutil.copytree(model(family, **changes), tmp_path_factory.mktemp(family), dirs_exist_ok=True)
+        stored = load_file(folder / "model.safetensors")
+        rounded = {name: weight.bfloat16().float() for name, weight in stored.items()}
+        save_file(rounded, folder / "model.safetensors", {"format": "pt"})
+        return folder
+
+    return get
 
 
 def assert_close(out, exact, tolerance):
@@ -130,6 +148,16 @@ def test_each_family_matches_the_cpu(pool, flags, model, on_cpus, tmp_path, fami
     case = Case(extra, "chats", family, ranks=1)
     pool(1, CUDA).call(train_as, words(*flags(case, samples=""), CUDA, "--out", tmp_path), "own")
     assert_as_on_cpus(tmp_path, case, model, on_cpus)
+
+
+@pytest.mark.parametrize("family", [*tiny.HYBRIDS, "gemma2", "mixtral"])
+@pytest.mark.long
+def test_fp16_finds_a_loss_scale_and_learns(pool, flags, tmp_path, family):
+    need_packages("--lora")
+    command = words(*flags(Case("--lora 4", "chats", family, steps=24)), CUDA, "--out", tmp_path)
+    pool(1, CUDA).call(train_as, command, "20xx")
+    assert all(column(tmp_path, "grad_norm")[-4:])
+    assert column(tmp_path, "val_loss")[-1] < column(tmp_path, "val_loss")[0]
 
 
 def with_savers(ranks, flags, savers):

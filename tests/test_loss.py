@@ -186,3 +186,14 @@ def test_losses_by_target_have_autograds_gradients_under_any_weights(frozen, pas
     assert logits.call_count == 3 * passes  # there are three chunks
     for mine, expected in zip(found, [plain, *torch.autograd.grad(plain, leaves, weights)], strict=True):
         assert (mine - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("at_once", [1, 3, 7, 20])
+def test_the_softmax_may_take_a_part_of_a_chunk_at_a_time(at_once):
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(8, 50), torch.randn(18, 8, requires_grad=True)
+    targets, weights, inputs = torch.randint(50, (18,)), torch.randn(18), (hidden, head.weight, head.bias)
+    expected = F.cross_entropy(head(hidden), targets, reduction="none")
+    with mock.patch.object(loss, "softmax_rows", return_value=at_once):
+        found = loss.losses_by_target(hidden, head, targets, 1.0, None)
+        torch.testing.assert_close(*([x, *torch.autograd.grad(x, inputs, weights)] for x in (found, expected)))
