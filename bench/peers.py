@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -165,11 +165,11 @@ def mean_loss(logits: torch.Tensor, labels: torch.Tensor, **ignored: Any) -> tor
 
 def textbook(case: Case, rows: Any, meter: Meter) -> Result:
     model, device, cuda = load(case), device_of(case), case.device == "cuda"
+    varies = len({len(row["input_ids"]) for row in rows}) > 1
     if not dist.is_initialized():
         dist.init_process_group("nccl" if cuda else "gloo")
     if case.side.endswith("-compiled"):  # By region, as torchtitan does, it compiles in a tenth of the time.
         plain = model.get_base_model() if case.lora else model
-        varies = len({len(row["input_ids"]) for row in rows}) > 1  # Otherwise it compiles again while it is timed.
         plain.loss_function = torch.compile(mean_loss, dynamic=varies)
         for block in plain.modules():
             if isinstance(block, transformers.GradientCheckpointingLayer):
@@ -184,18 +184,26 @@ def textbook(case: Case, rows: Any, meter: Meter) -> Result:
     def batches() -> Iterator[dict[str, torch.Tensor]]:
         for epoch in count():
             sampler.set_epoch(epoch)
-            yield from DataLoader(rows, case.micro, sampler=sampler, collate_fn=pad, pin_memory=cuda, drop_last=True)
+            for each in DataLoader(rows, case.micro, sampler=sampler, collate_fn=pad, pin_memory=cuda, drop_last=True):
+                # The padding is on the right, so it needs no mask.
+                yield {name: each[name].to(device, non_blocking=True) for name in ("input_ids", "labels")}
 
+    def backward(batch: dict[str, torch.Tensor]) -> Any:
+        with torch.autocast(device.type, dtype, enabled=case.precision != "fp32"):
+            loss = ddp(**batch).loss / case.accumulate
+        scaler.scale(loss).backward()
+        return loss
+
+    if varies and case.side.endswith("-compiled"):  # A new length can need a new graph, which must not be timed.
+        for batch in islice(batches(), case.steps * case.accumulate):
+            backward(batch)
+        optimizer.zero_grad()
     stream = batches()
     for _ in range(case.steps):
         for left in reversed(range(case.accumulate)):
-            padded = next(stream)  # The padding is on the right, so it needs no mask.
-            batch = {name: padded[name].to(device, non_blocking=True) for name in ("input_ids", "labels")}
-            meter.count(batch)
+            meter.count(batch := next(stream))
             with ddp.no_sync() if left else nullcontext():
-                with torch.autocast(device.type, dtype, enabled=case.precision != "fp32"):
-                    loss = ddp(**batch).loss / case.accumulate
-                scaler.scale(loss).backward()
+                loss = backward(batch)
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         scaler.step(optimizer)
