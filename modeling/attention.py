@@ -129,7 +129,9 @@ def by_conversation(module: Any, query: Tensor, key: Tensor, value: Tensor, mask
 
 
 def use_in(lm: Any) -> None:
-    if lm.config._attn_implementation == "sdpa":
+    # Sparse attention, as in DeepSeek V3.2, gets its mask only under transformers' own names, and would become dense.
+    is_sparse = any(type(module).__name__.endswith("Indexer") for module in lm.modules())
+    if lm.config._attn_implementation == "sdpa" and not is_sparse:
         AttentionInterface.register(NAME, attend)
         AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
         lm.set_attn_implementation(NAME)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from errors import import_extra
-from modeling import attention, four_bits, lora, parts
+from modeling import four_bits, lora, parts
 from modeling.loading import Pretrained
 from system import console, hardware, memory
 
@@ -71,7 +71,6 @@ def spread(lm: Any, device: str, base: Pretrained | None = None) -> Any:
     groups += [list(block.parameters()) for block in blocks]
     places = devices[:1] * len(groups)
     if devices[0].type == "cuda":
-        attention.use_in(lm)  # it reads the cache without copying it
         torch.cuda.empty_cache()
         sizes = [int(sum(p.numel() * four_bits.BYTES if p in to_pack else p.nbytes for p in each)) for each in groups]
         # A block's 4-bit weights are unpacked for their products, and peft copies a table that has trained rows.

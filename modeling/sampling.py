@@ -306,7 +306,8 @@ class Sampler:
     @cached_property
     def _can_capture(self) -> bool:
         """Whether a pass of fixed shapes gives the usual logits, and never makes the host wait for the card."""
-        if not (self.captures and cuda_graphs.suits(self.lm, self.device) and "position_ids" in self.arguments):
+        has_plain_positions = self.short_rope == math.inf and "position_ids" in self.arguments
+        if not (self.captures and has_plain_positions and cuda_graphs.suits(self.lm, self.device)):
             return False
         cache = self._prefill([(1, 2, 3)])[1]
         if not (isinstance(cache, Cache) and cache.only_appends):

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import reference
+import tiny
 import torch
 import torch.nn.functional as F
 from counts import fresh_compiler
@@ -157,3 +158,16 @@ def test_the_variable_length_kernel_compiles_into_the_blocks_one_graph(model, fl
             for found, expected in zip(loss_and_gradient(ours, micros), plain_way, strict=True):
                 assert (found - expected).norm() < 0.02 * expected.norm()
     assert len(graphs) == 1 and "varlen_attn" in graphs[0]
+
+
+def test_sparse_attention_stays_sparse(tmp_path):
+    """The probes' few tokens are all within the indexer's top-k, so they cannot show this."""
+    sizes = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+    sizes |= {"index_topk": 8, "index_head_dim": 8, "index_n_heads": 2, "num_key_value_heads": 4}
+    with mock.patch.dict(tiny.FAMILIES, deepseek_v32=tiny.LLAMA):
+        folder = tiny.save("deepseek_v32", tmp_path, **sizes)
+    ours, some = build(folder), rows(30)
+    ids = torch.from_numpy(some[0][0][None, :-1])
+    expected = reference.load(folder)(input_ids=ids).logits[0, some[0][1]]
+    micro = collate([some])
+    torch.testing.assert_close(ours(micro), F.cross_entropy(expected, micro.targets, reduction="sum"))

@@ -93,7 +93,7 @@ def on_a_card(ranks, family, changes):
     """The requests whose replies differ from generate's on a CPU, and whether a CUDA graph wrote any token."""
     lm, requests = made(family, **changes), [replace(each, limit=3 * each.limit) for each in mixed_requests(10)]
     ends = set(range(0, 333, 40))
-    expected = [alone(lm, request, ends) for request in requests]
+    expected = [alone(lm, request, ends, use_cache=False) for request in requests]
     attention.use_in(lm)
     with (
         mock.patch.object(sampling, "MOST_ROWS", 5),  # so that rows join a batch that is under way
@@ -105,15 +105,18 @@ def on_a_card(ranks, family, changes):
 
 
 GROWING_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}  # it reads positions
+LONG_ROPE = tiny.LLAMA | {"original_max_position_embeddings": 40}
+LONG_ROPE["rope_parameters"] = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 ON_A_CARD = [
     *((family, {}, True) for family in ("llama", "gpt2", "qwen3", "gpt_neox", "granite", "cohere", "phi")),
     *((family, {}, False) for family in ("gemma2", "bloom", "qwen3_5_text", "lfm2")),
     ("llama", GROWING_ROPE, False),
+    ("phi3", LONG_ROPE, False),
 ]
 
 
 @pytest.mark.parametrize(("family", "changes", "is_captured"), ON_A_CARD)
-@pytest.mark.long(but_every=11)
+@pytest.mark.long(but_every=12)
 def test_a_cuda_graph_writes_the_same_replies(cards, family, changes, is_captured):  # noqa: F811
     assert cards(1).call(on_a_card, family, changes) == [[[], is_captured]]
 
@@ -151,8 +154,7 @@ def test_many_lengths_take_few_passes_and_the_batch_is_sized_by_the_memory(monke
 
 
 def test_longrope_goes_by_each_rows_own_length():
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
-    lm = made("phi3", **tiny.LLAMA, original_max_position_embeddings=40, rope_parameters=rope)
+    lm = made("phi3", **LONG_ROPE)
     requests = [replace(request, limit=12) for request in mixed_requests()]
     assert any(len(request.ids) < 38 < len(request.ids) + 6 for request in requests)
     expected = [alone(lm, request, {0}, use_cache=False) for request in requests]
