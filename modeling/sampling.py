@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import groupby
 from os.path import commonprefix
@@ -264,9 +264,7 @@ class Sampler:
         rows = [batch.rows[place] for place in order]
         width = max(row.length for row in rows)
         batch.cache.shrink(send(holes, self.device), send(movers, self.device), len(rows), width - 1)
-        return _Batch(
-            rows, batch.tokens[:, -width:].index_select(0, send(order, self.device)), batch.cache, batch.graph
-        )
+        return replace(batch, rows=rows, tokens=batch.tokens[:, -width:].index_select(0, send(order, self.device)))
 
     @cached_property
     def _abilities(self) -> tuple[bool, bool]:
