@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-SPARE = 64  # columns that are allocated ahead
+SPARE = 64  # columns that are allocated ahead, and so the tokens that one CUDA graph lasts
 # The layers whose whole state is keys, values, convolution states and recurrent states.
 _KNOWN = {"_AppendingLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"}
 _KNOWN |= {"LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"}

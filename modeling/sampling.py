@@ -279,7 +279,6 @@ class Sampler:
             return True, True
         long, short = (1, 2, 3, 4, 5, 6, 7, 8), (8, 6, 4, 2, 1)
         expected = torch.cat([self._prefill([ids])[0] for ids in (long, short)])
-        tolerance = probes.rounding(expected.device, working_dtype(next(self.lm.parameters())))
 
         def joined() -> Tensor:
             parts = [
@@ -296,7 +295,7 @@ class Sampler:
         def passes(trial: Callable[[], Tensor]) -> bool:
             fails = True
             with suppress(*self.harmless):
-                fails = probes.differ(expected, trial(), tolerance)
+                fails = self._differ(expected, trial())
             return not self._agreed(fails)
 
         return passes(joined), passes(continued)
@@ -313,9 +312,13 @@ class Sampler:
         with suppress(*self.harmless):
             with cuda_graphs.noting_waits() as waits:
                 found = cuda_graphs.FixedPass(self.forward, cache, 1, self.device)(send([[4]], self.device), [3], [4])
-            tolerance = probes.rounding(self.device, working_dtype(next(self.lm.parameters())))
-            return not waits and not probes.differ(self._prefill([(1, 2, 3, 4)])[0], found, tolerance)
+            return not waits and not self._differ(self._prefill([(1, 2, 3, 4)])[0], found)
         return False
+
+    def _differ(self, expected: Tensor, found: Tensor) -> bool:
+        """Compare logits at the model's own precision, which may be less than their fp32."""
+        tolerance = probes.rounding(expected.device, working_dtype(next(self.lm.parameters())))
+        return probes.differ(expected, found, tolerance)
 
 
 def _joined(batches: list[_Batch]) -> _Batch:

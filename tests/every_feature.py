@@ -137,6 +137,8 @@ def assert_as_on_cpus(out, case, model, on_cpus):
     exported, first = weights(out), load_file(model(case.family) / "model.safetensors")
     assert all(tensor.isfinite().all() for tensor in exported.values())
     assert any(not torch.equal(tensor, first[name].to(tensor.dtype)) for name, tensor in exported.items())
+    if "--lean" in case.flags:
+        assert {tensor.dtype for tensor in exported.values()} == {torch.bfloat16}
     if case.tolerance:
         exact = on_cpus(case)
         assert column(out, "loss") == pytest.approx(column(exact, "loss"), rel=case.tolerance)

@@ -79,7 +79,7 @@ def setup(ranks):
 
 
 @only_cuda
-def test_nccl_with_a_gpu_for_each_rank(gpus):
+def test_gradients_go_over_nccl_and_control_over_gloo(gpus):
     assert gpus.call(setup) == [["nccl", "gloo", rank % torch.cuda.device_count()] for rank in range(gpus.size)]
 
 
